@@ -1,0 +1,1 @@
+//! Tagged messages and one-sided operations over shared memory, RDMA verbs and UDP.

@@ -1,0 +1,3 @@
+//! Tickwire's engine: the tick, configuration, memory, bootstrap and devices.
+//!
+//! Internal to the `tickwire` crate: nothing here is a stable API.

@@ -1,0 +1,3 @@
+//! Tickwire's six systems, its protocol and the device trait.
+//!
+//! Internal to the `tickwire` crate: nothing here is a stable API.
