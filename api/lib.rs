@@ -1,1 +1,3 @@
 //! Tagged messages and one-sided operations over shared memory, RDMA verbs and UDP.
+
+pub use tickwire_engine::config::{Config, ConfigError};

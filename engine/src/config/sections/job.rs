@@ -1,0 +1,14 @@
+//! The `job.*` parameters.
+
+use crate::config::{Secret, parameters};
+use std::time::Duration;
+
+parameters! {
+    /// How the ranks of a job find and admit each other.
+    pub struct JobSettings in job {
+        /// The secret that admits a peer: any string, taken verbatim. Empty means not set.
+        key: Option<Secret> = "", level 1;
+        /// How long ranks wait for each other at the start.
+        timeout: Duration = "60s", range "1ms"..="168h", level 2;
+    }
+}

@@ -1,0 +1,27 @@
+//! The sections of the parameter table, one to a file.
+
+use super::{Provenance, Section};
+
+macro_rules! sections {
+    ($($section:ident: $Struct:ident,)+) => {
+        $(pub mod $section;)+
+
+        /// The value of every parameter, typed and checked.
+        #[derive(Clone, Debug, Default)]
+        pub struct Settings {
+            $(
+                #[doc = concat!("The `", stringify!($section), ".*` parameters.")]
+                pub $section: $section::$Struct,
+            )+
+            /// Where the values came from.
+            pub provenance: Provenance,
+        }
+
+        /// Every section, in the order of the reference.
+        pub static SECTIONS: &[Section] = &[$($section::SECTION),+];
+    };
+}
+
+sections! {
+    job: JobSettings,
+}
