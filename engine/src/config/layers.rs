@@ -1,46 +1,30 @@
-//! [`Config`]: values gathered in layers, and their resolution into [`Settings`].
+//! [`Config`]: values gathered from profiles, files, the environment and code.
 
+use super::document::Document;
+use super::problem::Problems;
 use super::table::nearest;
-use super::{ConfigError, Findings, Origin, Parameter, Place, Settings};
+use super::{ConfigError, Origin, Parameter, Settings, profile};
 use std::collections::BTreeMap;
-use std::ffi::OsString;
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::path::Path;
 
 /// `TICKWIRE_*` variables that are not parameters.
-const OTHER_VARIABLES: [&str; 4] =
-    ["TICKWIRE_CONFIG", "TICKWIRE_RANK", "TICKWIRE_ROOT", "TICKWIRE_SIZE"];
+const OTHER_VARIABLES: [&str; 5] =
+    ["TICKWIRE_CONFIG", "TICKWIRE_PROFILES", "TICKWIRE_RANK", "TICKWIRE_ROOT", "TICKWIRE_SIZE"];
 
-/// Where each value of a [`Settings`] came from.
-#[derive(Clone, Debug, Default)]
-pub struct Provenance {
-    origins: BTreeMap<&'static str, Origin>,
-}
-
-impl Settings {
-    /// Where the value of the parameter `name` came from.
-    pub fn origin(&self, name: &str) -> &Origin {
-        self.provenance.origins.get(name).unwrap_or(&Origin::Default)
-    }
-
-    /// What is legal but unwise in these values.
-    pub fn warnings(&self) -> Vec<String> {
-        Findings::of(self).warnings(self)
-    }
-
-    /// Checks `text`, and takes it unless a higher layer has set the parameter.
-    fn assign(&mut self, parameter: &Parameter, text: &str, origin: Origin) -> Result<(), String> {
-        if origin.precedence() < self.origin(parameter.name).precedence() {
-            return (parameter.store)(&mut self.clone(), text);
-        }
-        (parameter.store)(self, text)?;
-        self.provenance.origins.insert(parameter.name, origin);
-        Ok(())
-    }
-}
-
-/// The parameters of an engine.
-#[derive(Clone, Debug, Default)]
+/// The parameters of an engine. `tickwire config show` lists them.
+///
+/// Each layer overrides those before it, whatever the order of the calls: defaults, profiles,
+/// files, the environment, [`set`](Self::set). A value is checked when it is given, and the rules
+/// between parameters when an engine is made.
+///
+/// ```
+/// # use tickwire_engine::config::{Config, ConfigError};
+/// let config = Config::new().set("job.timeout", "2 min")?;
+/// assert_eq!(config.get("job.timeout").as_deref(), Some("120s"));
+/// # Ok::<(), ConfigError>(())
+/// ```
+#[derive(Clone, Default)]
 pub struct Config {
     settings: Settings,
 }
@@ -51,33 +35,37 @@ impl Config {
         Self::default()
     }
 
-    /// The defaults, then the file that `TICKWIRE_CONFIG` names, then `TICKWIRE_*` variables.
+    /// The defaults, the user's profiles, the file that `TICKWIRE_CONFIG` names, and `TICKWIRE_*`
+    /// variables: parameter `a.b_c` is `TICKWIRE_A_B_C`.
     pub fn load() -> Result<Self, ConfigError> {
         let mut config = Self::new();
-        let mut problems = Vec::new();
+        let mut problems = Problems::default();
+        for path in profile::user_files(&mut problems) {
+            config.read_profiles(&path, &mut problems);
+        }
         if let Some(path) = std::env::var_os("TICKWIRE_CONFIG").filter(|path| !path.is_empty()) {
             config.read_file(path.as_ref(), &mut problems);
         }
-        config.read_environment(std::env::vars_os(), &mut problems);
-        ConfigError::unless_empty(problems).map(|()| config)
+        config.read_environment(&mut problems);
+        config.unless(problems)
     }
 
-    /// Sets a parameter, overriding files and the environment.
+    /// Sets a parameter to `value`, written as in a file: `4096`, `"64K"`, `"10ms"`, `true`.
     pub fn set(mut self, name: &str, value: impl Display) -> Result<Self, ConfigError> {
-        let problem = Parameter::find(name)
+        Parameter::find(name)
             .and_then(|row| self.settings.assign(row, &value.to_string(), Origin::Code))
-            .map_err(|cause| format!("{name}: {cause}"));
-        ConfigError::unless_empty(problem.err().into_iter().collect()).map(|()| self)
+            .map_err(|cause| ConfigError::new(format!("{name}: {cause}")))?;
+        Ok(self)
     }
 
-    /// Reads a configuration file.
+    /// Reads the parameters and profiles of a file. A later file overrides an earlier one.
     pub fn file(mut self, path: impl AsRef<Path>) -> Result<Self, ConfigError> {
-        let mut problems = Vec::new();
+        let mut problems = Problems::default();
         self.read_file(path.as_ref(), &mut problems);
-        ConfigError::unless_empty(problems).map(|()| self)
+        self.unless(problems)
     }
 
-    /// The value of a parameter as text, or `None` if there is no such parameter. A secret is masked.
+    /// A parameter's value as text, or `None` if there is no such parameter. A secret is masked.
     pub fn get(&self, name: &str) -> Option<String> {
         Parameter::find(name).ok().map(|parameter| parameter.value(&self.settings))
     }
@@ -85,60 +73,101 @@ impl Config {
     /// Checks the rules between parameters. For the engine: not part of the public API.
     #[doc(hidden)]
     pub fn resolve(&self) -> Result<Settings, ConfigError> {
-        let findings = Findings::of(&self.settings);
-        ConfigError::unless_empty(findings.errors(&self.settings))?;
-        for warning in findings.warnings(&self.settings) {
+        let mut problems = Problems::default();
+        problems.add_broken_rules(&self.settings);
+        problems.into_result()?;
+        for warning in self.settings.warnings() {
             tracing::warn!("{warning}");
         }
         Ok(self.settings.clone())
     }
 
-    fn read_file(&mut self, path: &Path, problems: &mut Vec<String>) {
-        let origin = Origin::File(Place { path: path.into(), line: None });
-        let text = std::fs::read_to_string(path).map_err(|error| error.to_string());
-        let table = text.and_then(|text| text.parse::<toml::Table>().map_err(|e| e.to_string()));
-        let table = match table {
-            Ok(table) => table,
-            Err(cause) => return problems.push(format!("{origin}: {cause}")),
-        };
-        for (section, rows) in table {
-            let Some(rows) = rows.as_table() else {
-                problems.push(format!("{origin}: {section} is not a section"));
-                continue;
-            };
-            for (name, value) in rows {
-                let name = format!("{section}.{name}");
-                let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-                let result = Parameter::find(&name)
-                    .and_then(|row| self.settings.assign(row, &text, origin.clone()));
-                problems.extend(result.err().map(|cause| format!("{origin}: {name}: {cause}")));
-            }
+    /// A broken rule alone is no failure yet, since a later layer may mend it. With other problems
+    /// it is reported at once, so that the user learns everything in one attempt.
+    fn unless(self, mut problems: Problems) -> Result<Self, ConfigError> {
+        if !problems.is_empty() {
+            problems.add_broken_rules(&self.settings);
+        }
+        problems.into_result().map(|()| self)
+    }
+
+    fn read_file(&mut self, path: &Path, problems: &mut Problems) {
+        let document = Document::read(path, problems);
+        self.take(document);
+    }
+
+    fn take(&mut self, document: Document) {
+        for (parameter, text, place) in document.values {
+            let assigned = self.settings.assign(parameter, &text, Origin::File(place));
+            assigned.expect("the value was checked when it was read");
+        }
+        for profile in document.profiles {
+            self.settings.add_profile(profile);
         }
     }
 
-    fn read_environment(
-        &mut self,
-        variables: impl Iterator<Item = (OsString, OsString)>,
-        problems: &mut Vec<String>,
-    ) {
-        for (name, value) in variables.collect::<BTreeMap<_, _>>() {
+    fn read_profiles(&mut self, path: &Path, problems: &mut Problems) {
+        let mut document = Document::read(path, problems);
+        for (Parameter { name, .. }, _, place) in document.values.drain(..) {
+            problems.add(format!("{place}: {name}: in a file of profiles it needs a [[profile]]"));
+        }
+        self.take(document);
+    }
+
+    fn read_environment(&mut self, problems: &mut Problems) {
+        for (name, value) in std::env::vars_os().collect::<BTreeMap<_, _>>() {
             let name = name.to_string_lossy();
             let ours = name.starts_with("TICKWIRE_") && !name.starts_with("TICKWIRE_TEST_");
             if !ours || OTHER_VARIABLES.contains(&&*name) {
                 continue;
             }
             let origin = Origin::Environment(name.to_string());
-            let result = match (Parameter::all().find(|row| row.variable() == name), value.to_str())
-            {
-                (Some(row), Some(text)) => self.settings.assign(row, text, origin.clone()),
-                (Some(_), None) => Err("the value is not UTF-8".into()),
-                (None, _) => {
-                    let known = Parameter::all().map(Parameter::variable);
-                    let nearest = nearest(&name, known.chain(OTHER_VARIABLES.map(String::from)));
-                    Err(format!("no such parameter; the nearest is {nearest}"))
-                }
+            let Some(row) = Parameter::all().find(|row| row.variable() == name) else {
+                let known = Parameter::all().map(Parameter::variable);
+                let known = known.chain(OTHER_VARIABLES.map(String::from));
+                let nearest = nearest(&name.to_ascii_uppercase(), known);
+                problems.add(format!("{origin}: no such parameter; the nearest is {nearest}"));
+                continue;
             };
-            problems.extend(result.err().map(|cause| format!("{origin}: {cause}")));
+            let text = value.to_str().ok_or_else(|| "the value is not UTF-8".to_owned());
+            if let Err(cause) =
+                text.and_then(|text| self.settings.assign(row, text, origin.clone()))
+            {
+                problems.distrust(row.name);
+                problems.add(format!("{origin}: {cause}"));
+            }
         }
     }
+}
+
+/// Lists the values that are not defaults.
+impl fmt::Debug for Config {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = formatter.debug_struct("Config");
+        for row in Parameter::all().filter(|row| *self.settings.origin(row.name) != Origin::Default)
+        {
+            fields.field(row.name, &row.value(&self.settings));
+        }
+        fields.finish_non_exhaustive()
+    }
+}
+
+/// Checks the rules of `config`, here and on the hardware of each of its profiles.
+pub fn check_everywhere(config: &Config) -> Result<Settings, ConfigError> {
+    let mut problems = Problems::default();
+    problems.add_broken_rules(&config.settings);
+    config.settings.check_each_profile(&mut problems);
+    problems.into_result().map(|()| config.settings.clone())
+}
+
+/// Checks `text` as [`check_everywhere`] would check a file of that content called `name`.
+pub fn check_text(text: &str, name: &str) -> Result<Settings, ConfigError> {
+    let (mut config, mut problems) = (Config::new(), Problems::default());
+    config.take(Document::parse(text, Path::new(name).into(), &mut problems));
+    check_everywhere(&config.unless(problems)?)
+}
+
+/// The values of `config`, even if they break a rule.
+pub fn unchecked(config: &Config) -> &Settings {
+    &config.settings
 }

@@ -6,19 +6,18 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-/// A file, and a line of it unless the whole file is meant.
+/// A line of a file.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Place {
     /// The file, as it was named.
     pub path: Arc<Path>,
     /// Counted from 1.
-    pub line: Option<usize>,
+    pub line: usize,
 }
 
 impl fmt::Display for Place {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{}", self.path.display())?;
-        self.line.map_or(Ok(()), |line| write!(formatter, ":{line}"))
+        write!(formatter, "{}:{}", self.path.display(), self.line)
     }
 }
 
@@ -27,6 +26,17 @@ impl fmt::Display for Place {
 pub enum Origin {
     /// The table.
     Default,
+    /// A profile. The user's override those built in, and then the more specific one wins.
+    Profile {
+        /// The profile's name.
+        name: String,
+        /// What it says about where its values come from.
+        source: String,
+        /// `None` if it is built in.
+        place: Option<Place>,
+        /// Higher for narrower conditions.
+        specificity: u8,
+    },
     /// A configuration file.
     File(Place),
     /// The environment variable of this name.
@@ -36,12 +46,14 @@ pub enum Origin {
 }
 
 impl Origin {
-    pub(super) fn precedence(&self) -> u8 {
-        match self {
-            Self::Default => 0,
-            Self::File(_) => 2,
-            Self::Environment(_) => 3,
-            Self::Code => 4,
+    pub(super) fn precedence(&self) -> (u8, u8) {
+        match *self {
+            Self::Default => (0, 0),
+            Self::Profile { place: None, specificity, .. } => (1, specificity),
+            Self::Profile { place: Some(_), specificity, .. } => (2, specificity),
+            Self::File(_) => (3, 0),
+            Self::Environment(_) => (4, 0),
+            Self::Code => (5, 0),
         }
     }
 }
@@ -50,6 +62,13 @@ impl fmt::Display for Origin {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Default => write!(formatter, "default"),
+            Self::Profile { name, source, place, .. } => {
+                match place {
+                    Some(place) => write!(formatter, "profile {name:?} at {place}")?,
+                    None => write!(formatter, "built-in profile {name:?}")?,
+                }
+                if source.is_empty() { Ok(()) } else { write!(formatter, ", {source}") }
+            }
             Self::File(place) => write!(formatter, "{place}"),
             Self::Environment(variable) => write!(formatter, "environment variable {variable}"),
             Self::Code => write!(formatter, "code"),
@@ -69,8 +88,8 @@ impl ConfigError {
         self.problems.iter().map(String::as_str)
     }
 
-    pub(super) fn unless_empty(problems: Vec<String>) -> Result<(), Self> {
-        if problems.is_empty() { Ok(()) } else { Err(Self { problems }) }
+    pub(super) fn new(problem: String) -> Self {
+        Self { problems: vec![problem] }
     }
 }
 
@@ -92,6 +111,53 @@ impl fmt::Debug for ConfigError {
 }
 
 impl std::error::Error for ConfigError {}
+
+/// A [`ConfigError`] in the making.
+#[derive(Default)]
+pub(super) struct Problems {
+    lines: Vec<String>,
+    /// Parameters whose value was refused. A rule that names one was checked on the wrong value.
+    distrusted: Vec<String>,
+}
+
+impl Problems {
+    /// More than this means the wrong file, not a list of slips.
+    const MOST: usize = 100;
+
+    pub fn add(&mut self, problem: String) {
+        if self.is_full() || self.lines.contains(&problem) {
+            return;
+        }
+        self.lines.push(problem);
+        if self.lines.len() == Self::MOST - 1 {
+            self.lines.push("too many problems: the rest was not checked".into());
+        }
+    }
+
+    pub fn distrust(&mut self, name: &str) {
+        self.distrusted.push(name.into());
+    }
+
+    pub fn add_broken_rules(&mut self, settings: &Settings) {
+        for finding in Findings::of(settings).errors {
+            if !finding.names.iter().any(|name| self.distrusted.contains(name)) {
+                self.add(finding.describe(settings));
+            }
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.lines.is_empty()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.lines.len() >= Self::MOST
+    }
+
+    pub fn into_result(self) -> Result<(), ConfigError> {
+        if self.is_empty() { Ok(()) } else { Err(ConfigError { problems: self.lines }) }
+    }
+}
 
 /// Collects what the sections' rules have to say about a set of values.
 #[derive(Debug, Default, PartialEq)]
@@ -123,10 +189,6 @@ impl Findings {
             rules(settings, &mut findings);
         }
         findings
-    }
-
-    pub(super) fn errors(&self, settings: &Settings) -> Vec<String> {
-        self.errors.iter().map(|finding| finding.describe(settings)).collect()
     }
 
     pub(super) fn warnings(&self, settings: &Settings) -> Vec<String> {

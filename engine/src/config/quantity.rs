@@ -170,3 +170,58 @@ fn scaled(text: &str, scale_of: impl Fn(&str) -> Result<u128, String>) -> Result
         Some(_) => Err(refuse("does not come to a whole number")),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
+
+    #[test]
+    fn sizes_are_read_as_people_write_them() {
+        for text in
+            ["65536", "64K", "64k", "64 KiB", "64kib", "64Ki", "0x10000", "65_536 B", "+64K"]
+        {
+            assert_eq!(Size::parse(text), Ok(Size(65536)), "{text}");
+        }
+        assert_eq!(Size::parse("1.5M"), Ok(Size(3 << 19)));
+        assert_eq!(Size::parse("0B"), Ok(Size(0)));
+        assert_eq!(u16::parse("0X8001"), Ok(0x8001));
+        assert_eq!(u32::parse("4K"), Ok(4096));
+        assert_eq!(Duration::parse("1.5 S"), Ok(Duration::from_millis(1500)));
+        assert_eq!(Duration::parse("50µs"), Ok(Duration::from_micros(50)));
+    }
+
+    #[test]
+    fn what_could_mean_two_things_is_refused() {
+        for text in ["64KB", "64 MB", "010", "65,536", "1,5K", "4.000"] {
+            assert!(Size::parse(text).unwrap_err().contains("ambiguous"), "{text}");
+        }
+        assert!(Duration::parse("10").unwrap_err().contains("add a unit"));
+    }
+
+    #[test]
+    fn nothing_wraps_or_rounds() {
+        for text in ["256", "-1", "1K", &"9".repeat(50)] {
+            assert!(u8::parse(text).unwrap_err().contains("out of range"), "{text}");
+        }
+        assert!(Size::parse("99999999999T").unwrap_err().contains("out of range"));
+        assert!(Size::parse("0.3K").unwrap_err().contains("whole number"));
+    }
+
+    proptest! {
+        #![proptest_config(Config {
+            rng_seed: RngSeed::Fixed(7), cases: 2000, failure_persistence: None, ..Config::default()
+        })]
+
+        #[test]
+        fn any_text_is_refused_or_reads_back(text in "(0x|0b|[0-9]{1,20}|[._, +µİkKmMibBsh-]){0,5}") {
+            if let Ok(size) = Size::parse(&text) {
+                prop_assert_eq!(Size::parse(&size.show()), Ok(size));
+            }
+            if let Ok(duration) = Duration::parse(&text) {
+                prop_assert_eq!(Duration::parse(&duration.show()), Ok(duration));
+            }
+        }
+    }
+}

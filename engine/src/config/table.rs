@@ -65,6 +65,7 @@ pub struct Parameter {
     pub secret: bool,
     pub(super) doc: &'static [&'static str],
     pub(super) syntax: fn() -> String,
+    pub(super) check: fn(&str) -> Result<(), String>,
     pub(super) store: fn(&mut Settings, &str) -> Result<(), String>,
     pub(super) show: fn(&Settings) -> String,
 }
@@ -79,7 +80,7 @@ impl Parameter {
     ///
     /// The error suggests the nearest real name.
     pub fn find(name: &str) -> Result<&'static Parameter, String> {
-        let name = name.trim().to_ascii_lowercase().replace('-', "_");
+        let name = super::text::normal_name(name);
         Self::all().find(|parameter| parameter.name == name).ok_or_else(|| {
             let nearest = nearest(&name, Self::all().map(|parameter| parameter.name.to_owned()));
             format!("no such parameter; the nearest is {nearest}")
@@ -99,6 +100,11 @@ impl Parameter {
     /// The kind of value that it takes, such as "size".
     pub fn syntax(&self) -> String {
         (self.syntax)()
+    }
+
+    /// Whether it can take the value `text`, and if not, why.
+    pub fn check(&self, text: &str) -> Result<(), String> {
+        (self.check)(text)
     }
 
     /// Its value in `settings`, as a user would write it. A secret is masked.
@@ -188,6 +194,10 @@ macro_rules! parameters {
                 secret: <$Type as $crate::config::Value>::SECRET,
                 doc: &[$($doc),+],
                 syntax: <$Type as $crate::config::Value>::syntax,
+                check: |text| {
+                    let range = $crate::config::parameters!(@optional $(($least, $greatest))?);
+                    $crate::config::table::parse_within::<$Type>(text, range).map(drop)
+                },
                 store: |settings, text| {
                     let range = $crate::config::parameters!(@optional $(($least, $greatest))?);
                     settings.$section.$field = $crate::config::table::parse_within(text, range)?;

@@ -1,0 +1,195 @@
+//! Layers, files and profiles, through `Config` and `tickwire config`.
+#![cfg(feature = "cli")]
+
+mod config_support;
+
+use config_support::User;
+use tickwire::Config;
+use tickwire_engine::config::{Parameter, Profile, cpu_name};
+
+fn pair(value: &str, origin: &str) -> (String, String) {
+    (value.into(), origin.into())
+}
+
+#[test]
+fn each_layer_overrides_the_one_before() {
+    let mut user = User::new();
+    assert_eq!(user.show(&["job.timeout"]), pair("60s", "default"));
+    let profile = "[[profile]]\nname = 'site'\nsource = 'a guess'\njob.timeout = '1s'";
+    let path = user.write(".config/tickwire/profiles/site.toml", profile);
+    let origin = format!("profile \"site\" at {}:4, a guess", path.display());
+    assert_eq!(user.show(&["job.timeout"]), pair("1s", &origin));
+    user.write("job.toml", "[job]\ntimeout = '2s'");
+    user.export("TICKWIRE_CONFIG", "job.toml");
+    assert_eq!(user.show(&["job.timeout"]), pair("2s", "job.toml:2"));
+    user.export("TICKWIRE_JOB_TIMEOUT", "3s");
+    assert_eq!(
+        user.show(&["job.timeout"]),
+        pair("3s", "environment variable TICKWIRE_JOB_TIMEOUT")
+    );
+}
+
+#[test]
+fn code_wins_whatever_the_order_of_the_calls() {
+    let user = User::new();
+    let file = user.write("job.toml", "job.timeout = '2s'");
+    let before = Config::new().set("job.timeout", "4s").unwrap().file(&file).unwrap();
+    let after = Config::new().file(&file).unwrap().set("job.timeout", "4s").unwrap();
+    assert_eq!([before, after].map(|config| config.get("job.timeout").unwrap()), ["4s", "4s"]);
+}
+
+#[test]
+fn files_are_read_as_people_write_them() {
+    let utf16: Vec<u8> =
+        "\u{feff}job.timeout = 9s".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let texts: [&[u8]; 9] = [
+        b"version = 1\n[job]\ntimeout = \"9s\"\n",
+        b"\xef\xbb\xbf[job]\r\ntimeout = '9s'\r\n",
+        b"# caf\xe9\r\t[ JOB ] ; the job\r  TimeOut\t=  9 S  # why not\r",
+        b"job.timeout=9000ms",
+        b"\"job\" . 'timeout' = \"\"\"\n9s\"\"\"#comment",
+        b"job = { timeout = '9s' }",
+        b"// one\n/* two\nthree */\njob.timeout = 9s // four",
+        b"job.timeout = 9s\n[job]\ntimeout = 9s",
+        &utf16,
+    ];
+    let user = User::new();
+    for text in texts {
+        let config = Config::new().file(user.write("job.toml", text)).unwrap();
+        assert_eq!(config.get("job.timeout").unwrap(), "9s", "{}", text.escape_ascii());
+    }
+}
+
+#[test]
+fn every_problem_is_reported_with_file_line_and_cause() {
+    let user = User::new();
+    let lines = [
+        ("job.timeuot = 1s", "job.timeuot: no such parameter; the nearest is job.timeout"),
+        ("job.timeout = 200h", "job.timeout: 200h is out of range: allowed are 1ms to 168h"),
+        ("job.timeout = 1s", "job.timeout: ambiguous: line 2 gives it another value"),
+        ("job.key = \"open", "job.key: a quote or bracket is never closed"),
+        ("job.key = a#b", "job.key: the # is ambiguous"),
+        ("job.key = 'a' b", "job.key: text follows the value"),
+        ("job.key = “a”", "job.key: the quotes are typographic"),
+        ("just words", "expected `name = value`"),
+        ("[job", "the section's name lacks its closing ]"),
+        ("[profile.job]", "[profile.job] needs a [[profile]] before it"),
+    ];
+    user.write("bad.toml", lines.map(|(line, _)| line).join("\n"));
+    let report = user.refused(&["check", "bad.toml"], &["10 problems"]).stderr;
+    for (line, (_, cause)) in (1..).zip(lines) {
+        assert!(report.contains(&format!("bad.toml:{line}: {cause}")), "{cause} in {report}");
+    }
+}
+
+#[test]
+fn files_that_are_not_settings_are_refused() {
+    let user = User::new();
+    user.write("full.toml", "#".repeat(1 << 20));
+    assert_eq!(user.config(&["check", "full.toml"]).stdout, "full.toml is valid\n");
+    user.write("over.toml", "#".repeat((1 << 20) + 1));
+    user.refused(&["check", "over.toml"], &["over.toml: is larger than 1 MiB"]);
+    user.refused(&["check", "/dev/zero"], &["larger than 1 MiB"]);
+    user.refused(&["check", "absent.toml"], &["absent.toml: cannot be read"]);
+    user.write("binary", b"\x7fELF\0\0");
+    user.refused(&["check", "binary"], &["not a text file"]);
+    user.write("noise", "a = 1\n".repeat(100_000));
+    user.refused(&["check", "noise"], &["100 problems", "the rest was not checked"]);
+    user.write("future.toml", "version = 2\nnew.name = 1");
+    let report = user.refused(&["check", "future.toml"], &[]).stderr;
+    assert_eq!(report, "tickwire: future.toml:1: version: this release reads format 1, not 2\n");
+}
+
+#[test]
+fn a_mistyped_variable_gets_the_nearest_real_one() {
+    let mut user = User::new();
+    user.export("TICKWIRE_RANK", "0").export("TICKWIRE_TEST_SEED", "1").export("MV2_VBUF_MAX", "x");
+    assert!(user.config(&["check"]).succeeded);
+    user.export("TICKWIRE_JOBTIMEOUT", "1s").export("TICKWIRE_KEY", "k");
+    user.export("TICKWIRE_RANKS", "2").export("TICKWIRE_JOB_TIMEOUT", "5");
+    let nearest = ["is TICKWIRE_JOB_TIMEOUT\n", "is TICKWIRE_JOB_KEY\n", "is TICKWIRE_RANK\n"];
+    user.refused(&["check"], &nearest);
+    user.refused(&["check"], &["TICKWIRE_JOB_TIMEOUT: \"5\" is ambiguous: add a unit"]);
+}
+
+#[test]
+fn the_key_is_taken_verbatim_and_never_shown() {
+    for key in ["none", " padded ", "\"quoted\" # not a comment"] {
+        let config = Config::new().set("job.key", key).unwrap();
+        let settings = config.resolve().unwrap();
+        assert_eq!(settings.job.key.as_ref().unwrap().expose(), key);
+        assert_eq!(config.get("job.key").unwrap(), "(hidden)");
+    }
+    let config = Config::new().set("job.key", "sesame").unwrap();
+    let mut user = User::new();
+    user.export("TICKWIRE_JOB_KEY", "sesame");
+    user.write(
+        "bad.toml",
+        "job.key = 'sesame\njob.key sesame\njob.kye = sesame\njob.key = \"sesame\\q\"",
+    );
+    let outputs =
+        [&["show"][..], &["show", "--json"], &["check", "bad.toml"]].map(|a| user.config(a));
+    assert!(!format!("{config:?} {:?} {outputs:?}", config.resolve()).contains("sesame"));
+}
+
+#[test]
+fn show_lists_every_parameter_or_those_asked_for() {
+    let user = User::new();
+    let everything = user.config(&["show"]).stdout;
+    assert!(Parameter::all().all(|row| everything.contains(&format!("\n{} = ", row.name))));
+    assert!(everything.contains("How long ranks wait"));
+    let few = user.config(&["show", "JOB", "--level", "1"]).stdout;
+    assert!(few.contains("job.key") && !few.contains("job.timeout"), "{few}");
+    user.refused(&["show", "job.timout"], &["the nearest is job.timeout"]);
+}
+
+#[test]
+fn a_profile_holds_only_on_its_cpu_and_the_narrower_wins() {
+    let mut user = User::new();
+    let cpu = cpu_name().to_uppercase();
+    let profiles = format!(
+        "[[profile]]\ncpu = '{cpu}'\n[profile.job]\ntimeout = 1s\n\
+         [[profile]]\ncpu = 'Zilog Z80'\njob.timeout = 2s\n\
+         [[profile]]\njob.timeout = 3s\n"
+    );
+    user.write("a.toml", profiles);
+    user.write("more/b.toml", "[[profile]]\njob.timeout = 4s");
+    user.write(".config/tickwire/profiles/unread.toml", "not read while the variable is set");
+    assert_eq!(user.export("TICKWIRE_PROFILES", "a.toml:more").show(&["job.timeout"]).0, "1s");
+    assert_eq!(user.export("TICKWIRE_PROFILES", "more").show(&["job.timeout"]).0, "4s");
+    assert_eq!(user.export("TICKWIRE_PROFILES", "").show(&["job.timeout"]).0, "60s");
+}
+
+#[test]
+fn a_profile_that_could_never_take_effect_is_refused() {
+    let mut user = User::new();
+    let text = "job.timeout = 1s\n[[profile]]\nvendor_id = 1\njob.timeout = 1s\n\
+                [[profile]]\nvendor_part_id = 1\nvendor = 1\njob.key = k\n";
+    user.write("p.toml", text);
+    user.export("TICKWIRE_PROFILES", "p.toml:absent").refused(
+        &["check"],
+        &[
+            "p.toml:1: job.timeout: in a file of profiles it needs a [[profile]]",
+            "p.toml:4: job.timeout holds for the whole engine",
+            "p.toml:5: a profile with vendor_part_id needs vendor_id",
+            "p.toml:7: vendor: a profile takes name,",
+            "p.toml:8: job.key: a secret does not belong",
+            "absent: cannot be read",
+        ],
+    );
+}
+
+#[test]
+fn a_written_profile_replaces_the_old_one_and_is_read_back() {
+    let user = User::new();
+    let path = user.write(".config/tickwire/profiles/tuned.toml", "old");
+    let mut profile = Profile::new("a \"name\"\n[job]", "measured # here");
+    profile.cpu = Some(cpu_name().into());
+    assert!(profile.set("job.timeout", "0s").is_err());
+    profile.set("job.timeout", "7s").unwrap();
+    profile.write(&path).unwrap();
+    let (value, origin) = user.show(&["job.timeout"]);
+    assert_eq!(value, "7s");
+    assert!(origin.contains(&format!("{:?}", profile.name)) && origin.ends_with("measured # here"));
+    assert_eq!(path.parent().unwrap().read_dir().unwrap().count(), 1);
+}
