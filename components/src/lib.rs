@@ -1,3 +1,13 @@
 //! Tickwire's ids, tables, buffer handles, wire format and errors.
 //!
 //! Internal to the `tickwire` crate: nothing here is a stable API.
+
+pub mod completions;
+pub mod envelope;
+pub mod error;
+pub mod ids;
+pub mod link;
+pub mod memory;
+pub mod remote;
+pub mod tables;
+pub mod time;

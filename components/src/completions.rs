@@ -1,0 +1,88 @@
+//! The batch of arrivals and events that devices fill when they are polled.
+
+use arrayvec::ArrayVec;
+
+use crate::error::Fault;
+use crate::ids::{DeviceIndex, Identity, LinkId, QueuePairId, Slots};
+use crate::link::{LinkInfo, PathId, Ticket};
+use crate::memory::Incoming;
+use crate::remote::{OperationId, Outcome};
+
+/// The most frames that one tick takes in.
+pub const BATCH_FRAMES: usize = 64;
+
+/// A frame that has arrived, still in the device's memory.
+#[derive(Clone, Copy)]
+pub struct Arrival {
+    /// Where it arrived.
+    pub queue_pair: QueuePairId,
+    /// Its bytes, valid until the device's next `repost` or `refill`, both later in this tick.
+    pub frame: Incoming<'static>,
+}
+
+/// Something that happened in a device, other than a frame's arrival.
+#[derive(Debug)]
+pub enum DeviceEvent {
+    /// A link is ready. Made by [`Completions::link_up`].
+    Up(LinkId, DeviceIndex, Box<LinkInfo>),
+    /// A dial has failed for good.
+    DialFailed {
+        /// Whom it was for.
+        peer: Identity,
+        /// Its path.
+        path: PathId,
+        /// Its ticket.
+        ticket: Ticket,
+        /// Why.
+        fault: Fault,
+    },
+    /// A link has failed, or its other end has closed it. It comes at most once, with or after the
+    /// link's last frame. The engine answers with `close`.
+    Down(LinkId, Fault),
+    /// A link that the engine closed is finished: its operations all have outcomes, and the peer
+    /// can write nothing through it any more. Its id is free from the next poll on.
+    Closed(LinkId),
+    /// A queue pair that refused to lend has room again.
+    Room(QueuePairId),
+    /// A gated queue pair opens (`true`) or shuts for sending. Frames committed before still arrive.
+    Gate(QueuePairId, bool),
+    /// A remote operation has ended.
+    Finished(OperationId, Outcome),
+}
+
+/// The engine's completion queue.
+#[derive(Default)]
+pub struct Completions {
+    /// This tick's frames, in each queue pair's order.
+    pub arrivals: ArrayVec<Arrival, BATCH_FRAMES>,
+    /// This tick's events, in order.
+    pub events: Vec<DeviceEvent>,
+    /// The ids of all devices' links. They are dense, so a device can index a `Vec` by their rows.
+    pub links: Slots<LinkId>,
+}
+
+impl Completions {
+    /// How many more frames fit in this tick.
+    #[inline]
+    pub fn room(&self) -> usize {
+        self.arrivals.remaining_capacity()
+    }
+
+    /// Reports a frame, for which there must be [room](Self::room).
+    #[inline]
+    pub fn frame(&mut self, queue_pair: QueuePairId, frame: Incoming<'static>) {
+        self.arrivals.push(Arrival { queue_pair, frame });
+    }
+
+    /// Reports a new link and gives it its id. Its frames may follow at once.
+    pub fn link_up(&mut self, device: DeviceIndex, info: LinkInfo) -> LinkId {
+        let link = self.links.take();
+        self.events.push(DeviceEvent::Up(link, device, Box::new(info)));
+        link
+    }
+
+    /// Reports any other event.
+    pub fn event(&mut self, event: DeviceEvent) {
+        self.events.push(event);
+    }
+}

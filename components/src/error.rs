@@ -1,0 +1,148 @@
+//! What can go wrong, and why.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::envelope::Status;
+use crate::ids::Peer;
+use crate::link::WIRE_VERSION;
+
+/// Why a peer left, or was never reached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Cause {
+    /// It closed its engine or disconnected, in good order.
+    #[error("it closed the connection")]
+    Closed,
+    /// This engine disconnected it.
+    #[error("it was disconnected from this side")]
+    Disconnected,
+    /// Its process ended, or it dropped the connection without a farewell.
+    #[error("it exited or aborted the connection")]
+    Died,
+    /// It answered no probe within `peer.timeout`.
+    #[error("it stopped answering")]
+    TimedOut,
+    /// No device reaches it.
+    #[error("no device reaches it")]
+    Unreachable,
+    /// It has another job key.
+    #[error("its job key differs: give both ends the same TICKWIRE_JOB_KEY")]
+    WrongKey,
+    /// It speaks another version of the wire format.
+    #[error("it speaks wire version {theirs} and this engine speaks {WIRE_VERSION}")]
+    WireVersion {
+        /// Its version.
+        theirs: u16,
+    },
+    /// It sent something that the protocol forbids.
+    #[error("it broke the protocol")]
+    Protocol,
+    /// The adapter, port or link failed.
+    #[error("the link failed")]
+    LinkFailed,
+    /// One end ran out of descriptors, memory or lockable memory.
+    #[error("a resource ran out")]
+    Exhausted,
+    /// It left so long ago that the reason is no longer kept, or it is another engine's peer.
+    #[error("it left earlier, or is not a peer of this engine")]
+    Forgotten,
+}
+
+/// A [`Cause`], with the particulars in words.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fault {
+    cause: Cause,
+    detail: Option<Arc<String>>,
+}
+
+impl Fault {
+    /// A fault with particulars: what failed, and what to do about it.
+    pub fn new(cause: Cause, detail: impl fmt::Display) -> Self {
+        Self { cause, detail: Some(Arc::new(detail.to_string())) }
+    }
+
+    /// The kind of fault.
+    pub fn cause(&self) -> Cause {
+        self.cause
+    }
+}
+
+impl From<Cause> for Fault {
+    fn from(cause: Cause) -> Self {
+        Self { cause, detail: None }
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.detail {
+            Some(detail) => write!(f, "{} ({detail})", self.cause),
+            None => self.cause.fmt(f),
+        }
+    }
+}
+
+impl std::error::Error for Fault {}
+
+/// Why a call was refused or an operation failed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// Too much is queued for this peer. An event says when there is room; other peers are unaffected.
+    #[error("the queue for {0:?} is full: tick, and try again once there is room")]
+    TryAgain(Peer),
+    /// A pool is at the maximum that the named parameter sets. Take completions or drop buffers.
+    #[error("the pool is at its limit, `{0}`: take completions or drop buffers, and try again")]
+    PoolFull(&'static str),
+    /// The peer has left, or cannot be reached.
+    #[error("{0:?} is gone: {1}")]
+    PeerGone(Peer, Fault),
+    /// The message was longer than the receive. The buffer holds its beginning.
+    #[error("a message of {} bytes from {:?} was cut to fit its receive", .0.len, .0.source)]
+    Truncated(Status),
+    /// The operation was cancelled, and had no effect.
+    #[error("the operation was cancelled")]
+    Cancelled,
+    /// The deadline passed, and the operation had no effect.
+    #[error("the deadline passed")]
+    TimedOut,
+    /// The operation was cancelled or passed its deadline once under way, and the peer has not
+    /// answered. It may still take effect. The engine keeps the buffer if the peer can reach it.
+    #[error("the operation was given up while under way with {0:?}, and may still take effect")]
+    Abandoned(Peer),
+    /// The operation has matched or completed, and can no longer be cancelled.
+    #[error("too late to cancel: the operation has matched or completed")]
+    TooLate,
+    /// The request's final completion was taken already, or it is another engine's request.
+    #[error("stale request: its completion was already taken, or it is not this engine's")]
+    StaleRequest,
+    /// The message is longer than the call allows.
+    #[error("{len} bytes are more than this call's limit of {limit}")]
+    TooLong {
+        /// The length given.
+        len: usize,
+        /// The most that is allowed.
+        limit: usize,
+    },
+    /// An argument makes no sense for the call.
+    #[error("{0}")]
+    Invalid(&'static str),
+    /// The address is not one that an engine gave out.
+    #[error("corrupt address: {0}")]
+    BadAddress(&'static str),
+    /// A parameter has a bad name or value.
+    #[error("{0}")]
+    Config(Box<str>),
+    /// The operating system, a device or the launcher refused something. The text says what.
+    #[error("{0}")]
+    System(Box<str>),
+}
+
+impl Error {
+    /// An [`Error::System`] that says what was being done when `error` happened.
+    #[doc(hidden)]
+    pub fn system(doing: impl fmt::Display, error: impl fmt::Display) -> Self {
+        Self::System(format!("{doing}: {error}").into())
+    }
+}

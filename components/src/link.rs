@@ -1,0 +1,158 @@
+//! What a device and the engine tell each other about connections.
+
+use arrayvec::ArrayVec;
+
+use crate::ids::{Identity, MAX_QUEUES};
+use crate::remote::{Domain, RemoteAccess};
+
+/// The version of the frames and handshakes. Engines with different versions refuse each other.
+pub const WIRE_VERSION: u16 = 1;
+
+/// The smallest frame limit that a queue may have: any one record's header fits.
+pub const MIN_FRAME_BYTES: u32 = 96;
+
+/// The largest frame limit that a queue may have.
+pub const MAX_FRAME_BYTES: u32 = 65_536;
+
+/// The kinds of device, best first. The number identifies a device's section of an address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[repr(u8)]
+pub enum DeviceKind {
+    /// An engine's link to itself.
+    Loopback = 0,
+    /// The simulated fabric.
+    Sim = 1,
+    /// Shared memory.
+    Shm = 2,
+    /// Reliable connections over RDMA verbs.
+    Verbs = 3,
+    /// Unreliable datagrams over RDMA verbs.
+    Ud = 4,
+    /// UDP sockets.
+    Udp = 5,
+}
+
+impl DeviceKind {
+    /// The name that users see and write.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Loopback => "self",
+            Self::Sim => "sim",
+            Self::Shm => "shm",
+            Self::Verbs => "verbs",
+            Self::Ud => "ud",
+            Self::Udp => "udp",
+        }
+    }
+}
+
+/// One way in which a device may reach a peer: a pair of ports or interfaces, say.
+/// Both ends give a path the same number.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct PathId(pub u64);
+
+/// Says which conversation between two engines a link belongs to. Devices only carry it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Ticket {
+    /// Counts the times that the two engines have parted and met again.
+    pub round: u32,
+    /// The link joins a conversation under way, and must not start one.
+    pub resume: bool,
+}
+
+/// A request to connect.
+#[derive(Clone, Copy, Debug)]
+pub struct Dial<'a> {
+    /// The engine to reach.
+    pub peer: Identity,
+    /// This kind of device's section of that engine's address.
+    pub address: &'a [u8],
+    /// One of the paths that the device found in that section.
+    pub path: PathId,
+    /// To be reported with the link, at both ends.
+    pub ticket: Ticket,
+}
+
+/// The shape of one receive queue, which the sender adopts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct QueueLimits {
+    /// The longest frame, within [`MIN_FRAME_BYTES`] and [`MAX_FRAME_BYTES`].
+    pub frame_bytes: u32,
+    /// Frames that may be in flight. Zero: the queue pair carries nothing in this direction.
+    pub credits: u32,
+    /// Owed credits are worth a frame of their own once there are this many.
+    pub window: u32,
+    /// Consumed buffers are reposted, and their credits become owed, this many at a time.
+    pub repost_batch: u32,
+    /// Credit-only frames that may be in flight beyond `credits`. They all travel on the link's
+    /// first queue with a reserve, and each direction needs one.
+    pub reserve: u32,
+}
+
+impl QueueLimits {
+    /// Whether the protocol can run over a direction that has these queues.
+    pub fn usable(queues: &[QueueLimits]) -> bool {
+        let sound = |queue: &QueueLimits| {
+            (MIN_FRAME_BYTES..=MAX_FRAME_BYTES).contains(&queue.frame_bytes)
+                && queue.credits <= 1 << 24
+                && queue.reserve <= 1 << 14
+        };
+        queues.len() <= MAX_QUEUES
+            && queues.iter().all(|queue| *queue == Self::default() || queue.credits > 0 && sound(queue))
+            && queues.iter().any(|queue| queue.reserve > 0)
+    }
+}
+
+/// One queue pair of a new link.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct QueueLayout {
+    /// The peer's receive queue, which our frames go to.
+    pub send: QueueLimits,
+    /// Our receive queue.
+    pub receive: QueueLimits,
+    /// Nothing may be sent until the device opens the queue with an event: a fast path.
+    pub gated: bool,
+}
+
+/// A link that has come up, whichever end dialled.
+#[derive(Clone, Debug)]
+pub struct LinkInfo {
+    /// The engine at the other end, which has proved the job key.
+    pub peer: Identity,
+    /// This kind of device's section of that engine's address, for dialling it again.
+    pub address: Vec<u8>,
+    /// The path taken.
+    pub path: PathId,
+    /// The dialler's ticket.
+    pub ticket: Ticket,
+    /// A number that both ends know this link by, and no other link between them: the dial's nonce.
+    pub name: u64,
+    /// The peer's eager limit: longer messages to it go by rendezvous.
+    pub send_eager_limit: usize,
+    /// The eager limit that we gave the peer.
+    pub receive_eager_limit: usize,
+    /// The queue pairs, numbered alike at both ends. A frame takes the first that is open, has a
+    /// credit and holds it, so they come in order of preference: a fast path, then ascending sizes.
+    /// Bulk data takes the one with the longest frames. Both directions are [`QueueLimits::usable`].
+    pub queues: ArrayVec<QueueLayout, MAX_QUEUES>,
+    /// The remote operations that the link can do.
+    pub remote: RemoteAccess,
+    /// Where our memory is registered for this link.
+    pub local_domain: Domain,
+    /// Where the peer's memory is registered for this link.
+    pub remote_domain: Domain,
+    /// The link can fail while the peer lives, and another can take its place. With failover on,
+    /// the engine then keeps each frame until its credit is back, to send it again.
+    pub replaceable: bool,
+    /// The path's nominal speed, which weights stripes until a speed has been measured.
+    pub megabits_per_second: u32,
+}
+
+/// How to end a link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Closing {
+    /// First deliver the committed frames, or put them where they outlast this process.
+    Linger,
+    /// At once, without the peer's help. May follow a `Linger` that takes too long.
+    Abort,
+}

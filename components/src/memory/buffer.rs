@@ -1,0 +1,185 @@
+//! Owned and shared ranges of a region.
+
+use std::fmt;
+use std::mem::ManuallyDrop;
+use std::ops::{Deref, DerefMut, RangeBounds};
+use std::ptr::NonNull;
+use std::sync::{Arc, Weak};
+
+use super::RegionInfo;
+
+/// Where the engine gets buffers for receives that size themselves.
+pub trait BufferSource {
+    /// A buffer of exactly `len` bytes, or nothing if the pool is full for now.
+    fn take(&mut self, len: usize) -> Option<Buffer>;
+}
+
+/// A pool that wants its leases back.
+pub trait Recycle: Send + Sync {
+    /// Takes back a lease that no buffer refers to, to lend it again or drop it.
+    fn recycle(&self, lease: Arc<Lease>);
+    /// Takes back the range of a lease that is being dropped.
+    fn reclaim(&self, region: &Arc<RegionInfo>, offset: usize, len: usize);
+}
+
+/// The right to a range of a region, shared by all the buffers split from it.
+pub struct Lease {
+    pub(super) region: Arc<RegionInfo>,
+    offset: usize,
+    len: usize,
+    home: Option<Weak<dyn Recycle>>,
+}
+
+impl Lease {
+    /// Leases `len` bytes at `offset`.
+    ///
+    /// # Safety
+    /// No other live lease overlaps the range.
+    pub unsafe fn new(
+        region: Arc<RegionInfo>,
+        offset: usize,
+        len: usize,
+        home: Option<Weak<dyn Recycle>>,
+    ) -> Arc<Self> {
+        assert!(offset <= region.size() && len <= region.size() - offset);
+        Arc::new(Self { region, offset, len, home })
+    }
+
+    /// The length in bytes.
+    pub fn size(&self) -> usize {
+        self.len
+    }
+
+    /// A buffer over the first `len` bytes. Panics if the lease is shared or shorter.
+    #[inline]
+    pub fn into_buffer(mut self: Arc<Self>, len: usize) -> Buffer {
+        assert!(len <= self.len && Arc::get_mut(&mut self).is_some());
+        // SAFETY: `new` checked that the offset is inside the region.
+        let start = unsafe { self.region.start().add(self.offset) };
+        Buffer(Range { start, len, lease: ManuallyDrop::new(self) })
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if let Some(home) = self.home.as_ref().and_then(Weak::upgrade) {
+            home.reclaim(&self.region, self.offset, self.len);
+        }
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Range {
+    pub(super) start: NonNull<u8>,
+    pub(super) len: usize,
+    pub(super) lease: ManuallyDrop<Arc<Lease>>,
+}
+
+// SAFETY: a range is plain bytes that its lease keeps alive; its two wrappers give `&mut` access
+// only through `&mut self`, and only where no other range overlaps.
+unsafe impl Send for Range {}
+// SAFETY: as above.
+unsafe impl Sync for Range {}
+
+impl Range {
+    #[inline]
+    fn bytes(&self) -> &[u8] {
+        // SAFETY: the lease keeps the initialised range alive, and nothing writes it during the borrow.
+        unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.len) }
+    }
+
+    fn part(&self, offset: usize, len: usize) -> Range {
+        let start = NonNull::from(&self.bytes()[offset..][..len]).addr();
+        Range { start: self.start.with_addr(start), len, lease: self.lease.clone() }
+    }
+}
+
+impl Drop for Range {
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        let mut lease = unsafe { ManuallyDrop::take(&mut self.lease) };
+        let home = Arc::get_mut(&mut lease).and_then(|lease| lease.home.as_ref()?.upgrade());
+        if let Some(home) = home {
+            home.recycle(lease);
+        }
+    }
+}
+
+/// An owned range of a [`Region`](super::Region) or of an engine's pool. It acts as a `[u8]`.
+pub struct Buffer(pub(super) Range);
+
+impl Buffer {
+    /// Keeps the bytes before `at` and returns the rest, without copying. Panics if `at > len()`.
+    #[must_use = "use `truncate` to drop the rest"]
+    pub fn split_off(&mut self, at: usize) -> Buffer {
+        let rest = self.0.part(at, self.0.len.saturating_sub(at));
+        self.0.len = at;
+        Buffer(rest)
+    }
+
+    /// Splits into buffers of `size` bytes, the last one possibly shorter. Panics if `size` is zero.
+    pub fn into_chunks(self, size: usize) -> impl Iterator<Item = Buffer> + Send {
+        let starts = (0..self.0.len).step_by(size);
+        starts.map(move |start| Buffer(self.0.part(start, size.min(self.0.len - start))))
+    }
+
+    /// Shortens the buffer to `len` bytes, if it is longer.
+    pub fn truncate(&mut self, len: usize) {
+        self.0.len = self.0.len.min(len);
+    }
+
+    /// Makes the buffer read-only, so that it can be cloned and sent to many peers at once.
+    pub fn into_shared(self) -> SharedBuffer {
+        SharedBuffer(self.0)
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        self.0.bytes()
+    }
+}
+
+impl DerefMut for Buffer {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: no other buffer overlaps this one, and it is borrowed uniquely.
+        unsafe { std::slice::from_raw_parts_mut(self.0.start.as_ptr(), self.0.len) }
+    }
+}
+
+/// A read-only range of a region, cheap to clone. It can be sent, but not received into.
+#[derive(Clone)]
+pub struct SharedBuffer(pub(super) Range);
+
+impl SharedBuffer {
+    /// A part of this buffer, without copying. Panics if the range is out of bounds.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> SharedBuffer {
+        let part = &self[(range.start_bound().cloned(), range.end_bound().cloned())];
+        SharedBuffer(self.0.part(part.as_ptr().addr() - self.as_ptr().addr(), part.len()))
+    }
+}
+
+impl Deref for SharedBuffer {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        self.0.bytes()
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Buffer({} bytes)", self.0.len)
+    }
+}
+
+impl fmt::Debug for SharedBuffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "SharedBuffer({} bytes)", self.0.len)
+    }
+}

@@ -1,0 +1,176 @@
+//! Cursors over frames in a device's memory.
+//!
+//! A peer or an adapter may be able to write that memory at any time, so these never make a
+//! reference to it: bytes are copied in or out, and only the copies are looked at.
+
+use std::marker::PhantomData;
+use std::ptr;
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// Copies `len` bytes, sparing short ones the call to `memcpy`.
+///
+/// # Safety
+/// As [`ptr::copy_nonoverlapping`].
+#[inline(always)]
+pub(super) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: each branch touches only the first `len` bytes of either side.
+    unsafe {
+        if (8..=16).contains(&len) {
+            ptr::copy_nonoverlapping(from, to, 8);
+            ptr::copy_nonoverlapping(from.add(len - 8), to.add(len - 8), 8);
+        } else if len != 0 {
+            ptr::copy_nonoverlapping(from, to, len);
+        }
+    }
+}
+
+/// The unread part of a frame.
+#[derive(Clone, Copy, Debug)]
+pub struct Incoming<'a> {
+    pub(super) start: *const u8,
+    len: usize,
+    memory: PhantomData<&'a [u8]>,
+}
+
+// SAFETY: it is a read-only view of plain bytes.
+unsafe impl Send for Incoming<'_> {}
+
+impl<'a> From<&'a [u8]> for Incoming<'a> {
+    #[inline]
+    fn from(bytes: &'a [u8]) -> Self {
+        Self { start: bytes.as_ptr(), len: bytes.len(), memory: PhantomData }
+    }
+}
+
+impl<'a> Incoming<'a> {
+    /// A view of device memory.
+    ///
+    /// # Safety
+    /// The `len` bytes at `start` are initialised, and stay readable while the view is in use. For
+    /// an arrival, that is until the device's next `repost` or `refill`.
+    #[inline]
+    pub unsafe fn new(start: *const u8, len: usize) -> Self {
+        Self { start, len, memory: PhantomData }
+    }
+
+    /// How many bytes are left.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether no byte is left.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Splits off the next `len` bytes, if there are that many.
+    #[inline]
+    pub fn split(&mut self, len: usize) -> Option<Incoming<'a>> {
+        let rest = self.len.checked_sub(len)?;
+        let front = Self { len, ..*self };
+        (self.start, self.len) = (self.start.wrapping_add(len), rest);
+        Some(front)
+    }
+
+    /// Copies out the next value, if it is all there.
+    #[inline]
+    pub fn read<T: FromBytes>(&mut self) -> Option<T> {
+        let bytes = self.split(size_of::<T>())?;
+        // SAFETY: the bytes are readable, and any bytes are a valid `T`.
+        Some(unsafe { bytes.start.cast::<T>().read_unaligned() })
+    }
+
+    /// Appends a copy of what is left to `bytes`.
+    pub fn append_to(self, bytes: &mut Vec<u8>) {
+        bytes.reserve(self.len);
+        // SAFETY: there is now spare capacity for `len` bytes, which the copy initialises.
+        unsafe {
+            copy(self.start, bytes.as_mut_ptr().add(bytes.len()), self.len);
+            bytes.set_len(bytes.len() + self.len);
+        }
+    }
+
+    /// A copy of what is left.
+    pub fn to_vec(self) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(self.len);
+        self.append_to(&mut bytes);
+        bytes
+    }
+}
+
+/// Space for a frame, filled from the front. Writing past its end panics.
+pub struct Outgoing<'a> {
+    start: *mut u8,
+    len: usize,
+    capacity: usize,
+    memory: PhantomData<&'a mut [u8]>,
+}
+
+impl<'a> From<&'a mut [u8]> for Outgoing<'a> {
+    #[inline]
+    fn from(bytes: &'a mut [u8]) -> Self {
+        Self { start: bytes.as_mut_ptr(), len: 0, capacity: bytes.len(), memory: PhantomData }
+    }
+}
+
+impl Outgoing<'_> {
+    /// Space in device memory.
+    ///
+    /// # Safety
+    /// The `capacity` bytes at `start` stay writable while the value lives, and no reference to
+    /// them exists.
+    #[inline]
+    pub unsafe fn new(start: *mut u8, capacity: usize) -> Self {
+        Self { start, len: 0, capacity, memory: PhantomData }
+    }
+
+    /// How many bytes have been written.
+    #[inline]
+    pub fn written(&self) -> usize {
+        self.len
+    }
+
+    /// How many more bytes fit.
+    #[inline]
+    pub fn room(&self) -> usize {
+        self.capacity - self.len
+    }
+
+    /// Appends a value.
+    #[inline]
+    pub fn write<T: IntoBytes + Immutable>(&mut self, value: T) {
+        // SAFETY: `advance` checked that the space is inside the frame.
+        unsafe { self.advance(size_of::<T>()).cast::<T>().write_unaligned(value) }
+    }
+
+    /// Replaces bytes that were written before.
+    #[inline]
+    pub fn rewrite<T: IntoBytes + Immutable>(&mut self, offset: usize, value: T) {
+        assert!(offset <= self.len && size_of::<T>() <= self.len - offset);
+        // SAFETY: the range was just checked to be inside the written part.
+        unsafe { self.start.add(offset).cast::<T>().write_unaligned(value) }
+    }
+
+    /// Appends bytes.
+    #[inline]
+    pub fn append(&mut self, bytes: Incoming<'_>) {
+        // SAFETY: `advance` checked the space, and nothing else refers to it, so the two are apart.
+        unsafe { copy(bytes.start, self.advance(bytes.len), bytes.len) }
+    }
+
+    /// What has been written.
+    #[inline]
+    pub fn view(&self) -> Incoming<'_> {
+        Incoming { start: self.start, len: self.len, memory: PhantomData }
+    }
+
+    #[inline]
+    fn advance(&mut self, len: usize) -> *mut u8 {
+        assert!(len <= self.room(), "frame overflow");
+        self.len += len;
+        self.start.wrapping_add(self.len - len)
+    }
+}

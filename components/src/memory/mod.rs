@@ -1,0 +1,13 @@
+//! Handles to memory. All of this crate's unsafe code is here, behind safe interfaces.
+
+mod buffer;
+mod frame;
+mod payload;
+mod region;
+mod vbufs;
+
+pub use buffer::{Buffer, BufferSource, Lease, Recycle, SharedBuffer};
+pub use frame::{Incoming, Outgoing};
+pub use payload::{Payload, Plain};
+pub use region::{Region, RegionId, RegionInfo, Span};
+pub use vbufs::{PoolLimits, Staging, Vbufs};

@@ -1,0 +1,351 @@
+//! A buffer of any kind, as four words.
+
+use std::any::TypeId;
+use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::{fmt, slice};
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::buffer::Range;
+use super::frame::copy;
+use super::{Buffer, Incoming, Lease, Outgoing, SharedBuffer, Span};
+
+/// A type that is nothing but its bytes: integers, floats, arrays of them, and structs that derive
+/// `zerocopy`'s `FromBytes`, `IntoBytes` and `Immutable`.
+pub trait Plain: FromBytes + IntoBytes + Immutable + Send + 'static {}
+
+impl<T: FromBytes + IntoBytes + Immutable + Send + 'static> Plain for T {}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Class {
+    /// `owner` is a capacity.
+    Vec(TypeId),
+    /// `owner` is an `Arc<Lease>`.
+    Range,
+    /// `owner` is a `Box<Parts>`, and `start` is null.
+    Vectored,
+    /// Memory that someone else keeps alive. `owner` is unused.
+    Borrowed,
+    /// Part of a vbuf, whose row is `owner`.
+    Staged,
+}
+
+struct Kind {
+    class: Class,
+    writable: bool,
+    drop: Option<unsafe fn(*mut u8, usize, *mut ())>,
+}
+
+struct VecKind<T>(PhantomData<T>);
+
+impl<T: Plain> VecKind<T> {
+    const KIND: &'static Kind = &Kind {
+        class: Class::Vec(TypeId::of::<T>()),
+        writable: true,
+        // SAFETY: the parts came from a `Vec<T>`, in `From<Vec<T>>`.
+        drop: Some(|start, len, owner| drop(unsafe { Self::rebuild(start, len, owner) })),
+    };
+
+    #[inline]
+    unsafe fn rebuild(start: *mut u8, len: usize, owner: *mut ()) -> Vec<T> {
+        // SAFETY: the caller passes the parts of a `Vec<T>`, once.
+        unsafe { Vec::from_raw_parts(start.cast(), len / size_of::<T>(), owner.addr()) }
+    }
+}
+
+#[inline]
+unsafe fn rebuild_range(start: *mut u8, len: usize, owner: *mut ()) -> Range {
+    // SAFETY: the caller passes the parts of a range, once.
+    unsafe {
+        let lease = ManuallyDrop::new(Arc::from_raw(owner.cast::<Lease>()));
+        Range { start: NonNull::new_unchecked(start), len, lease }
+    }
+}
+
+const fn range_kind(writable: bool) -> Kind {
+    // SAFETY: the parts came from a range, in `from_range`.
+    let drop = |start, len, owner| drop(unsafe { rebuild_range(start, len, owner) });
+    Kind { class: Class::Range, writable, drop: Some(drop) }
+}
+
+const fn vectored_kind(writable: bool) -> Kind {
+    // SAFETY: the owner came from a box, in `vectored`.
+    let drop = |_, _, owner: *mut ()| drop(unsafe { Box::from_raw(owner.cast::<Parts>()) });
+    Kind { class: Class::Vectored, writable, drop: Some(drop) }
+}
+
+const BUFFER: &Kind = &range_kind(true);
+const SHARED: &Kind = &range_kind(false);
+const BORROWED: &Kind = &Kind { class: Class::Borrowed, writable: false, drop: None };
+const BORROWED_MUT: &Kind = &Kind { class: Class::Borrowed, writable: true, drop: None };
+const STAGED: &Kind = &Kind { class: Class::Staged, writable: false, drop: None };
+
+/// The contiguous parts of a vectored payload, each with the offset at which it ends.
+struct Parts(Vec<(usize, Payload)>);
+
+/// A buffer of any kind, as an operation holds it and as its completion returns it.
+///
+/// A `Vec<T>`, a [`Buffer`] and a [`SharedBuffer`] turn into one for free, and come back out as
+/// what they were. A payload can also go straight into the next operation.
+pub struct Payload {
+    start: *mut u8,
+    len: usize,
+    owner: *mut (),
+    kind: &'static Kind,
+}
+
+// SAFETY: every kind of owner is `Send`.
+unsafe impl Send for Payload {}
+// SAFETY: `&Payload` gives read access to plain bytes and nothing else.
+unsafe impl Sync for Payload {}
+
+impl Default for Payload {
+    /// No buffer: it can send or receive an empty message.
+    #[inline]
+    fn default() -> Self {
+        Self { start: ptr::dangling_mut(), len: 0, owner: ptr::null_mut(), kind: BORROWED_MUT }
+    }
+}
+
+impl Drop for Payload {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(drop) = self.kind.drop {
+            // SAFETY: the function is the one made for these parts, which are not used again.
+            unsafe { drop(self.start, self.len, self.owner) }
+        }
+    }
+}
+
+impl<T: Plain> From<Vec<T>> for Payload {
+    #[inline]
+    fn from(vec: Vec<T>) -> Self {
+        const { assert!(size_of::<T>() > 0, "elements without bytes cannot be sent") };
+        let mut vec = ManuallyDrop::new(vec);
+        let (len, owner) = (size_of_val(vec.as_slice()), ptr::without_provenance_mut(vec.capacity()));
+        Self { start: vec.as_mut_ptr().cast(), len, owner, kind: VecKind::<T>::KIND }
+    }
+}
+
+impl From<Buffer> for Payload {
+    #[inline]
+    fn from(buffer: Buffer) -> Self {
+        Self::from_range(buffer.0, BUFFER)
+    }
+}
+
+impl From<SharedBuffer> for Payload {
+    #[inline]
+    fn from(buffer: SharedBuffer) -> Self {
+        Self::from_range(buffer.0, SHARED)
+    }
+}
+
+impl Payload {
+    /// Several buffers that act as one: a send gathers them in order, and a receive fills them in
+    /// order. Parts that are vectored themselves are flattened.
+    pub fn vectored<P: Into<Payload>>(parts: impl IntoIterator<Item = P>) -> Self {
+        let mut len = 0usize;
+        let flat = parts.into_iter().flat_map(|part| part.into().into_parts()).map(|part| {
+            len = len.checked_add(part.len).expect("capacity overflow");
+            (len, part)
+        });
+        let parts = Box::new(Parts(flat.collect()));
+        let writable = parts.0.iter().all(|(_, part)| part.kind.writable);
+        let kind = if writable { const { &vectored_kind(true) } } else { const { &vectored_kind(false) } };
+        Self { start: ptr::null_mut(), len, owner: Box::into_raw(parts).cast(), kind }
+    }
+
+    /// The length in bytes: the buffer's, not that of the message it received.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether it has no bytes.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The bytes, unless the payload is vectored.
+    #[inline]
+    pub fn bytes(&self) -> Option<&[u8]> {
+        // SAFETY: a payload that is not vectored keeps its initialised bytes alive.
+        (!self.start.is_null()).then(|| unsafe { slice::from_raw_parts(self.start, self.len) })
+    }
+
+    /// The bytes, unless the payload is vectored or shared.
+    #[inline]
+    pub fn bytes_mut(&mut self) -> Option<&mut [u8]> {
+        let usable = !self.start.is_null() && self.kind.writable;
+        // SAFETY: a writable payload is the only handle to its bytes, and any bytes are valid in it.
+        usable.then(|| unsafe { slice::from_raw_parts_mut(self.start, self.len) })
+    }
+
+    /// The vector that went in, if it was a `Vec<T>`.
+    #[inline]
+    pub fn into_vec<T: Plain>(self) -> Option<Vec<T>> {
+        self.is_vec::<T>().then(|| {
+            let this = ManuallyDrop::new(self);
+            // SAFETY: these are the parts of a `Vec<T>`, and will not be dropped.
+            unsafe { VecKind::<T>::rebuild(this.start, this.len, this.owner) }
+        })
+    }
+
+    /// Whether [`into_vec`](Self::into_vec) would succeed.
+    #[inline]
+    pub fn is_vec<T: Plain>(&self) -> bool {
+        ptr::eq(self.kind, VecKind::<T>::KIND) || self.kind.class == Class::Vec(TypeId::of::<T>())
+    }
+
+    /// The [`Buffer`] that went in, or that the pool gave to a receive that sized itself.
+    #[inline]
+    pub fn into_buffer(self) -> Option<Buffer> {
+        self.kind.writable.then(|| self.into_range()).flatten().map(Buffer)
+    }
+
+    /// The [`SharedBuffer`] that went in.
+    #[inline]
+    pub fn into_shared(self) -> Option<SharedBuffer> {
+        self.into_range().map(SharedBuffer)
+    }
+
+    /// The parts of a vectored payload. Any other payload is its own only part.
+    pub fn into_parts(self) -> Vec<Payload> {
+        if !self.start.is_null() {
+            return vec![self];
+        }
+        // SAFETY: a vectored payload owns this box, and will not be dropped.
+        let parts = unsafe { Box::from_raw(ManuallyDrop::new(self).owner.cast::<Parts>()) };
+        parts.0.into_iter().map(|(_, part)| part).collect()
+    }
+
+    #[inline]
+    fn from_range(range: Range, kind: &'static Kind) -> Self {
+        let mut range = ManuallyDrop::new(range);
+        // SAFETY: the range is never used or dropped again.
+        let owner = Arc::into_raw(unsafe { ManuallyDrop::take(&mut range.lease) });
+        Self { start: range.start.as_ptr(), len: range.len, owner: owner.cast_mut().cast(), kind }
+    }
+
+    #[inline]
+    fn into_range(self) -> Option<Range> {
+        (self.kind.class == Class::Range).then(|| {
+            let this = ManuallyDrop::new(self);
+            // SAFETY: these are the parts of a range, and will not be dropped.
+            unsafe { rebuild_range(this.start, this.len, this.owner) }
+        })
+    }
+}
+
+/// The engine's side of a payload.
+#[doc(hidden)]
+impl Payload {
+    /// # Safety
+    /// The payload is dropped, and every access to it has ended, before the borrow does.
+    #[inline]
+    pub unsafe fn borrow(bytes: &[u8]) -> Self {
+        let start = bytes.as_ptr().cast_mut();
+        Self { start, len: bytes.len(), owner: ptr::null_mut(), kind: BORROWED }
+    }
+
+    /// # Safety
+    /// As [`Payload::borrow`].
+    #[inline]
+    pub unsafe fn borrow_mut(bytes: &mut [u8]) -> Self {
+        let (start, len) = (bytes.as_mut_ptr(), bytes.len());
+        Self { start, len, owner: ptr::null_mut(), kind: BORROWED_MUT }
+    }
+
+    #[inline]
+    pub(super) unsafe fn staged(start: *mut u8, len: usize, row: usize) -> Self {
+        Self { start, len, owner: ptr::without_provenance_mut(row), kind: STAGED }
+    }
+
+    #[inline]
+    pub(super) fn staged_row(&self) -> Option<usize> {
+        matches!(self.kind.class, Class::Staged).then(|| self.owner.addr())
+    }
+
+    #[inline]
+    pub fn is_writable(&self) -> bool {
+        self.kind.writable
+    }
+
+    /// Whether the bytes belong to a blocking caller, who must outlast every access to them.
+    #[inline]
+    pub fn is_borrowed(&self) -> bool {
+        matches!(self.kind.class, Class::Borrowed) && self.len > 0
+    }
+
+    /// Whether the bytes are in a region, which is registered only once.
+    pub fn is_in_region(&self) -> bool {
+        self.kind.class == Class::Range
+    }
+
+    /// A range for a device. A vectored payload has none.
+    pub fn span(&self, offset: usize, len: usize) -> Option<Span> {
+        assert!(offset <= self.len && len <= self.len - offset);
+        // SAFETY: the owner of a range is a live `Arc<Lease>`.
+        let lease = self.is_in_region().then(|| unsafe { &*self.owner.cast::<Lease>() });
+        let region = lease.map(|lease| lease.region.clone());
+        (!self.start.is_null()).then(|| Span { start: self.start.wrapping_add(offset), len, region })
+    }
+
+    /// Appends `len` bytes from `offset` to a frame.
+    #[inline]
+    pub fn gather(&self, offset: usize, len: usize, frame: &mut Outgoing<'_>) {
+        assert!(offset <= self.len && len <= self.len - offset);
+        // SAFETY: each piece lies inside the payload.
+        self.pieces(offset, len, |start, len| frame.append(unsafe { Incoming::new(start, len) }));
+    }
+
+    /// Copies `bytes` in at `offset`, leaving out what does not fit.
+    #[inline]
+    pub fn scatter(&mut self, offset: usize, bytes: Incoming<'_>) {
+        assert!(self.kind.writable);
+        let mut from = bytes.start;
+        // SAFETY: each piece lies inside this writable payload, and together they are no longer than
+        // `bytes`, which cannot overlap a payload that is borrowed uniquely.
+        self.pieces(offset, bytes.len().min(self.len.saturating_sub(offset)), |to, len| unsafe {
+            copy(from, to, len);
+            from = from.add(len);
+        });
+    }
+
+    /// A copy of the bytes on the heap.
+    pub fn duplicate(&self) -> Payload {
+        let mut bytes = vec![0; self.len];
+        self.gather(0, self.len, &mut bytes.as_mut_slice().into());
+        bytes.into()
+    }
+
+    /// Visits the contiguous pieces of a range that is empty or lies inside the payload.
+    #[inline(always)]
+    fn pieces(&self, offset: usize, len: usize, mut visit: impl FnMut(*mut u8, usize)) {
+        if !self.start.is_null() {
+            return visit(self.start.wrapping_add(offset), len);
+        }
+        std::hint::cold_path();
+        // SAFETY: a vectored payload owns its parts.
+        let parts = unsafe { &(*self.owner.cast::<Parts>()).0 };
+        let (mut at, stop) = (offset, offset + len);
+        let mut next = parts.partition_point(|&(end, _)| end <= offset);
+        while at < stop {
+            let (end, part) = &parts[next];
+            let piece = stop.min(*end) - at;
+            visit(part.start.wrapping_add(part.len - (end - at)), piece);
+            (at, next) = (at + piece, next + 1);
+        }
+    }
+}
+
+impl fmt::Debug for Payload {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Payload({} bytes)", self.len)
+    }
+}

@@ -1,0 +1,235 @@
+//! Allocations that stay registered, and raw ranges of memory for devices.
+
+use std::alloc::{self, Layout};
+use std::any::Any;
+use std::fmt;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use super::{Buffer, Lease, Plain};
+
+/// Names a region. No two regions of a process ever share one, even at the same address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct RegionId(pub u64);
+
+/// A region as devices see it. The memory lives as long as this does.
+pub struct RegionInfo {
+    id: RegionId,
+    start: NonNull<u8>,
+    len: usize,
+    pool: Option<(u64, u64)>,
+    on_drop: Mutex<Vec<Box<dyn FnOnce() + Send>>>,
+    _owner: Box<dyn Any + Send>,
+}
+
+// SAFETY: the pointer is only handed on, and the owner, which is `Send`, is only ever dropped.
+unsafe impl Send for RegionInfo {}
+// SAFETY: as above; no method reaches the owner.
+unsafe impl Sync for RegionInfo {}
+
+impl RegionInfo {
+    /// Describes memory that `owner` keeps alive. `pool` gives the pool's id and the offset within
+    /// the pool's file, if peers on the host can map the memory.
+    ///
+    /// # Safety
+    /// The range is initialised, writable and used by nothing else until `owner` is dropped.
+    pub unsafe fn new(
+        start: NonNull<u8>,
+        len: usize,
+        pool: Option<(u64, u64)>,
+        owner: impl Any + Send,
+    ) -> Arc<Self> {
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        let id = RegionId(NEXT.fetch_add(1, Ordering::Relaxed));
+        Arc::new(Self { id, start, len, pool, on_drop: Mutex::default(), _owner: Box::new(owner) })
+    }
+
+    /// The key under which to cache a registration.
+    pub fn id(&self) -> RegionId {
+        self.id
+    }
+
+    /// The first byte.
+    pub fn start(&self) -> NonNull<u8> {
+        self.start
+    }
+
+    /// The length in bytes.
+    pub fn size(&self) -> usize {
+        self.len
+    }
+
+    /// Where the region lies in the file of pool `pool`, if it is part of that pool.
+    pub fn offset_in_pool(&self, pool: u64) -> Option<u64> {
+        self.pool.filter(|&(id, _)| id == pool).map(|(_, offset)| offset)
+    }
+
+    /// Has `hook` run just before the memory is freed, on whichever thread frees it. A cache uses
+    /// this to drop its registration, and holds no strong reference to the region.
+    pub fn on_drop(&self, hook: impl FnOnce() + Send + 'static) {
+        self.on_drop.lock().unwrap_or_else(PoisonError::into_inner).push(Box::new(hook));
+    }
+}
+
+impl Drop for RegionInfo {
+    fn drop(&mut self) {
+        let hooks = self.on_drop.get_mut().unwrap_or_else(PoisonError::into_inner);
+        hooks.drain(..).for_each(|hook| hook());
+    }
+}
+
+impl fmt::Debug for RegionInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} of {} bytes", self.id, self.len)
+    }
+}
+
+/// A range of a buffer that the engine holds, for a device to register or move.
+#[derive(Clone, Debug)]
+pub struct Span {
+    pub(super) start: *mut u8,
+    pub(super) len: usize,
+    pub(super) region: Option<Arc<RegionInfo>>,
+}
+
+// SAFETY: it is only an address; whoever reads or writes through it answers for that.
+unsafe impl Send for Span {}
+
+impl Span {
+    /// A span over raw memory.
+    ///
+    /// # Safety
+    /// The range stays valid for as long as a device has it registered or in an operation.
+    pub unsafe fn new(start: *mut u8, len: usize, region: Option<Arc<RegionInfo>>) -> Self {
+        Self { start, len, region }
+    }
+
+    /// The first byte.
+    pub fn start(&self) -> *mut u8 {
+        self.start
+    }
+
+    /// The length in bytes.
+    pub fn size(&self) -> usize {
+        self.len
+    }
+
+    /// The region that the span is part of. Only regions may stay registered.
+    pub fn region(&self) -> Option<&Arc<RegionInfo>> {
+        self.region.as_ref()
+    }
+}
+
+/// An allocation that devices register once, on first use, and keep registered while it lives.
+///
+/// Turn it into a [`Buffer`] and split that without copying. The memory is freed when the last
+/// part of it is dropped.
+#[derive(Debug)]
+pub struct Region(Arc<RegionInfo>);
+
+/// Frees a raw allocation. A `Box` would claim unique access whenever it was moved.
+struct Boxed<T: ?Sized>(NonNull<T>);
+
+// SAFETY: it owns its `T`, as a box does.
+unsafe impl<T: ?Sized + Send> Send for Boxed<T> {}
+
+impl<T: ?Sized> Drop for Boxed<T> {
+    fn drop(&mut self) {
+        // SAFETY: the pointer came from a leaked box, and every borrower of it has gone.
+        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+    }
+}
+
+/// Zeroed pages from the global allocator.
+pub(super) struct Pages {
+    allocation: NonNull<u8>,
+    layout: Layout,
+}
+
+// SAFETY: it owns plain bytes.
+unsafe impl Send for Pages {}
+
+impl Pages {
+    const ALIGN: usize = 4096;
+
+    pub(super) fn new(len: usize) -> Self {
+        // Aligning by hand lets the allocator use `calloc`, which touches no page.
+        let layout = Layout::array::<u8>(len.saturating_add(Self::ALIGN)).expect("capacity overflow");
+        // SAFETY: the layout is not empty.
+        let allocation = NonNull::new(unsafe { alloc::alloc_zeroed(layout) });
+        Self { allocation: allocation.unwrap_or_else(|| alloc::handle_alloc_error(layout)), layout }
+    }
+
+    pub(super) fn start(&self) -> NonNull<u8> {
+        // SAFETY: the allocation has `ALIGN` bytes to spare.
+        unsafe { self.allocation.add(self.allocation.addr().get().wrapping_neg() % Self::ALIGN) }
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // SAFETY: allocated in `new` with this layout.
+        unsafe { alloc::dealloc(self.allocation.as_ptr(), self.layout) }
+    }
+}
+
+impl Region {
+    /// Allocates `len` zeroed bytes, aligned to a page.
+    pub fn new(len: usize) -> Self {
+        let pages = Pages::new(len);
+        // SAFETY: the pages are fresh, and live as long as their owner.
+        Self(unsafe { RegionInfo::new(pages.start(), len, None, pages) })
+    }
+
+    /// Takes over a vector's elements.
+    pub fn from_vec<T: Plain>(mut vec: Vec<T>) -> Self {
+        let len = size_of_val(vec.as_slice());
+        let start = NonNull::new(vec.as_mut_ptr().cast()).expect("a vector is never null");
+        // SAFETY: the elements stay where they are when the vector moves, and any bytes are a `T`.
+        Self(unsafe { RegionInfo::new(start, len, None, vec) })
+    }
+
+    /// Takes over anything that owns bytes, such as a file mapping.
+    pub fn from_owner<T: AsMut<[u8]> + Send + 'static>(owner: T) -> Self {
+        let mut owner = Boxed(NonNull::from(Box::leak(Box::new(owner))));
+        // SAFETY: the owner is borrowed this once, and is neither moved nor used until it is dropped.
+        unsafe {
+            let bytes = NonNull::from(owner.0.as_mut().as_mut());
+            Self(RegionInfo::new(bytes.cast(), bytes.len(), None, owner))
+        }
+    }
+
+    /// Takes over a raw range. `release` runs once nothing can reach the range any more, which is
+    /// never if an engine had to leak a part of it.
+    ///
+    /// # Safety
+    /// The `len` bytes at `start` are initialised and writable, and nothing else reads, writes or
+    /// frees them until `release` runs.
+    pub unsafe fn from_raw(
+        start: NonNull<u8>,
+        len: usize,
+        release: impl FnOnce() + Send + 'static,
+    ) -> Self {
+        // SAFETY: the caller's promise.
+        let region = unsafe { RegionInfo::new(start, len, None, Release(Some(release))) };
+        Self(region)
+    }
+
+    /// The whole region as one buffer.
+    pub fn into_buffer(self) -> Buffer {
+        let len = self.0.len;
+        // SAFETY: a `Region` is the only handle to its memory.
+        unsafe { Lease::new(self.0, 0, len, None) }.into_buffer(len)
+    }
+}
+
+struct Release<F: FnOnce()>(Option<F>);
+
+impl<F: FnOnce()> Drop for Release<F> {
+    fn drop(&mut self) {
+        if let Some(release) = self.0.take() {
+            release();
+        }
+    }
+}

@@ -1,0 +1,191 @@
+//! The vbuf table: fixed-size wire buffers, grown a slab at a time.
+
+use std::ptr::NonNull;
+
+use super::frame::copy;
+use super::region::Pages;
+use super::{Incoming, Payload};
+use crate::ids::{Id, VbufId};
+
+/// How a pool grows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PoolLimits {
+    /// Its size at the start.
+    pub initial: usize,
+    /// How much it grows by when it is empty.
+    pub increment: usize,
+    /// The size at which it pushes back.
+    pub max: Option<usize>,
+}
+
+impl PoolLimits {
+    /// How much a pool of `size` may grow by now. Zero at the maximum.
+    pub fn step(&self, size: usize) -> usize {
+        let wanted = if size == 0 && self.initial > 0 { self.initial } else { self.increment.max(1) };
+        wanted.min(self.max.unwrap_or(usize::MAX).saturating_sub(size))
+    }
+}
+
+/// The vbuf that one stream of copies is filling. Each peer has its own, so that a stalled peer
+/// pins no vbuf that holds others' messages.
+#[derive(Clone, Copy, Debug)]
+pub struct Staging(VbufId);
+
+impl Default for Staging {
+    fn default() -> Self {
+        Self(VbufId::new(u32::MAX, 0))
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Usage {
+    generation: u32,
+    filled: u32,
+    holders: u32,
+}
+
+/// Fixed-size buffers whose addresses never change.
+///
+/// The engine packs copies into its table with [`stage`](Self::stage). A device may keep tables of
+/// its own and use whole vbufs, with [`acquire`](Self::acquire), registering each slab it sees.
+pub struct Vbufs {
+    start: Vec<NonNull<u8>>,
+    usage: Vec<Usage>,
+    slab: Vec<u32>,
+    free: Vec<u32>,
+    slabs: Vec<(Pages, usize)>,
+    size: usize,
+    limits: PoolLimits,
+}
+
+// SAFETY: the pointers are into slabs that the table owns.
+unsafe impl Send for Vbufs {}
+
+impl Vbufs {
+    /// A table of vbufs of `size` bytes, each aligned to a cache line.
+    pub fn new(size: usize, limits: PoolLimits) -> Self {
+        assert!(u32::try_from(size).is_ok());
+        let (start, usage, slab, free, slabs) = Default::default();
+        let mut vbufs = Self { start, usage, slab, free, slabs, size, limits };
+        vbufs.grow();
+        vbufs
+    }
+
+    /// The size of each vbuf.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// How many vbufs there are.
+    pub fn total(&self) -> usize {
+        self.start.len()
+    }
+
+    /// How many vbufs are in use.
+    pub fn in_use(&self) -> usize {
+        self.start.len() - self.free.len()
+    }
+
+    /// Takes a whole vbuf, or nothing if the pool is at its maximum.
+    #[inline]
+    pub fn acquire(&mut self) -> Option<VbufId> {
+        if self.free.is_empty() {
+            self.grow();
+        }
+        let row = self.free.pop()?;
+        let usage = &mut self.usage[row as usize];
+        (usage.filled, usage.holders) = (0, 1);
+        Some(VbufId::new(row, usage.generation))
+    }
+
+    /// Gives back an acquired vbuf. Panics if it was given back already.
+    #[inline]
+    pub fn release(&mut self, vbuf: VbufId) {
+        assert_eq!(self.usage[vbuf.row()].generation, vbuf.generation(), "vbuf released twice");
+        self.let_go(vbuf.row());
+    }
+
+    /// The first of a vbuf's initialised bytes, which stay where they are while the table lives.
+    #[inline]
+    pub fn start(&self, vbuf: VbufId) -> NonNull<u8> {
+        self.start[vbuf.row()]
+    }
+
+    /// The number of the slab that holds a vbuf. Slabs are numbered in the order they were made.
+    #[inline]
+    pub fn slab_of(&self, vbuf: VbufId) -> usize {
+        self.slab[vbuf.row()] as usize
+    }
+
+    /// The start and length of each slab.
+    pub fn slabs(&self) -> impl ExactSizeIterator<Item = (NonNull<u8>, usize)> + '_ {
+        self.slabs.iter().map(|(pages, len)| (pages.start(), *len))
+    }
+
+    /// Copies bytes in after the last ones staged through `staging`, or onto the heap if they are
+    /// longer than a vbuf. Gives nothing if the pool is at its maximum.
+    ///
+    /// The payload stays inside the engine that owns this table, and ends in [`Self::unstage`].
+    #[inline]
+    pub fn stage(&mut self, staging: &mut Staging, bytes: Incoming<'_>) -> Option<Payload> {
+        let len = bytes.len();
+        if len > self.size {
+            return Some(bytes.to_vec().into());
+        }
+        let fits = |usage: &Usage| {
+            usage.generation == staging.0.generation() && len <= self.size - usage.filled as usize
+        };
+        if self.usage.get(staging.0.row()).is_some_and(fits) {
+            self.usage[staging.0.row()].holders += 1;
+        } else {
+            staging.0 = self.acquire()?;
+        }
+        let (row, usage) = (staging.0.row(), &mut self.usage[staging.0.row()]);
+        // SAFETY: the vbuf has `len` unused bytes after `filled`, which stay the payload's alone until
+        // it is unstaged.
+        unsafe {
+            let start = self.start[row].as_ptr().add(usage.filled as usize);
+            usage.filled += len as u32;
+            copy(bytes.start, start, len);
+            Some(Payload::staged(start, len, row))
+        }
+    }
+
+    /// Ends a payload, freeing its share of a vbuf if it has one.
+    #[inline]
+    pub fn unstage(&mut self, payload: Payload) {
+        if let Some(row) = payload.staged_row() {
+            std::mem::forget(payload);
+            self.let_go(row);
+        }
+    }
+
+    #[inline]
+    fn let_go(&mut self, row: usize) {
+        let usage = &mut self.usage[row];
+        usage.holders -= 1;
+        if usage.holders == 0 {
+            usage.generation = usage.generation.wrapping_add(1);
+            self.free.push(row as u32);
+        }
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        let (first, count) = (self.total(), self.limits.step(self.total()));
+        if count == 0 {
+            return;
+        }
+        let stride = self.size.next_multiple_of(64);
+        let len = count.checked_mul(stride).expect("capacity overflow");
+        let pages = Pages::new(len);
+        // SAFETY: every offset is inside the slab.
+        self.start.extend((0..count).map(|index| unsafe { pages.start().add(index * stride) }));
+        self.usage.resize(first + count, Usage::default());
+        self.slab.resize(first + count, self.slabs.len() as u32);
+        self.free.reserve(first + count);
+        self.free.extend((first..first + count).rev().map(|row| row as u32));
+        self.slabs.push((pages, len));
+    }
+}

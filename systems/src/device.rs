@@ -1,0 +1,129 @@
+//! The contract between the systems and whatever moves their frames.
+//!
+//! A device gives each peer one or more *links* (rails). A link has up to eight *queue pairs*, each
+//! a reliable, ordered stream of frames in both directions. The engine does the rest: it counts
+//! credits for each queue pair, numbers frames, puts them back in order across queue pairs and
+//! links, resends them when a link dies, and decides how large messages move.
+//!
+//! One tick calls, in this order: `attend` and `poll`; `lend` and `commit`; `post` and `submit`;
+//! `repost` and `refill`. `connect`, `close`, `register` and `deregister` can come at any point.
+//! No method blocks, and none panics over anything that a peer does.
+//!
+//! A link's life is `Up`, frames, perhaps `Down`, the engine's `close`, and last `Closed`.
+
+use std::time::Duration;
+
+use tickwire_components::completions::Completions;
+use tickwire_components::error::Fault;
+use tickwire_components::ids::{Identity, LinkId, QueuePairId};
+use tickwire_components::link::{Closing, DeviceKind, Dial, PathId};
+use tickwire_components::memory::{Outgoing, Span};
+use tickwire_components::remote::{Domain, Operation, Registration, Rights};
+
+/// Whether a device wants to be polled again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activity {
+    /// Poll it every tick.
+    Awake,
+    /// Leave it alone until it raises its signal, the engine has slept, or the engine calls
+    /// `connect`, `close`, `commit` or `post`. A dormant device costs a tick nothing.
+    Dormant,
+}
+
+/// A device's answer when the engine is about to sleep.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Rest {
+    /// A poll would find work now.
+    Busy,
+    /// Poll again after this long, at the latest.
+    For(Duration),
+    /// Its descriptors or its signal will wake the engine for anything.
+    UntilWoken,
+}
+
+/// Moves frames, and perhaps reads and writes remote memory.
+///
+/// Dropping a device ends its links abruptly. Once it is dropped, no adapter can reach any memory
+/// that it registered.
+pub trait Device: Send {
+    /// What kind of device this is. An engine has at most one of each kind, which serves all of
+    /// that kind's adapters, ports or interfaces.
+    fn kind(&self) -> DeviceKind;
+
+    /// This device's section of the engine's address: at most 255 bytes, and as few as can be,
+    /// since every peer keeps a copy.
+    fn address(&self) -> Vec<u8>;
+
+    /// The paths that may reach the engine that has this address section, best first and spread
+    /// over distinct adapters. The engine dials them all, and uses as many as it wants rails. If
+    /// there is none, the error says why. The section is untrusted.
+    fn paths(&self, peer: Identity, address: &[u8]) -> Result<Vec<PathId>, Fault>;
+
+    /// Starts to connect. Within `peer.timeout` there follows either `DialFailed`, or an `Up` for
+    /// this peer, path and round, from whichever end's dial: when both dial at once, or such a
+    /// link is up already, there is still just one link. The other end need not be ticking.
+    fn connect(&mut self, dial: Dial<'_>);
+
+    /// Ends a link; `Closed` follows. The device reports no more frames from it, though those
+    /// already reported stay readable, and the other end sees `Down` if it can be told. The engine
+    /// makes no other call for the link afterwards, except to turn a `Linger` into an `Abort`.
+    fn close(&mut self, link: LinkId, how: Closing);
+
+    /// Takes what the housekeeping thread has handed over. Called before `poll` whenever the
+    /// device's signal has been raised.
+    fn attend(&mut self, _completions: &mut Completions) {}
+
+    /// Reports arrived frames, as far as there is room, and events; retires finished sends.
+    fn poll(&mut self, completions: &mut Completions) -> Activity;
+
+    /// Lends `len` bytes, at most the queue's frame limit, for a frame that the engine has a credit
+    /// for. `commit` is the next call. After a refusal the engine waits for a `Room` event on that
+    /// link. A link that is down may refuse or swallow frames.
+    fn lend(&mut self, queue_pair: QueuePairId, len: usize) -> Option<Outgoing<'_>>;
+
+    /// Makes a frame of the first `len` bytes just lent. It may leave now, and must by `submit`.
+    fn commit(&mut self, queue_pair: QueuePairId, len: usize);
+
+    /// Queues an operation that the link offers. It is never refused, and gets one `Finished`.
+    /// Operations are ordered neither with frames nor with each other.
+    fn post(&mut self, operation: Operation);
+
+    /// Sends what was committed and posted in this tick, with one doorbell for each queue pair.
+    fn submit(&mut self);
+
+    /// Gives a queue pair's own receive queue `count` buffers in place of consumed ones. The engine
+    /// returns their credits only after this. Shared queues and rings have nothing to do here.
+    fn repost(&mut self, _queue_pair: QueuePairId, _count: u32) {}
+
+    /// Ends a tick in which frames were reported: they have all been read, so their memory can be
+    /// reused, and shared queues below their low-water mark are topped up in one batch.
+    fn refill(&mut self);
+
+    /// How many domains the device registers memory in.
+    fn domains(&self) -> u8 {
+        0
+    }
+
+    /// Makes a span, never empty, usable in operations. On failure the engine copies instead.
+    ///
+    /// A span outside a region is never cached, and the right to write or apply atomics ends with
+    /// `deregister`. Memory that peers only read may be mapped read-only.
+    fn register(&mut self, domain: Domain, span: &Span, rights: Rights) -> Result<Registration, Fault>;
+
+    /// Ends a registration that no operation of ours is using.
+    fn deregister(&mut self, registration: Registration);
+
+    /// Prepares for the engine to sleep on its wake set: quiets descriptors that have been dealt
+    /// with, asks for notifications, and then looks for work once more. `disarm` follows before the
+    /// next `poll`, whatever the answer.
+    fn arm(&mut self) -> Rest;
+
+    /// Undoes whatever in `arm` would slow a spinning engine.
+    fn disarm(&mut self) {}
+
+    /// The device's own counters, by lasting snake-case names.
+    fn counters(&self) -> Vec<(&'static str, u64)>;
+
+    /// For `tickwire info`: a line for each adapter or interface, saying why it is used or not.
+    fn describe(&self) -> Vec<String>;
+}
