@@ -98,7 +98,9 @@ impl QueueLimits {
                 && queue.reserve <= 1 << 14
         };
         queues.len() <= MAX_QUEUES
-            && queues.iter().all(|queue| *queue == Self::default() || queue.credits > 0 && sound(queue))
+            && queues
+                .iter()
+                .all(|queue| *queue == Self::default() || queue.credits > 0 && sound(queue))
             && queues.iter().any(|queue| queue.reserve > 0)
     }
 }

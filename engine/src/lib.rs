@@ -3,3 +3,8 @@
 //! Internal to the `tickwire` crate: nothing here is a stable API.
 
 pub mod config;
+pub mod devices;
+pub mod handshake;
+pub mod housekeeping;
+pub mod key;
+pub mod wake;

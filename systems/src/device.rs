@@ -108,7 +108,12 @@ pub trait Device: Send {
     ///
     /// A span outside a region is never cached, and the right to write or apply atomics ends with
     /// `deregister`. Memory that peers only read may be mapped read-only.
-    fn register(&mut self, domain: Domain, span: &Span, rights: Rights) -> Result<Registration, Fault>;
+    fn register(
+        &mut self,
+        domain: Domain,
+        span: &Span,
+        rights: Rights,
+    ) -> Result<Registration, Fault>;
 
     /// Ends a registration that no operation of ours is using.
     fn deregister(&mut self, registration: Registration);

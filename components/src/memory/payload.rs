@@ -125,7 +125,8 @@ impl<T: Plain> From<Vec<T>> for Payload {
     fn from(vec: Vec<T>) -> Self {
         const { assert!(size_of::<T>() > 0, "elements without bytes cannot be sent") };
         let mut vec = ManuallyDrop::new(vec);
-        let (len, owner) = (size_of_val(vec.as_slice()), ptr::without_provenance_mut(vec.capacity()));
+        let (len, owner) =
+            (size_of_val(vec.as_slice()), ptr::without_provenance_mut(vec.capacity()));
         Self { start: vec.as_mut_ptr().cast(), len, owner, kind: VecKind::<T>::KIND }
     }
 }
@@ -155,7 +156,8 @@ impl Payload {
         });
         let parts = Box::new(Parts(flat.collect()));
         let writable = parts.0.iter().all(|(_, part)| part.kind.writable);
-        let kind = if writable { const { &vectored_kind(true) } } else { const { &vectored_kind(false) } };
+        let kind =
+            if writable { const { &vectored_kind(true) } } else { const { &vectored_kind(false) } };
         Self { start: ptr::null_mut(), len, owner: Box::into_raw(parts).cast(), kind }
     }
 
@@ -293,7 +295,11 @@ impl Payload {
         // SAFETY: the owner of a range is a live `Arc<Lease>`.
         let lease = self.is_in_region().then(|| unsafe { &*self.owner.cast::<Lease>() });
         let region = lease.map(|lease| lease.region.clone());
-        (!self.start.is_null()).then(|| Span { start: self.start.wrapping_add(offset), len, region })
+        (!self.start.is_null()).then(|| Span {
+            start: self.start.wrapping_add(offset),
+            len,
+            region,
+        })
     }
 
     /// Appends `len` bytes from `offset` to a frame.

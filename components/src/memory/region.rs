@@ -155,7 +155,8 @@ impl Pages {
 
     pub(super) fn new(len: usize) -> Self {
         // Aligning by hand lets the allocator use `calloc`, which touches no page.
-        let layout = Layout::array::<u8>(len.saturating_add(Self::ALIGN)).expect("capacity overflow");
+        let layout =
+            Layout::array::<u8>(len.saturating_add(Self::ALIGN)).expect("capacity overflow");
         // SAFETY: the layout is not empty.
         let allocation = NonNull::new(unsafe { alloc::alloc_zeroed(layout) });
         Self { allocation: allocation.unwrap_or_else(|| alloc::handle_alloc_error(layout)), layout }

@@ -21,7 +21,8 @@ pub struct PoolLimits {
 impl PoolLimits {
     /// How much a pool of `size` may grow by now. Zero at the maximum.
     pub fn step(&self, size: usize) -> usize {
-        let wanted = if size == 0 && self.initial > 0 { self.initial } else { self.increment.max(1) };
+        let wanted =
+            if size == 0 && self.initial > 0 { self.initial } else { self.increment.max(1) };
         wanted.min(self.max.unwrap_or(usize::MAX).saturating_sub(size))
     }
 }

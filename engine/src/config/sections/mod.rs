@@ -24,4 +24,15 @@ macro_rules! sections {
 
 sections! {
     job: JobSettings,
+    device: DeviceSettings,
+    peer: PeerSettings,
+    wait: WaitSettings,
+    requests: RequestsSettings,
+    vbuf: VbufSettings,
+    pool: PoolSettings,
+    unexpected: UnexpectedSettings,
+    coalesce: CoalesceSettings,
+    rendezvous: RendezvousSettings,
+    rails: RailsSettings,
+    shm: ShmSettings,
 }

@@ -1,0 +1,23 @@
+//! The `rails.*` parameters.
+
+use tickwire_systems::settings::RailPolicy;
+
+use crate::config::{Size, choice, parameters};
+
+choice!(RailPolicy { First = "first", RoundRobin = "round_robin", Binding = "binding" });
+
+parameters! {
+    /// Using several paths to one peer.
+    pub struct RailsSettings in rails {
+        /// The most rails that carry traffic to one peer. Further paths stand by for failover.
+        max: u8 = "4", range "1"..="16", level 3;
+        /// Which rail small messages take: the `first`, each in turn (`round_robin`), or one that
+        /// is fixed for each engine (`binding`).
+        policy: RailPolicy = "first", level 4;
+        /// Messages of this size or more are striped over the rails, by their measured speeds.
+        stripe_threshold: Size = "128K", range "1"..="1024G", level 4;
+        /// Where a peer has several paths, keeps frames until the peer has them and resends them
+        /// when a rail dies. Without it, the loss of any rail fails the peer.
+        failover: bool = "true", level 3;
+    }
+}

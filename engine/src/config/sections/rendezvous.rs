@@ -1,0 +1,29 @@
+//! The `rendezvous.*` parameters.
+
+use tickwire_systems::settings::Protocol;
+
+use crate::config::{Size, choice, parameters};
+
+choice!(Protocol { Read = "rget" | "read", Write = "rput" | "write", Copy = "r3" | "copy" });
+
+parameters! {
+    /// How messages above a device's eager limit move.
+    pub struct RendezvousSettings in rendezvous {
+        /// Forces one protocol, where the device has it: the receiver reads (`rget`), the sender
+        /// writes (`rput`), or the data is copied through frames (`r3`).
+        protocol: Option<Protocol> = "auto", level 4;
+        /// Messages shorter than this are copied through frames.
+        copy_threshold: Size = "4K", range "0"..="1024G", level 5;
+        /// Where registering memory is costly, messages outside a region that are shorter than this
+        /// are copied through frames.
+        unregistered_threshold: Size = "32K", range "0"..="1024G", level 5;
+        /// Where registering memory is costly, messages outside a region that are at least this
+        /// long are registered and moved piece by piece, so that the two overlap.
+        pipeline_threshold: Size = "2M", range "1"..="1024G", level 5;
+        /// How much of a pipelined message is copied through frames while the first piece is
+        /// being registered.
+        pipeline_copy: Size = "64K", range "0"..="1G", level 6;
+        /// The size of a piece of a pipelined or striped message.
+        piece_size: Size = "1M", range "64"..="1G", level 5;
+    }
+}

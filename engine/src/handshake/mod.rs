@@ -1,0 +1,10 @@
+//! What every device's handshake has in common, free of I/O.
+//!
+//! Each end sends a [`Hello`], sealed over a fresh challenge from the other end. The [`Arbiter`]
+//! settles which link survives when both ends dial at once.
+
+mod arbiter;
+mod hello;
+
+pub use arbiter::{Arbiter, Route, Verdict};
+pub use hello::{Hello, PREAMBLE, check_preamble};

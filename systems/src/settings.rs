@@ -1,0 +1,49 @@
+//! The plain values that steer the systems. The engine's parameter table documents each.
+
+use std::time::Duration;
+
+/// How a large message moves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocol {
+    /// The receiver reads the sender's memory (RGET).
+    Read,
+    /// The sender writes the receiver's memory (RPUT).
+    Write,
+    /// Through frames (R3).
+    Copy,
+}
+
+/// Which rail a peer's ordered frames take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RailPolicy {
+    /// The best one.
+    First,
+    /// Each in turn.
+    RoundRobin,
+    /// One that is fixed for each engine.
+    Binding,
+}
+
+/// Everything that the systems read from the parameters.
+#[derive(Clone, Debug)]
+#[allow(missing_docs, reason = "each field is the parameter of the same name")]
+pub struct Tuning {
+    pub close_timeout: Duration,
+    pub cancel_timeout: Duration,
+    pub max_queued: usize,
+    pub max_copied: usize,
+    pub unexpected_budget: usize,
+    pub max_envelopes: u32,
+    pub coalesce_messages: usize,
+    pub coalesce_budget: usize,
+    pub protocol: Option<Protocol>,
+    pub copy_threshold: usize,
+    pub unregistered_threshold: usize,
+    pub pipeline_threshold: usize,
+    pub pipeline_copy: usize,
+    pub piece_size: usize,
+    pub max_rails: usize,
+    pub rail_policy: RailPolicy,
+    pub stripe_threshold: usize,
+    pub failover: bool,
+}
