@@ -2,6 +2,7 @@
 //!
 //! Internal to the `tickwire` crate: nothing here is a stable API.
 
+pub mod bootstrap;
 pub mod config;
 pub mod devices;
 pub mod handshake;

@@ -1,0 +1,18 @@
+//! Meeting over TCP, with no launcher: ranks at rank 0's `host:port`, or a client at its server's.
+//!
+//! Both ends prove the job key before anything else is said, and the key itself is never sent.
+
+mod caller;
+mod endpoint;
+mod gate;
+mod member;
+mod offer;
+mod root;
+#[cfg(test)]
+mod tests;
+mod wire;
+
+pub(super) use self::endpoint::Endpoint;
+pub use self::endpoint::ReservedPort;
+pub(super) use self::member::Member;
+pub use self::offer::{Offer, look_up};

@@ -1,0 +1,72 @@
+//! A server's address, offered on a `host:port` to clients that hold the job key.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use super::Endpoint;
+use super::caller::{Callee, out_of_turn};
+use super::gate::{self, CallerId, Callers, Host, Visit};
+use super::wire::{Message, Purpose};
+use crate::bootstrap::{BootstrapError, check_address};
+use crate::housekeeping::Housekeeper;
+use crate::key::JobKey;
+
+/// Answers [`look_up`] from a sleeping thread. Dropping it closes the port before it returns.
+pub struct Offer {
+    _housekeeper: Housekeeper,
+    local_address: SocketAddr,
+}
+
+impl Offer {
+    /// Offers `address` on `endpoint`, a `host:port`. Port 0 takes any free one.
+    pub fn open(endpoint: &str, key: &JobKey, address: &str) -> Result<Self, BootstrapError> {
+        check_address(address)?;
+        let endpoint = Endpoint::parse(endpoint)?;
+        let listener = endpoint.listen()?;
+        let open = || {
+            let offer =
+                Self { _housekeeper: Housekeeper::start()?, local_address: listener.local_addr()? };
+            gate::open(
+                &offer._housekeeper,
+                listener,
+                key.clone(),
+                Directory(Message::Address(address.to_owned())),
+            )?;
+            Ok(offer)
+        };
+        open().map_err(|source| endpoint.cannot_listen(source))
+    }
+
+    /// Where it listens.
+    pub fn local_address(&self) -> SocketAddr {
+        self.local_address
+    }
+}
+
+/// Has one answer for everyone.
+struct Directory(Message);
+
+impl Host for Directory {
+    const PURPOSE: Purpose = Purpose::Offer;
+
+    fn visit(&mut self, callers: &mut Callers, caller: CallerId, visit: Visit) {
+        if let Visit::Admitted = visit {
+            callers.dismiss(caller, &self.0);
+        }
+    }
+}
+
+/// Fetches the address offered on `endpoint`, a `host:port`. Fails at once if nothing listens there,
+/// and after `timeout` if something does but stays silent.
+pub fn look_up(endpoint: &str, key: &JobKey, timeout: Duration) -> Result<String, BootstrapError> {
+    let server = Callee {
+        endpoint: Endpoint::parse(endpoint)?,
+        purpose: Purpose::Offer,
+        key: key.clone(),
+        timeout,
+    };
+    server.call(|mut server, deadline| match server.expect(deadline)? {
+        Message::Address(address) => Ok(address),
+        _ => Err(out_of_turn()),
+    })
+}
