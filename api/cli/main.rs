@@ -1,6 +1,8 @@
 //! The `tickwire` command.
 
 mod config;
+mod ranks;
+mod run;
 
 use clap::{Parser, Subcommand};
 use std::io::ErrorKind;
@@ -21,11 +23,14 @@ struct Cli {
 enum Command {
     /// Show, check or import parameters
     Config(config::Args),
+    /// Start pinned ranks of a program on this host
+    Run(run::Args),
 }
 
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Config(args) => config::run(args),
+        Command::Run(args) => run::run(args),
     };
     outcome.unwrap_or_else(|error| {
         // A reader such as `head` may leave early, which needs no message.

@@ -1,0 +1,120 @@
+//! Waits for ranks, passes signals on to them, and ends the rest once one has failed.
+
+use std::io::{self, Write};
+use std::process::Child;
+use std::time::{Duration, Instant};
+
+use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions, WaitIdStatus};
+
+use super::process::Signals;
+
+/// After a failure the other ranks have this long to notice and say so, and as long again after `SIGTERM`.
+const GRACE: Duration = Duration::from_secs(2);
+
+/// An interrupt this long after the first kills the ranks. Sooner, it is taken for an echo: `timeout`
+/// signals both its child and its group.
+const INSISTENCE: Duration = Duration::from_secs(1);
+
+struct Rank {
+    /// Not waited for until the supervisor is dropped, so that its number stays its process group's.
+    child: Child,
+    running: bool,
+}
+
+#[derive(Default)]
+pub struct Supervisor {
+    ranks: Vec<Rank>,
+    /// The exit code of the first rank to fail.
+    failure: Option<u8>,
+    /// When to send the remaining ranks which signal.
+    escalation: Option<(Instant, Signal)>,
+    first_interrupt: Option<Instant>,
+}
+
+impl Supervisor {
+    /// Takes charge of the next rank.
+    pub fn adopt(&mut self, child: Child) {
+        self.ranks.push(Rank { child, running: true });
+    }
+
+    /// Returns the job's exit code once every rank has ended.
+    pub fn see_out(&mut self, signals: &Signals) -> io::Result<u8> {
+        loop {
+            self.notice_exits()?;
+            if self.ranks.iter().all(|rank| !rank.running) {
+                return Ok(self.failure.unwrap_or(0));
+            }
+            if let Some((_, signal)) = self.escalation.take_if(|(due, _)| *due <= Instant::now()) {
+                self.signal_all(signal);
+                self.escalation =
+                    (signal != Signal::KILL).then(|| (Instant::now() + GRACE, Signal::KILL));
+            }
+            match signals
+                .next(self.escalation.map(|(due, _)| due.saturating_duration_since(Instant::now())))
+            {
+                None | Some(Signal::CHILD) => {}
+                Some(signal) => self.relay(signal)?,
+            }
+        }
+    }
+
+    fn notice_exits(&mut self) -> io::Result<()> {
+        let mut failures = Vec::new();
+        for (number, rank) in self.ranks.iter_mut().enumerate().filter(|(_, rank)| rank.running) {
+            let look = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+            if let Some(status) = process::waitid(WaitId::Pid(Pid::from_child(&rank.child)), look)?
+            {
+                rank.running = false;
+                failures.extend((status.exit_status() != Some(0)).then_some((number, status)));
+            }
+        }
+        // Of ranks that failed together, one that was killed is likelier the cause than the effect.
+        if let (None, Some((rank, status))) =
+            (self.failure, failures.iter().min_by_key(|(_, status)| status.exited()))
+        {
+            let (code, how) = describe(status);
+            // A reader such as `head` may leave early, which needs no message.
+            if status.terminating_signal() != Some(Signal::PIPE.as_raw()) {
+                let _ = io::stderr().write_all(format!("tickwire: rank {rank} {how}\n").as_bytes());
+            }
+            self.failure = Some(code);
+            self.escalation = Some((Instant::now() + GRACE, Signal::TERM));
+        }
+        Ok(())
+    }
+
+    fn relay(&mut self, signal: Signal) -> io::Result<()> {
+        let insists = signal == Signal::INT
+            && self.first_interrupt.get_or_insert_with(Instant::now).elapsed() >= INSISTENCE;
+        self.signal_all(if insists { Signal::KILL } else { signal });
+        if signal == Signal::TSTP {
+            process::kill_process(process::getpid(), Signal::STOP)?;
+        }
+        Ok(())
+    }
+
+    fn signal_all(&self, signal: Signal) {
+        for pid in self.ranks.iter().map(|rank| Pid::from_child(&rank.child)) {
+            // The group is empty only if the rank has moved to another.
+            let _ = process::kill_process_group(pid, signal)
+                .or_else(|_| process::kill_process(pid, signal));
+        }
+    }
+}
+
+impl Drop for Supervisor {
+    fn drop(&mut self) {
+        self.signal_all(Signal::KILL);
+        for rank in &mut self.ranks {
+            let _ = rank.child.wait();
+        }
+    }
+}
+
+/// The exit code that a shell would give, and the same in words.
+fn describe(status: &WaitIdStatus) -> (u8, String) {
+    match (status.terminating_signal(), status.exit_status().unwrap_or(1)) {
+        (Some(signal), _) => (128 + signal as u8, format!("was ended by signal {signal}")),
+        (None, code) => (code as u8, format!("exited with status {code}")),
+    }
+}

@@ -1,0 +1,146 @@
+//! `tickwire run`, with shell scripts for ranks.
+#![cfg(feature = "cli")]
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, ChildStdout, Command, Output, Stdio};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
+use rustix::thread::{CpuSet, sched_getaffinity};
+
+fn run(options: &[&str], script: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_tickwire"));
+    command.arg("run").args(options).args(["sh", "-c", script]);
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+fn sorted_lines(output: &Output) -> Vec<String> {
+    let mut lines: Vec<_> =
+        String::from_utf8_lossy(&output.stdout).lines().map(str::to_owned).collect();
+    lines.sort();
+    lines
+}
+
+fn errors(output: &Output) -> String {
+    String::from_utf8_lossy(&output.stderr).into_owned()
+}
+
+/// Starts two ranks, and returns once each has printed a line.
+fn start_two(script: &str) -> (Child, BufReader<ChildStdout>) {
+    let mut launcher = run(&["-n", "2"], script).process_group(0).spawn().unwrap();
+    let mut output = BufReader::new(launcher.stdout.take().unwrap());
+    assert_eq!(output.by_ref().lines().take(2).count(), 2);
+    (launcher, output)
+}
+
+/// Every descendant holds the pipe open, so it ends only when they are all gone. Orphans in these tests
+/// would last two minutes.
+fn rest_once_all_are_gone(mut output: impl Read) -> String {
+    let (start, mut rest) = (Instant::now(), String::new());
+    output.read_to_string(&mut rest).unwrap();
+    assert!(start.elapsed() < Duration::from_secs(60), "a process was left behind");
+    rest
+}
+
+#[test]
+fn each_rank_learns_its_place_and_all_share_a_fresh_key() {
+    let script = "echo $TICKWIRE_RANK/$TICKWIRE_SIZE $TICKWIRE_ROOT $TICKWIRE_JOB_KEY";
+    let [first, second] =
+        [(); 2].map(|()| sorted_lines(&run(&["-n", "3", "--"], script).output().unwrap()));
+    let shared = first[0].strip_prefix("0/3 127.0.0.1:").unwrap();
+    assert_eq!(first[1..], [1, 2].map(|rank| format!("{rank}/3 127.0.0.1:{shared}")));
+    assert_ne!(first[0].rsplit(' ').next(), second[0].rsplit(' ').next());
+
+    let given = run(&["-n", "1"], "echo $TICKWIRE_JOB_KEY")
+        .env("TICKWIRE_JOB_KEY", "mine")
+        .output()
+        .unwrap();
+    assert_eq!(sorted_lines(&given), ["mine"]);
+}
+
+#[test]
+fn ranks_are_pinned_within_the_allowed_cores_and_wrap() {
+    let set = sched_getaffinity(None).unwrap();
+    let allowed: Vec<usize> = (0..CpuSet::MAX_CPU).filter(|&core| set.is_set(core)).collect();
+    let script = "grep Cpus_allowed_list /proc/self/status | cut -f2";
+    let output = run(&["-n", &(2 * allowed.len()).to_string()], script).output().unwrap();
+    let mut pinned: Vec<usize> =
+        sorted_lines(&output).iter().map(|line| line.parse().unwrap()).collect();
+    pinned.sort();
+    assert_eq!(pinned, allowed.iter().flat_map(|&core| [core; 2]).collect::<Vec<_>>());
+
+    let all = run(&["-n", "1", "--cores-per-rank", &allowed.len().to_string()], "nproc")
+        .output()
+        .unwrap();
+    assert_eq!(sorted_lines(&all), [allowed.len().to_string()]);
+    let too_many = run(&["-n", "1", "--cores-per-rank", &(allowed.len() + 1).to_string()], "true")
+        .output()
+        .unwrap();
+    assert!(!too_many.status.success() && errors(&too_many).contains(&format!("{allowed:?}")));
+}
+
+#[test]
+fn only_rank_zero_reads_the_input() {
+    let mut launcher =
+        run(&["-n", "2"], "echo $TICKWIRE_RANK:$(cat)").stdin(Stdio::piped()).spawn().unwrap();
+    launcher.stdin.take().unwrap().write_all(b"text").unwrap();
+    assert_eq!(sorted_lines(&launcher.wait_with_output().unwrap()), ["0:text", "1:"]);
+}
+
+#[test]
+fn a_failed_rank_ends_even_those_that_ignore_the_request() {
+    let script = "trap '' TERM; echo up; [ $TICKWIRE_RANK = 1 ] && exit 7; sleep 120; true";
+    let (launcher, output) = start_two(script);
+    rest_once_all_are_gone(output);
+    let output = launcher.wait_with_output().unwrap();
+    assert_eq!(
+        (output.status.code(), errors(&output).as_str()),
+        (Some(7), "tickwire: rank 1 exited with status 7\n")
+    );
+}
+
+#[test]
+fn a_killed_rank_or_a_missing_program_fails_the_job() {
+    assert_eq!(run(&["-n", "2"], "kill -9 $$").output().unwrap().status.code(), Some(137));
+    let missing = run(&["-n", "2", "/no/such/program"], "").output().unwrap();
+    assert!(
+        !missing.status.success() && errors(&missing).contains("cannot start \"/no/such/program\"")
+    );
+    assert!(!run(&["-n", "0"], "true").output().unwrap().status.success());
+}
+
+#[test]
+fn signals_reach_every_rank_and_what_ranks_leave_behind_is_ended() {
+    for (signal, name) in [(Signal::TERM, "TERM"), (Signal::USR1, "USR1")] {
+        let script = format!(
+            "trap '' {name}; sleep 120 & trap 'echo got it; exit 0' {name}; echo up; while :; do sleep 0.05; done"
+        );
+        let (mut launcher, output) = start_two(&script);
+        kill_process(Pid::from_child(&launcher), signal).unwrap();
+        assert_eq!(rest_once_all_are_gone(output), "got it\ngot it\n");
+        assert!(launcher.wait().unwrap().success());
+    }
+}
+
+#[test]
+fn a_repeated_interrupt_kills_ranks_that_ignore_it() {
+    let (mut launcher, output) = start_two("trap '' INT; echo up; sleep 120");
+    while launcher.try_wait().unwrap().is_none() {
+        kill_process(Pid::from_child(&launcher), Signal::INT).unwrap();
+        std::thread::sleep(Duration::from_millis(200));
+    }
+    rest_once_all_are_gone(output);
+    assert_eq!(launcher.wait().unwrap().code(), Some(137));
+}
+
+#[test]
+fn no_descendant_outlives_a_launcher_that_is_killed() {
+    for kill in [kill_process, kill_process_group] {
+        let (mut launcher, output) = start_two("sleep 120 & echo up; wait");
+        kill(Pid::from_child(&launcher), Signal::KILL).unwrap();
+        rest_once_all_are_gone(output);
+        launcher.wait().unwrap();
+    }
+}
