@@ -8,4 +8,5 @@ pub mod devices;
 pub mod handshake;
 pub mod housekeeping;
 pub mod key;
+pub mod net;
 pub mod wake;

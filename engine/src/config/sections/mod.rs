@@ -35,4 +35,8 @@ sections! {
     rendezvous: RendezvousSettings,
     rails: RailsSettings,
     shm: ShmSettings,
+    net: NetSettings,
+    datagram: DatagramSettings,
+    udp: UdpSettings,
+    ud: UdSettings,
 }

@@ -1,0 +1,150 @@
+//! The host's IP interfaces, and which of them the user lets Tickwire use.
+
+mod selector;
+
+use std::net::IpAddr;
+use std::{fmt, fs, io};
+
+pub use ipnet::IpNet;
+pub use selector::Selector;
+
+use crate::config::Settings;
+
+/// The speed assumed for an interface that reports none.
+const DEFAULT_MEGABITS_PER_SECOND: u32 = 10_000;
+
+/// One address of one interface.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Interface {
+    /// The interface's name, such as `eth0`.
+    pub name: String,
+    /// The address, with the length of its subnet's prefix.
+    pub network: IpNet,
+    /// Whether the interface is up and has a carrier.
+    pub running: bool,
+}
+
+impl Interface {
+    /// The address.
+    pub fn address(&self) -> IpAddr {
+        self.network.addr()
+    }
+
+    /// The nominal speed.
+    pub fn megabits_per_second(&self) -> u32 {
+        let text = fs::read_to_string(format!("/sys/class/net/{}/speed", self.name));
+        let speed = text.ok().and_then(|text| text.trim().parse().ok());
+        speed.filter(|&speed| speed > 0).unwrap_or(DEFAULT_MEGABITS_PER_SECOND)
+    }
+
+    /// Why this address is not to be used, if it is not.
+    pub fn objection(&self, settings: &Settings) -> Option<&'static str> {
+        let names =
+            |list: &[Selector]| list.iter().any(|item| item.selects(&self.name, self.address()));
+        let (include, exclude) = (&settings.net.include, &settings.net.exclude);
+        if !include.is_empty() && !names(include) {
+            Some("not in net.include")
+        } else if names(exclude) {
+            Some("in net.exclude")
+        } else if !self.running {
+            Some("the interface is down")
+        } else if matches!(self.address(), IpAddr::V6(address) if address.is_unicast_link_local()) {
+            Some("a link-local address")
+        } else {
+            None
+        }
+    }
+}
+
+impl fmt::Display for Interface {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.name, self.network)
+    }
+}
+
+/// Every address of every interface: loopback last, and otherwise IPv4 before IPv6.
+pub fn interfaces() -> io::Result<Vec<Interface>> {
+    let mut found = Vec::new();
+    for interface in if_addrs::get_if_addrs()? {
+        let prefix = match &interface.addr {
+            if_addrs::IfAddr::V4(address) => address.prefixlen,
+            if_addrs::IfAddr::V6(address) => address.prefixlen,
+        };
+        let network = IpNet::new(interface.ip(), prefix).map_err(io::Error::other)?;
+        found.push(Interface { running: interface.is_oper_up(), name: interface.name, network });
+    }
+    found.sort_by_key(|found| (found.address().is_loopback(), found.address().is_ipv6()));
+    Ok(found)
+}
+
+/// The addresses that `net.include` and `net.exclude` allow, in the order of [`interfaces`].
+/// There is at least one, or else the error says what the host has.
+pub fn usable_interfaces(settings: &Settings) -> Result<Vec<Interface>, String> {
+    let all = interfaces().map_err(|error| format!("cannot list the interfaces: {error}"))?;
+    choose(all, settings)
+}
+
+fn choose(all: Vec<Interface>, settings: &Settings) -> Result<Vec<Interface>, String> {
+    for item in &settings.net.include {
+        if !all.iter().any(|found| item.selects(&found.name, found.address())) {
+            tracing::warn!("net.include names {item}, which this host does not have");
+        }
+    }
+    let (mut usable, mut reasons) = (Vec::new(), Vec::new());
+    for found in all {
+        match found.objection(settings) {
+            Some(reason) => reasons.push(format!("{found}: {reason}")),
+            None => usable.push(found),
+        }
+    }
+    match (usable.is_empty(), reasons.is_empty()) {
+        (false, _) => Ok(usable),
+        (true, true) => Err("no network interface has an address".into()),
+        (true, false) => Err(format!("no network interface is usable ({})", reasons.join("; "))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Config;
+
+    fn chosen(name: &str, value: &str) -> Result<String, String> {
+        let host = [
+            ("eth0", "10.1.0.2/16", true),
+            ("eth1", "10.2.0.2/16", false),
+            ("ib0", "fd00::2/64", true),
+            ("ib0", "fe80::2/64", true),
+            ("lo", "127.0.0.1/8", true),
+        ];
+        let host = host.map(|(name, network, running)| Interface {
+            name: name.into(),
+            network: network.parse().unwrap(),
+            running,
+        });
+        let settings = Config::new().set(name, value).unwrap().resolve().unwrap();
+        let names = choose(host.into(), &settings)?.into_iter().map(|found| found.name);
+        Ok(names.collect::<Vec<_>>().join(" "))
+    }
+
+    #[test]
+    fn interfaces_are_chosen_by_name_prefix_or_subnet() {
+        assert_eq!(chosen("net.include", "").unwrap(), "eth0 ib0 lo");
+        assert_eq!(chosen("net.include", "lo, fd00::/8").unwrap(), "ib0 lo");
+        assert_eq!(chosen("net.include", "eth*").unwrap(), "eth0");
+        assert_eq!(chosen("net.exclude", "10.0.0.0/8,127.0.0.1").unwrap(), "ib0");
+    }
+
+    #[test]
+    fn choosing_nothing_says_what_the_host_has() {
+        let error = chosen("net.include", "eth1").unwrap_err();
+        assert!(error.contains("eth0 10.1.0.2/16: not in net.include"), "{error}");
+        assert!(error.contains("eth1 10.2.0.2/16: the interface is down"), "{error}");
+    }
+
+    #[test]
+    fn the_loopback_interface_is_found() {
+        let settings = Config::new().set("net.include", "lo").unwrap().resolve().unwrap();
+        assert!(usable_interfaces(&settings).unwrap()[0].address().is_loopback());
+    }
+}
