@@ -35,6 +35,7 @@ sections! {
     rendezvous: RendezvousSettings,
     rails: RailsSettings,
     shm: ShmSettings,
+    verbs: VerbsSettings,
     net: NetSettings,
     datagram: DatagramSettings,
     udp: UdpSettings,
