@@ -8,5 +8,7 @@ pub mod devices;
 pub mod handshake;
 pub mod housekeeping;
 pub mod key;
+pub mod memory;
 pub mod net;
+pub mod sync;
 pub mod wake;

@@ -1,5 +1,9 @@
 //! The devices, and what each is given when it opens.
 
+pub mod loopback;
+mod registry;
+pub mod shm;
+
 use tickwire_components::ids::{DeviceIndex, Identity};
 use tickwire_components::link::DeviceKind;
 use tickwire_systems::device::Device;

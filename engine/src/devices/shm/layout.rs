@@ -1,0 +1,181 @@
+//! What lies where in the shared files, and typed views of it.
+//!
+//! A link's file holds two [`End`]s, then the ring to the acceptor, then the ring to the dialler.
+//! Only atomics are ever referenced; frames are copied in and out through raw pointers.
+
+use std::io;
+use std::ops::Deref;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use tickwire_components::memory::{Incoming, Outgoing};
+
+use super::job::Job;
+use super::ring::{Consumer, Corrupt, HEADER, LINE, Producer, Shape, Storage};
+use super::signals::{Apart, Doorbell, Gate, Watch};
+use crate::memory::{Mapping, MemoryFile};
+use crate::sync::{AtomicU32, AtomicU64};
+
+/// How many reads of one end the other can help with at a time.
+pub const JOBS: usize = 16;
+
+/// The doorbell that engines really use.
+pub type Page = Doorbell<448>;
+
+/// What one end of a link shows the other.
+#[repr(C)]
+pub struct End {
+    /// Set while this end does not poll its ring.
+    pub unpolled: Apart<Watch>,
+    /// Set while this end waits for room in the other's ring.
+    pub stalled: Apart<Watch>,
+    /// Guards this end's memory.
+    pub gate: Apart<Gate>,
+    /// The cursor of this end's ring.
+    released: Apart<AtomicU64>,
+    /// This end's reads.
+    pub jobs: [Job; JOBS],
+}
+
+/// Types for which every bit pattern is valid, and which are only changed through atomics.
+///
+/// # Safety
+/// The type consists of integer atomics and padding alone.
+pub unsafe trait Atomics: Sync {}
+
+// SAFETY: its fields are integer atomics, or structs and arrays of them.
+unsafe impl Atomics for End {}
+// SAFETY: as above.
+unsafe impl Atomics for Page {}
+
+/// A `T` in a shared mapping.
+pub struct Shared<T> {
+    value: NonNull<T>,
+    _mapping: Arc<Mapping>,
+}
+
+// SAFETY: it acts as an `Arc<T>`, and `T` is `Sync` and needs no drop.
+unsafe impl<T: Atomics> Send for Shared<T> {}
+
+impl<T: Atomics> Shared<T> {
+    fn new(mapping: &Arc<Mapping>, offset: usize) -> Self {
+        let value = mapping.range(offset, size_of::<T>()).expect("it is mapped").cast::<T>();
+        assert!(value.is_aligned());
+        Self { value, _mapping: mapping.clone() }
+    }
+
+    /// The value at the start of a file.
+    pub fn map(file: &MemoryFile) -> io::Result<Self> {
+        Ok(Self::new(&Arc::new(file.map(0, size_of::<T>())?), 0))
+    }
+}
+
+impl<T: Atomics> Deref for Shared<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        // SAFETY: the value is mapped and aligned, and valid whatever its bytes are.
+        unsafe { self.value.as_ref() }
+    }
+}
+
+/// A ring in a link's file.
+pub struct Lines {
+    start: NonNull<u8>,
+    shape: Shape,
+    /// The consuming end, which also keeps the lines mapped.
+    pub reader: Shared<End>,
+}
+
+// SAFETY: the pointer is into the mapping that `reader` holds.
+unsafe impl Send for Lines {}
+
+impl Lines {
+    #[inline]
+    fn payload(&self, line: usize) -> *mut u8 {
+        self.start.as_ptr().wrapping_add(line * LINE + HEADER)
+    }
+}
+
+impl Storage for Lines {
+    #[inline]
+    unsafe fn header(&self, line: usize) -> &AtomicU32 {
+        // SAFETY: the line is within the mapped ring, and aligned.
+        unsafe { self.start.add(line * LINE).cast().as_ref() }
+    }
+
+    #[inline]
+    fn released(&self) -> &AtomicU64 {
+        &self.reader.released.0
+    }
+
+    #[inline]
+    fn shape(&self) -> Shape {
+        self.shape
+    }
+}
+
+impl Producer<Lines> {
+    /// Space for a frame, if there is known to be room.
+    #[inline]
+    pub fn lend(&mut self, len: usize) -> Option<Outgoing<'_>> {
+        let line = self.reserve(len)?;
+        // SAFETY: a reserved frame lies within the mapped footprint, and no reference to it exists.
+        Some(unsafe { Outgoing::new(self.storage().payload(line), len) })
+    }
+}
+
+impl Consumer<Lines> {
+    /// The frame of `len` bytes that `peek` found.
+    ///
+    /// # Safety
+    /// The consumer outlives every use of the frame.
+    #[inline]
+    pub unsafe fn frame(&mut self, len: usize) -> Result<Incoming<'static>, Corrupt> {
+        let line = self.take(len)?;
+        // SAFETY: a taken frame lies within the footprint, which stays mapped as the caller promises.
+        Ok(unsafe { Incoming::new(self.storage().payload(line), len) })
+    }
+}
+
+/// The shapes of a link's rings: first the acceptor's, then the dialler's.
+#[derive(Clone, Copy)]
+pub struct Layout(pub [Shape; 2]);
+
+/// Which end of a link this is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    /// It was dialled, and made the file.
+    Acceptor = 0,
+    /// It dialled.
+    Dialler = 1,
+}
+
+impl Layout {
+    fn ring_offset(self, ring: usize) -> usize {
+        let before = self.0[..ring].iter().map(|shape| shape.footprint().next_multiple_of(4096));
+        (2 * size_of::<End>()).next_multiple_of(4096) + before.sum::<usize>()
+    }
+
+    /// The length of the file.
+    pub fn size(self) -> usize {
+        self.ring_offset(2)
+    }
+
+    /// Maps the file, and returns one side's ends of the two rings.
+    pub fn map(
+        self,
+        file: &MemoryFile,
+        side: Side,
+    ) -> io::Result<(Producer<Lines>, Consumer<Lines>)> {
+        let mapping = Arc::new(file.map(0, self.size())?);
+        let lines = |ring: usize| {
+            let shape = self.0[ring];
+            let start = mapping.range(self.ring_offset(ring), shape.footprint());
+            let reader = Shared::new(&mapping, ring * size_of::<End>());
+            Lines { start: start.expect("the file holds both rings"), shape, reader }
+        };
+        Ok((Producer::new(lines(1 - side as usize)), Consumer::new(lines(side as usize))))
+    }
+}

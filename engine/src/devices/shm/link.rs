@@ -1,0 +1,220 @@
+//! One end of a link: its two rings, its way to wake the peer, and its life cycle.
+
+use tickwire_components::completions::{Completions, DeviceEvent};
+use tickwire_components::error::Cause;
+use tickwire_components::ids::QueuePairId;
+
+use super::layout::{Lines, Page, Shared};
+use super::reach::Reach;
+use super::ring::{Consumer, Producer};
+use super::transfers::{Transfers, Workshop};
+use crate::wake::Bell;
+
+/// A link's number on its engine's doorbell. The housekeeping thread knows links by it too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Slot(pub u32);
+
+/// The way to get the peer's attention.
+pub struct Knocker {
+    pub doorbell: Shared<Page>,
+    pub slot: Slot,
+    pub bell: Bell,
+}
+
+impl Knocker {
+    #[cold]
+    pub fn knock(&self) {
+        if self.doorbell.ring(self.slot.0) {
+            self.bell.ring();
+        }
+    }
+}
+
+/// What a handshake yields.
+pub struct Parts {
+    pub slot: Slot,
+    pub producer: Producer<Lines>,
+    pub consumer: Consumer<Lines>,
+    pub knocker: Knocker,
+    pub reach: Reach,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    Open,
+    /// The peer has gone; its last frames are still being reported.
+    Draining,
+    /// The peer wrote something impossible, which is yet to be reported.
+    Corrupt,
+    /// `Down` has been reported.
+    Down,
+    /// The engine has closed it; the peer may still be in a copy.
+    Closing,
+}
+
+pub struct Link {
+    pub consumer: Consumer<Lines>,
+    pub producer: Producer<Lines>,
+    pub queue_pair: QueuePairId,
+    /// How many polls in a row have found no frame.
+    pub empty_polls: u32,
+    pub state: State,
+    /// It is in the device's list of links that are polled directly.
+    pub hot: bool,
+    /// It is in the device's list of links with something to submit.
+    pub unsubmitted: bool,
+    /// It is in the device's list of links with chores.
+    pub listed: bool,
+    /// The peer may have reads that we can help with.
+    pub may_help: bool,
+    /// The length of the frame that was refused, until there is room for it.
+    pub stalled: Option<usize>,
+    pub slot: Slot,
+    pub knocker: Knocker,
+    pub transfers: Transfers,
+}
+
+impl Link {
+    pub fn new(parts: Parts, queue_pair: QueuePairId) -> Self {
+        let Parts { slot, producer, consumer, knocker, reach } = parts;
+        Self {
+            consumer,
+            producer,
+            queue_pair,
+            empty_polls: 0,
+            state: State::Open,
+            hot: false,
+            unsubmitted: false,
+            listed: false,
+            may_help: false,
+            stalled: None,
+            slot,
+            knocker,
+            transfers: Transfers::new(reach),
+        }
+    }
+
+    /// Reports frames while there are any and they fit. Returns false if the ring is corrupt.
+    #[inline]
+    pub fn receive(&mut self, completions: &mut Completions) -> bool {
+        while completions.room() > 0
+            && let Some(len) = self.consumer.peek()
+        {
+            // SAFETY: the device drops a link only in a poll that reports none of its frames, or
+            // when it is dropped itself.
+            let Ok(frame) = (unsafe { self.consumer.frame(len) }) else { return false };
+            completions.frame(self.queue_pair, frame);
+        }
+        true
+    }
+
+    /// Tells a peer that is not polling the ring to look at it.
+    #[inline]
+    pub fn announce(&self) {
+        if self.producer.storage().reader.unpolled.0.trip() {
+            self.knocker.knock();
+        }
+    }
+
+    /// Gives the peer back the lines that have been read.
+    pub fn release(&mut self) {
+        self.consumer.release();
+        if self.producer.storage().reader.stalled.0.trip() {
+            self.knocker.knock();
+        }
+    }
+
+    /// Asks the peer to ring for its next frame. Returns false, and does not ask, if one has come.
+    pub fn stop_polling(&mut self) -> bool {
+        let watch = &self.consumer.storage().reader.unpolled.0;
+        watch.set();
+        self.hot = self.consumer.peek().is_some();
+        if self.hot {
+            watch.clear();
+        }
+        !self.hot
+    }
+
+    /// Whether a frame of `len` bytes fits after all. If not, the peer will ring when it releases.
+    pub fn find_room(&mut self, len: usize) -> bool {
+        for last_look in [false, true] {
+            if self.producer.refresh().is_err() {
+                self.fail(Cause::Protocol);
+                return false;
+            }
+            if self.producer.has_room(len) {
+                return true;
+            }
+            if !last_look {
+                self.consumer.storage().reader.stalled.0.set();
+            }
+        }
+        false
+    }
+
+    pub fn fail(&mut self, cause: Cause) {
+        self.state = match (self.state, cause) {
+            (State::Open | State::Draining, Cause::Protocol) => State::Corrupt,
+            (State::Open, _) => State::Draining,
+            (state, _) => state,
+        };
+    }
+
+    /// Looks at everything but frames that the peer rings for.
+    pub fn inspect(&mut self, shop: &mut Workshop) {
+        if self.transfers.reach.is_gone() || self.producer.storage().reader.gate.0.is_closed() {
+            self.fail(Cause::Died);
+        }
+        if self.state == State::Open && self.stalled.is_some_and(|len| self.find_room(len)) {
+            self.stalled = None;
+            shop.events.push(DeviceEvent::Room(self.queue_pair));
+        }
+        self.may_help = true;
+    }
+
+    /// Does a bounded share of the copying, for our operations and for the peer's.
+    pub fn copy(&mut self, shop: &mut Workshop) {
+        let (ours, theirs) = (&*self.consumer.storage().reader, &*self.producer.storage().reader);
+        let transfers = &mut self.transfers;
+        if transfers.publish(ours) {
+            self.knocker.knock();
+        }
+        // Our own reads come first: when both ends read, each is best left to its own.
+        let occupied = transfers.can_advance(ours);
+        let result = (transfers.advance_alone(theirs, shop))
+            .and_then(|()| transfers.advance_shared(ours, theirs, shop));
+        if self.may_help && !occupied {
+            self.may_help = transfers.help(theirs, shop);
+            if self.may_help {
+                self.announce();
+            }
+        }
+        if let Err(cause) = result {
+            self.fail(cause);
+        }
+    }
+
+    /// Whether the next poll would get on with the link's chores, whatever the peer does.
+    pub fn can_advance(&self) -> bool {
+        match self.state {
+            State::Open => {
+                self.may_help || self.transfers.can_advance(&self.consumer.storage().reader)
+            }
+            State::Draining | State::Corrupt => true,
+            State::Down => false,
+            State::Closing => self.is_fenced(),
+        }
+    }
+
+    /// Shuts the peer out of our memory, and tells it so.
+    pub fn close(&mut self) {
+        self.state = State::Closing;
+        self.consumer.storage().reader.gate.0.close();
+        self.knocker.knock();
+    }
+
+    /// Whether, after `close`, the peer can no longer be writing our memory.
+    pub fn is_fenced(&self) -> bool {
+        self.consumer.storage().reader.gate.0.is_clear() || self.transfers.reach.is_gone()
+    }
+}

@@ -1,0 +1,431 @@
+//! The device's part on the housekeeping thread: it dials, accepts, and watches for peers' ends.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{Receiver, Sender};
+use std::time::{Duration, Instant};
+
+use hashbrown::HashMap;
+use rustix::event::epoll::EventFlags;
+use rustix::process::{PidfdFlags, pidfd_open};
+use tickwire_components::completions::DeviceEvent;
+use tickwire_components::error::{Cause, Fault};
+use tickwire_components::ids::Identity;
+use tickwire_components::link::{LinkInfo, PathId, Ticket};
+
+use super::greeting::{Challenge, Local, Meeting, fault, kind};
+use super::layout::{Page, Side};
+use super::link::{Parts, Slot};
+use super::socket::{Message, Socket};
+use crate::handshake::{Arbiter, Hello, PREAMBLE, Route, Verdict, check_preamble};
+use crate::housekeeping::{Next, Port, Service};
+use crate::key::random;
+use crate::memory::MemoryFile;
+use crate::wake::Signal;
+
+/// The listener's token. A call's token is its slot.
+const LISTENER: u32 = u32::MAX;
+/// The pause before a dial that crossed another is repeated, or a failed accept.
+const RETRY: Duration = Duration::from_millis(5);
+/// How many callers may be yet to prove the key. Others wait in the listener's backlog.
+const MAX_STRANGERS: usize = 256;
+
+/// From the device.
+pub enum Command {
+    Dial {
+        peer: Identity,
+        path: PathId,
+        ticket: Ticket,
+    },
+    /// The link is closing, so another may take its route.
+    Unroute(Slot),
+    /// The link is finished.
+    Forget(Slot),
+    Stop,
+}
+
+/// To the device.
+pub enum Notice {
+    Up(Box<(LinkInfo, Parts)>),
+    /// The peer has exited or has let go of the link.
+    Gone(Slot),
+    Failed(DeviceEvent),
+}
+
+/// A route that the engine wants a link on.
+struct Wish {
+    ticket: Ticket,
+    deadline: Instant,
+    attempt: Attempt,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Attempt {
+    Due(Instant),
+    Calling(Slot),
+}
+
+/// What a handshake waits for.
+enum Stage {
+    Challenge(Route, Ticket),
+    Answer(Box<Hello>, Challenge),
+    Dial(Challenge),
+    Confirm(Box<Meeting>, MemoryFile),
+}
+
+struct Call {
+    socket: Socket,
+    stage: Stage,
+    /// The route that this call holds in the arbiter.
+    route: Option<Route>,
+    deadline: Instant,
+}
+
+/// An established link's socket, and the peer's pidfd: a forked child may keep the socket open.
+struct Line {
+    watched: Option<(Socket, Option<OwnedFd>)>,
+    route: Option<Route>,
+    gone: Arc<AtomicBool>,
+}
+
+/// How a message moved a handshake on.
+enum Step {
+    Next(Stage),
+    Linked(Box<(LinkInfo, Parts)>, Arc<AtomicBool>),
+    Crossed,
+}
+
+pub struct Switchboard {
+    local: Arc<Local>,
+    listener: Socket,
+    /// When to watch the listener again, after a pause.
+    resume_at: Option<Instant>,
+    port: Port,
+    signal: Signal,
+    commands: Receiver<Command>,
+    notices: Sender<Notice>,
+    arbiter: Arbiter,
+    wishes: HashMap<Route, Wish>,
+    calls: HashMap<Slot, Call>,
+    lines: HashMap<Slot, Line>,
+    free_slots: Vec<Slot>,
+    slots_made: u32,
+}
+
+impl Switchboard {
+    pub fn new(
+        local: Arc<Local>,
+        port: Port,
+        signal: Signal,
+        commands: Receiver<Command>,
+        notices: Sender<Notice>,
+    ) -> io::Result<Self> {
+        let (listener, arbiter) = (Socket::listen(local.identity)?, Arbiter::new(local.identity));
+        port.watch(&listener, LISTENER, EventFlags::IN)?;
+        let (wishes, calls, lines, free_slots, resume_at, slots_made) = Default::default();
+        Ok(Self {
+            local,
+            listener,
+            resume_at,
+            port,
+            signal,
+            commands,
+            notices,
+            arbiter,
+            wishes,
+            calls,
+            lines,
+            free_slots,
+            slots_made,
+        })
+    }
+
+    fn notify(&self, notice: Notice) {
+        // Without a device, dropping the notice is all there is to do.
+        let _ = self.notices.send(notice);
+        self.signal.raise();
+    }
+
+    fn begin(&mut self, socket: Socket, stage: Stage, route: Option<Route>) -> io::Result<Slot> {
+        if self.free_slots.is_empty() && self.slots_made < Page::SLOTS {
+            self.free_slots.push(Slot(self.slots_made));
+            self.slots_made += 1;
+        }
+        let full = || io::Error::other(format!("an engine has at most {} links", Page::SLOTS));
+        let slot = *self.free_slots.last().ok_or_else(full)?;
+        self.port.watch(&socket, slot.0, EventFlags::IN)?;
+        self.free_slots.pop();
+        let deadline = Instant::now() + self.local.timeout;
+        self.calls.insert(slot, Call { socket, stage, route, deadline });
+        Ok(slot)
+    }
+
+    fn accept(&mut self, now: Instant) {
+        let mut strangers = self.calls.values().filter(|call| call.route.is_none()).count();
+        while strangers < MAX_STRANGERS {
+            let socket = match self.listener.accept() {
+                Ok(socket) => socket,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
+                Err(_) => break,
+            };
+            let challenge: Challenge = random();
+            // A caller that we fail here sees its socket close.
+            if socket.send(&[&PREAMBLE, &[kind::CHALLENGE], &challenge], &[]).is_ok() {
+                let _ = self.begin(socket, Stage::Dial(challenge), None);
+            }
+            strangers += 1;
+        }
+        self.port.unwatch(&self.listener);
+        self.resume_at = Some(now + RETRY);
+    }
+
+    fn dial(&mut self, route: Route, ticket: Ticket, now: Instant) {
+        let mut attempt = Attempt::Due(now + RETRY);
+        if self.arbiter.dial(route) {
+            let stage = Stage::Challenge(route, ticket);
+            match Socket::connect(route.peer).and_then(|to| self.begin(to, stage, Some(route))) {
+                Ok(slot) => attempt = Attempt::Calling(slot),
+                Err(error) => {
+                    self.arbiter.release(route);
+                    if error.kind() != io::ErrorKind::WouldBlock {
+                        self.give_up(route, fault(error));
+                    }
+                }
+            }
+        }
+        self.wishes.entry(route).and_modify(|wish| wish.attempt = attempt);
+    }
+
+    fn give_up(&mut self, route: Route, fault: Fault) {
+        if let Some(Wish { ticket, .. }) = self.wishes.remove(&route) {
+            let Route { peer, path, .. } = route;
+            self.notify(Notice::Failed(DeviceEvent::DialFailed { peer, path, ticket, fault }));
+        }
+    }
+
+    /// Ends a call that made no link. If it was our dial, that fails or, with no fault, is repeated.
+    fn hang_up(&mut self, slot: Slot, call: Call, fault: Option<Fault>) {
+        self.port.unwatch(&call.socket);
+        self.free_slots.push(slot);
+        let Some(route) = call.route else { return };
+        self.arbiter.release(route);
+        let wish = self.wishes.get_mut(&route);
+        match (wish.filter(|wish| wish.attempt == Attempt::Calling(slot)), fault) {
+            (Some(_), Some(fault)) => self.give_up(route, fault),
+            (Some(wish), None) => wish.attempt = Attempt::Due(Instant::now() + RETRY),
+            (None, _) => {}
+        }
+    }
+
+    fn hear(&mut self, slot: Slot, mut call: Call) {
+        let step = match call.socket.receive() {
+            Ok(None) => return drop(self.calls.insert(slot, call)),
+            Ok(Some(message)) => self.step(slot, &mut call, message),
+            Err(error) => Err(fault(error)),
+        };
+        match step {
+            Ok(Step::Next(stage)) => drop(self.calls.insert(slot, Call { stage, ..call })),
+            Ok(Step::Linked(link, gone)) => {
+                let Call { socket, route, .. } = call;
+                let process = socket.peer_process();
+                let pidfd = process.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+                let pidfd = pidfd.filter(|fd| self.port.watch(fd, slot.0, EventFlags::IN).is_ok());
+                if let Some(route) = route {
+                    self.arbiter.linked(route);
+                    self.wishes.remove(&route);
+                }
+                self.lines.insert(slot, Line { watched: Some((socket, pidfd)), route, gone });
+                self.notify(Notice::Up(link));
+            }
+            Ok(Step::Crossed) => self.hang_up(slot, call, None),
+            Err(fault) => {
+                let refusal = match fault.cause() {
+                    Cause::WrongKey => Some(kind::WRONG_KEY),
+                    Cause::Exhausted => Some(kind::EXHAUSTED),
+                    _ => None,
+                };
+                if let (Stage::Dial(_), Some(refusal)) = (&call.stage, refusal) {
+                    let _ = call.socket.send(&[&PREAMBLE, &[refusal]], &[]);
+                }
+                tracing::debug!(%fault, "a shared-memory handshake failed");
+                self.hang_up(slot, call, Some(fault));
+            }
+        }
+    }
+
+    fn step(&mut self, slot: Slot, call: &mut Call, message: Message) -> Result<Step, Fault> {
+        let Message { bytes, mut descriptors } = message;
+        let (&kind, body) = check_preamble(&bytes)?.split_first().ok_or(Cause::Protocol)?;
+        let (local, socket) = (&*self.local, &call.socket);
+        let link = |meeting: &Meeting, file: &MemoryFile, descriptors: Vec<OwnedFd>| {
+            let (descriptors, gone) =
+                (descriptors.try_into().or(Err(Cause::Protocol))?, Arc::default());
+            let link = meeting.link(file, descriptors, socket.peer_process(), Arc::clone(&gone));
+            Ok::<_, Fault>(Step::Linked(Box::new(link.map_err(fault)?), gone))
+        };
+        match (&call.stage, kind) {
+            (&Stage::Challenge(route, ticket), kind::CHALLENGE) => {
+                let hello = local.hello(route, ticket, u64::from_ne_bytes(random()), slot);
+                let (challenge, sealed): (Challenge, _) = (random(), hello.seal(&local.key, body));
+                socket
+                    .send(&[&PREAMBLE, &[kind::DIAL], &challenge, &sealed], &[])
+                    .map_err(fault)?;
+                Ok(Step::Next(Stage::Answer(Box::new(hello), challenge)))
+            }
+            (&Stage::Dial(challenge), kind::DIAL) => self.answer(slot, call, &challenge, body),
+            (Stage::Answer(ours, challenge), kind::ACCEPT) => {
+                let theirs = Hello::open(body, &local.key, challenge)?;
+                let meeting = Meeting::new(Hello::clone(ours), theirs, Side::Dialler)?;
+                let file = MemoryFile::adopt(descriptors.pop().ok_or(Cause::Protocol)?);
+                let linked = link(&meeting, &file.map_err(fault)?, descriptors)?;
+                socket.send(&[&PREAMBLE, &[kind::CONFIRM]], &local.descriptors()).map_err(fault)?;
+                Ok(linked)
+            }
+            (Stage::Answer(..), kind::CROSSED) => Ok(Step::Crossed),
+            (Stage::Answer(..), kind::WRONG_KEY) => Err(Cause::WrongKey.into()),
+            (Stage::Answer(..), kind::EXHAUSTED) => {
+                Err(Fault::new(Cause::Exhausted, "the peer is out of descriptors or memory"))
+            }
+            (Stage::Confirm(meeting, file), kind::CONFIRM) => link(meeting, file, descriptors),
+            _ => Err(Cause::Protocol.into()),
+        }
+    }
+
+    /// Judges a caller's hello.
+    fn answer(
+        &mut self,
+        slot: Slot,
+        call: &mut Call,
+        challenge: &Challenge,
+        body: &[u8],
+    ) -> Result<Step, Fault> {
+        let (their_challenge, sealed): (&Challenge, _) =
+            body.split_first_chunk().ok_or(Cause::Protocol)?;
+        let theirs = Hello::open(sealed, &self.local.key, challenge)?;
+        let route = theirs.route();
+        let ours = self.local.hello(route, theirs.ticket, theirs.name, slot);
+        let sealed = ours.seal(&self.local.key, their_challenge);
+        let meeting = Meeting::new(ours, theirs, Side::Acceptor)?;
+        if self.arbiter.incoming(route) == Verdict::Crossed {
+            call.socket.send(&[&PREAMBLE, &[kind::CROSSED]], &[]).map_err(fault)?;
+            return Ok(Step::Crossed);
+        }
+        call.route = Some(route);
+        // Our own dial gives way. Its wish stays, in case this call comes to nothing.
+        if let Some(Attempt::Calling(own)) = self.wishes.get(&route).map(|wish| wish.attempt)
+            && let Some(dial) = self.calls.remove(&own)
+        {
+            self.hang_up(own, dial, None);
+            self.arbiter.linked(route);
+        }
+        let file = MemoryFile::new("tickwire-link", meeting.layout.size()).map_err(fault)?;
+        let [doorbell, bell, pool] = self.local.descriptors();
+        let descriptors = [doorbell, bell, pool, file.as_fd()];
+        call.socket.send(&[&PREAMBLE, &[kind::ACCEPT], &sealed], &descriptors).map_err(fault)?;
+        Ok(Step::Next(Stage::Confirm(Box::new(meeting), file)))
+    }
+
+    /// Stops watching a link, and says whether it was watched.
+    fn unwatch(&mut self, slot: Slot) -> bool {
+        let watched = self.lines.get_mut(&slot).and_then(|line| line.watched.take());
+        watched.is_some_and(|(socket, pidfd)| {
+            self.port.unwatch(socket);
+            pidfd.into_iter().for_each(|pidfd| self.port.unwatch(pidfd));
+            true
+        })
+    }
+
+    /// Obeys the device, and says whether to go on.
+    fn obey(&mut self, now: Instant) -> bool {
+        while let Ok(command) = self.commands.try_recv() {
+            match command {
+                Command::Dial { peer, path, ticket } => {
+                    let route = Route { peer, path, round: ticket.round };
+                    if !self.lines.values().any(|line| line.route == Some(route)) {
+                        let (deadline, attempt) = (now + self.local.timeout, Attempt::Due(now));
+                        self.wishes.entry(route).or_insert(Wish { ticket, deadline, attempt });
+                    }
+                }
+                Command::Unroute(slot) => {
+                    if let Some(route) =
+                        self.lines.get_mut(&slot).and_then(|line| line.route.take())
+                    {
+                        self.arbiter.release(route);
+                    }
+                }
+                Command::Forget(slot) => {
+                    self.unwatch(slot);
+                    self.free_slots.extend(self.lines.remove(&slot).map(|_| slot));
+                }
+                Command::Stop => return false,
+            }
+        }
+        true
+    }
+
+    fn keep_time(&mut self, now: Instant) {
+        let late: Vec<_> = self.calls.extract_if(|_, call| call.deadline <= now).collect();
+        for (slot, call) in late {
+            self.hang_up(slot, call, Some(Cause::TimedOut.into()));
+        }
+        let due = |(&route, wish): (&Route, &Wish)| {
+            matches!(wish.attempt, Attempt::Due(at) if at <= now).then_some((
+                route,
+                wish.ticket,
+                wish.deadline,
+            ))
+        };
+        for (route, ticket, deadline) in self.wishes.iter().filter_map(due).collect::<Vec<_>>() {
+            if deadline <= now {
+                self.give_up(route, Cause::TimedOut.into());
+            } else {
+                self.dial(route, ticket, now);
+            }
+        }
+        if self.resume_at.is_some_and(|at| at <= now) {
+            let watching = self.port.watch(&self.listener, LISTENER, EventFlags::IN);
+            self.resume_at = watching.is_err().then(|| now + RETRY);
+        }
+    }
+}
+
+impl Service for Switchboard {
+    fn run(&mut self, ready: &[u32]) -> Next {
+        let now = Instant::now();
+        // Calls and lines go first, while each token still means the descriptor that was ready.
+        for slot in ready.iter().map(|&token| Slot(token)) {
+            if let Some(call) = self.calls.remove(&slot) {
+                self.hear(slot, call);
+            } else if self.unwatch(slot) {
+                // Nothing is sent after the handshake, so readiness can only mean the end.
+                self.lines[&slot].gone.store(true, Ordering::Release);
+                self.notify(Notice::Gone(slot));
+            }
+        }
+        if ready.contains(&LISTENER) {
+            self.accept(now);
+        }
+        if !self.obey(now) {
+            return Next::Done;
+        }
+        self.keep_time(now);
+        let retries = self.wishes.values().filter_map(|wish| match wish.attempt {
+            Attempt::Due(at) => Some(at),
+            Attempt::Calling(_) => None,
+        });
+        let deadlines = self.calls.values().map(|call| call.deadline);
+        retries.chain(deadlines).chain(self.resume_at).min().map_or(Next::Idle, Next::At)
+    }
+}
+
+impl Drop for Switchboard {
+    fn drop(&mut self) {
+        self.port.unwatch(&self.listener);
+        self.calls.values().for_each(|call| self.port.unwatch(&call.socket));
+        for slot in self.lines.keys().copied().collect::<Vec<_>>() {
+            self.unwatch(slot);
+        }
+    }
+}

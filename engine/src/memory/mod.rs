@@ -1,0 +1,8 @@
+//! The buffer pool, and the memory files that peers on the host share.
+
+mod file;
+mod free_list;
+mod pool;
+
+pub(crate) use file::{Mapping, MemoryFile, PAGE};
+pub use pool::Pool;
