@@ -2,13 +2,13 @@
 
 use tickwire_systems::settings::Protocol;
 
-use crate::config::{Size, choice, parameters};
+use crate::config::{Findings, Origin, Settings, Size, choice, parameters};
 
 choice!(Protocol { Read = "rget" | "read", Write = "rput" | "write", Copy = "r3" | "copy" });
 
 parameters! {
     /// How messages above a device's eager limit move.
-    pub struct RendezvousSettings in rendezvous {
+    pub struct RendezvousSettings in rendezvous, rules = rules {
         /// Forces one protocol, where the device has it: the receiver reads (`rget`), the sender
         /// writes (`rput`), or the data is copied through frames (`r3`).
         protocol: Option<Protocol> = "auto", level 4;
@@ -25,5 +25,14 @@ parameters! {
         pipeline_copy: Size = "64K", range "0"..="1G", level 6;
         /// The size of a piece of a pipelined or striped message.
         piece_size: Size = "1M", range "64"..="1G", level 5;
+    }
+}
+
+fn rules(settings: &Settings, findings: &mut Findings) {
+    let (name, rendezvous) = ("rendezvous.pipeline_threshold", &settings.rendezvous);
+    let least = settings.verbs.eager_limit.bytes() + rendezvous.pipeline_copy.bytes();
+    if *settings.origin(name) != Origin::Default && rendezvous.pipeline_threshold.bytes() < least {
+        let names = [name, "verbs.eager_limit", "rendezvous.pipeline_copy"];
+        findings.warning(&names, "a message shorter than the last two together gains nothing");
     }
 }
