@@ -193,3 +193,75 @@ fn a_written_profile_replaces_the_old_one_and_is_read_back() {
     assert!(origin.contains(&format!("{:?}", profile.name)) && origin.ends_with("measured # here"));
     assert_eq!(path.parent().unwrap().read_dir().unwrap().count(), 1);
 }
+
+#[test]
+fn an_adapters_profiles_lie_under_the_file_and_the_environment() {
+    let mut user = User::new();
+    let eager_limit =
+        |user: &User, adapter| user.show(&["verbs.eager_limit", "--adapter", adapter]);
+    assert_eq!(eager_limit(&user, "0x2c9:1").1, "default");
+    let (value, origin) = eager_limit(&user, "0x2c9:4119");
+    assert_eq!(value, "16K");
+    assert!(origin.starts_with("built-in profile") && origin.ends_with("not measured"), "{origin}");
+    let profiles = "[[profile]]\nvendor_id = 0x2c9\nvendor_part_id = [4115]\nverbs.eager_limit = 1K\n\
+                    [[profile]]\nvendor_id = 0x2c9\nverbs.eager_limit = 2K\n\
+                    [[profile]]\nvendor_id = 0x2c9\ncpu = Zilog\nverbs.eager_limit = 9K\n";
+    user.write(".config/tickwire/profiles/mine.toml", profiles);
+    assert_eq!(eager_limit(&user, "0x2c9:4115").0, "1K");
+    assert_eq!(eager_limit(&user, "0x2c9:4119").0, "2K");
+    assert_eq!(user.show(&["verbs.eager_limit"]).1, "default");
+    user.write("job.toml", "verbs.eager_limit = 3K");
+    assert_eq!(eager_limit(user.export("TICKWIRE_CONFIG", "job.toml"), "0x2c9:4115").0, "3K");
+    assert_eq!(eager_limit(user.export("TICKWIRE_VERBS_EAGER_LIMIT", "4K"), "0x2c9:4115").0, "4K");
+}
+
+#[test]
+fn broken_rules_are_reported_together_with_bad_values() {
+    let user = User::new();
+    let text = "[verbs]\ninclude = a\nexclude = b\nmtu = 1500\nshared_limit = 500\nack_timeout = 32\n\
+                [shm]\nring_size = 100K\n[net]\ninclude = eth0\nexclude = eth1\n";
+    user.write("bad.toml", text);
+    user.refused(
+        &["check", "bad.toml"],
+        &[
+            "verbs.include = a (bad.toml:2), verbs.exclude = b (bad.toml:3): set only one",
+            "verbs.mtu = 1500 (bad.toml:4): ",
+            "verbs.shared_limit = 500 (bad.toml:5)",
+            "bad.toml:6: verbs.ack_timeout: 32 is out of range",
+            "shm.ring_size = 100K (bad.toml:8): ",
+            "net.exclude = eth1 (bad.toml:11): ",
+        ],
+    );
+}
+
+#[test]
+fn a_rule_is_not_blamed_for_a_refused_value_or_one_that_is_mended_later() {
+    let user = User::new();
+    user.write("typo.toml", "[verbs]\nshared_limit = 500\nreceive_queues = 'Q,64K,1000'");
+    let report = user.refused(&["check", "typo.toml"], &["typo.toml:3: "]).stderr;
+    assert!(!report.contains("shared_limit"), "{report}");
+    let config = Config::new().file(user.write("half.toml", "verbs.shared_limit = 500")).unwrap();
+    assert!(config.resolve().is_err());
+    assert!(config.set("verbs.receive_queues", "S,64K,1000").unwrap().resolve().is_ok());
+}
+
+#[test]
+fn check_finds_a_broken_rule_in_a_profile_for_other_hardware() {
+    let user = User::new();
+    user.write("p.toml", "[[profile]]\nname = far\nvendor_id = 9\ncpu = Zilog\nverbs.mtu = 1500");
+    user.refused(&["check", "p.toml"], &["verbs.mtu = 1500 (profile \"far\" at p.toml:5)"]);
+}
+
+#[test]
+fn what_is_unwise_gets_a_warning_and_passes() {
+    let user = User::new();
+    for (line, warning) in [
+        ("rails.stripe_threshold = 1K", "never striped"),
+        ("rendezvous.pipeline_threshold = 16K", "gains nothing"),
+        ("verbs.receive_queues = P,65536,256,64,16", "credits return late"),
+    ] {
+        user.write("odd.toml", line);
+        let output = user.config(&["check", "odd.toml"]);
+        assert!(output.succeeded && output.stderr.contains(warning), "{output:?}");
+    }
+}

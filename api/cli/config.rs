@@ -1,5 +1,6 @@
 //! `tickwire config`: show, check and import parameters.
 
+mod import;
 mod show;
 
 use crate::Outcome;
@@ -25,6 +26,12 @@ enum Command {
         /// A configuration or profile file to check on its own [default: all that a job would read]
         file: Option<PathBuf>,
     },
+    /// Translate Open MPI's and MVAPICH's settings into a configuration file on standard output
+    Import {
+        /// Parameter files, adapter INI files or lists of variables [default: the environment]
+        #[arg(value_name = "FILE")]
+        files: Vec<PathBuf>,
+    },
 }
 
 /// Runs `tickwire config`.
@@ -32,6 +39,7 @@ pub fn run(args: Args) -> Outcome {
     match args.command {
         Command::Show(args) => show::run(&args),
         Command::Check { file } => check(file.as_deref()),
+        Command::Import { files } => import::run(&files),
     }
 }
 

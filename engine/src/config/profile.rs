@@ -265,3 +265,21 @@ fn toml_files_in(directory: &Path) -> io::Result<Vec<PathBuf>> {
     files.sort();
     Ok(files)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Findings;
+
+    #[test]
+    fn each_built_in_profile_keeps_the_rules_and_says_whether_it_was_measured() {
+        for profile in built_in() {
+            // Only `Settings::for_adapter` applies them.
+            assert!(profile.names_adapters(), "{}", profile.name);
+            assert!(profile.source.contains("measured"), "{}", profile.name);
+            let mut settings = Settings::default();
+            profile.apply(&mut settings);
+            assert_eq!(Findings::of(&settings), Findings::default(), "{}", profile.name);
+        }
+    }
+}
