@@ -3,6 +3,7 @@
 pub mod loopback;
 mod registry;
 pub mod shm;
+pub mod sim;
 
 use tickwire_components::ids::{DeviceIndex, Identity};
 use tickwire_components::link::DeviceKind;

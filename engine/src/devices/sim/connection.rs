@@ -1,0 +1,302 @@
+//! A simulated link's life, and the frames that cross it.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use rand::Rng;
+use tickwire_components::completions::DeviceEvent;
+use tickwire_components::error::Cause;
+use tickwire_components::link::{Closing, LinkInfo, QueueLayout, QueueLimits, Ticket};
+use tickwire_components::remote::{Domain, RemoteAccess};
+use tickwire_components::time::Time;
+
+use super::Queue;
+use super::network::{Action, Item, Network};
+use crate::handshake::Route;
+
+/// How often a dial is repeated while the other end still holds an old link on the route.
+const REDIAL: Duration = Duration::from_micros(100);
+/// How long it is repeated for.
+const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
+/// The chance that a frame makes a fast path open or shut.
+const GATE_CHANCE: f64 = 0.15;
+
+/// One end of a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct EndId {
+    pub name: u64,
+    pub side: usize,
+}
+
+impl EndId {
+    pub fn other(self) -> Self {
+        Self { side: 1 - self.side, ..self }
+    }
+}
+
+/// One direction of a queue pair, kept at its receiving end.
+#[derive(Default)]
+pub struct Lane {
+    pub queue: Option<Queue>,
+    wire: VecDeque<Vec<u8>>,
+    last_due: Time,
+    /// Frames sent whose buffers are not free again.
+    pub outstanding: u32,
+    /// Frames reported whose per-peer buffers are not reposted.
+    pub consumed: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Phase {
+    Open,
+    /// `Down` is reported, or waits in the inbox.
+    Down,
+    /// Closed, but its frames are still being delivered.
+    Lingering,
+    /// Closed, but the other end's writes may still land.
+    Closing,
+    /// Out of the other end's reach; its own operations are yet to end.
+    Fenced,
+    Closed,
+}
+
+pub struct End {
+    pub node: usize,
+    pub route: Route,
+    pub phase: Phase,
+    pub lanes: Vec<Lane>,
+    pub operations: u32,
+}
+
+pub struct Connection {
+    pub ends: [End; 2],
+    pub rail: u8,
+    pub speed: u32,
+    /// Nothing that is sent from now on gets through.
+    pub severed: bool,
+}
+
+impl Network {
+    pub fn end(&mut self, id: EndId) -> Option<&mut End> {
+        Some(&mut self.connections.get_mut(&id.name)?.ends[id.side])
+    }
+
+    /// Leaves an item for an end that is open.
+    pub fn tell(&mut self, id: EndId, item: Item) {
+        if let Some(&mut End { node, phase: Phase::Open, .. }) = self.end(id) {
+            self.nodes[node].inbox.push_back(item);
+        }
+    }
+
+    pub fn dial(&mut self, node: usize, route: Route, ticket: Ticket, since: Time) {
+        if !self.nodes[node].alive || !self.nodes[node].wishes.contains(&route) {
+            return;
+        }
+        let (rail, back) = (route.path.0 as u8, Route { peer: self.nodes[node].identity, ..route });
+        let cut = |node: usize| self.nodes[node].rails[usize::from(rail)].cut;
+        let cause = match self.living(route.peer) {
+            None => Cause::Unreachable,
+            Some(peer) if cut(node) || cut(peer) => Cause::LinkFailed,
+            Some(peer) if !self.nodes[peer].routes.contains_key(&back) => {
+                return self.join([(node, route), (peer, back)], rail, ticket);
+            }
+            Some(_) if self.now - since > DIAL_TIMEOUT => Cause::TimedOut,
+            Some(_) => {
+                return self
+                    .schedule(self.now + REDIAL, Action::Dial { node, route, ticket, since });
+            }
+        };
+        let (Route { peer, path, .. }, node) = (route, &mut self.nodes[node]);
+        node.wishes.remove(&route);
+        let failure = DeviceEvent::DialFailed { peer, path, ticket, fault: cause.into() };
+        node.inbox.push_back(Item::Event(failure));
+    }
+
+    fn join(&mut self, sides: [(usize, Route); 2], rail: u8, ticket: Ticket) {
+        self.connections_made += 1;
+        let name = self.connections_made;
+        let models = sides.map(|(node, _)| self.nodes[node].model.clone());
+        let speed = models[0].rails[usize::from(rail)].min(models[1].rails[usize::from(rail)]);
+        let queues = models[0].queues.len().max(models[1].queues.len());
+        let queue = |side: usize, index: usize| models[side].queues.get(index).copied();
+        let limits = |side, index| queue(side, index).map_or(QueueLimits::default(), Queue::limits);
+        let ends = [0, 1].map(|side| {
+            let ((node, route), ours, theirs) = (sides[side], &models[side], &models[1 - side]);
+            let layout = |index| QueueLayout {
+                send: limits(1 - side, index),
+                receive: limits(side, index),
+                gated: matches!(queue(1 - side, index), Some(Queue::Gated(_))),
+            };
+            let info = LinkInfo {
+                peer: route.peer,
+                address: vec![theirs.rails.len() as u8],
+                path: route.path,
+                ticket,
+                name,
+                send_eager_limit: theirs.eager_limit,
+                receive_eager_limit: ours.eager_limit,
+                queues: (0..queues).map(layout).collect(),
+                remote: RemoteAccess {
+                    read: ours.read && theirs.read,
+                    write: ours.write && theirs.write,
+                    costly_registration: ours.costly_registration,
+                    ..RemoteAccess::default()
+                },
+                local_domain: Domain(rail),
+                remote_domain: Domain(rail),
+                replaceable: ours.replaceable && theirs.replaceable,
+                megabits_per_second: speed,
+            };
+            let (id, at) = (EndId { name, side }, &mut self.nodes[node]);
+            at.wishes.remove(&route);
+            at.routes.insert(route, id);
+            at.inbox.push_back(Item::Up(id, Box::new(info)));
+            let lanes =
+                (0..queues).map(|index| Lane { queue: queue(side, index), ..Lane::default() });
+            End { node, route, phase: Phase::Open, lanes: lanes.collect(), operations: 0 }
+        });
+        self.connections.insert(name, Connection { ends, rail, speed, severed: false });
+        self.step();
+    }
+
+    pub fn send(&mut self, from: EndId, queue: usize, frame: Vec<u8>) {
+        let connection = &self.connections[&from.name];
+        let (node, rail, speed) =
+            (connection.ends[from.side].node, connection.rail, connection.speed);
+        if connection.severed {
+            return;
+        }
+        let due = self.transmit(node, rail, speed, frame.len());
+        let lanes = &mut self.end(from.other()).expect("it was just found").lanes;
+        let gated = matches!(lanes[0].queue, Some(Queue::Gated(_)));
+        let lane = &mut lanes[queue];
+        let kind = lane.queue.expect("`lend` checked the queue");
+        lane.outstanding += 1;
+        if lane.outstanding > kind.limits().credits + kind.limits().reserve {
+            match kind {
+                Queue::PerPeer(_) => panic!("sim: no receive buffer is posted on queue {queue}"),
+                _ => panic!("sim: queue {queue} was overrun"),
+            }
+        }
+        lane.wire.push_back(frame);
+        lane.last_due = lane.last_due.max(due);
+        let due = lane.last_due;
+        self.schedule(due, Action::Deliver(from.other(), queue));
+        if gated && self.chance(GATE_CHANCE) {
+            self.tell(from, Item::Gate(from, 0));
+        }
+        self.step();
+    }
+
+    pub fn deliver(&mut self, id: EndId, queue: usize) {
+        let Some(connection) = self.connections.get_mut(&id.name) else { return };
+        let end = &mut connection.ends[id.side];
+        let (Some(lane), node) = (end.lanes.get_mut(queue), &mut self.nodes[end.node]) else {
+            return;
+        };
+        let listening = end.phase == Phase::Open && node.alive;
+        if listening && !lane.wire.is_empty() && matches!(lane.queue, Some(Queue::Shared { .. })) {
+            let stock = &mut node.stocks[queue];
+            if stock.free == 0 {
+                node.empty_shared_queue += 1;
+                return stock.starved.push_back(id);
+            }
+            stock.free -= 1;
+        }
+        let Some(frame) = lane.wire.pop_front() else { return };
+        if listening {
+            node.inbox.push_back(Item::Frame(id, queue, frame));
+        }
+        self.end_linger(id.other());
+        self.step();
+    }
+
+    /// Tops up the shared queues that are low, and retries the frames that found them empty.
+    pub fn restock(&mut self, node: usize) {
+        for queue in 0..self.nodes[node].stocks.len() {
+            let at = &mut self.nodes[node];
+            let (stock, kind) = (&mut at.stocks[queue], at.model.queues[queue]);
+            if matches!(kind, Queue::Shared { low_water, .. } if stock.free < low_water.max(1)) {
+                stock.free += std::mem::take(&mut stock.consumed);
+            }
+            while self.nodes[node].stocks[queue].free > 0
+                && let Some(id) = self.nodes[node].stocks[queue].starved.pop_front()
+            {
+                self.deliver(id, queue);
+            }
+        }
+    }
+
+    /// Breaks a connection. Of the frames in flight, some still arrive.
+    pub fn sever(&mut self, name: u64, cause: Cause) {
+        let Some(connection) = self.connections.get_mut(&name) else { return };
+        if std::mem::replace(&mut connection.severed, true) {
+            return;
+        }
+        for lane in connection.ends.iter_mut().flat_map(|end| &mut end.lanes) {
+            lane.wire.truncate(self.random.random_range(0..=lane.wire.len()));
+        }
+        for (side, node) in connection.ends.each_ref().map(|end| end.node).into_iter().enumerate() {
+            let (id, slowness) = (EndId { name, side }, self.random.random_range(1..=8));
+            let due = self.now + self.delay(node) * slowness;
+            self.schedule(due, Action::Alarm(id, cause));
+            self.end_linger(id);
+        }
+    }
+
+    pub fn alarm(&mut self, id: EndId, cause: Cause) {
+        self.tell(id, Item::Down(id, cause));
+        if let Some(end) = self.end(id) {
+            end.phase = end.phase.max(Phase::Down);
+        }
+    }
+
+    pub fn close(&mut self, id: EndId, how: Closing) {
+        let end = self.end(id).expect("an end outlasts its link id");
+        if end.phase > Phase::Lingering {
+            return;
+        }
+        let (node, route) = (end.node, end.route);
+        if std::mem::replace(&mut end.phase, Phase::Lingering) != Phase::Lingering {
+            self.nodes[node].routes.remove(&route);
+        }
+        // What is on its way here is dropped, so the other end need not linger over it.
+        self.end(id).into_iter().flat_map(|end| &mut end.lanes).for_each(|lane| lane.wire.clear());
+        self.end_linger(id.other());
+        if how == Closing::Abort {
+            self.sever(id.name, Cause::Died);
+        }
+        self.end_linger(id);
+    }
+
+    /// Goes on with a lingering end's closing, if its frames have arrived or never will.
+    fn end_linger(&mut self, id: EndId) {
+        let Some(connection) = self.connections.get_mut(&id.name) else { return };
+        let drained = || connection.ends[1 - id.side].lanes.iter().all(|lane| lane.wire.is_empty());
+        if connection.ends[id.side].phase == Phase::Lingering && (connection.severed || drained()) {
+            connection.ends[id.side].phase = Phase::Closing;
+            let node = connection.ends[id.side].node;
+            self.sever(id.name, Cause::Died);
+            self.soon(node, Action::Fence(id));
+        }
+    }
+
+    /// Puts a closing end out of reach, and reports it closed once its operations have ended.
+    pub fn fence(&mut self, id: EndId) {
+        let Some(end) = self.end(id) else { return };
+        end.phase = if end.operations == 0 { Phase::Closed } else { Phase::Fenced };
+        if let End { node, phase: Phase::Closed, .. } = *end {
+            self.nodes[node].inbox.push_back(Item::Closed(id));
+        }
+    }
+
+    /// Frees a connection once the second of its ends has reported `Closed`, or has died.
+    pub fn forget(&mut self, id: EndId) {
+        let Some(connection) = self.connections.get_mut(&id.name) else { return };
+        connection.ends[id.side].lanes.clear();
+        let nodes = &self.nodes;
+        if connection.ends.iter().all(|end| end.lanes.is_empty() || !nodes[end.node].alive) {
+            self.connections.remove(&id.name);
+        }
+    }
+}

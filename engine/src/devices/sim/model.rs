@@ -1,0 +1,136 @@
+//! What one end's simulated hardware is like.
+
+use std::time::Duration;
+
+use rand::Rng;
+use rand::seq::IndexedRandom;
+use tickwire_components::link::{MIN_FRAME_BYTES, QueueLimits};
+
+/// One receive queue of each link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Queue {
+    /// Each link has its own buffers, which the engine must repost.
+    PerPeer(QueueLimits),
+    /// All links draw on one set of buffers. A frame that finds none waits.
+    Shared {
+        /// What each link may have in flight.
+        limits: QueueLimits,
+        /// How many buffers there are.
+        buffers: u32,
+        /// Consumed buffers are reposted once fewer than this are left.
+        low_water: u32,
+    },
+    /// A fast path, which opens and shuts at random. It has no reserve.
+    Gated(QueueLimits),
+}
+
+impl Queue {
+    pub(super) fn limits(self) -> QueueLimits {
+        let (Self::PerPeer(limits) | Self::Shared { limits, .. } | Self::Gated(limits)) = self;
+        limits
+    }
+}
+
+/// One end's hardware. Two ends need not have the same.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Model {
+    /// The receive queues: a fast path if any, then ascending sizes.
+    pub queues: Vec<Queue>,
+    /// The longest message taken eagerly.
+    pub eager_limit: usize,
+    /// The speed of each rail, in megabits a second. Rail `n` reaches a peer's rail `n`.
+    pub rails: Vec<u32>,
+    /// Whether another link can take a failed one's place. Both ends must say so.
+    pub replaceable: bool,
+    /// Whether it does remote reads. Both ends must.
+    pub read: bool,
+    /// Whether it does remote writes. Both ends must.
+    pub write: bool,
+    /// Whether registration is reported to be costly.
+    pub costly_registration: bool,
+    /// The least time that anything sent from here takes.
+    pub latency: Duration,
+    /// The most that is added to it at random, so that queue pairs overtake each other.
+    pub jitter: Duration,
+    /// The chance that a registration fails.
+    pub failed_registrations: f64,
+    /// The chance that an operation turns out to be unsupported.
+    pub unsupported_operations: f64,
+    /// The chance that the device refuses to lend.
+    pub refusals: f64,
+}
+
+fn limits(frame_bytes: u32, credits: u32, repost_batch: u32, reserve: u32) -> QueueLimits {
+    QueueLimits { frame_bytes, credits, window: credits.div_ceil(2), repost_batch, reserve }
+}
+
+impl Default for Model {
+    /// A well-behaved adapter with one port of 100 Gb/s.
+    fn default() -> Self {
+        Self {
+            queues: vec![
+                Queue::PerPeer(limits(256, 64, 8, 4)),
+                Queue::Shared { limits: limits(16_448, 32, 1, 0), buffers: 256, low_water: 128 },
+            ],
+            eager_limit: 16_384,
+            rails: vec![100_000],
+            replaceable: true,
+            read: true,
+            write: true,
+            costly_registration: true,
+            latency: Duration::from_micros(1),
+            jitter: Duration::ZERO,
+            failed_registrations: 0.0,
+            unsupported_operations: 0.0,
+            refusals: 0.0,
+        }
+    }
+}
+
+impl Model {
+    /// Any legal hardware with this many rails, leaning to the smallest and the most awkward.
+    pub fn random(random: &mut impl Rng, rails: usize) -> Self {
+        fn pick<T: Copy>(random: &mut impl Rng, choices: &[T]) -> T {
+            *choices.choose(random).expect("there is a choice")
+        }
+        let (gated, count) = (random.random_bool(0.4), random.random_range(1..=3));
+        let reserved = random.random_range(0..count) + usize::from(gated);
+        let mut frame_bytes = pick(random, &[MIN_FRAME_BYTES, 100, 128, 512]);
+        let mut queues = Vec::new();
+        for index in 0..count + usize::from(gated) {
+            let credits = pick(random, &[1, 1, 2, 3, 8, 64]);
+            let limits = QueueLimits {
+                frame_bytes,
+                credits,
+                window: random.random_range(1..=credits),
+                repost_batch: random.random_range(1..=credits),
+                reserve: if index == reserved { pick(random, &[1, 1, 2, 4]) } else { 0 },
+            };
+            let buffers = pick(random, &[1, 2, 16]);
+            queues.push(match index {
+                0 if gated => Queue::Gated(QueueLimits { repost_batch: 1, ..limits }),
+                _ if random.random() => Queue::PerPeer(limits),
+                _ => Queue::Shared {
+                    limits: QueueLimits { repost_batch: 1, ..limits },
+                    buffers,
+                    low_water: random.random_range(1..=buffers),
+                },
+            });
+            frame_bytes *= pick(random, &[1, 2, 4]);
+        }
+        Self {
+            queues,
+            eager_limit: pick(random, &[0, 1, 64, 200, 1000, 5000]),
+            rails: (0..rails).map(|_| pick(random, &[1000, 10_000, 100_000])).collect(),
+            replaceable: rails > 1 || random.random(),
+            read: random.random_bool(0.8),
+            write: random.random_bool(0.8),
+            costly_registration: random.random(),
+            latency: Duration::from_nanos(pick(random, &[0, 1000, 5000])),
+            jitter: Duration::from_nanos(pick(random, &[0, 2000, 30_000])),
+            failed_registrations: pick(random, &[0.0, 0.0, 0.0, 0.2, 1.0]),
+            unsupported_operations: pick(random, &[0.0, 0.0, 0.0, 0.2, 1.0]),
+            refusals: pick(random, &[0.0, 0.0, 0.05, 0.4]),
+        }
+    }
+}
