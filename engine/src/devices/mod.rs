@@ -2,6 +2,8 @@
 
 pub mod loopback;
 mod registry;
+#[cfg(all(test, not(loom)))]
+mod rig;
 pub mod shm;
 pub mod sim;
 

@@ -3,6 +3,8 @@
 mod file;
 mod free_list;
 mod pool;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use file::{Mapping, MemoryFile, PAGE};
 pub use pool::Pool;

@@ -7,11 +7,15 @@ mod greeting;
 mod job;
 mod layout;
 mod link;
+#[cfg(all(test, loom))]
+mod models;
 mod reach;
 mod ring;
 mod service;
 mod signals;
 mod socket;
+#[cfg(all(test, not(loom)))]
+mod tests;
 mod transfers;
 
 use std::sync::Arc;

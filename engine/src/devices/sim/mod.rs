@@ -9,6 +9,8 @@ mod memory;
 mod model;
 mod network;
 mod operations;
+#[cfg(all(test, not(loom)))]
+mod tests;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};

@@ -1,0 +1,384 @@
+use std::os::fd::AsFd;
+
+use rand::rngs::SmallRng;
+use rand::{Rng, RngCore, SeedableRng};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use tickwire_components::memory::Payload;
+use tickwire_components::remote::{Outcome, RemoteKey, Verb};
+
+use super::greeting::kind;
+use super::job::Order;
+use super::ring::Storage;
+use super::socket::Socket;
+use super::*;
+use crate::config::Config;
+use crate::devices::registry::IN_POOL;
+use crate::devices::rig::{Rig, Seen};
+use crate::handshake::PREAMBLE;
+use crate::housekeeping::Housekeeper;
+use crate::key::{JobKey, random};
+use crate::memory::MemoryFile;
+use crate::sync::Ordering;
+use crate::wake::WakeSet;
+
+const SMALL_RING: &[(&str, &str)] = &[("shm.ring_size", "1K"), ("shm.frame_size", "256")];
+const MIB: usize = 1 << 20;
+
+struct Host {
+    rig: Rig<Shm>,
+    pool: Pool,
+    wake: WakeSet,
+    _housekeeper: Housekeeper,
+}
+
+impl Host {
+    fn new(parameters: &[(&str, &str)]) -> Self {
+        let set = |config: Config, &(name, value)| config.set(name, value).unwrap();
+        let settings = &parameters.iter().fold(Config::new(), set).resolve().unwrap();
+        let (identity, key) =
+            (Identity(u64::from_ne_bytes(random())), JobKey::from_settings(settings));
+        let (wake, housekeeper) = (WakeSet::new().unwrap(), Housekeeper::start().unwrap());
+        let (pool, index) = (Pool::new(&settings.pool).unwrap(), DeviceIndex(0));
+        let setup =
+            Setup { settings, identity, key: &key, index, wake: &wake, housekeeper: &housekeeper };
+        let rig = Rig::new(Shm::open(&setup, &pool).unwrap(), identity);
+        Self { rig, pool, wake, _housekeeper: housekeeper }
+    }
+
+    fn dial(&mut self, peer: Identity) {
+        self.rig.dial(peer, &self.rig.device.address());
+    }
+
+    fn connect(&mut self, other: &mut Host) {
+        let known = [self.rig.links.len(), other.rig.links.len()];
+        self.dial(other.rig.identity);
+        self.rig.tick_until(|rig| rig.links.len() > known[0]);
+        other.rig.tick_until(|rig| rig.links.len() > known[1]);
+    }
+
+    fn buffer(&mut self, in_pool: bool, len: usize, seed: u64) -> Payload {
+        let mut payload: Payload =
+            if in_pool { self.pool.allocate(len).unwrap().into() } else { vec![0u8; len].into() };
+        SmallRng::seed_from_u64(seed).fill_bytes(payload.bytes_mut().unwrap());
+        payload
+    }
+
+    fn link(&mut self) -> &mut Link {
+        let row = self.rig.link().row();
+        self.rig.device.links.at(row)
+    }
+
+    /// Arms the device as an engine with nothing left to do would.
+    fn fall_asleep(&mut self) {
+        self.rig.tick();
+        self.wake.quiet();
+        assert_eq!(self.rig.device.arm(), Rest::UntilWoken);
+    }
+
+    fn bell_rang(&self) -> bool {
+        let bell = &mut [PollFd::new(&self.rig.device.local.bell, PollFlags::IN)];
+        poll(bell, Some(&Timespec::default())).unwrap() == 1
+    }
+}
+
+fn pair(parameters: &[(&str, &str)]) -> (Host, Host) {
+    let (mut a, mut b) = (Host::new(parameters), Host::new(parameters));
+    a.connect(&mut b);
+    (a, b)
+}
+
+fn next_message(socket: &Socket) -> std::io::Result<socket::Message> {
+    loop {
+        poll(&mut [PollFd::new(socket, PollFlags::IN)], None).unwrap();
+        if let Some(message) = socket.receive()? {
+            return Ok(message);
+        }
+    }
+}
+
+#[test]
+fn each_end_adopts_the_limits_of_the_other() {
+    let mut a = Host::new(&[("shm.eager_limit", "100"), ("shm.credits", "3")]);
+    let mut b = Host::new(&[SMALL_RING[0], SMALL_RING[1], ("shm.single_copy", "no")]);
+    a.connect(&mut b);
+    let (at_a, at_b) = (&a.rig.links[0].1, &b.rig.links[0].1);
+    assert_eq!((at_b.send_eager_limit, at_b.queues[0].send.credits), (100, 3));
+    assert_eq!((at_a.queues[0].send.frame_bytes, at_a.name), (256, at_b.name));
+    assert!(!at_a.remote.read && !at_b.remote.write);
+    let fit = |host: &mut Host| (0..).take_while(|_| host.rig.send(0, b"x")).count();
+    assert_eq!((fit(&mut a), fit(&mut b)), (15, 4095));
+}
+
+#[test]
+fn frames_of_every_length_arrive_in_order_even_if_they_look_like_headers() {
+    let (mut a, mut b) = pair(SMALL_RING);
+    let (mut random, mut sent) = (SmallRng::seed_from_u64(1), Vec::new());
+    for _ in 0..20_000 {
+        // Stamps of the laps just before and after the counter wraps, where this test runs.
+        let lap = (sent.len() as u32 / 7).wrapping_add(random.random_range(0..4)).wrapping_sub(3);
+        let mut frame = (lap << 17 | 8).to_ne_bytes().repeat(64);
+        frame.truncate(random.random_range(0..=256));
+        while !a.rig.send(0, &frame) {
+            b.rig.tick();
+            assert_eq!(a.rig.next(), Seen::Room);
+        }
+        sent.push(frame);
+        if random.random_bool(0.5) {
+            b.rig.tick();
+        }
+    }
+    b.rig.tick();
+    assert!(b.rig.frames == sent && a.rig.counter("ring_stalls") > 0);
+}
+
+#[test]
+fn crossing_dials_make_one_link() {
+    for _ in 0..30 {
+        let (mut a, mut b) = (Host::new(&[]), Host::new(&[]));
+        a.dial(b.rig.identity);
+        b.dial(a.rig.identity);
+        a.rig.tick_until(|rig| !rig.links.is_empty());
+        assert!(a.rig.send(0, b"one"));
+        b.rig.tick_until(|rig| !rig.frames.is_empty());
+        a.rig.tick();
+        assert_eq!((a.rig.links.len(), b.rig.links.len()), (1, 1));
+        assert_eq!((a.rig.seen.len(), b.rig.seen.len()), (0, 0));
+    }
+}
+
+#[test]
+fn frames_outlast_their_sender_even_if_we_never_ticked() {
+    let (mut a, mut b) = (Host::new(&[]), Host::new(&[]));
+    a.dial(b.rig.identity);
+    a.rig.tick_until(|rig| !rig.links.is_empty());
+    assert!((0..200).all(|n| a.rig.send(0, &[n])));
+    drop(a);
+    assert_eq!(b.rig.next(), Seen::Down(Cause::Died));
+    assert_eq!(b.rig.frames, (0..200).map(|n| vec![n]).collect::<Vec<_>>());
+    b.rig.device.close(b.rig.link(), Closing::Abort);
+    assert_eq!(b.rig.next(), Seen::Closed);
+}
+
+#[test]
+fn a_failed_dial_names_its_cause() {
+    let mut a = Host::new(&[("job.key", "one"), ("peer.timeout", "2s")]);
+    let other = Host::new(&[("job.key", "another")]);
+    a.dial(other.rig.identity);
+    assert_eq!(a.rig.next(), Seen::DialFailed(Cause::WrongKey));
+
+    let mock = Identity(u64::from_ne_bytes(random()));
+    a.dial(mock);
+    assert_eq!(a.rig.next(), Seen::DialFailed(Cause::Unreachable));
+
+    let listener = Socket::listen(mock).unwrap();
+    a.dial(mock);
+    poll(&mut [PollFd::new(&listener, PollFlags::IN)], None).unwrap();
+    listener.accept().unwrap().send(&[b"tkwr\x63\x00"], &[]).unwrap();
+    assert_eq!(a.rig.next(), Seen::DialFailed(Cause::WireVersion { theirs: 99 }));
+
+    a.dial(mock);
+    assert_eq!(a.rig.next(), Seen::DialFailed(Cause::TimedOut));
+    assert_eq!(a.rig.device.paths(mock, &[0; 8]).unwrap_err().cause(), Cause::Unreachable);
+}
+
+#[test]
+fn a_caller_without_the_key_gets_no_descriptor() {
+    let (mut host, mut random) = (Host::new(&[]), SmallRng::seed_from_u64(2));
+    for _ in 0..200 {
+        let socket = Socket::connect(host.rig.identity).unwrap();
+        let mut junk = vec![0; random.random_range(0..200)];
+        random.fill_bytes(&mut junk);
+        let kind = [random.random_range(kind::CHALLENGE..=kind::CONFIRM)];
+        socket.send(&[&PREAMBLE, &kind, &[0; 16], &PREAMBLE, &junk], &[]).unwrap();
+        while let Ok(message) = next_message(&socket) {
+            assert!(message.descriptors.is_empty());
+        }
+    }
+    Host::new(&[]).connect(&mut host);
+    assert_eq!(host.rig.links.len(), 1);
+}
+
+#[test]
+fn files_that_could_shrink_or_are_short_are_refused() {
+    let unsealed = rustix::fs::memfd_create("test", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
+    assert!(MemoryFile::adopt(unsealed).is_err());
+    let short = MemoryFile::new("test", 100).unwrap();
+    assert!(rustix::fs::ftruncate(&short, 0).is_err());
+    let short = MemoryFile::adopt(short.as_fd().try_clone_to_owned().unwrap()).unwrap();
+    assert!(Shared::<Page>::map(&short).is_err());
+}
+
+#[test]
+fn a_sleeper_is_woken_by_a_frame_and_by_room() {
+    let (mut a, mut b) = pair(SMALL_RING);
+    b.fall_asleep();
+    assert!(!b.bell_rang());
+    while a.rig.send(0, b"frame") {}
+    assert!(b.bell_rang());
+    a.fall_asleep();
+    assert!(!a.bell_rang());
+    b.rig.device.disarm();
+    b.rig.tick();
+    assert!(a.bell_rang() && b.rig.frames.len() == 15);
+    a.rig.device.disarm();
+    assert_eq!(a.rig.next(), Seen::Room);
+}
+
+#[test]
+fn a_quiet_peer_is_left_to_the_doorbell_and_found_again() {
+    let (mut quiet, mut server) = pair(&[]);
+    let mut busy = Host::new(&[]);
+    busy.connect(&mut server);
+    server.rig.tick_until(|rig| {
+        assert!(busy.rig.send(0, b"busy"));
+        rig.device.hot.len() == 1
+    });
+    server.rig.tick();
+    let rung = server.rig.counter("doorbells");
+    assert!(quiet.rig.send(0, b"quiet") && quiet.rig.send(0, b"again"));
+    server.rig.tick();
+    assert_eq!(server.rig.frames.last().unwrap(), b"again");
+    assert_eq!(server.rig.counter("doorbells"), rung + 1);
+}
+
+#[test]
+fn reads_and_writes_work_between_every_kind_of_memory() {
+    let (mut a, mut b) = pair(&[("pool.initial", "4K"), ("pool.increment", "4K")]);
+    for len in [1, 5000, 32 << 10, MIB + 1] {
+        for case in 0..16 {
+            let [local_pool, remote_pool, read, both_tick] =
+                [1, 2, 4, 8].map(|bit| case & bit != 0);
+            let (local, remote) = (a.buffer(local_pool, len, 1), b.buffer(remote_pool, len, 2));
+            let (verb, rights, source) = match read {
+                true => (Verb::Read, Rights::READ, remote.duplicate()),
+                false => (Verb::Write, Rights::WRITE, local.duplicate()),
+            };
+            let (theirs, helped) = (b.rig.register(&remote, rights), b.rig.counter("bytes_helped"));
+            let ours = a.rig.post(verb, &local, theirs.remote);
+            a.rig.tick_until(|rig| {
+                both_tick.then(|| b.rig.tick());
+                !rig.seen.is_empty()
+            });
+            assert_eq!(a.rig.next(), Seen::Finished(Outcome::Done));
+            assert!(local.bytes() == source.bytes() && remote.bytes() == source.bytes());
+            let shared = read && both_tick && len >= 32 << 10;
+            assert_eq!(b.rig.counter("bytes_helped") > helped, shared);
+            a.rig.device.deregister(ours);
+            b.rig.device.deregister(theirs);
+        }
+    }
+}
+
+#[test]
+fn two_threads_share_a_long_queue_of_reads() {
+    let (mut a, mut b) = pair(&[]);
+    let sizes = || (0..60).map(|n| (n % 2 == 0, 20_000 + n * 20_011, n as u64));
+    let sources: Vec<_> = sizes().map(|(pool, len, seed)| b.buffer(pool, len, seed)).collect();
+    let targets: Vec<_> = sizes().map(|(_, len, seed)| a.buffer(seed % 3 == 0, len, 99)).collect();
+    let keys: Vec<_> = sources.iter().map(|source| b.rig.register(source, Rights::READ)).collect();
+    std::thread::scope(|scope| {
+        scope.spawn(|| b.rig.tick_until(|rig| !rig.frames.is_empty()));
+        targets.iter().zip(keys).for_each(|(to, key)| _ = a.rig.post(Verb::Read, to, key.remote));
+        a.rig.tick_until(|rig| rig.seen.len() == 60);
+        a.rig.send(0, b"done");
+    });
+    assert_eq!(a.rig.seen, [Seen::Finished(Outcome::Done); 60]);
+    assert!(sources.iter().zip(&targets).all(|(from, to)| from.bytes() == to.bytes()));
+}
+
+#[test]
+fn without_the_system_calls_only_pool_memory_is_reached() {
+    let (mut a, mut b) = pair(&[]);
+    a.link().transfers.reach.forbid();
+    for (in_pool, outcome) in [(false, Outcome::Unsupported), (true, Outcome::Done)] {
+        let (local, remote) = (a.buffer(false, MIB, 1), b.buffer(in_pool, MIB, 2));
+        a.rig.post(Verb::Read, &local, b.rig.register(&remote, Rights::READ).remote);
+        assert_eq!(a.rig.next(), Seen::Finished(outcome));
+    }
+    let local = a.buffer(false, 64, 1);
+    a.rig.post(Verb::Read, &local, RemoteKey { address: u64::MAX - 8, key: IN_POOL });
+    assert_eq!(a.rig.next(), Seen::Finished(Outcome::Denied));
+}
+
+#[test]
+fn a_read_from_a_source_that_closed_meanwhile_is_lost() {
+    let (mut a, mut b) = pair(&[]);
+    let (local, remote) = (a.buffer(false, MIB, 1), b.buffer(true, MIB, 2));
+    a.rig.post(Verb::Read, &local, b.rig.register(&remote, Rights::READ).remote);
+    a.rig.tick();
+    // Only the flag: the source has not got as far as ringing.
+    b.link().consumer.storage().reader.gate.0.close();
+    assert_eq!(a.rig.next(), Seen::Down(Cause::Died));
+    a.rig.device.close(a.rig.link(), Closing::Abort);
+    assert_eq!([a.rig.next(), a.rig.next()], [Seen::Finished(Outcome::Lost), Seen::Closed]);
+}
+
+#[test]
+fn a_link_is_closed_only_once_the_peer_has_stopped_writing() {
+    let (mut a, mut b) = pair(&[]);
+    b.link().producer.storage().reader.gate.0.pass(|| {
+        a.rig.device.close(a.rig.link(), Closing::Abort);
+        (0..10).for_each(|_| a.rig.tick());
+        assert_eq!((a.rig.device.arm(), a.rig.seen.len()), (Rest::For(CLOSING_POLL), 0));
+        a.rig.device.disarm();
+    });
+    assert_eq!(a.rig.next(), Seen::Closed);
+}
+
+#[test]
+fn a_source_helps_only_with_what_it_has_registered() {
+    let (mut a, mut b) = pair(&[]);
+    let (local, remote) = (a.buffer(true, MIB, 1), b.buffer(false, MIB / 2, 2));
+    let to = a.rig.register(&local, Rights::LOCAL).remote;
+    let [private, readable] =
+        [Rights::LOCAL, Rights::READ].map(|to| b.rig.register(&remote, to).remote);
+    for (from, len, helped) in
+        [(private, MIB / 2, 0), (readable, MIB, 0), (readable.at(MIB), 8, 0), (readable, 8, 8)]
+    {
+        a.link().consumer.storage().reader.jobs[0].publish(0, &Order { from, to, len });
+        a.link().knocker.knock();
+        b.rig.tick();
+        assert_eq!(b.rig.counter("bytes_helped"), helped);
+    }
+}
+
+#[test]
+fn a_scribbling_peer_can_break_only_its_link() {
+    let (mut random, mut causes) = (SmallRng::seed_from_u64(3), Vec::new());
+    let mut server = Host::new(SMALL_RING);
+    for _ in 0..40 {
+        let mut client = Host::new(SMALL_RING);
+        client.connect(&mut server);
+        let (local, remote) = (server.buffer(false, MIB, 1), client.buffer(true, MIB, 2));
+        server.rig.post(Verb::Read, &local, client.rig.register(&remote, Rights::READ).remote);
+        for _ in 0..300 {
+            let link = client.link();
+            let value = [
+                random.random(),
+                random.random_range(0..40),
+                0xfffc_0000 | random.random::<u32>() >> 14,
+            ];
+            let value = value[random.random_range(0..3)];
+            let end = [link.producer.storage(), link.consumer.storage()][random.random_range(0..2)];
+            let words = std::ptr::from_ref(&*end.reader).cast::<crate::sync::AtomicU32>();
+            // SAFETY: the ring has 16 lines, and an end is atomics and padding in a shared mapping.
+            let word = unsafe {
+                match random.random() {
+                    true => end.header(random.random_range(0..16)),
+                    false => &*words.add(random.random_range(0..size_of::<layout::End>() / 4)),
+                }
+            };
+            word.store(value, Ordering::Relaxed);
+            link.knocker.knock();
+            server.rig.send(0, &[7; 200]);
+            server.rig.tick();
+        }
+        drop(client);
+        let is_down = |seen: &Seen| matches!(seen, Seen::Down(_));
+        server.rig.tick_until(|rig| rig.seen.iter().any(is_down));
+        server.rig.device.close(server.rig.link(), Closing::Abort);
+        server.rig.tick_until(|rig| rig.seen.contains(&Seen::Closed));
+        causes.extend(server.rig.seen.drain(..).filter(is_down));
+    }
+    assert!(causes.len() == 40 && causes.contains(&Seen::Down(Cause::Protocol)));
+}
