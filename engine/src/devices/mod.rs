@@ -1,5 +1,6 @@
 //! The devices, and what each is given when it opens.
 
+pub mod datagram;
 pub mod loopback;
 mod registry;
 #[cfg(all(test, not(loom)))]
@@ -36,4 +37,4 @@ pub struct Setup<'a> {
 pub type Open = fn(&Setup<'_>) -> Result<Box<dyn Device>, String>;
 
 /// The devices that reach other hosts, best first.
-pub const NETWORK_DEVICES: &[(DeviceKind, Open)] = &[];
+pub const NETWORK_DEVICES: &[(DeviceKind, Open)] = &[(DeviceKind::Udp, datagram::udp::open)];

@@ -1,0 +1,213 @@
+use std::collections::VecDeque;
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+
+use super::*;
+use crate::config::Settings;
+use crate::devices::datagram::carrier::Capacity;
+use crate::key::JobKey;
+
+const SECOND: Duration = Duration::from_secs(1);
+
+/// Two hosts joined by two rails. A remote is the number of its rail.
+struct Network {
+    inboxes: [VecDeque<(u64, Vec<u8>)>; 2],
+    /// Everything that host 0 has sent.
+    recording: Vec<(u64, Vec<u8>)>,
+    cut: [bool; 2],
+    loss: f64,
+    random: SmallRng,
+}
+
+struct Wire(usize, Arc<Mutex<Network>>);
+
+impl ControlPort for Wire {
+    type Remote = u64;
+
+    fn locate(&self, _: Identity, _: &[u8], path: PathId) -> Option<u64> {
+        (path.0 < 2).then_some(path.0)
+    }
+
+    fn capacity(&self, _: &u64) -> Capacity {
+        Capacity { datagram_bytes: 1400 + self.0, buffer_bytes: 1 << 20 }
+    }
+
+    fn send(&mut self, rail: &u64, message: &[u8]) {
+        let network = &mut *self.1.lock().unwrap();
+        if self.0 == 0 {
+            network.recording.push((*rail, message.to_vec()));
+        }
+        if !network.cut[*rail as usize] && !network.random.random_bool(network.loss) {
+            network.inboxes[1 - self.0].push_back((*rail, message.to_vec()));
+        }
+    }
+
+    fn receive(&mut self, buffer: &mut [u8]) -> Option<Notice<u64>> {
+        let (rail, message) = self.1.lock().unwrap().inboxes[self.0].pop_front()?;
+        buffer[..message.len()].copy_from_slice(&message);
+        Some(Notice::Message(rail, message.len()))
+    }
+
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        Vec::new()
+    }
+}
+
+struct Pair {
+    hosts: [Control<Wire>; 2],
+    network: Arc<Mutex<Network>>,
+    now: Time,
+}
+
+impl Pair {
+    fn new(seed: u64, loss: f64, keys: [&str; 2]) -> Self {
+        let (inboxes, recording, cut) = Default::default();
+        let random = SmallRng::seed_from_u64(seed);
+        let network = Arc::new(Mutex::new(Network { inboxes, recording, cut, loss, random }));
+        let hosts = [0, 1].map(|host| {
+            let (identity, key) = (Identity(host as u64), JobKey::new(keys[host].as_bytes()));
+            let offer = Offer::new(identity, &key, &Settings::default(), vec![0; 255], 100);
+            Control::new(Wire(host, network.clone()), offer)
+        });
+        Self { hosts, network, now: Time(1) }
+    }
+
+    /// A pair with both rails up.
+    fn linked(seed: u64, loss: f64) -> Self {
+        let mut pair = Self::new(seed, loss, ["key"; 2]);
+        for (host, rail) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
+            pair.dial(host, 1 - host as u64, rail);
+        }
+        assert_eq!(pair.run(2 * SECOND), ["up up"; 2], "seed {seed}");
+        pair
+    }
+
+    fn dial(&mut self, host: usize, peer: u64, rail: u64) {
+        let (peer, path, ticket) = (Identity(peer), PathId(rail), Ticket::default());
+        self.hosts[host].dial(DialOrder { peer, address: Vec::new(), path, ticket }, self.now);
+    }
+
+    fn cut(&self, cut: [bool; 2]) {
+        self.network.lock().unwrap().cut = cut;
+    }
+
+    /// What each host reports over `span`.
+    fn run(&mut self, span: Duration) -> [String; 2] {
+        let stop = self.now + span;
+        while self.now < stop {
+            self.now = self.now + Duration::from_millis(1);
+            self.hosts.iter_mut().for_each(|host| _ = host.run(self.now));
+        }
+        let word = |report| match report {
+            Report::Up(_) => "up".into(),
+            Report::DialFailed(_, fault) => format!("refused:{:?}", fault.cause()),
+            Report::Down(_, fault) => format!("{:?}", fault.cause()),
+        };
+        self.hosts
+            .each_mut()
+            .map(|host| host.reports.drain(..).map(word).collect::<Vec<_>>().join(" "))
+    }
+}
+
+#[test]
+fn crossing_dials_over_a_lossy_network_make_one_lasting_link_a_rail() {
+    for seed in 0..20 {
+        assert_eq!(Pair::linked(seed, 0.1).run(5 * SECOND), [""; 2], "seed {seed}");
+    }
+}
+
+#[test]
+fn a_cut_rail_fails_early_and_can_be_dialled_again() {
+    let mut pair = Pair::linked(1, 0.0);
+    pair.cut([true, false]);
+    assert_eq!(pair.run(SECOND * 3 / 2), ["LinkFailed"; 2]);
+    pair.dial(1, 0, 0);
+    assert_eq!(pair.run(SECOND), [""; 2]);
+    pair.cut([false; 2]);
+    assert_eq!(pair.run(SECOND), ["up"; 2]);
+}
+
+#[test]
+fn a_partition_fails_links_only_at_the_time_out() {
+    let mut pair = Pair::linked(1, 0.0);
+    for _ in 0..3 {
+        pair.cut([true; 2]);
+        assert_eq!(pair.run(SECOND * 96 / 10), [""; 2]);
+        pair.cut([false; 2]);
+        assert_eq!(pair.run(SECOND * 11 / 10), [""; 2]);
+    }
+    pair.cut([true; 2]);
+    assert_eq!(pair.run(10 * SECOND), ["TimedOut TimedOut"; 2]);
+}
+
+#[test]
+fn a_suspended_job_carries_on() {
+    let mut pair = Pair::linked(1, 0.0);
+    pair.now = pair.now + 600 * SECOND;
+    pair.hosts.iter_mut().for_each(|host| host.excuse(600 * SECOND));
+    assert_eq!(pair.run(SECOND), [""; 2]);
+}
+
+#[test]
+fn a_lost_farewell_is_made_good_by_the_next_probe() {
+    let mut pair = Pair::linked(1, 0.0);
+    pair.cut([true; 2]);
+    pair.hosts[0].close_all(pair.now);
+    pair.cut([false; 2]);
+    assert_eq!(pair.run(SECOND / 3), ["", "Died Died"]);
+}
+
+#[test]
+fn a_dial_fails_with_its_cause() {
+    let outcome = |keys, peer, rail, cut| {
+        let mut pair = Pair::new(1, 0.0, keys);
+        pair.cut([cut; 2]);
+        pair.dial(0, peer, rail);
+        let [dialler, listener] = pair.run(10 * SECOND);
+        assert!(listener.is_empty() && pair.hosts[1].timers.is_empty());
+        dialler
+    };
+    assert_eq!(outcome(["one", "other"], 1, 0, false), "refused:WrongKey");
+    assert_eq!(outcome(["key"; 2], 9, 0, false), "refused:Unreachable");
+    assert_eq!(outcome(["key"; 2], 1, 9, false), "refused:Unreachable");
+    assert_eq!(outcome(["key"; 2], 1, 0, true), "refused:TimedOut");
+}
+
+#[test]
+fn another_wire_version_is_told_ours_and_fails_a_dial() {
+    let mut pair = Pair::new(1, 0.0, ["key"; 2]);
+    pair.dial(0, 1, 0);
+    let theirs = [(1, b"tkwr\x63\0 and more".to_vec()), (0, b"tkwr\x63\0".to_vec())];
+    pair.network.lock().unwrap().inboxes[0].extend(theirs);
+    assert_eq!(pair.run(SECOND)[0], "refused:WireVersion { theirs: 99 }");
+    assert_eq!(pair.network.lock().unwrap().recording, [(1, PREAMBLE.to_vec())]);
+}
+
+#[test]
+fn replayed_or_damaged_messages_make_no_link_and_the_key_is_in_none() {
+    let mut pair = Pair::new(1, 0.0, ["open sesame"; 2]);
+    pair.dial(0, 1, 0);
+    assert_eq!(pair.run(SECOND), ["up"; 2]);
+    pair.hosts[0].close_all(pair.now);
+    assert_eq!(pair.run(SECOND), ["", "Died"]);
+    let recording = pair.network.lock().unwrap().recording.clone();
+    assert!(recording.iter().all(|(_, bytes)| bytes.windows(6).all(|part| part != b"sesame")));
+    let mut random = SmallRng::seed_from_u64(1);
+    for _ in 0..30 {
+        let before = pair.hosts[1].rejected;
+        for (rail, bytes) in &recording {
+            let mut damaged = bytes.clone();
+            damaged[random.random_range(0..bytes.len())] ^= 1 << random.random_range(0..8);
+            let truncated = bytes[..random.random_range(0..bytes.len())].to_vec();
+            let copies = [bytes.clone(), damaged, truncated].map(|bytes| (*rail, bytes));
+            pair.network.lock().unwrap().inboxes[1].extend(copies);
+        }
+        assert_eq!(pair.run(SECOND), [""; 2]);
+        assert!(pair.hosts[1].rejected - before > 2 * recording.len() as u64);
+    }
+    assert!(pair.hosts[1].ended.is_empty() && pair.hosts[1].timers.is_empty());
+}

@@ -1,0 +1,55 @@
+//! Memory for frames that wait to be acknowledged, completed or read. All links share it.
+
+/// The two sizes of buffer. The pages of a large one cost nothing until they are touched.
+const SIZES: [usize; 2] = [2048, 65_536];
+
+/// How many free buffers of each size are kept for reuse.
+const MAX_SPARE: [usize; 2] = [1024, 256];
+
+/// A frame in a buffer from [`Buffers`]. Its bytes stay where they are when it is moved.
+#[derive(Default)]
+pub struct Frame {
+    buffer: Vec<u8>,
+    len: usize,
+}
+
+impl Frame {
+    /// The frame.
+    pub fn bytes(&self) -> &[u8] {
+        &self.buffer[..self.len]
+    }
+
+    /// The frame, to be filled in.
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        &mut self.buffer[..self.len]
+    }
+
+    /// Keeps the first `len` bytes.
+    pub fn truncate(&mut self, len: usize) {
+        self.len = self.len.min(len);
+    }
+}
+
+/// Free buffers. The one used last is used first, since it is still in the cache.
+#[derive(Default)]
+pub struct Buffers {
+    spare: [Vec<Vec<u8>>; 2],
+}
+
+impl Buffers {
+    /// A frame of `len` bytes, at most 64 KiB, with whatever content.
+    pub fn take(&mut self, len: usize) -> Frame {
+        let class = usize::from(len > SIZES[0]);
+        let buffer = self.spare[class].pop().unwrap_or_else(|| vec![0; SIZES[class]]);
+        Frame { buffer, len }
+    }
+
+    /// Takes back a frame's buffer.
+    pub fn give(&mut self, frame: Frame) {
+        if let Some(class) = SIZES.iter().position(|&size| size == frame.buffer.len())
+            && self.spare[class].len() < MAX_SPARE[class]
+        {
+            self.spare[class].push(frame.buffer);
+        }
+    }
+}

@@ -1,0 +1,252 @@
+//! Reliable, ordered frames over datagrams that may be lost, repeated or reordered.
+//!
+//! Nothing here does I/O or reads a clock. A [`Connection`] is one end of one link: it is given
+//! frames, datagrams and the time, and gives back datagrams, frames and its next deadline.
+
+mod buffers;
+mod congestion;
+mod flight;
+mod inbox;
+mod outbox;
+mod ranges;
+mod round_trip;
+mod sender;
+#[cfg(test)]
+mod simulation;
+#[cfg(test)]
+mod tests;
+mod wire;
+
+use std::time::Duration;
+
+use arrayvec::ArrayVec;
+use tickwire_components::link::QueueLimits;
+use tickwire_components::time::Time;
+use zerocopy::{FromBytes, IntoBytes};
+
+pub use buffers::{Buffers, Frame};
+use inbox::Inbox;
+pub use inbox::Reception;
+use ranges::Ranges;
+use round_trip::ACKNOWLEDGEMENT_DELAY;
+use sender::{Departure, Sender};
+pub use wire::{Channel, Content, HEADER_BYTES, Header, Packet, Token};
+use wire::{FIRST_NUMBER, Run, checksum_holds, widen};
+
+/// Every path carries datagrams of this length.
+pub const MIN_DATAGRAM_BYTES: usize = 512;
+
+/// The most that a UDP datagram holds, over IPv4 and IPv6 alike.
+pub const MAX_DATAGRAM_BYTES: usize = 65_487;
+
+/// The most datagrams that one [`Connection::transmit`] gives.
+pub const MAX_BURST: usize = 96;
+
+/// The most runs that an acknowledgement lists. They fit the shortest datagram.
+const MAX_RUNS: usize = 64;
+
+/// What the handshake settled for one end of a link.
+#[derive(Clone, Debug)]
+pub struct Terms {
+    /// Marks the datagrams that this end sends.
+    pub send_token: Token,
+    /// The longest datagram that the path carries.
+    pub datagram_bytes: usize,
+    /// What the two ends' buffers hold.
+    pub max_flight_bytes: usize,
+    /// Whether datagrams have checksums.
+    pub checksum: bool,
+    /// The least time-out.
+    pub retransmit_timeout: Duration,
+    /// What the peer may send on each channel.
+    pub receive: [QueueLimits; 2],
+}
+
+/// What has happened on all of a device's links.
+#[derive(Clone, Debug, Default)]
+pub struct Counters {
+    pub acknowledgements: u64,
+    pub retransmits: u64,
+    pub timeouts: u64,
+    pub duplicates: u64,
+    pub checksum_failures: u64,
+    pub mtu_reductions: u64,
+}
+
+/// A datagram to send: the header, and then the body.
+pub struct Datagram<'a> {
+    pub header: Header,
+    pub body: &'a [u8],
+}
+
+impl Datagram<'_> {
+    /// Its length on the wire.
+    pub fn wire_bytes(&self) -> usize {
+        HEADER_BYTES + self.body.len()
+    }
+}
+
+/// One end of a link.
+pub struct Connection {
+    sender: Sender,
+    inboxes: [Inbox; 2],
+    arrived: Ranges,
+    acknowledge_at: Option<Time>,
+    /// Packets have arrived out of order, so the one run in a header cannot tell the whole story.
+    owes_runs: bool,
+    send_token: Token,
+    checksum: bool,
+}
+
+impl Connection {
+    pub fn new(terms: &Terms) -> Self {
+        let inbox =
+            |queue: QueueLimits| Inbox::new(queue.credits + queue.reserve, queue.frame_bytes);
+        Self {
+            sender: Sender::new(terms),
+            inboxes: terms.receive.map(inbox),
+            arrived: Ranges::default(),
+            acknowledge_at: None,
+            owes_runs: false,
+            send_token: terms.send_token,
+            checksum: terms.checksum,
+        }
+    }
+
+    /// Queues a frame that the peer has given a credit for.
+    pub fn send(&mut self, channel: Channel, frame: Frame) {
+        self.sender.push(channel, frame);
+    }
+
+    /// Whether the peer has acknowledged every frame.
+    pub fn is_drained(&self) -> bool {
+        self.sender.is_drained()
+    }
+
+    /// Sends no datagram longer than `bytes` for a while.
+    pub fn limit_datagrams(&mut self, bytes: usize, now: Time, counters: &mut Counters) {
+        self.sender.limit_datagrams(bytes, now, counters);
+    }
+
+    /// Whether a datagram passes the link's checksum, if it has one.
+    pub fn is_intact(&self, datagram: &[u8], counters: &mut Counters) -> bool {
+        let intact = !self.checksum || checksum_holds(datagram);
+        counters.checksum_failures += u64::from(!intact);
+        intact
+    }
+
+    /// Takes in a packet. With `in_place`, the caller can deliver a frame from the packet's body.
+    pub fn receive(
+        &mut self,
+        packet: &Packet<'_>,
+        in_place: bool,
+        now: Time,
+        buffers: &mut Buffers,
+        counters: &mut Counters,
+    ) -> Reception {
+        let near = self.sender.next_number();
+        let reception = match &packet.content {
+            Content::Acknowledgement => {
+                let Ok(runs) = <[Run]>::ref_from_bytes(packet.body) else {
+                    return Reception::Invalid;
+                };
+                let runs = runs.iter().map(|run| run.packets(near));
+                self.sender.acknowledge(runs, now, buffers, counters);
+                return Reception::Absorbed;
+            }
+            Content::Ping => Reception::Absorbed,
+            Content::Data(fragment) => {
+                let inbox = &mut self.inboxes[fragment.channel as usize];
+                inbox.insert(fragment, packet.body, in_place, buffers)
+            }
+        };
+        if reception != Reception::Invalid {
+            counters.duplicates += u64::from(reception == Reception::Duplicate);
+            self.note_arrival(packet, now);
+            let run = std::iter::once(packet.arrived.packets(near));
+            self.sender.acknowledge(run, now, buffers, counters);
+        }
+        reception
+    }
+
+    fn note_arrival(&mut self, packet: &Packet<'_>, now: Time) {
+        let expected = self.arrived.as_slice().last().map_or(FIRST_NUMBER, |run| run.end);
+        let number = widen(packet.number, expected);
+        self.arrived.insert(number..number + 1);
+        self.arrived.keep_highest(MAX_RUNS);
+        self.owes_runs |= number != expected || packet.content == Content::Ping;
+        if packet.urgent || self.owes_runs {
+            self.acknowledge_at = Some(now);
+        } else if self.acknowledge_at.is_none() {
+            self.acknowledge_at = Some(now + ACKNOWLEDGEMENT_DELAY);
+        }
+    }
+
+    /// Whether [`Self::take_frame`] has one.
+    pub fn has_frame(&self) -> bool {
+        self.inboxes.iter().any(Inbox::has_frame)
+    }
+
+    /// The next complete frame.
+    pub fn take_frame(&mut self) -> Option<(Channel, Frame)> {
+        let take = |channel: Channel| Some((channel, self.inboxes[channel as usize].take()?));
+        Channel::ALL.into_iter().find_map(take)
+    }
+
+    /// Stops holding back an acknowledgement.
+    pub fn hurry(&mut self) {
+        self.acknowledge_at = self.acknowledge_at.map(|_| Time(0));
+    }
+
+    /// When [`Self::transmit`] next has something to do. It may be in the past.
+    pub fn deadline(&self) -> Option<Time> {
+        if self.sender.open_channel().is_some() {
+            return Some(Time(0));
+        }
+        self.sender.deadline().into_iter().chain(self.acknowledge_at).min()
+    }
+
+    /// Hands `send` the datagrams that are due, if there are any: at most `room`, which is at least
+    /// two, and at most [`MAX_BURST`].
+    pub fn transmit<T>(
+        &mut self,
+        now: Time,
+        room: usize,
+        counters: &mut Counters,
+        send: impl FnOnce(&[Datagram<'_>]) -> T,
+    ) -> Option<T> {
+        let ping = self.sender.expire(now, counters);
+        let mut departures = ArrayVec::<Departure, MAX_BURST>::new();
+        let room = room.min(MAX_BURST) - usize::from(self.owes_runs) - usize::from(ping.is_some());
+        departures.extend(std::iter::from_fn(|| self.sender.next(now, counters)).take(room));
+
+        let carried = ping.is_some() || !departures.is_empty();
+        let due = self.acknowledge_at.is_some_and(|deadline| deadline <= now);
+        if !carried && !due {
+            return None;
+        }
+        let mut runs = ArrayVec::<Run, MAX_RUNS>::new();
+        if self.owes_runs || !carried {
+            runs.extend(self.arrived.as_slice().iter().map(Run::new));
+            counters.acknowledgements += 1;
+        }
+        (self.acknowledge_at, self.owes_runs) = (None, false);
+
+        let arrived = self.arrived.as_slice().last().map(Run::new).unwrap_or_default();
+        let mut datagrams = ArrayVec::<Datagram<'_>, MAX_BURST>::new();
+        let mut add = |number, urgent, content, body| {
+            let packet = Packet { token: self.send_token, number, arrived, urgent, content, body };
+            datagrams.push(Datagram { header: packet.header(self.checksum), body });
+        };
+        if !runs.is_empty() {
+            add(0, false, Content::Acknowledgement, runs.as_bytes());
+        }
+        if let Some(number) = ping {
+            add(number, true, Content::Ping, &[]);
+        }
+        for Departure { number, fragment, urgent } in &departures {
+            add(*number, *urgent, Content::Data(*fragment), self.sender.bytes(fragment));
+        }
+        Some(send(&datagrams))
+    }
+}

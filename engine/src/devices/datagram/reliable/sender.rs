@@ -1,0 +1,219 @@
+//! The sending half of a link: what to send next, and what to make of acknowledgements.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use tickwire_components::time::Time;
+
+use super::buffers::{Buffers, Frame};
+use super::congestion::Window;
+use super::flight::{Flight, cost};
+use super::outbox::Outbox;
+use super::round_trip::RoundTrip;
+use super::wire::{Channel, Fragment, HEADER_BYTES};
+use super::{Counters, MIN_DATAGRAM_BYTES, Terms};
+
+/// An acknowledgement is asked for at least this often, so that buffers are reused while warm.
+const MAX_UNASKED_BYTES: usize = 256 * 1024;
+
+/// The datagram lengths to fall back on: what fits Ethernet, IPv6's least MTU, and IPv4's.
+const FALLBACK_BYTES: [usize; 3] = [1452, 1232, MIN_DATAGRAM_BYTES];
+
+/// Long datagrams are taken not to fit the path once only shorter ones have got through this many
+/// times running, and for longer than congestion would explain.
+const BLACK_HOLE_LOSSES: u32 = 8;
+const BLACK_HOLE_SPAN: Duration = Duration::from_millis(250);
+
+/// How long datagrams stay short before the full length is tried again.
+const REDUCTION_SPAN: Duration = Duration::from_secs(60);
+
+/// A packet of data to send.
+pub struct Departure {
+    pub number: u64,
+    pub fragment: Fragment,
+    pub urgent: bool,
+}
+
+/// Both channels' frames, under one congestion window.
+pub struct Sender {
+    outboxes: [Outbox; 2],
+    flight: Flight,
+    window: Window,
+    round_trip: RoundTrip,
+    datagram_bytes: usize,
+    full_datagram_bytes: usize,
+    reduced_until: Time,
+    /// Bytes sent since an acknowledgement was last asked for.
+    unasked_bytes: usize,
+    /// When the current wait for an acknowledgement began.
+    waiting_since: Time,
+    timeouts: u32,
+    sweep_at: Option<Time>,
+    /// Since when, and how often, long datagrams have been lost with none arriving.
+    black_hole: Option<(Time, u32)>,
+}
+
+impl Sender {
+    pub fn new(terms: &Terms) -> Self {
+        Self {
+            outboxes: Channel::ALL.map(Outbox::new),
+            flight: Flight::new(),
+            window: Window::new(terms.max_flight_bytes),
+            round_trip: RoundTrip::new(terms.retransmit_timeout),
+            datagram_bytes: terms.datagram_bytes,
+            full_datagram_bytes: terms.datagram_bytes,
+            reduced_until: Time(0),
+            unasked_bytes: 0,
+            waiting_since: Time(0),
+            timeouts: 0,
+            sweep_at: None,
+            black_hole: None,
+        }
+    }
+
+    pub fn push(&mut self, channel: Channel, frame: Frame) {
+        self.outboxes[channel as usize].push(frame);
+    }
+
+    pub fn bytes(&self, fragment: &Fragment) -> &[u8] {
+        self.outboxes[fragment.channel as usize].bytes(fragment)
+    }
+
+    /// Whether every frame has been acknowledged.
+    pub fn is_drained(&self) -> bool {
+        self.outboxes.iter().all(Outbox::is_empty)
+    }
+
+    /// The number that acknowledgements are close to.
+    pub fn next_number(&self) -> u64 {
+        self.flight.next_number()
+    }
+
+    /// Sends no datagram longer than `bytes` for a while.
+    pub fn limit_datagrams(&mut self, bytes: usize, now: Time, counters: &mut Counters) {
+        if bytes.max(MIN_DATAGRAM_BYTES) < self.datagram_bytes {
+            self.datagram_bytes = bytes.max(MIN_DATAGRAM_BYTES);
+            self.reduced_until = now + REDUCTION_SPAN;
+            counters.mtu_reductions += 1;
+        }
+    }
+
+    /// The channel that may send now. Priority frames go first, and have room beyond the window
+    /// that bulk data cannot take.
+    pub fn open_channel(&self) -> Option<Channel> {
+        let ([priority, bulk], window) = (&self.outboxes, self.window.bytes());
+        if priority.has_waiting() && self.flight.bytes() < 2 * window + self.datagram_bytes {
+            Some(Channel::Priority)
+        } else {
+            (bulk.has_waiting() && self.flight.bytes() < window).then_some(Channel::Bulk)
+        }
+    }
+
+    /// The next packet of data, if there is one and the window allows it.
+    pub fn next(&mut self, now: Time, counters: &mut Counters) -> Option<Departure> {
+        if now >= self.reduced_until {
+            self.datagram_bytes = self.full_datagram_bytes;
+        }
+        let outbox = &mut self.outboxes[self.open_channel()? as usize];
+        let (fragment, again) = outbox.next((self.datagram_bytes - HEADER_BYTES) as u16)?;
+        counters.retransmits += u64::from(again);
+        if self.flight.bytes() == 0 {
+            (self.waiting_since, self.unasked_bytes) = (now, 0);
+        }
+        let number = self.flight.send(fragment, now);
+        self.unasked_bytes += cost(&fragment);
+        let window = self.window.bytes();
+        let urgent = again
+            || self.flight.bytes() >= window
+            || self.unasked_bytes >= MAX_UNASKED_BYTES.min(window / 4);
+        if urgent {
+            self.unasked_bytes = 0;
+        }
+        Some(Departure { number, fragment, urgent })
+    }
+
+    /// Takes in the runs of packets that the peer has, in ascending order.
+    pub fn acknowledge(
+        &mut self,
+        runs: impl Iterator<Item = Range<u64>>,
+        now: Time,
+        buffers: &mut Buffers,
+        counters: &mut Counters,
+    ) {
+        let (before, mut latest, mut longest) = (self.flight.bytes(), None, 0);
+        for run in runs {
+            let sent = self.flight.acknowledge(run, |fragment| {
+                longest = longest.max(cost(fragment));
+                self.outboxes[fragment.channel as usize].acknowledge(fragment, buffers);
+            });
+            latest = latest.max(sent);
+        }
+        let Some(sent) = latest else { return };
+        // Repeated pings share a number, so it is not known which of them was answered.
+        if self.timeouts <= 1 || longest > 0 {
+            self.round_trip.measure(now - sent);
+        }
+        if 2 * before >= self.window.bytes() {
+            self.window.grow(before - self.flight.bytes(), self.datagram_bytes);
+        }
+        let longest_lost = self.sweep(now);
+        self.watch_for_black_hole(longest, longest_lost, now, counters);
+        (self.waiting_since, self.timeouts) = (now, 0);
+    }
+
+    /// Queues lost packets to be sent again, and returns the length of the longest.
+    fn sweep(&mut self, now: Time) -> usize {
+        let mut longest = 0;
+        self.sweep_at = self.flight.sweep(now, self.round_trip.reordering_allowance(), |lost| {
+            longest = longest.max(cost(&lost));
+            self.window.shrink(cost(&lost), self.datagram_bytes);
+            self.outboxes[lost.channel as usize].lose(lost);
+        });
+        longest
+    }
+
+    /// A switch with a smaller MTU than the hosts' drops long datagrams and tells nobody.
+    fn watch_for_black_hole(
+        &mut self,
+        arrived: usize,
+        lost: usize,
+        now: Time,
+        counters: &mut Counters,
+    ) {
+        let Some(fallback) = FALLBACK_BYTES.into_iter().find(|&bytes| bytes < self.datagram_bytes)
+        else {
+            return;
+        };
+        if arrived > fallback {
+            self.black_hole = None;
+        } else if lost > arrived.max(MIN_DATAGRAM_BYTES) && (self.timeouts > 0 || arrived > 0) {
+            let (since, losses) = self.black_hole.get_or_insert((now, 0));
+            *losses += 1;
+            if *losses >= BLACK_HOLE_LOSSES && now - *since >= BLACK_HOLE_SPAN {
+                self.black_hole = None;
+                self.limit_datagrams(fallback, now, counters);
+            }
+        }
+    }
+
+    /// When [`Self::expire`] next has something to do.
+    pub fn deadline(&self) -> Option<Time> {
+        let timeout = || self.waiting_since + self.round_trip.timeout(self.timeouts);
+        self.sweep_at.or_else(|| (self.flight.bytes() > 0).then(timeout))
+    }
+
+    /// Acts on a deadline that has passed. Gives the number of a ping to send, if one is due.
+    ///
+    /// A time-out resends nothing by itself, since the peer may only be busy. The answer to the
+    /// ping shows exactly what is missing.
+    pub fn expire(&mut self, now: Time, counters: &mut Counters) -> Option<u64> {
+        self.deadline().filter(|&deadline| deadline <= now)?;
+        if self.sweep_at.is_some() {
+            self.sweep(now);
+            return None;
+        }
+        (self.waiting_since, self.timeouts) = (now, self.timeouts.saturating_add(1));
+        counters.timeouts += 1;
+        Some(self.flight.ping(now))
+    }
+}

@@ -1,0 +1,226 @@
+//! The sockets that carry frames.
+
+use std::io::{self, IoSlice};
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use arrayvec::ArrayVec;
+use tickwire_components::error::{Cause, Fault};
+use tickwire_components::ids::Identity;
+use tickwire_components::link::{DeviceKind, PathId};
+use zerocopy::IntoBytes;
+
+use super::address::{Home, Section};
+use super::datagram_limit;
+use super::socket::{MAX_MESSAGES, Run, SLOT_BYTES, Socket};
+use crate::devices::datagram::carrier::{Carrier, Sent};
+use crate::devices::datagram::reliable::{Datagram, MAX_BURST, MAX_DATAGRAM_BYTES};
+
+/// The most datagrams that every kernel with GSO cuts from one message.
+const MAX_SEGMENTS: usize = 64;
+
+/// A lone datagram up to this long is copied into one piece, for the sake of a cheaper call.
+const SHORT_BYTES: usize = 1536;
+
+/// How much one call reads at most, going by the last message, so that it stays in the cache.
+const BATCH_BYTES: usize = 256 * 1024;
+
+/// A socket is looked at in every tick for this many sweeps after its last traffic.
+const BUSY_SWEEPS: u8 = 8;
+
+/// One endpoint's socket.
+pub struct Port {
+    socket: Socket,
+    megabits_per_second: u32,
+    offload: bool,
+    busy_sweeps: u8,
+    /// How many messages the next call asks for. Asking for more than there are costs time.
+    batch: usize,
+}
+
+impl Port {
+    pub fn new(socket: Socket, megabits_per_second: u32, offload: bool) -> Self {
+        let offload = offload && socket.offload();
+        Self { socket, megabits_per_second, offload, busy_sweeps: 0, batch: 1 }
+    }
+}
+
+/// A peer's data socket, and the index of our port that reaches it.
+pub struct Route {
+    port: usize,
+    address: SocketAddr,
+}
+
+/// One port for each of the engine's endpoints.
+pub struct DataSockets {
+    home: Home,
+    ports: Vec<Port>,
+    /// The port that is read first. They take turns, so that none is starved of slots.
+    turn: usize,
+    slots: Vec<u8>,
+    description: Vec<String>,
+    send_calls: u64,
+    send_failures: u64,
+    segmented_sends: u64,
+    joined_receives: u64,
+}
+
+impl DataSockets {
+    pub fn new(home: Home, ports: Vec<Port>, description: Vec<String>) -> Self {
+        let slots = vec![0; MAX_MESSAGES * SLOT_BYTES];
+        let (send_calls, send_failures, segmented_sends, joined_receives) = (0, 0, 0, 0);
+        Self {
+            home,
+            ports,
+            turn: 0,
+            slots,
+            description,
+            send_calls,
+            send_failures,
+            segmented_sends,
+            joined_receives,
+        }
+    }
+
+    fn send_batch(&mut self, route: &Route, datagrams: &[Datagram<'_>]) -> io::Result<()> {
+        let port = &mut self.ports[route.port];
+        let parts =
+            datagrams.iter().flat_map(|datagram| [datagram.header.as_bytes(), datagram.body]);
+        let slices: ArrayVec<_, { 2 * MAX_BURST }> = parts.map(IoSlice::new).collect();
+        let runs = runs(datagrams, port.offload);
+        let mut rest = &runs[..];
+        while let Some(first) = rest.first() {
+            self.send_calls += 1;
+            let count =
+                port.socket.send_runs(&slices, rest, route.address).inspect_err(|error| {
+                    // An interface that cannot compute checksums refuses to cut up runs.
+                    port.offload &=
+                        first.segment_bytes.is_none() || error.raw_os_error() != Some(libc::EIO);
+                })?;
+            let segmented = rest[..count].iter().filter(|run| run.segment_bytes.is_some());
+            self.segmented_sends += segmented.count() as u64;
+            rest = &rest[count..];
+        }
+        Ok(())
+    }
+}
+
+/// Groups datagrams into messages. With `offload`, one holds equally long datagrams, of which the
+/// last may be shorter.
+fn runs(datagrams: &[Datagram<'_>], offload: bool) -> ArrayVec<Run, MAX_BURST> {
+    let (mut runs, mut start) = (ArrayVec::new(), 0);
+    while let Some(first) = datagrams.get(start) {
+        let segment = first.wire_bytes();
+        let most = if offload { (MAX_DATAGRAM_BYTES / segment).min(MAX_SEGMENTS) } else { 1 };
+        let fitting = &datagrams[start..datagrams.len().min(start + most)];
+        let equal = fitting.iter().take_while(|next| next.wire_bytes() == segment).count();
+        let count =
+            equal + usize::from(fitting.get(equal).is_some_and(|next| next.wire_bytes() < segment));
+        let segment_bytes = (count > 1).then_some(segment as u16);
+        runs.push(Run { slices: 2 * start..2 * (start + count), segment_bytes });
+        start += count;
+    }
+    runs
+}
+
+// SAFETY: the datagrams shown are in `slots`, which only `receive` writes, each slot once a call.
+unsafe impl Carrier for DataSockets {
+    const KIND: DeviceKind = DeviceKind::Udp;
+    type Route = Route;
+
+    fn address(&self) -> Vec<u8> {
+        self.home.section.encode()
+    }
+
+    fn paths(&self, peer: Identity, address: &[u8]) -> Result<Vec<PathId>, Fault> {
+        let unreachable = |detail: &str| Fault::new(Cause::Unreachable, detail);
+        let theirs =
+            Section::decode(address).ok_or_else(|| unreachable("its udp address is corrupt"))?;
+        let paths = self.home.paths(peer, &theirs);
+        if paths.is_empty() {
+            let [ours, theirs] = [&self.home.section, &theirs].map(|section| {
+                section.endpoints.iter().map(|endpoint| endpoint.network).collect::<Vec<_>>()
+            });
+            return Err(unreachable(&format!(
+                "udp has no path from {ours:?} here to {theirs:?} there: check net.include and \
+                 net.exclude"
+            )));
+        }
+        Ok(paths)
+    }
+
+    fn route(
+        &mut self,
+        peer: Identity,
+        address: &[u8],
+        path: PathId,
+    ) -> Result<(Route, u32), Fault> {
+        let (port, theirs) = self.home.ends(peer, address, path).ok_or(Cause::Protocol)?;
+        self.ports[port].busy_sweeps = BUSY_SWEEPS;
+        Ok((Route { port, address: theirs.data() }, self.ports[port].megabits_per_second))
+    }
+
+    fn send(&mut self, route: &Route, datagrams: &[Datagram<'_>]) -> Sent {
+        let port = &mut self.ports[route.port];
+        port.busy_sweeps = BUSY_SWEEPS;
+        let result = match datagrams {
+            [lone] if lone.wire_bytes() <= SHORT_BYTES => {
+                let mut bytes = ArrayVec::<u8, SHORT_BYTES>::new();
+                for part in [lone.header.as_bytes(), lone.body] {
+                    bytes.try_extend_from_slice(part).expect("the datagram is short");
+                }
+                self.send_calls += 1;
+                port.socket.send(&bytes, route.address)
+            }
+            _ => self.send_batch(route, datagrams),
+        };
+        let Err(error) = result else { return Sent::Taken };
+        self.send_failures += 1;
+        match error.raw_os_error() {
+            // Older kernels call a run of datagrams that are too long invalid.
+            Some(libc::EMSGSIZE | libc::EINVAL) => {
+                Sent::TooLong(datagram_limit(&self.ports[route.port].socket, route.address, None))
+            }
+            _ => Sent::Taken,
+        }
+    }
+
+    fn receive(&mut self, sweep: bool, mut each: impl FnMut(&[u8])) -> bool {
+        let (mut slots, mut more) = (&mut self.slots[..], false);
+        self.turn = if self.turn + 1 < self.ports.len() { self.turn + 1 } else { 0 };
+        let (last, first) = self.ports.split_at_mut(self.turn);
+        for port in first.iter_mut().chain(last).filter(|port| sweep || port.busy_sweeps > 0) {
+            port.busy_sweeps = port.busy_sweeps.saturating_sub(sweep.into());
+            let wanted = if sweep { port.batch.max(4) } else { port.batch };
+            let wanted = wanted.min(slots.len() / SLOT_BYTES);
+            let messages = port.socket.receive_runs(&mut slots[..wanted * SLOT_BYTES]);
+            more |= messages.len() == wanted;
+            port.batch = 1;
+            for message in &messages {
+                let slot = slots.split_off_mut(..SLOT_BYTES).expect("the message is in a slot");
+                slot[..message.len].chunks(message.segment_bytes).for_each(&mut each);
+                self.joined_receives += u64::from(message.len > message.segment_bytes);
+                port.batch = (4 * messages.len()).min(BATCH_BYTES / message.len.max(1));
+                port.busy_sweeps = BUSY_SWEEPS;
+            }
+        }
+        more
+    }
+
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        self.ports.iter().map(|port| port.socket.as_fd()).collect()
+    }
+
+    fn counters(&self) -> Vec<(&'static str, u64)> {
+        vec![
+            ("send_calls", self.send_calls),
+            ("send_failures", self.send_failures),
+            ("segmented_sends", self.segmented_sends),
+            ("joined_receives", self.joined_receives),
+        ]
+    }
+
+    fn describe(&self) -> Vec<String> {
+        self.description.clone()
+    }
+}

@@ -1,0 +1,120 @@
+//! The `udp` device: two sockets on each usable address, one for frames and one for control.
+
+mod address;
+mod control;
+mod data;
+mod socket;
+
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, SocketAddr};
+use std::os::unix::fs::MetadataExt;
+
+use tickwire_systems::device::Device;
+
+use super::device::DatagramDevice;
+use crate::config::sections::udp::{PortRange, UdpSettings};
+use crate::devices::Setup;
+use crate::net;
+use address::{Endpoint, Home, MAX_ENDPOINTS, Section};
+use control::ControlSockets;
+use data::{DataSockets, Port};
+use socket::Socket;
+
+/// The MTU assumed while the kernel has no route: the least that IPv6 allows.
+const FALLBACK_MTU: usize = 1280;
+
+/// Opens the device. It sends nothing until it dials or is dialled.
+pub fn open(setup: &Setup<'_>) -> Result<Box<dyn Device>, String> {
+    let settings = &setup.settings.udp;
+    let (interfaces, mut description) = choose_interfaces(setup)?;
+    let (mut endpoints, mut ports, mut sockets) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut buffer_bytes, mut failure) = (usize::MAX, String::new());
+    for found in &interfaces {
+        let (data, control, granted) = match bind_pair(found.address(), settings) {
+            Ok(bound) => bound,
+            Err(error) => {
+                failure = format!("{found}: cannot bind: {error}");
+                // An address that is going away, or is not yet confirmed, is only passed over.
+                if error.kind() != ErrorKind::AddrNotAvailable {
+                    return Err(failure);
+                }
+                description.push(failure.clone());
+                continue;
+            }
+        };
+        let (data_port, control_port) = (data.address().port(), control.address().port());
+        description.push(format!(
+            "{found}: used, with ports {data_port} and {control_port} and buffers of {granted} bytes"
+        ));
+        let interface =
+            interfaces.iter().take_while(|other| other.name != found.name).count() as u8;
+        endpoints.push(Endpoint { interface, network: found.network, data_port, control_port });
+        ports.push(Port::new(data, found.megabits_per_second(), settings.offload));
+        sockets.push(control);
+        buffer_bytes = buffer_bytes.min(granted);
+    }
+    if endpoints.is_empty() {
+        return Err(failure);
+    }
+    let home = Home { identity: setup.identity, section: Section { stack: stack(), endpoints } };
+    let mtu = settings.mtu.map(|mtu| mtu.bytes());
+    let control = ControlSockets { home: home.clone(), sockets, mtu, buffer_bytes, turn: 0 };
+    let carrier = DataSockets::new(home, ports, description);
+    DatagramDevice::open(setup, carrier, control, settings.eager_limit.bytes())
+}
+
+/// The addresses to listen on, and a line for each of the others.
+fn choose_interfaces(setup: &Setup<'_>) -> Result<(Vec<net::Interface>, Vec<String>), String> {
+    let mut chosen = net::usable_interfaces(setup.settings)?;
+    while chosen.len() > MAX_ENDPOINTS {
+        let last_outer = chosen.iter().rposition(|found| !found.address().is_loopback());
+        chosen.remove(last_outer.unwrap_or(MAX_ENDPOINTS));
+    }
+    let others = net::interfaces().unwrap_or_default().into_iter();
+    let lines = others.filter(|found| !chosen.contains(found)).map(|found| {
+        let reason =
+            found.objection(setup.settings).unwrap_or("too many addresses: set net.include");
+        format!("{found}: not used: {reason}")
+    });
+    let lines = lines.collect();
+    Ok((chosen, lines))
+}
+
+/// A data socket, a control socket, and what the former's buffers hold.
+fn bind_pair(address: IpAddr, settings: &UdpSettings) -> io::Result<(Socket, Socket, usize)> {
+    let (data, control) = (bind(address, settings.ports)?, bind(address, settings.ports)?);
+    let granted = data.set_buffers(settings.socket_buffer.bytes())?;
+    control.set_buffers(settings.socket_buffer.bytes())?;
+    control.keep_bounced()?;
+    Ok((data, control, granted))
+}
+
+fn bind(address: IpAddr, ports: Option<PortRange>) -> io::Result<Socket> {
+    let Some(PortRange { first, last }) = ports else {
+        return Socket::bind(SocketAddr::new(address, 0));
+    };
+    let mut attempts = (first..=last).map(|port| Socket::bind(SocketAddr::new(address, port)));
+    let taken = |attempt: &io::Result<_>| {
+        attempt.as_ref().is_err_and(|error: &io::Error| error.kind() == ErrorKind::AddrInUse)
+    };
+    attempts.find(|attempt| !taken(attempt)).unwrap_or_else(|| {
+        Err(io::Error::other(format!("every port of udp.ports = {first}-{last} is taken")))
+    })
+}
+
+/// A number for this boot of this host, and for the calling thread's network namespace.
+fn stack() -> u32 {
+    let mut hasher = crc32fast::Hasher::new();
+    let boot = std::fs::read("/proc/sys/kernel/random/boot_id");
+    hasher.update(&boot.unwrap_or_else(|_| rustix::system::uname().nodename().to_bytes().into()));
+    let namespace = std::fs::metadata("/proc/thread-self/ns/net").map_or(0, |file| file.ino());
+    hasher.update(&namespace.to_le_bytes());
+    hasher.finalize()
+}
+
+/// The longest datagram that goes from `socket` to `to` in one IP packet of at most `mtu` bytes.
+fn datagram_limit(socket: &Socket, to: SocketAddr, mtu: Option<usize>) -> usize {
+    let path_mtu = socket::path_mtu(socket.address().ip(), to).unwrap_or(FALLBACK_MTU);
+    let headers = if to.is_ipv4() { 28 } else { 48 };
+    path_mtu.min(mtu.unwrap_or(usize::MAX)).saturating_sub(headers)
+}
