@@ -89,8 +89,10 @@ impl Range {
     }
 
     fn part(&self, offset: usize, len: usize) -> Range {
-        let start = NonNull::from(&self.bytes()[offset..][..len]).addr();
-        Range { start: self.start.with_addr(start), len, lease: self.lease.clone() }
+        // No reference to the bytes is made: `into_chunks` has given some of them away already.
+        assert!(offset <= self.len && len <= self.len - offset, "a range is out of bounds");
+        // SAFETY: the offset was just checked to be inside the range.
+        Range { start: unsafe { self.start.add(offset) }, len, lease: self.lease.clone() }
     }
 }
 
