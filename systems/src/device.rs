@@ -81,7 +81,8 @@ pub trait Device: Send {
     /// link. A link that is down may refuse or swallow frames.
     fn lend(&mut self, queue_pair: QueuePairId, len: usize) -> Option<Outgoing<'_>>;
 
-    /// Makes a frame of the first `len` bytes just lent. It may leave now, and must by `submit`.
+    /// Makes a frame of the first `len` bytes just lent, which are all that were written. It may
+    /// leave now, and must by `submit`.
     fn commit(&mut self, queue_pair: QueuePairId, len: usize);
 
     /// Queues an operation that the link offers. It is never refused, and gets one `Finished`.

@@ -135,13 +135,9 @@ impl<S: Storage> Producer<S> {
     /// The line where a frame of `len` bytes may be written, if there is known to be room. The
     /// frame then lies within the ring's footprint. Panics if `len` is above the frame limit.
     #[inline]
-    pub fn reserve(&mut self, len: usize) -> Option<usize> {
+    pub fn reserve(&self, len: usize) -> Option<usize> {
         let shape = self.storage.shape();
         assert!(len <= shape.frame_bytes, "a frame is above the ring's limit");
-        if len > LINE - HEADER {
-            let end = self.place.position + lines_for(len);
-            self.clean_from = self.clean_from.max(end + shape.lines());
-        }
         self.has_room(len).then(|| self.place.line(shape))
     }
 
@@ -156,7 +152,7 @@ impl<S: Storage> Producer<S> {
         Ok(())
     }
 
-    /// Publishes a frame no longer than what was just reserved.
+    /// Publishes a frame no longer than what was just reserved. Nothing was written beyond it.
     #[inline]
     pub fn commit(&mut self, len: usize) {
         let (shape, place) = (self.storage.shape(), self.place);
@@ -174,6 +170,9 @@ impl<S: Storage> Producer<S> {
         let header = unsafe { self.storage.header(place.line(shape)) };
         header.store(place.stamp | len as u32, Ordering::Release);
         self.place = next;
+        if len > LINE - HEADER {
+            self.clean_from = next.position + shape.lines();
+        }
     }
 }
 

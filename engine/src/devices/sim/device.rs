@@ -219,7 +219,7 @@ impl Device for Sim {
     fn commit(&mut self, queue_pair: QueuePairId, len: usize) {
         let lent = self.lent.take().filter(|(on, frame)| *on == queue_pair && len <= frame.len());
         let (_, mut frame) = lent.expect("sim: a commit of what was not lent");
-        frame.truncate(len);
+        assert!(frame.drain(len..).all(|byte| byte == POISON), "sim: a write beyond the frame");
         let link = self.open(queue_pair.link());
         let (end, rail) = (link.end, link.info.path.0 as usize);
         (self.unsubmitted, self.frames) = (true, self.frames + 1);
