@@ -1,6 +1,6 @@
 //! What a message is matched by.
 
-use crate::ids::Peer;
+use crate::ids::{Id, Peer};
 
 /// A message's label, chosen by its sender.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -36,4 +36,50 @@ impl Status {
     pub fn new(source: Peer, context: Context, tag: Tag, len: usize) -> Self {
         Self { source, context, tag, len }
     }
+}
+
+/// Which messages a receive or a probe takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pattern {
+    /// The sender, or [`ANY_SOURCE`].
+    pub source: Peer,
+    /// The context.
+    pub context: Context,
+    /// The tag, with the bits outside the mask cleared.
+    pub tag: Tag,
+    /// The bits of the tag that are compared.
+    pub mask: u64,
+}
+
+/// In a [`Pattern`], every peer. No table is long enough to have this row.
+pub const ANY_SOURCE: Peer = Peer::NONE;
+
+impl Pattern {
+    /// The pattern that compares the bits of `tag` that are set in `mask`.
+    #[inline]
+    pub fn new(source: Peer, context: Context, tag: Tag, mask: u64) -> Self {
+        Self { source, context, tag: Tag(tag.0 & mask), mask }
+    }
+
+    /// Whether it takes a message.
+    #[inline]
+    pub fn matches(&self, message: &Status) -> bool {
+        self.tag.0 == message.tag.0 & self.mask
+            && self.context == message.context
+            && (self.source == message.source || self.source == ANY_SOURCE)
+    }
+
+    /// A hash for the match indexes.
+    #[inline]
+    pub(crate) fn hash(&self) -> u64 {
+        let rest = (self.source.row() as u64) << 32 | u64::from(self.context.0);
+        fold(fold(self.tag.0 ^ self.mask.rotate_left(17)) ^ rest)
+    }
+}
+
+/// Spreads a word's bits by folding a wide product.
+#[inline]
+pub(crate) fn fold(word: u64) -> u64 {
+    let product = u128::from(word ^ 0x243f_6a88_85a3_08d3) * 0x9e37_79b9_7f4a_7c15;
+    product as u64 ^ (product >> 64) as u64
 }

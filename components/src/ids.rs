@@ -28,6 +28,12 @@ macro_rules! ids {
         #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
         pub struct $name(u64);
 
+        impl $name {
+            /// An id that names no row.
+            #[doc(hidden)]
+            pub const NONE: Self = Self(u64::MAX);
+        }
+
         impl Id for $name {
             #[inline]
             fn new(row: u32, generation: u32) -> Self {

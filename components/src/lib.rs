@@ -3,6 +3,7 @@
 //! Internal to the `tickwire` crate: nothing here is a stable API.
 
 pub mod completions;
+pub mod counters;
 pub mod envelope;
 pub mod error;
 pub mod ids;
@@ -11,3 +12,4 @@ pub mod memory;
 pub mod remote;
 pub mod tables;
 pub mod time;
+pub mod wire;

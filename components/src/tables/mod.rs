@@ -1,3 +1,29 @@
 //! The component tables: one `Vec` per column, indexed by an id's row.
 
+mod chain;
+pub mod endpoints;
+pub mod pieces;
+pub mod posted;
+pub mod queue_pairs;
+pub mod reports;
+pub mod requests;
+pub mod session;
+pub mod unexpected;
+
 pub use crate::memory::Vbufs;
+
+/// Appends to a column, growing it by an eighth so that a long table wastes little.
+fn push<T>(column: &mut Vec<T>, value: T) {
+    if column.len() == column.capacity() {
+        column.reserve_exact(column.len() / 8 + 16);
+    }
+    column.push(value);
+}
+
+/// Sets a row of a column, which is at most one past its end.
+fn set<T>(column: &mut Vec<T>, row: usize, value: T) {
+    match column.get_mut(row) {
+        Some(cell) => *cell = value,
+        None => push(column, value),
+    }
+}

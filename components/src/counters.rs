@@ -1,0 +1,110 @@
+//! What each system has done since the engine started.
+
+macro_rules! counters {
+    ($($(#[doc = $doc:literal])* $field:ident: $Struct:ident {
+        $(#[doc = $help:literal] $name:ident,)*
+    })*) => {
+        /// What each system has done since the engine started.
+        #[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize)]
+        #[non_exhaustive]
+        pub struct Counters {
+            /// Ticks run.
+            pub ticks: u64,
+            $($(#[doc = $doc])* pub $field: $Struct,)*
+        }
+
+        $(
+            $(#[doc = $doc])*
+            #[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize)]
+            #[non_exhaustive]
+            pub struct $Struct {
+                $(#[doc = $help] pub $name: u64,)*
+            }
+        )*
+
+        impl Counters {
+            /// Every system's counters, as system, name, help and value.
+            #[doc(hidden)]
+            pub fn rows(&self) -> Vec<(&'static str, &'static str, &'static str, u64)> {
+                vec![$($((stringify!($field), stringify!($name), $help.trim(), self.$field.$name),)*)*]
+            }
+        }
+    };
+}
+
+counters! {
+    /// Polling the devices.
+    poll: PollCounters {
+        /// Frames that arrived.
+        frames,
+        /// Ticks in which frames arrived.
+        batches,
+        /// Device events handled.
+        events,
+        /// Peers that joined.
+        peers_joined,
+        /// Peers that left.
+        peers_left,
+        /// Rails that failed while their peer stayed.
+        failovers,
+        /// Peer events dropped because the application never took them.
+        events_dropped,
+    }
+    /// Matching.
+    matching: MatchCounters {
+        /// Messages that arrived.
+        messages,
+        /// Payload bytes of those messages.
+        bytes,
+        /// Messages that arrived before their receive.
+        unexpected,
+        /// Frames that overtook an earlier one.
+        reordered,
+        /// Frames dropped because they had arrived before.
+        duplicates,
+        /// Pieces of large messages that this end read.
+        pieces_read,
+        /// Pieces of large messages that the sender was asked to write.
+        pieces_written,
+        /// Pieces of large messages that the sender was asked to copy through frames.
+        pieces_copied,
+    }
+    /// Credits and admission.
+    credit: CreditCounters {
+        /// Times that a peer's frames had to wait for a credit.
+        stalls,
+        /// Frames that carried nothing but credits.
+        frames,
+        /// Times that a peer was told to send envelopes only, or to wait.
+        throttles,
+    }
+    /// Packing frames.
+    coalesce: CoalesceCounters {
+        /// Messages that left.
+        messages,
+        /// Payload bytes of those messages.
+        bytes,
+        /// Those of them that went by rendezvous.
+        announced,
+        /// Frames packed.
+        frames,
+        /// Times that a device had no room for a frame.
+        refusals,
+        /// Frames sent again after a rail failed.
+        resent,
+    }
+    /// Handing work to the devices.
+    post: PostCounters {
+        /// Batches submitted.
+        batches,
+        /// Remote reads, writes and atomic operations posted.
+        operations,
+    }
+    /// Reposting receive buffers.
+    refill: RefillCounters {
+        /// Batches of buffers reposted.
+        batches,
+        /// Buffers reposted.
+        buffers,
+    }
+}

@@ -1,0 +1,67 @@
+//! First-in, first-out chains of rows, found by pattern in constant time.
+
+use hashbrown::HashTable;
+use hashbrown::hash_table::Entry;
+
+use crate::envelope::Pattern;
+
+/// A row's neighbours in a circular list.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Neighbours {
+    pub(super) previous: u32,
+    pub(super) next: u32,
+}
+
+/// Puts `row` last in the circle that starts at `head`. A row that is its own head starts a circle.
+#[inline]
+pub(super) fn link(neighbours: &mut [Neighbours], head: u32, row: u32) {
+    let last = if head == row { row } else { neighbours[head as usize].previous };
+    neighbours[row as usize] = Neighbours { previous: last, next: head };
+    neighbours[last as usize].next = row;
+    neighbours[head as usize].previous = row;
+}
+
+/// Takes `row` out of its circle, and returns the row after it unless it was alone.
+#[inline]
+pub(super) fn unlink(neighbours: &mut [Neighbours], row: u32) -> Option<u32> {
+    let Neighbours { previous, next } = neighbours[row as usize];
+    neighbours[previous as usize].next = next;
+    neighbours[next as usize].previous = previous;
+    (next != row).then_some(next)
+}
+
+/// The table holds only each chain's oldest row; `key` gives a row's pattern from its columns.
+#[derive(Default)]
+pub(super) struct Chains {
+    heads: HashTable<u32>,
+    pub(super) neighbours: Vec<Neighbours>,
+}
+
+impl Chains {
+    #[inline]
+    pub(super) fn oldest(&self, pattern: &Pattern, key: impl Fn(u32) -> Pattern) -> Option<u32> {
+        self.heads.find(pattern.hash(), |&head| key(head) == *pattern).copied()
+    }
+
+    #[inline]
+    pub(super) fn append(&mut self, row: u32, key: impl Fn(u32) -> Pattern) {
+        let pattern = key(row);
+        let found = |&head: &u32| key(head) == pattern;
+        let head = match self.heads.entry(pattern.hash(), found, |&head| key(head).hash()) {
+            Entry::Occupied(entry) => *entry.get(),
+            Entry::Vacant(entry) => *entry.insert(row).get(),
+        };
+        link(&mut self.neighbours, head, row);
+    }
+
+    #[inline]
+    pub(super) fn remove(&mut self, row: u32, pattern: &Pattern) {
+        let next = unlink(&mut self.neighbours, row);
+        if let Ok(mut entry) = self.heads.find_entry(pattern.hash(), |&head| head == row) {
+            match next {
+                Some(next) => *entry.get_mut() = next,
+                None => _ = entry.remove(),
+            }
+        }
+    }
+}

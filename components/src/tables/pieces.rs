@@ -1,0 +1,116 @@
+//! Rendezvous transfers, and the table of their pieces in flight.
+
+use std::ops::Range;
+
+use super::set;
+use super::unexpected::Offer;
+use crate::error::Error;
+use crate::ids::{DeviceIndex, Id, LinkId, PieceId, Request, Slots};
+use crate::remote::Registration;
+use crate::time::Time;
+
+/// One end's state of a rendezvous.
+#[derive(Debug, Default)]
+pub struct Transfer {
+    /// Its pieces in flight.
+    pub pieces: u32,
+    /// Those of them through which a device or the peer can reach the buffer.
+    pub exposures: u32,
+    /// How it ends, once the last piece has gone.
+    pub ending: Option<Result<(), Error>>,
+    /// Sender: the piece that holds the registration that was offered, with the offer.
+    pub offered: Option<(PieceId, Offer)>,
+    /// Sender: the flush epoch that it was announced in.
+    pub epoch: Option<u64>,
+    /// Sender: what to report if the announcement is taken back.
+    pub withdrawal: Option<Error>,
+    /// Receiver: the send, in the sender's table.
+    pub send: Option<Request>,
+    /// Receiver: the sender's offer, while it is usable.
+    pub offer: Option<Offer>,
+    /// Receiver: the bytes that it has yet to ask for.
+    pub wanted: Range<usize>,
+    /// Receiver: ranges to ask for again, as copies.
+    pub again: Vec<Range<usize>>,
+}
+
+/// How a piece moves, from this end's point of view.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Motion {
+    /// Receiver: our device reads it.
+    Reading,
+    /// Receiver: the sender writes it, or copies it if it cannot.
+    AwaitingWrite,
+    /// Receiver: it comes in frames.
+    AwaitingCopy,
+    /// Sender: the receiver may read it.
+    Offered,
+    /// Sender: our device writes it, for this piece of the receiver's.
+    Writing(PieceId),
+}
+
+/// A range of a message on its way.
+#[derive(Clone, Debug)]
+pub struct Piece {
+    /// Its row in the request table.
+    pub request: usize,
+    /// How it moves.
+    pub motion: Motion,
+    /// Which bytes.
+    pub range: Range<usize>,
+    /// How many of them are yet to come in frames.
+    pub missing: usize,
+    /// The rail that it takes.
+    pub link: LinkId,
+    /// Its registration, if it has one.
+    pub registration: Option<(DeviceIndex, Registration)>,
+    /// When it was asked for, if it is a stripe and so measures its rail.
+    pub started: Option<Time>,
+}
+
+/// The pieces in flight.
+#[derive(Default)]
+pub struct Pieces {
+    slots: Slots<PieceId>,
+    pieces: Vec<Piece>,
+    stripes: usize,
+}
+
+impl Pieces {
+    /// Adds a piece.
+    pub fn insert(&mut self, piece: Piece) -> PieceId {
+        let id = self.slots.take();
+        self.stripes += usize::from(piece.started.is_some());
+        set(&mut self.pieces, id.row(), piece);
+        id
+    }
+
+    /// A piece, unless it has ended.
+    pub fn get(&mut self, id: PieceId) -> Option<&mut Piece> {
+        self.slots.contains(id).then(|| &mut self.pieces[id.row()])
+    }
+
+    /// Removes a piece, unless it has ended.
+    pub fn remove(&mut self, id: PieceId) -> Option<Piece> {
+        let piece = self.get(id)?.clone();
+        self.slots.release(id);
+        self.stripes -= usize::from(piece.started.is_some());
+        Some(piece)
+    }
+
+    /// The pieces that pass a test. This visits the whole table.
+    pub fn select(&self, test: impl Fn(&Piece) -> bool) -> Vec<PieceId> {
+        self.slots.iter().filter(|id| test(&self.pieces[id.row()])).collect()
+    }
+
+    /// Whether a piece is being timed.
+    #[inline]
+    pub fn has_stripes(&self) -> bool {
+        self.stripes > 0
+    }
+
+    /// How many pieces are in flight.
+    pub fn count(&self) -> usize {
+        self.slots.live()
+    }
+}

@@ -1,0 +1,121 @@
+//! The queue of completions and peer events that wait for the application, in one order.
+
+use std::collections::VecDeque;
+
+use super::requests::{Report, Requests};
+use crate::error::Fault;
+use crate::ids::{Peer, Request};
+
+/// Something that happened to a peer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Notice {
+    /// It is connected.
+    Joined,
+    /// It has gone.
+    Left(Fault),
+    /// Its queue, which refused a send, has room.
+    Room,
+    /// One of its rails failed, and others carry on.
+    RailDown(Fault),
+    /// That rail is back.
+    RailUp,
+}
+
+/// Stands in the queue for the next notice.
+const NOTICE: Request = Request::NONE;
+
+/// Completions are queued by id. One that is taken by its id leaves a stale entry behind.
+#[derive(Default)]
+pub struct Reports {
+    queue: VecDeque<Request>,
+    stale: usize,
+    notices: VecDeque<(Peer, Notice)>,
+    /// Notices whose places in the queue have been passed.
+    passed: usize,
+}
+
+impl Reports {
+    /// Queues a completion.
+    #[inline]
+    pub fn push(&mut self, request: Request) {
+        self.queue.push_back(request);
+    }
+
+    /// Queues a notice. If `limit` of them wait already, drops the oldest and returns `false`.
+    pub fn notify(&mut self, peer: Peer, notice: Notice, limit: usize) -> bool {
+        let room = self.notices.len() < limit;
+        if !room {
+            self.take_notice();
+        }
+        self.notices.push_back((peer, notice));
+        self.queue.push_back(NOTICE);
+        room
+    }
+
+    /// The next completion, leaving notices queued.
+    #[inline(always)]
+    pub fn next_completion(&mut self, requests: &Requests) -> Option<Request> {
+        loop {
+            let request = self.queue.pop_front()?;
+            if is_current(requests, request) {
+                return Some(request);
+            }
+            std::hint::cold_path();
+            self.skip(request);
+        }
+    }
+
+    /// The next notice, if no completion comes before it.
+    #[inline]
+    pub fn next_notice(&mut self, requests: &Requests) -> Option<(Peer, Notice)> {
+        while self.passed == 0 {
+            let request = self.queue.pop_front_if(|request| !is_current(requests, *request))?;
+            self.skip(request);
+        }
+        self.take_notice()
+    }
+
+    /// Notes that a queued completion was taken by its id.
+    #[inline]
+    pub fn taken(&mut self, requests: &Requests) {
+        self.stale += 1;
+        while let Some(request) = self.queue.pop_front_if(|request| !is_current(requests, *request))
+        {
+            self.skip(request);
+        }
+        if self.stale > 64 + self.queue.len() / 2 {
+            self.queue.retain(|&request| request == NOTICE || is_current(requests, request));
+            self.stale = 0;
+        }
+    }
+
+    /// How many completions wait.
+    #[inline]
+    pub fn completions(&self) -> usize {
+        self.queue.len() - self.stale - (self.notices.len() - self.passed)
+    }
+
+    /// How many notices wait.
+    #[inline]
+    pub fn notices(&self) -> usize {
+        self.notices.len()
+    }
+
+    fn skip(&mut self, entry: Request) {
+        if entry == NOTICE { self.passed += 1 } else { self.stale -= 1 }
+    }
+
+    fn take_notice(&mut self) -> Option<(Peer, Notice)> {
+        if self.passed > 0 {
+            self.passed -= 1;
+        } else if let Some(place) = self.queue.iter().position(|&entry| entry == NOTICE) {
+            self.queue.remove(place);
+        }
+        self.notices.pop_front()
+    }
+}
+
+#[inline(always)]
+fn is_current(requests: &Requests, request: Request) -> bool {
+    requests.get(request).is_some_and(|state| state.report == Report::Queued)
+}

@@ -1,0 +1,237 @@
+//! The request table: one row for each operation, from its acceptance until its completion is taken.
+
+use crate::envelope::{Context, Pattern, Status, Tag};
+use crate::error::Error;
+use crate::ids::{Id, Peer, Request};
+use crate::memory::{Payload, PoolLimits};
+use crate::tables::pieces::Transfer;
+
+/// What an operation is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// A send whose buffer the caller gets back.
+    Send,
+    /// A send from a copy, which counts against the peer's `max_copied`.
+    SendCopy,
+    /// A send that completes only once it has been matched.
+    SendSynchronous,
+    /// A flush.
+    Flush,
+    /// A disconnect.
+    Disconnect,
+    /// A receive into the caller's buffer.
+    Receive,
+    /// A receive that takes a buffer from the pool once it knows the length.
+    ReceiveSized,
+    /// A sized receive that stays posted, and gives each message a row of its own.
+    ReceiveMany,
+    /// One message of a `ReceiveMany`.
+    OneOfMany,
+    /// A message that a matched probe has set aside.
+    Claim,
+}
+
+impl Kind {
+    /// Whether it sends a message.
+    pub fn is_send(self) -> bool {
+        matches!(self, Self::Send | Self::SendCopy | Self::SendSynchronous)
+    }
+}
+
+/// How far an operation has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    /// A receive waits for a message.
+    Posted,
+    /// A receive has its message, and waits for a pool buffer.
+    Starved,
+    /// A receive is taking in an eager message of several frames.
+    Assembling,
+    /// A `ReceiveMany` has ended, but some of its messages are still on their way.
+    Ending,
+    /// A send or flush waits in its peer's outbox.
+    Queued,
+    /// A send waits there too, ready to be announced.
+    Prepared,
+    /// A send is part-way into frames.
+    Sending,
+    /// A send's envelope has left, and nothing has been heard of a match.
+    Announced,
+    /// A matched message is moving by rendezvous.
+    Moving,
+    /// A flush, disconnect or claim waits for the peer or the caller.
+    Waiting,
+    /// The engine has done with it, or the row is free.
+    Done,
+}
+
+/// Who hears of an operation's end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Report {
+    /// It will go on the completion queue.
+    Queue,
+    /// A blocking call will take it by its id.
+    Private,
+    /// It is on the completion queue.
+    Queued,
+    /// It is ready for its blocking call.
+    Ready,
+    /// Nobody: it has no completion, or that has been taken.
+    Nobody,
+}
+
+/// The hottest column.
+#[derive(Clone, Copy, Debug)]
+#[repr(align(8))]
+pub struct State {
+    /// Changes when the row is freed.
+    pub generation: u32,
+    /// What the operation is.
+    pub kind: Kind,
+    /// How far it has come.
+    pub phase: Phase,
+    /// Who hears of its end.
+    pub report: Report,
+    /// For a posted receive: its `mask` is in use. Afterwards: its `failure` is.
+    pub marked: bool,
+}
+
+/// Why an operation failed.
+#[derive(Debug)]
+pub struct Failure {
+    /// For its completion.
+    pub error: Error,
+    /// What to give back in place of the row's payload, which the engine still needs.
+    pub buffer: Option<Payload>,
+}
+
+/// The columns. A row is freed once it is `Done` and `Nobody` is left to tell.
+pub struct Requests {
+    /// Where each operation stands.
+    pub state: Vec<State>,
+    /// A send's destination, envelope and length. A receive's pattern and capacity until it
+    /// matches, and its message's status from then on.
+    pub status: Vec<Status>,
+    /// The buffer.
+    pub payload: Vec<Payload>,
+    /// The caller's token.
+    pub token: Vec<u64>,
+    /// A receive's mask, where its state is `marked`.
+    pub mask: Vec<u64>,
+    /// A `ReceiveMany`'s unfinished messages, a `OneOfMany`'s parent, or a claim's message.
+    pub related: Vec<u64>,
+    /// The failure, where the state is `marked`.
+    pub failure: Vec<Option<Box<Failure>>>,
+    /// The state of a rendezvous.
+    pub transfer: Vec<Option<Box<Transfer>>>,
+    free: Vec<u32>,
+    limits: PoolLimits,
+}
+
+impl Requests {
+    /// A table of the initial size.
+    pub fn new(limits: PoolLimits) -> Self {
+        let (state, status, payload, token, mask, related, failure, transfer, free) =
+            Default::default();
+        let mut table =
+            Self { state, status, payload, token, mask, related, failure, transfer, free, limits };
+        table.grow(limits.step(0));
+        table
+    }
+
+    /// Whether a caller may have a row, after growing the table if need be.
+    #[inline]
+    pub fn has_room(&mut self) -> bool {
+        !self.free.is_empty() || self.grow(self.limits.step(self.rows()))
+    }
+
+    /// Fills a row. The engine's own rows are exempt from the maximum, so that it never blocks itself.
+    #[inline(always)]
+    pub fn insert(
+        &mut self,
+        (kind, phase, report): (Kind, Phase, Report),
+        status: Status,
+        payload: Payload,
+        token: u64,
+    ) -> Request {
+        let row = loop {
+            match self.free.pop() {
+                Some(row) => break row,
+                None => _ = self.grow(1),
+            }
+        };
+        let state = &mut self.state[row as usize];
+        *state = State { generation: state.generation, kind, phase, report, marked: false };
+        let request = Request::new(row, state.generation);
+        self.status[row as usize] = status;
+        self.token[row as usize] = token;
+        // A free row's payload is empty, so there is nothing to drop.
+        std::mem::forget(std::mem::replace(&mut self.payload[row as usize], payload));
+        request
+    }
+
+    /// Frees a row that is `Done`, and returns its payload.
+    #[inline(always)]
+    pub fn remove(&mut self, row: usize) -> Payload {
+        let state = &mut self.state[row];
+        state.generation = state.generation.wrapping_add(1);
+        state.report = Report::Nobody;
+        self.free.push(row as u32);
+        std::mem::take(&mut self.payload[row])
+    }
+
+    /// The state of a request, unless its row has been freed since.
+    #[inline]
+    pub fn get(&self, request: Request) -> Option<State> {
+        self.state
+            .get(request.row())
+            .filter(|state| state.generation == request.generation())
+            .copied()
+    }
+
+    /// The id of a row's occupant.
+    #[inline]
+    pub fn id(&self, row: usize) -> Request {
+        Request::new(row as u32, self.state[row].generation)
+    }
+
+    /// The pattern of a posted receive.
+    #[inline(always)]
+    pub fn pattern(&self, row: usize) -> Pattern {
+        let Status { source, context, tag, .. } = self.status[row];
+        let mask = if self.state[row].marked { self.mask[row] } else { u64::MAX };
+        Pattern { source, context, tag, mask }
+    }
+
+    /// The rows that the engine is still working on. This visits the whole table.
+    pub fn unfinished(&self) -> impl Iterator<Item = usize> + '_ {
+        (0..self.rows()).filter(|&row| self.state[row].phase != Phase::Done)
+    }
+
+    /// How many rows there are.
+    pub fn rows(&self) -> usize {
+        self.state.len()
+    }
+
+    /// How many rows are in use.
+    pub fn in_use(&self) -> usize {
+        self.state.len() - self.free.len()
+    }
+
+    #[cold]
+    fn grow(&mut self, count: usize) -> bool {
+        let (first, rows) = (self.rows(), self.rows() + count);
+        let (kind, phase, report) = (Kind::Send, Phase::Done, Report::Nobody);
+        self.state.resize(rows, State { generation: 0, kind, phase, report, marked: false });
+        self.status.resize(rows, Status::new(Peer::NONE, Context(0), Tag(0), 0));
+        self.payload.resize_with(rows, Payload::default);
+        self.token.resize(rows, 0);
+        self.mask.resize(rows, 0);
+        self.related.resize(rows, 0);
+        self.failure.resize_with(rows, || None);
+        self.transfer.resize_with(rows, || None);
+        self.free.reserve(rows);
+        self.free.extend((first..rows).rev().map(|row| row as u32));
+        count > 0
+    }
+}

@@ -1,0 +1,142 @@
+//! The colder state of a peer in use. A peer that is merely known has none.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Range;
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use super::endpoints::Admission;
+use crate::envelope::Status;
+use crate::error::{Error, Fault};
+use crate::ids::{DeviceIndex, LinkId, PieceId, Request};
+use crate::link::PathId;
+use crate::memory::Payload;
+use crate::wire::Record;
+
+/// One way to a peer.
+#[derive(Clone, Copy, Debug)]
+pub struct Path {
+    /// The device's number for it.
+    pub id: PathId,
+    /// Whether a dial is under way.
+    pub dialling: bool,
+    /// Whether it has failed as a rail, so that its return is news.
+    pub failed: bool,
+    /// How long to wait before dialling it again.
+    pub backoff: Duration,
+}
+
+/// A range that the peer has asked to have copied.
+#[derive(Clone, Debug)]
+pub struct Pull {
+    /// Our send.
+    pub send: Request,
+    /// The peer's piece.
+    pub piece: PieceId,
+    /// What is left of the range.
+    pub range: Range<usize>,
+    /// The name of the rail that it should take.
+    pub link: u64,
+}
+
+/// An eager message that is part-way in.
+#[derive(Debug)]
+pub struct Assembly {
+    /// The message.
+    pub status: Status,
+    /// How many bytes have come.
+    pub filled: usize,
+    /// The row of its receive, if it had one when it began.
+    pub receive: Option<usize>,
+    /// Its bytes so far, if it has no buffer to go to yet.
+    pub bytes: Option<Vec<u8>>,
+}
+
+/// The announced sends between two flushes.
+#[derive(Debug, Default)]
+pub struct Epoch {
+    /// How many have yet to end.
+    pub open: u32,
+    /// The flush that ends the epoch.
+    pub flush: Option<Request>,
+    /// Whether the peer has answered that flush.
+    pub answered: bool,
+}
+
+/// How far a draining disconnect has come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Farewell {
+    /// Earlier operations have yet to end.
+    #[default]
+    Working,
+    /// The peer has yet to confirm that every rail has delivered.
+    Confirming,
+    /// It has done so.
+    Confirmed,
+    /// The `Bye` has yet to leave.
+    Speaking,
+}
+
+/// The state of a conversation with one peer.
+#[derive(Debug, Default)]
+pub struct Session {
+    /// The device that is being dialled, or that reached the peer.
+    pub device: Option<DeviceIndex>,
+    /// That device's paths, best first.
+    pub paths: SmallVec<[Path; 1]>,
+    /// The links that are up, best first.
+    pub rails: SmallVec<[LinkId; 2]>,
+    /// The links that the engine has closed and the device has not.
+    pub closing: SmallVec<[LinkId; 2]>,
+    /// Whether a link was ever up.
+    pub joined: bool,
+    /// Whether the next conversation with this identity needs a new round.
+    pub spent_round: bool,
+    /// The longest frame that every rail so far can carry.
+    pub frame_bytes: usize,
+    /// The peer's eager limit.
+    pub send_eager_limit: usize,
+    /// Ours.
+    pub receive_eager_limit: usize,
+    /// Records to send in order.
+    pub records: VecDeque<Record>,
+    /// Records to send that nothing may hold up.
+    pub urgent: VecDeque<Record>,
+    /// Ranges to send.
+    pub pulls: VecDeque<Pull>,
+    /// Frames to send again.
+    pub resend: VecDeque<Payload>,
+    /// How much of the outbox's first message is in frames.
+    pub packed: usize,
+    /// Loose frames sent.
+    pub loose_sent: u64,
+    /// Loose frames that have arrived with none missing before them.
+    pub loose_arrived: u64,
+    /// Loose frames that have arrived beyond those.
+    pub loose_early: BTreeSet<u64>,
+    /// Ordered frames that came early, by sequence number and without their headers.
+    pub early: BTreeMap<u32, Vec<u8>>,
+    /// The bytes in `early`.
+    pub early_bytes: usize,
+    /// The eager message that is part-way in.
+    pub assembly: Option<Assembly>,
+    /// How many of the peer's messages are moving by rendezvous.
+    pub receiving: u32,
+    /// What the peer lets us send, and the serial of its saying so.
+    pub admitted: (u64, Admission),
+    /// What we let the peer send, likewise.
+    pub admitting: (u64, Admission),
+    /// The epochs that have yet to end. The last, if it has no flush, is the current one.
+    pub epochs: VecDeque<Epoch>,
+    /// The number of the first of those.
+    pub first_epoch: u64,
+    /// Why an accepted message was not delivered, if one was not.
+    pub loss: Option<Error>,
+    /// Why the peer left, or why the last dial or rail failed.
+    pub fault: Option<Fault>,
+    /// The disconnects that wait for the links to close.
+    pub disconnects: Vec<Request>,
+    /// How far draining has come.
+    pub farewell: Farewell,
+}

@@ -1,0 +1,225 @@
+//! Messages that arrived before their receive.
+//!
+//! They wait in order of arrival. Once a receive passes over the oldest, they are hashed by tag, and
+//! by source and tag, each once. A row and its share of the two indexes stay under 96 bytes.
+
+use super::chain::{self, Chains, Neighbours};
+use super::{push, set};
+use crate::envelope::{ANY_SOURCE, Context, Pattern, Status, Tag};
+use crate::ids::{Id, Peer, Request};
+use crate::remote::RemoteKey;
+
+/// Lets the receiver read a message from the sender's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Offer {
+    /// The name of the link that the key is for.
+    pub link: u64,
+    /// The key to the first byte.
+    pub key: RemoteKey,
+}
+
+/// What the receiver has of a message, besides its envelope.
+#[derive(Debug)]
+pub enum Body {
+    /// The payload.
+    Bytes(Vec<u8>),
+    /// The id of the send that holds the payload, in the sender's table.
+    Announced(Request, Option<Offer>),
+}
+
+impl Body {
+    /// What keeping it costs against the payload budget, with the allocator's overhead.
+    fn cost(&self) -> usize {
+        match self {
+            Body::Bytes(bytes) => bytes.len() + 72,
+            Body::Announced(..) => 48,
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Place {
+    Listed,
+    Hashed,
+    Aside,
+}
+
+/// A status without its padding.
+#[derive(Clone, Copy)]
+#[repr(C, packed(4))]
+struct Packed(Peer, Context, Tag, usize);
+
+impl Packed {
+    #[inline]
+    fn key(self, any_source: bool) -> Pattern {
+        Pattern::new(if any_source { ANY_SOURCE } else { self.0 }, self.1, self.2, u64::MAX)
+    }
+}
+
+/// The columns.
+#[derive(Default)]
+pub struct Unexpected {
+    status: Vec<Packed>,
+    /// The sender's request, or else an index into `bodies`; in a free row, the next free row.
+    word: Vec<u64>,
+    /// Where the row is, and whether it has an entry in `bodies`.
+    place: Vec<(Place, bool)>,
+    order: Vec<Neighbours>,
+    by_tag: Chains,
+    by_source: Chains,
+    oldest: Option<u32>,
+    oldest_unhashed: Option<u32>,
+    free: Option<u32>,
+    bodies: Vec<Option<Body>>,
+    free_bodies: Vec<u32>,
+    count: usize,
+    bytes: usize,
+}
+
+impl Unexpected {
+    /// Whether no message waits to be matched.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.oldest.is_none()
+    }
+
+    /// How many messages are kept, those set aside included.
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    /// What the kept payloads cost.
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Keeps a message, aside from matching until it is [listed](Self::list).
+    pub fn insert(&mut self, status: Status, body: Body) -> u32 {
+        let row = self.free.unwrap_or(self.status.len() as u32) as usize;
+        if row == self.status.len() {
+            for column in
+                [&mut self.order, &mut self.by_tag.neighbours, &mut self.by_source.neighbours]
+            {
+                push(column, Neighbours::default());
+            }
+        } else {
+            self.free = u32::try_from(self.word[row]).ok();
+        }
+        let (word, has_body) = match body {
+            Body::Announced(send, None) => (send.to_bits(), false),
+            body => {
+                self.bytes += body.cost();
+                let index =
+                    self.free_bodies.pop().map_or(self.bodies.len(), |index| index as usize);
+                set(&mut self.bodies, index, Some(body));
+                (index as u64, true)
+            }
+        };
+        set(&mut self.status, row, Packed(status.source, status.context, status.tag, status.len));
+        set(&mut self.word, row, word);
+        set(&mut self.place, row, (Place::Aside, has_body));
+        self.count += 1;
+        row as u32
+    }
+
+    /// Makes a message the newest that a receive can match.
+    pub fn list(&mut self, row: u32) {
+        self.place[row as usize].0 = Place::Listed;
+        chain::link(&mut self.order, *self.oldest.get_or_insert(row), row);
+        self.oldest_unhashed.get_or_insert(row);
+    }
+
+    /// The oldest listed message that matches. A partial mask costs a scan.
+    pub fn find(&mut self, pattern: &Pattern) -> Option<u32> {
+        let oldest = self.oldest?;
+        if pattern.mask != u64::MAX || pattern.matches(&self.status(oldest)) {
+            return self.listed().find(|&row| pattern.matches(&self.status(row)));
+        }
+        self.hash_all();
+        let any = pattern.source == ANY_SOURCE;
+        let chains = if any { &self.by_tag } else { &self.by_source };
+        chains.oldest(pattern, |row| self.status[row as usize].key(any))
+    }
+
+    /// The listed announcement of `send`, which has exactly this envelope.
+    pub fn find_send(&mut self, envelope: &Pattern, send: Request) -> Option<u32> {
+        self.hash_all();
+        let first = self.by_source.oldest(envelope, |row| self.status[row as usize].key(false));
+        circle(&self.by_source.neighbours, first).find(|&row| self.send(row) == Some(send))
+    }
+
+    /// The listed messages, oldest first.
+    pub fn listed(&self) -> impl Iterator<Item = u32> + '_ {
+        circle(&self.order, self.oldest)
+    }
+
+    /// A message's envelope and length.
+    #[inline]
+    pub fn status(&self, row: u32) -> Status {
+        let Packed(source, context, tag, len) = self.status[row as usize];
+        Status::new(source, context, tag, len)
+    }
+
+    /// The sender's request, if the sender still has the payload.
+    pub fn send(&self, row: u32) -> Option<Request> {
+        let word = self.word[row as usize];
+        if !self.place[row as usize].1 {
+            return Some(Request::from_bits(word));
+        }
+        match self.bodies[word as usize] {
+            Some(Body::Announced(send, _)) => Some(send),
+            _ => None,
+        }
+    }
+
+    /// Takes a message out of matching, but keeps it.
+    pub fn set_aside(&mut self, row: u32) {
+        match std::mem::replace(&mut self.place[row as usize].0, Place::Aside) {
+            Place::Aside => return,
+            Place::Listed => {}
+            Place::Hashed => {
+                self.by_tag.remove(row, &self.status[row as usize].key(true));
+                self.by_source.remove(row, &self.status[row as usize].key(false));
+            }
+        }
+        let next = chain::unlink(&mut self.order, row);
+        if self.oldest_unhashed == Some(row) {
+            self.oldest_unhashed = next.filter(|&next| Some(next) != self.oldest);
+        }
+        if self.oldest == Some(row) {
+            self.oldest = next;
+        }
+    }
+
+    /// Takes a message out altogether.
+    pub fn remove(&mut self, row: u32) -> (Status, Body) {
+        self.set_aside(row);
+        let next_free = self.free.replace(row).map_or(u64::MAX, u64::from);
+        let word = std::mem::replace(&mut self.word[row as usize], next_free);
+        self.count -= 1;
+        if !self.place[row as usize].1 {
+            return (self.status(row), Body::Announced(Request::from_bits(word), None));
+        }
+        let body = self.bodies[word as usize].take().expect("the row has a body");
+        self.free_bodies.push(word as u32);
+        self.bytes -= body.cost();
+        (self.status(row), body)
+    }
+
+    fn hash_all(&mut self) {
+        while let Some(row) = self.oldest_unhashed {
+            self.place[row as usize].0 = Place::Hashed;
+            self.by_tag.append(row, |row| self.status[row as usize].key(true));
+            self.by_source.append(row, |row| self.status[row as usize].key(false));
+            let next = Some(self.order[row as usize].next);
+            self.oldest_unhashed = next.filter(|_| next != self.oldest);
+        }
+    }
+}
+
+fn circle(neighbours: &[Neighbours], first: Option<u32>) -> impl Iterator<Item = u32> + '_ {
+    std::iter::successors(first, move |&row| {
+        Some(neighbours[row as usize].next).filter(|&next| Some(next) != first)
+    })
+}

@@ -1,0 +1,208 @@
+//! The wire format: a frame is a header and a run of records, all little-endian.
+
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::envelope::{Context, Tag};
+use crate::memory::{Incoming, Outgoing};
+
+/// Where sequence numbers and credit counts start: just short of their wrap, so that every run
+/// crosses it.
+pub const FIRST_COUNT: u32 = u32::MAX - 15;
+
+/// Which of a peer's streams a frame belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Lane {
+    /// Messages and their protocol: acted on once, in order.
+    Ordered = 0,
+    /// Bulk data and urgent notices: acted on once, on arrival.
+    Loose = 1,
+    /// A header alone, without a number, that uses the link's reserve and not a credit.
+    Credit = 2,
+}
+
+/// The start of every frame. All but the lane and sequence concern the link that it travels on.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct FrameHeader {
+    /// The frame's number within its lane.
+    pub sequence: U32,
+    /// All the credits ever returned for queue pair `queue`.
+    pub credits: U32,
+    /// All the credit-only frames ever consumed.
+    pub reserve: U16,
+    /// Which of the link's queue pairs `credits` counts for.
+    pub queue: u8,
+    /// A [`Lane`].
+    pub lane: u8,
+}
+
+/// The size of a [`FrameHeader`].
+pub const HEADER_BYTES: usize = size_of::<FrameHeader>();
+
+impl FrameHeader {
+    /// The lane, if it is one.
+    #[inline]
+    pub fn lane(&self) -> Option<Lane> {
+        [Lane::Ordered, Lane::Loose, Lane::Credit].get(usize::from(self.lane)).copied()
+    }
+}
+
+/// A run of whole messages with one envelope and length. Their payloads follow, unpadded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Run {
+    /// How many messages.
+    pub count: u8,
+    /// The length of each.
+    pub len: u16,
+    /// Their context.
+    pub context: Context,
+    /// Their tag.
+    pub tag: Tag,
+}
+
+impl Run {
+    const KIND: u8 = 1;
+    /// The size of the record without its payloads.
+    pub const BYTES: usize = 16;
+    /// Where in the record the count is, so that a run can grow in place.
+    pub const COUNT_OFFSET: usize = 1;
+
+    /// Appends the record.
+    #[inline]
+    pub fn write(self, frame: &mut Outgoing<'_>) {
+        let word = u64::from(Self::KIND)
+            | u64::from(self.count) << 8
+            | u64::from(self.len) << 16
+            | u64::from(self.context.0) << 32;
+        frame.write([U64::new(word), U64::new(self.tag.0)]);
+    }
+
+    /// Reads the next record if it is a run, and otherwise leaves the frame as it is.
+    #[inline]
+    pub fn read(frame: &mut Incoming<'_>) -> Option<Run> {
+        let mut rest = *frame;
+        let [word, tag] = rest.read::<[U64; 2]>()?.map(U64::get);
+        (word as u8 == Self::KIND).then(|| {
+            *frame = rest;
+            let context = Context((word >> 32) as u32);
+            Run { count: (word >> 8) as u8, len: (word >> 16) as u16, context, tag: Tag(tag) }
+        })
+    }
+}
+
+macro_rules! records {
+    ($($(#[doc = $doc:literal])* $name:ident = $kind:literal { $($field:ident),* })*) => {
+        /// Any record but a [`Run`]: a 64-bit kind, then 64-bit fields. `send`, `piece` and `flush`
+        /// are ids in the tables of the end that issued them, `link` is a link's name, and `chunk`
+        /// counts the payload bytes that follow the record.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[allow(missing_docs, reason = "the fields are described above")]
+        pub enum Record {
+            $($(#[doc = $doc])* $name { $($field: u64),* },)*
+        }
+
+        impl Record {
+            /// The size of the record, without a chunk.
+            #[inline]
+            pub fn size(&self) -> usize {
+                match self {
+                    $(Self::$name { $($field),* } => 8 * [&$kind, $($field),*].len(),)*
+                }
+            }
+
+            /// Appends the record.
+            #[inline]
+            pub fn write(self, frame: &mut Outgoing<'_>) {
+                match self {
+                    $(Self::$name { $($field),* } => frame.write([$kind, $($field),*].map(U64::new)),)*
+                }
+            }
+
+            /// Reads the next record, unless it is unknown or cut short.
+            #[inline]
+            pub fn read(frame: &mut Incoming<'_>) -> Option<Record> {
+                match frame.read::<U64>()?.get() {
+                    $($kind => Some(Self::$name { $($field: frame.read::<U64>()?.get()),* }),)*
+                    _ => None,
+                }
+            }
+        }
+    };
+}
+
+records! {
+    /// Starts an eager message that is longer than the frame.
+    First = 2 { context, tag, len, chunk }
+    /// Continues it.
+    More = 3 { chunk }
+    /// A message whose payload stays with the sender until it is pulled.
+    Announce = 4 { context, tag, len, send }
+    /// An announcement with the key to read the payload by.
+    Offer = 5 { context, tag, len, send, link, address, key }
+    /// Asks for a range as `Data`, over `link` if that is up.
+    PullCopy = 6 { send, piece, offset, len, link }
+    /// Asks for a range to be written. The sender may answer with `Data` instead.
+    PullWrite = 7 { send, piece, offset, len, link, address, key }
+    /// Part of a pulled range; `offset` counts from the start of the message.
+    Data = 8 { piece, offset, chunk }
+    /// A pulled range has been written.
+    Written = 9 { piece }
+    /// The receiver has all that it wants of a message.
+    Finish = 10 { send }
+    /// Asks to take back an announcement.
+    Withdraw = 11 { context, tag, send }
+    /// The announcement was taken back unmatched.
+    Withdrawn = 12 { send }
+    /// The receiver is closing, and will never match the announcement.
+    Declined = 13 { send }
+    /// Asks for a `Flushed`.
+    Flush = 14 { flush }
+    /// Everything before that `Flush` has arrived.
+    Flushed = 15 { flush }
+    /// Sets what the peer may send. The highest serial holds.
+    Admit = 16 { serial, level }
+    /// The speaker has given up on a link.
+    RailDown = 17 { link }
+    /// The speaker is leaving in good order, having received this many messages.
+    Bye = 18 { messages }
+}
+
+impl Record {
+    /// The size of the largest record.
+    pub const MAX_BYTES: usize = 64;
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn whatever_reads_as_a_record_writes_back_the_same(
+            kind in 0u64..24,
+            rest in proptest::collection::vec(any::<u8>(), 0..80),
+        ) {
+            let bytes = [&kind.to_le_bytes()[..], &rest].concat();
+            let (mut frame, mut space) = (Incoming::from(&bytes[..]), [0; Record::MAX_BYTES]);
+            let mut out = Outgoing::from(&mut space[..]);
+            if let Some(run) = Run::read(&mut frame) {
+                run.write(&mut out);
+            } else if let Some(record) = Record::read(&mut frame) {
+                record.write(&mut out);
+                prop_assert_eq!(record.size(), out.written());
+            } else {
+                prop_assert!(!(1..=18).contains(&kind) || bytes.len() < Record::MAX_BYTES);
+            }
+            prop_assert_eq!(out.view().to_vec(), &bytes[..out.written()]);
+        }
+    }
+}

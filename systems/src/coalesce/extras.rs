@@ -1,0 +1,212 @@
+//! Everything that a peer is sent besides messages: resent frames, urgent records, pulled data and
+//! credits of their own.
+
+use tickwire_components::error::{Cause, Fault};
+use tickwire_components::ids::{Id, LinkId, Peer, QueuePairId};
+use tickwire_components::memory::{Incoming, Outgoing};
+use tickwire_components::tables::endpoints::Standing;
+use tickwire_components::wire::{FIRST_COUNT, FrameHeader, HEADER_BYTES, Lane, Record};
+
+use super::{Stall, frame, messages, route};
+use crate::device::Device;
+use crate::protocol::{depart, rails, sender};
+use crate::world::World;
+
+/// How many pulls are tried in turn, so that one rail's stall leaves the others busy.
+const PULLS_IN_VIEW: usize = 32;
+
+/// Serves a peer whose session has something to say. Returns whether the budget cut it short.
+#[inline(never)]
+pub(super) fn serve<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> bool {
+    let outbox = &mut world.endpoints.outbox[peer.row()];
+    outbox.stalled = false;
+    world.work.chores |= outbox.standing == Standing::Draining;
+    if world.endpoints.session(peer).rails.is_empty() {
+        return false;
+    }
+    let mut more = false;
+    let outcome = resend(world, devices, peer).and_then(|()| {
+        let urgent = send_urgent(world, devices, peer);
+        // Each lane has a budget of its own, so that neither starves the other.
+        let ordered = send_ordered(world, devices, peer).map(|cut| more |= cut);
+        let pulled = send_pulled(world, devices, peer).map(|cut| more |= cut);
+        [urgent, ordered, pulled]
+            .into_iter()
+            .filter_map(Result::err)
+            .min_by_key(|&stall| stall as u8)
+            .map_or(Ok(()), Err)
+    });
+    let credited = send_credits(world, devices, peer);
+    if let Err(cause) = outcome {
+        stall(world, devices, peer, cause);
+    }
+    let session = world.endpoints.session(peer);
+    let said = session.records.is_empty() && session.urgent.is_empty();
+    let done = credited && said && session.pulls.is_empty() && session.resend.is_empty();
+    let outbox = &mut world.endpoints.outbox[peer.row()];
+    outbox.extras = !done || outbox.standing == Standing::Draining;
+    outbox.stalled |= !credited;
+    more
+}
+
+/// Parks a peer until a frame or an event from it changes something.
+#[cold]
+pub(super) fn stall<D: Device>(world: &mut World, devices: &mut [D], peer: Peer, stall: Stall) {
+    world.endpoints.outbox[peer.row()].stalled = true;
+    world.counters.coalesce.refusals += u64::from(stall == Stall::Room);
+    if stall != Stall::Credit {
+        return;
+    }
+    world.counters.credit.stalls += 1;
+    // The peer may be unable to return the credits that we need until it hears that its reserve is
+    // free. The frame that used the reserve gave us a credit for some queue, so use that to say so.
+    for link in world.endpoints.session(peer).rails.clone() {
+        let reserve = world.queue_pairs.reserve[link.row()];
+        if reserve.earned != reserve.returned {
+            let _ = match route::holding(world, link, HEADER_BYTES) {
+                Ok(queue_pair) => {
+                    send_loose(world, devices, peer, queue_pair, HEADER_BYTES, |_, _| {})
+                }
+                Err(_) => send_credit(world, devices, link),
+            };
+        }
+    }
+}
+
+fn send_ordered<D: Device>(
+    world: &mut World,
+    devices: &mut [D],
+    peer: Peer,
+) -> Result<bool, Stall> {
+    let mut budget = world.tuning.coalesce_budget;
+    loop {
+        let records = !world.endpoints.session(peer).records.is_empty();
+        let waiting = records || !world.endpoints.outbox[peer.row()].queue.is_empty();
+        if !waiting || budget == 0 {
+            return Ok(waiting);
+        }
+        budget = budget.saturating_sub(messages::send_frame(world, devices, peer, records)?);
+    }
+}
+
+/// Sends the frames of a dead rail again, under new headers, before anything new.
+fn resend<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> Result<(), Stall> {
+    while let Some(kept) = world.endpoints.session(peer).resend.pop_front() {
+        let mut bytes = Incoming::from(kept.bytes().expect("a kept frame is contiguous"));
+        let len = bytes.len();
+        let header: FrameHeader = bytes.read().expect("a kept frame has a header");
+        let number = (header.lane().expect("a kept frame has a lane"), header.sequence.get());
+        let sent = route::any(world, peer, len).and_then(|queue_pair| {
+            frame::send(world, devices, queue_pair, number, len, |_, frame| frame.append(bytes))
+        });
+        if let Err(stall) = sent {
+            let session = world.endpoints.session(peer);
+            session.resend.push_front(kept);
+            let rails = session.rails.clone();
+            if rails.iter().all(|&link| world.queue_pairs.link(link).frame_bytes < len) {
+                let fault =
+                    Fault::new(Cause::LinkFailed, "the remaining rails' frames are too short");
+                depart::leave(world, devices, peer, fault);
+            }
+            return Err(stall);
+        }
+        world.vbufs.unstage(kept);
+        world.counters.coalesce.resent += 1;
+    }
+    Ok(())
+}
+
+fn send_urgent<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> Result<(), Stall> {
+    while let Some(&record) = world.endpoints.session(peer).urgent.front() {
+        let len = HEADER_BYTES + record.size();
+        let queue_pair = route::any(world, peer, len)?;
+        send_loose(world, devices, peer, queue_pair, len, |_, frame| record.write(frame))?;
+        world.endpoints.session(peer).urgent.pop_front();
+    }
+    Ok(())
+}
+
+/// Copies pulled ranges into frames, oldest first on each rail.
+fn send_pulled<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> Result<bool, Stall> {
+    let (mut budget, mut position, mut outcome) = (world.tuning.coalesce_budget, 0, Ok(false));
+    while let Some(pull) = world.endpoints.session(peer).pulls.get(position).cloned() {
+        if pull.range.is_empty() || !sender::is_moving(world, pull.send) {
+            world.endpoints.session(peer).pulls.remove(position);
+            continue;
+        }
+        if budget == 0 {
+            return Ok(true);
+        }
+        let session = world.endpoints.session(peer);
+        let (longest, first, rails) = (session.frame_bytes, session.rails[0], session.rails.len());
+        let link = rails::named(world, peer, pull.link).unwrap_or(first);
+        let record = |chunk| Record::Data {
+            piece: pull.piece.to_bits(),
+            offset: pull.range.start as u64,
+            chunk,
+        };
+        let overhead = HEADER_BYTES + record(0).size();
+        let chunk = pull.range.len().min(longest - overhead);
+        let sent = route::holding(world, link, overhead + chunk).and_then(|queue_pair| {
+            send_loose(world, devices, peer, queue_pair, overhead + chunk, |world, frame| {
+                record(chunk as u64).write(frame);
+                world.requests.payload[pull.send.row()].gather(pull.range.start, chunk, frame);
+            })
+        });
+        match sent {
+            Ok(bytes) => {
+                budget = budget.saturating_sub(bytes);
+                world.endpoints.session(peer).pulls[position].range.start += chunk;
+            }
+            Err(stall) if rails == 1 || position == PULLS_IN_VIEW => return Err(stall),
+            Err(stall) => (position, outcome) = (position + 1, Err(stall)),
+        }
+    }
+    outcome
+}
+
+fn send_loose<D: Device>(
+    world: &mut World,
+    devices: &mut [D],
+    peer: Peer,
+    queue_pair: QueuePairId,
+    len: usize,
+    fill: impl FnOnce(&mut World, &mut Outgoing<'_>),
+) -> Result<usize, Stall> {
+    let sequence = FIRST_COUNT.wrapping_add(world.endpoints.session(peer).loose_sent as u32);
+    let written = frame::send(world, devices, queue_pair, (Lane::Loose, sequence), len, fill)?;
+    world.endpoints.session(peer).loose_sent += 1;
+    Ok(written)
+}
+
+/// Returns each window of credits that no other frame has carried. Says whether all could go.
+fn send_credits<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> bool {
+    let mut all = true;
+    for link in world.endpoints.session(peer).rails.clone() {
+        let rows = world.queue_pairs.rows(link);
+        while world.queue_pairs.flow[rows.clone()].iter().any(|flow| flow.owed() >= flow.window) {
+            if send_credit(world, devices, link).is_err() {
+                all = false;
+                break;
+            }
+        }
+    }
+    all
+}
+
+fn send_credit<D: Device>(
+    world: &mut World,
+    devices: &mut [D],
+    link: LinkId,
+) -> Result<usize, Stall> {
+    let reserve = world.queue_pairs.reserve[link.row()];
+    if reserve.sent.wrapping_sub(reserve.regained) >= reserve.limit {
+        return Err(Stall::Credit);
+    }
+    let queue_pair = link.queue_pair(reserve.queue.into());
+    let written =
+        frame::send(world, devices, queue_pair, (Lane::Credit, 0), HEADER_BYTES, |_, _| {})?;
+    world.queue_pairs.reserve[link.row()].sent = reserve.sent.wrapping_add(1);
+    world.counters.credit.frames += 1;
+    Ok(written)
+}

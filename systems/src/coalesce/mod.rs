@@ -1,0 +1,64 @@
+//! System 4: packs each ready peer's queued messages, records and owed credits into as few frames
+//! as it can, up to a byte budget. It never waits for more to be queued.
+//!
+//! Walks `work.ready`. Writes `endpoints.outbox`, `queue_pairs`, `requests`, `reports` and `vbufs`.
+
+mod extras;
+mod frame;
+mod messages;
+mod route;
+
+use tickwire_components::ids::{Id, Peer};
+
+use crate::device::Device;
+use crate::world::World;
+
+/// Why a frame could not be sent. The peer is scheduled again when that changes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stall {
+    /// No suitable queue pair has a credit.
+    Credit,
+    /// The device has no room.
+    Room,
+    /// The peer has no link, or admits no message.
+    Shut,
+}
+
+/// A peer stays on the list only if the budget cut it short.
+#[inline(always)]
+pub fn run<D: Device>(world: &mut World, devices: &mut [D]) {
+    let (mut next, mut kept) = (0, 0);
+    while let Some(&row) = world.work.ready.get(next) {
+        next += 1;
+        let peer = world.endpoints.slots.occupant(row as usize);
+        let more = if world.endpoints.outbox[row as usize].extras {
+            extras::serve(world, devices, peer)
+        } else {
+            serve_messages(world, devices, peer)
+        };
+        world.endpoints.outbox[row as usize].scheduled = more;
+        world.work.ready[kept] = row;
+        kept += usize::from(more);
+    }
+    world.work.ready.truncate(kept);
+}
+
+/// Serves a peer that has nothing to say but messages.
+#[inline(always)]
+fn serve_messages<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> bool {
+    let mut budget = world.tuning.coalesce_budget;
+    loop {
+        let outbox = &mut world.endpoints.outbox[peer.row()];
+        if outbox.queue.is_empty() || budget == 0 {
+            outbox.stalled = false;
+            return !outbox.queue.is_empty();
+        }
+        match messages::send_frame(world, devices, peer, false) {
+            Ok(bytes) => budget = budget.saturating_sub(bytes),
+            Err(stall) => {
+                extras::stall(world, devices, peer, stall);
+                return false;
+            }
+        }
+    }
+}

@@ -1,0 +1,202 @@
+//! What the application does to the tables between ticks: posting, probing and taking completions.
+
+use tickwire_components::envelope::{ANY_SOURCE, Context, Pattern, Status, Tag};
+use tickwire_components::error::Error;
+use tickwire_components::ids::{Id, Peer, Request};
+use tickwire_components::memory::Payload;
+use tickwire_components::tables::endpoints::Standing;
+use tickwire_components::tables::requests::{Kind, Phase, Report};
+
+use crate::protocol::{complete, connect, deliver, depart};
+use crate::world::World;
+
+const REQUESTS_FULL: Error = Error::PoolFull("requests.max");
+
+/// The end of an operation, or one message of a receive that stays posted.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Completion {
+    /// The operation.
+    pub request: Request,
+    /// The token that it was posted with.
+    pub token: u64,
+    /// How it ended.
+    pub result: Result<Status, Error>,
+    /// Its buffer. Empty if it had none, or if the engine had to keep it: see [`Error::Abandoned`].
+    pub buffer: Payload,
+    /// Whether the request has more completions to come.
+    pub more: bool,
+}
+
+/// Checks that a send or flush to `peer` can be accepted now.
+#[inline(always)]
+pub fn admit_send(world: &mut World, peer: Peer) -> Result<(), Error> {
+    let open = world.endpoints.standing(peer) == Standing::Connected
+        && world.endpoints.outbox[peer.row()].queue.len() < world.tuning.max_queued;
+    if open && world.requests.has_room() { Ok(()) } else { admit_slowly(world, peer) }
+}
+
+#[cold]
+fn admit_slowly(world: &mut World, peer: Peer) -> Result<(), Error> {
+    connect::want(world, peer)?;
+    if world.endpoints.outbox[peer.row()].queue.len() >= world.tuning.max_queued {
+        return Err(refuse(world, peer));
+    }
+    world.requests.has_room().then_some(()).ok_or(REQUESTS_FULL)
+}
+
+#[cold]
+fn refuse(world: &mut World, peer: Peer) -> Error {
+    world.endpoints.outbox[peer.row()].refused = true;
+    Error::TryAgain(peer)
+}
+
+/// Queues a send or flush that has been [admitted](admit_send).
+#[inline(always)]
+pub fn send(
+    world: &mut World,
+    (peer, context, tag): (Peer, Context, Tag),
+    (kind, report): (Kind, Report),
+    payload: Payload,
+    token: u64,
+) -> Request {
+    let status = Status::new(peer, context, tag, payload.len());
+    let request = world.requests.insert((kind, Phase::Queued, report), status, payload, token);
+    world.endpoints.outbox[peer.row()].queue.push_back(request.row() as u32);
+    world.schedule(peer);
+    request
+}
+
+/// Queues a copy of `bytes`, with no completion.
+#[inline(always)]
+pub fn send_copy(world: &mut World, to: (Peer, Context, Tag), bytes: &[u8]) -> Result<(), Error> {
+    admit_send(world, to.0)?;
+    let outbox = &mut world.endpoints.outbox[to.0.row()];
+    if outbox.copied >= world.tuning.max_copied {
+        return Err(refuse(world, to.0));
+    }
+    let Some(copy) = world.vbufs.stage(&mut outbox.staging, bytes.into()) else {
+        return Err(Error::PoolFull("vbuf.max"));
+    };
+    outbox.copied += bytes.len();
+    send(world, to, (Kind::SendCopy, Report::Nobody), copy, 0);
+    Ok(())
+}
+
+/// Queues a flush. One to a peer that closed after getting everything succeeds at once.
+pub fn flush(world: &mut World, peer: Peer, report: Report, token: u64) -> Result<Request, Error> {
+    if depart::left_with_everything(world, peer) {
+        let request = wait_on(world, peer, (Kind::Flush, report), token)?;
+        complete::succeed(world, request.row());
+        return Ok(request);
+    }
+    admit_send(world, peer)?;
+    Ok(send(world, (peer, Context(0), Tag(0)), (Kind::Flush, report), Payload::default(), token))
+}
+
+/// Makes a request without a buffer that waits for something to do with `peer`.
+pub(crate) fn wait_on(
+    world: &mut World,
+    peer: Peer,
+    (kind, report): (Kind, Report),
+    token: u64,
+) -> Result<Request, Error> {
+    if report == Report::Queue && !world.requests.has_room() {
+        return Err(REQUESTS_FULL);
+    }
+    let status = Status::new(peer, Context(0), Tag(0), 0);
+    Ok(world.requests.insert((kind, Phase::Waiting, report), status, Payload::default(), token))
+}
+
+/// Checks that a receive can be accepted now, and finds the message that it would take.
+#[inline(always)]
+pub fn admit_receive(world: &mut World, pattern: &Pattern) -> Result<Option<u32>, Error> {
+    if !world.requests.has_room() {
+        return Err(REQUESTS_FULL);
+    }
+    let open = pattern.source == ANY_SOURCE
+        || world.endpoints.standing(pattern.source) == Standing::Connected;
+    if open && world.unexpected.is_empty() { Ok(None) } else { find(world, *pattern) }
+}
+
+/// The oldest kept message that matches. With none, a peer that can send no more is an error.
+#[inline(never)]
+pub fn find(world: &mut World, pattern: Pattern) -> Result<Option<u32>, Error> {
+    let found = world.unexpected.find(&pattern);
+    if found.is_none() && pattern.source != ANY_SOURCE {
+        connect::want(world, pattern.source)?;
+    }
+    Ok(found)
+}
+
+/// Posts a receive that has been [admitted](admit_receive), with the message `found` then.
+/// `capacity` is the payload's length, or the most that a sized receive takes.
+#[inline(always)]
+pub fn receive(
+    world: &mut World,
+    (pattern, found): (&Pattern, Option<u32>),
+    (kind, report): (Kind, Report),
+    (payload, capacity): (Payload, usize),
+    token: u64,
+) -> Request {
+    let status = Status::new(pattern.source, pattern.context, pattern.tag, capacity);
+    let request = world.requests.insert((kind, Phase::Posted, report), status, payload, token);
+    let row = request.row();
+    if pattern.mask != u64::MAX {
+        world.requests.state[row].marked = true;
+        world.requests.mask[row] = pattern.mask;
+    }
+    if kind == Kind::ReceiveMany {
+        world.requests.related[row] = 0;
+    }
+    match found {
+        None => world.posted.push(row),
+        Some(message) => deliver::kept(world, row, message),
+    }
+    request
+}
+
+/// Sets the oldest matching message aside, under a request that only [`redeem`] ends.
+pub fn claim(world: &mut World, pattern: &Pattern) -> Result<Option<(Request, Status)>, Error> {
+    let Some(message) = admit_receive(world, pattern)? else { return Ok(None) };
+    let status = world.unexpected.status(message);
+    let state = (Kind::Claim, Phase::Waiting, Report::Nobody);
+    let request = world.requests.insert(state, status, Payload::default(), 0);
+    world.requests.related[request.row()] = message.into();
+    world.unexpected.set_aside(message);
+    Ok(Some((request, status)))
+}
+
+/// Ends a claim, freeing its row. The caller passes the result straight to [`receive`].
+pub fn redeem(world: &mut World, claim: Request) -> Result<(Pattern, Option<u32>), Error> {
+    let live = world.requests.get(claim).filter(|state| state.phase == Phase::Waiting);
+    if live.is_none_or(|state| state.kind != Kind::Claim) {
+        return Err(Error::StaleRequest);
+    }
+    let (row, pattern) = (claim.row(), world.requests.pattern(claim.row()));
+    let message = world.requests.related[row] as u32;
+    complete::succeed(world, row);
+    Ok((pattern, Some(message)))
+}
+
+/// Takes the oldest queued completion.
+#[inline(always)]
+pub fn next_completion(world: &mut World) -> Option<Completion> {
+    let request = world.reports.next_completion(&world.requests)?;
+    Some(complete::take(world, request))
+}
+
+/// Takes a request's final completion, if it has come.
+#[inline(always)]
+pub fn test(world: &mut World, request: Request) -> Result<Option<Completion>, Error> {
+    match world.requests.get(request).map(|state| state.report) {
+        Some(Report::Queue | Report::Private) => Ok(None),
+        Some(Report::Ready) => Ok(Some(complete::take(world, request))),
+        Some(Report::Queued) => {
+            let completion = complete::take(world, request);
+            world.reports.taken(&world.requests);
+            Ok(Some(completion))
+        }
+        Some(Report::Nobody) | None => Err(Error::StaleRequest),
+    }
+}

@@ -1,0 +1,124 @@
+//! Ending requests. Every accepted request passes through here exactly once.
+
+use tickwire_components::error::Error;
+use tickwire_components::ids::{Id, Request};
+use tickwire_components::memory::Payload;
+use tickwire_components::tables::requests::{Failure, Kind, Phase, Report};
+
+use crate::operations::Completion;
+use crate::world::World;
+
+/// Ends a send or plain receive that went straight from its queue to success.
+#[inline(always)]
+pub(crate) fn plainly(world: &mut World, row: usize) {
+    let state = &mut world.requests.state[row];
+    (state.phase, state.marked) = (Phase::Done, false);
+    match state.report {
+        Report::Queue => {
+            state.report = Report::Queued;
+            world.reports.push(Request::new(row as u32, state.generation));
+        }
+        Report::Private => state.report = Report::Ready,
+        _ => world.vbufs.unstage(world.requests.remove(row)),
+    }
+}
+
+/// Ends a request. It reports success unless a failure was recorded before.
+pub(crate) fn succeed(world: &mut World, row: usize) {
+    world.requests.state[row].phase = Phase::Done;
+    match world.requests.state[row].report {
+        Report::Nobody => world.vbufs.unstage(world.requests.remove(row)),
+        _ => report(world, row),
+    }
+}
+
+/// Ends a request with an error.
+pub(crate) fn fail(world: &mut World, row: usize, error: Error) {
+    record(world, row, Failure { error, buffer: None });
+    succeed(world, row);
+}
+
+/// Ends a request either way.
+pub(crate) fn end(world: &mut World, row: usize, result: Result<(), Error>) {
+    match result {
+        Ok(()) => succeed(world, row),
+        Err(error) => fail(world, row, error),
+    }
+}
+
+/// Ends a receive that is no longer posted. One of many messages waits for those still on their way.
+pub(crate) fn fail_unposted(world: &mut World, row: usize, error: Error) {
+    record(world, row, Failure { error, buffer: None });
+    if world.requests.state[row].kind == Kind::ReceiveMany && world.requests.related[row] > 0 {
+        world.requests.state[row].phase = Phase::Ending;
+    } else {
+        succeed(world, row);
+    }
+}
+
+/// Gives the application its final completion now, while the engine works on in the row.
+pub(crate) fn early(world: &mut World, row: usize, error: Error, buffer: Payload) {
+    record(world, row, Failure { error, buffer: Some(buffer) });
+    report(world, row);
+}
+
+/// Whether the application has yet to be told of a request's end.
+pub(crate) fn is_owed(world: &World, row: usize) -> bool {
+    matches!(world.requests.state[row].report, Report::Queue | Report::Private)
+}
+
+fn record(world: &mut World, row: usize, failure: Failure) {
+    if is_owed(world, row) {
+        world.requests.state[row].marked = true;
+        world.requests.failure[row] = Some(Box::new(failure));
+    }
+}
+
+fn report(world: &mut World, row: usize) {
+    let state = &mut world.requests.state[row];
+    match state.report {
+        Report::Queue => {
+            state.report = Report::Queued;
+            world.reports.push(Request::new(row as u32, state.generation));
+        }
+        Report::Private => state.report = Report::Ready,
+        _ => return,
+    }
+    if state.kind == Kind::OneOfMany {
+        let parent = Request::from_bits(world.requests.related[row]).row();
+        world.requests.related[parent] -= 1;
+        if world.requests.related[parent] == 0
+            && world.requests.state[parent].phase == Phase::Ending
+        {
+            succeed(world, parent);
+        }
+    }
+}
+
+/// Hands a reported request over to the application.
+#[inline(always)]
+pub(crate) fn take(world: &mut World, request: Request) -> Completion {
+    let (requests, row) = (&mut world.requests, request.row());
+    let (state, status, token) = (requests.state[row], requests.status[row], requests.token[row]);
+    let more = state.kind == Kind::OneOfMany;
+    let request = if more { Request::from_bits(requests.related[row]) } else { request };
+    let (result, buffer) = if state.marked {
+        let (error, buffer) = take_failure(world, row);
+        (Err(error), buffer)
+    } else {
+        let buffer = requests.remove(row);
+        (if status.len > buffer.len() { Err(Error::Truncated(status)) } else { Ok(status) }, buffer)
+    };
+    Completion { request, token, result, buffer, more }
+}
+
+#[cold]
+fn take_failure(world: &mut World, row: usize) -> (Error, Payload) {
+    let failure = world.requests.failure[row].take().expect("a marked request has a failure");
+    let state = &mut world.requests.state[row];
+    (state.report, state.marked) = (Report::Nobody, false);
+    let own = (state.phase == Phase::Done).then(|| world.requests.remove(row));
+    // A buffer that had to be kept at first goes back after all, if the engine has done with it.
+    let substitute = failure.buffer.filter(|buffer| !buffer.is_empty());
+    (failure.error, substitute.or(own).unwrap_or_default())
+}

@@ -1,0 +1,270 @@
+//! Meeting peers: dialling on first use, falling back from device to device, and admitting links.
+//!
+//! Two engines that part and meet again start a new *round*, which every link carries in its ticket.
+//! So a late link of an old conversation is never mistaken for a rail of the new one.
+
+use std::time::Duration;
+
+use tickwire_components::error::{Cause, Error, Fault};
+use tickwire_components::ids::{DeviceIndex, Id, Identity, LinkId, Peer};
+use tickwire_components::link::{Closing, DeviceKind, Dial, LinkInfo, PathId, Ticket};
+use tickwire_components::tables::endpoints::Standing;
+use tickwire_components::tables::reports::Notice;
+use tickwire_components::tables::session::Path;
+
+use super::timers::Timer;
+use super::{admission, depart, rails};
+use crate::device::Device;
+use crate::world::World;
+
+/// The most paths to one peer that are dialled.
+const MAX_PATHS: usize = 16;
+
+/// A path that is down is dialled again after this long, and then ever less often.
+const FIRST_BACKOFF: Duration = Duration::from_millis(100);
+
+/// The longest wait between dials of a rail that has failed.
+const RAIL_BACKOFF: Duration = Duration::from_secs(2);
+
+/// The longest wait between dials of a path that has never worked.
+const CANDIDATE_BACKOFF: Duration = Duration::from_secs(60);
+
+/// The peer for an address. It is the same one until it leaves.
+pub fn introduce(world: &mut World, identity: Identity, address: Box<[u8]>) -> Peer {
+    // A peer that came and went before it was asked for is still the one that was meant.
+    let meant = |peer: &Peer| {
+        world.endpoints.standing(*peer) < Standing::Draining || !world.endpoints.named[peer.row()]
+    };
+    let known = world.endpoints.find(identity);
+    let peer = known.filter(meant).unwrap_or_else(|| {
+        let round = known.map_or(0, |earlier| first_round(world, earlier));
+        world.endpoints.insert(identity, address, round)
+    });
+    world.endpoints.named[peer.row()] = true;
+    peer
+}
+
+/// The lowest round that a new conversation with an earlier peer's engine can have.
+fn first_round(world: &mut World, earlier: Peer) -> u32 {
+    let spent = world.endpoints.session(earlier).spent_round
+        || world.endpoints.standing(earlier) != Standing::Gone;
+    world.endpoints.round[earlier.row()].saturating_add(spent.into())
+}
+
+/// Has the next tick dial a peer that is merely known. Fails if the peer is leaving or gone.
+pub fn want(world: &mut World, peer: Peer) -> Result<(), Error> {
+    match world.endpoints.standing(peer) {
+        Standing::Connected | Standing::Connecting => {}
+        Standing::Known => {
+            world.endpoints.outbox[peer.row()].standing = Standing::Connecting;
+            world.work.dials.push(peer);
+            world.work.chores = true;
+        }
+        Standing::Draining | Standing::Gone => return Err(world.endpoints.gone(peer)),
+    }
+    Ok(())
+}
+
+/// Dials every path of the next device that may reach the peer.
+pub(crate) fn dial<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) {
+    if world.endpoints.standing(peer) == Standing::Gone || world.endpoints.session(peer).joined {
+        return;
+    }
+    let next = world.endpoints.session(peer).device.map_or(0, |tried| usize::from(tried.0) + 1);
+    let mut reasons = Vec::new();
+    for index in next..devices.len() {
+        let kind = devices[index].kind();
+        match find_paths(world, devices, peer, DeviceIndex(index as u8)) {
+            Ok(()) => {
+                let paths = world.endpoints.session(peer).paths.clone();
+                return paths.iter().for_each(|path| redial(world, devices, peer, path.id));
+            }
+            Err(_) if kind == DeviceKind::Loopback => {}
+            Err(fault) => reasons.push(format!("{}: {fault}", kind.name())),
+        }
+    }
+    let failed = world.endpoints.session(peer).fault.take();
+    depart::leave(
+        world,
+        devices,
+        peer,
+        failed.unwrap_or_else(|| Fault::new(Cause::Unreachable, reasons.join("; "))),
+    );
+}
+
+fn section(world: &World, peer: Peer, kind: DeviceKind) -> Option<&[u8]> {
+    if kind == DeviceKind::Loopback { Some(&[]) } else { world.endpoints.section(peer, kind) }
+}
+
+/// Makes `index` the peer's device, if it has a path to the peer.
+fn find_paths<D: Device>(
+    world: &mut World,
+    devices: &mut [D],
+    peer: Peer,
+    index: DeviceIndex,
+) -> Result<(), Fault> {
+    let device = &devices[usize::from(index.0)];
+    let lacking = || Fault::new(Cause::Unreachable, "the peer has not opened this device");
+    let address = section(world, peer, device.kind()).ok_or_else(lacking)?;
+    let paths = device.paths(world.endpoints.identity[peer.row()], address)?;
+    if paths.is_empty() {
+        return Err(Cause::Unreachable.into());
+    }
+    let session = world.endpoints.session(peer);
+    session.device = Some(index);
+    session.paths = paths.into_iter().take(MAX_PATHS).map(new_path).collect();
+    Ok(())
+}
+
+fn new_path(id: PathId) -> Path {
+    Path { id, dialling: false, failed: false, backoff: FIRST_BACKOFF }
+}
+
+/// Dials one path, unless it is up or being dialled.
+pub(crate) fn redial<D: Device>(world: &mut World, devices: &mut [D], peer: Peer, path: PathId) {
+    let session = world.endpoints.session(peer);
+    let (Some(index), resume, rails) = (session.device, session.joined, session.rails.clone())
+    else {
+        return;
+    };
+    if rails.iter().any(|&link| world.queue_pairs.link(link).path == path) {
+        return;
+    }
+    let paths = &mut world.endpoints.session(peer).paths;
+    let Some(idle) = paths.iter_mut().find(|known| known.id == path && !known.dialling) else {
+        return;
+    };
+    idle.dialling = true;
+    let device = &mut devices[usize::from(index.0)];
+    let address = section(world, peer, device.kind()).unwrap_or_default();
+    let ticket = Ticket { round: world.endpoints.round[peer.row()], resume };
+    device.connect(Dial { peer: world.endpoints.identity[peer.row()], address, path, ticket });
+    world.work.awake.insert(index);
+}
+
+/// Sets the timer for the next dial of a path.
+pub(crate) fn redial_later(world: &mut World, peer: Peer, path: PathId) {
+    if let Some(path) =
+        world.endpoints.session(peer).paths.iter_mut().find(|known| known.id == path)
+    {
+        world.timers.after(path.backoff, Timer::Redial(peer, path.id));
+        path.backoff =
+            (path.backoff * 2).min(if path.failed { RAIL_BACKOFF } else { CANDIDATE_BACKOFF });
+    }
+}
+
+/// Tries the path again later, or the next device, or fails the peer.
+pub(crate) fn dial_failed<D: Device>(
+    world: &mut World,
+    devices: &mut [D],
+    (identity, path, ticket): (Identity, PathId, Ticket),
+    fault: Fault,
+) {
+    let current = |peer: &Peer| {
+        world.endpoints.round[peer.row()] == ticket.round
+            && world.endpoints.standing(*peer) != Standing::Gone
+    };
+    let Some(peer) = world.endpoints.find(identity).filter(current) else { return };
+    let session = world.endpoints.session(peer);
+    let Some(failed) = session.paths.iter_mut().find(|known| known.id == path && known.dialling)
+    else {
+        return;
+    };
+    failed.dialling = false;
+    tracing::debug!(?peer, ?path, %fault, "a dial failed");
+    // An answer from the peer itself, or proof of its death, holds for every device.
+    let conclusive = |fault: &Fault| {
+        matches!(fault.cause(), Cause::WrongKey | Cause::WireVersion { .. } | Cause::Died)
+    };
+    let fault = session.fault.take().filter(conclusive).unwrap_or(fault);
+    if !session.rails.is_empty() {
+        redial_later(world, peer, path);
+    } else if session.paths.iter().any(|known| known.dialling) {
+        session.fault = Some(fault);
+        redial_later(world, peer, path);
+    } else if session.joined || conclusive(&fault) {
+        depart::leave(world, devices, peer, fault);
+    } else {
+        session.fault = Some(fault);
+        dial(world, devices, peer);
+    }
+}
+
+/// Makes a new link a rail of its peer, or closes it if its conversation is over.
+pub(crate) fn link_up<D: Device>(
+    world: &mut World,
+    devices: &mut [D],
+    link: LinkId,
+    index: DeviceIndex,
+    info: &LinkInfo,
+) {
+    let device = &mut devices[usize::from(index.0)];
+    let Some(peer) = owner(world, device.kind(), info) else {
+        world.queue_pairs.insert(link, Peer::NONE, index, info, false);
+        device.close(link, Closing::Abort);
+        return world.work.awake.insert(index);
+    };
+    world.queue_pairs.insert(link, peer, index, info, info.replaceable && world.tuning.failover);
+    let frame_bytes = world.queue_pairs.link(link).frame_bytes;
+
+    let session = world.endpoints.session(peer);
+    if !std::mem::replace(&mut session.joined, true) {
+        (session.spent_round, session.fault, session.frame_bytes) = (true, None, frame_bytes);
+        (session.send_eager_limit, session.receive_eager_limit) =
+            (info.send_eager_limit, info.receive_eager_limit);
+        if session.device != Some(index) && find_paths(world, devices, peer, index).is_err() {
+            let session = world.endpoints.session(peer);
+            (session.device, session.paths) = (Some(index), Default::default());
+        }
+        admission::set_eager_limit(world, peer);
+        let standing = &mut world.endpoints.outbox[peer.row()].standing;
+        if *standing != Standing::Draining {
+            *standing = Standing::Connected;
+        }
+        world.counters.poll.peers_joined += 1;
+        world.notify(peer, Notice::Joined);
+    }
+
+    let session = world.endpoints.session(peer);
+    session.frame_bytes = session.frame_bytes.min(frame_bytes);
+    session.receive_eager_limit = session.receive_eager_limit.max(info.receive_eager_limit);
+    let position =
+        session.paths.iter().position(|known| known.id == info.path).unwrap_or_else(|| {
+            session.paths.push(new_path(info.path));
+            session.paths.len() - 1
+        });
+    if std::mem::replace(&mut session.paths[position], new_path(info.path)).failed {
+        world.notify(peer, Notice::RailUp);
+    }
+    rails::add(world, peer, link);
+}
+
+/// The peer whose conversation a link belongs to, which is new if the link starts one.
+fn owner(world: &mut World, kind: DeviceKind, info: &LinkInfo) -> Option<Peer> {
+    let Ticket { round, resume } = info.ticket;
+    if let Some(known) = world.endpoints.find(info.peer) {
+        let (live, ours) =
+            (world.endpoints.standing(known) != Standing::Gone, world.endpoints.round[known.row()]);
+        if live && round >= ours && !world.endpoints.session(known).joined {
+            if round > ours {
+                world.endpoints.round[known.row()] = round;
+                // Our own dials were of the old round.
+                world
+                    .endpoints
+                    .session(known)
+                    .paths
+                    .iter_mut()
+                    .for_each(|path| path.dialling = false);
+            }
+            return (!resume || round == ours).then_some(known);
+        }
+        if live && round == ours {
+            return Some(known);
+        }
+        if round < first_round(world, known) {
+            return None;
+        }
+    }
+    let address = [&[kind as u8, info.address.len() as u8], &info.address[..]].concat();
+    (!resume).then(|| world.endpoints.insert(info.peer, address.into(), round))
+}

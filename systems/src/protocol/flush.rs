@@ -1,0 +1,68 @@
+//! Flushes. One completes when the peer has answered it, and every earlier announced send has ended.
+
+use tickwire_components::ids::{Id, Peer, Request};
+use tickwire_components::tables::requests::Phase;
+use tickwire_components::tables::session::{Epoch, Session};
+use tickwire_components::wire::Record;
+
+use super::complete;
+use crate::world::World;
+
+fn current(session: &mut Session) -> &mut Epoch {
+    if session.epochs.back().is_none_or(|epoch| epoch.flush.is_some()) {
+        session.epochs.push_back(Epoch::default());
+    }
+    session.epochs.back_mut().expect("there is a current epoch")
+}
+
+/// Ends the current epoch with a flush, and gives the record for it.
+pub(crate) fn begin(world: &mut World, row: usize) -> Record {
+    let (request, peer) = (world.requests.id(row), world.requests.status[row].source);
+    world.requests.state[row].phase = Phase::Waiting;
+    current(world.endpoints.session(peer)).flush = Some(request);
+    Record::Flush { flush: request.to_bits() }
+}
+
+/// Counts an announced send into the current epoch, and returns that epoch's number.
+pub(crate) fn send_began(world: &mut World, peer: Peer) -> u64 {
+    let session = world.endpoints.session(peer);
+    current(session).open += 1;
+    session.first_epoch + session.epochs.len() as u64 - 1
+}
+
+/// Counts it out again.
+pub(crate) fn send_ended(world: &mut World, peer: Peer, epoch: u64) {
+    let session = world.endpoints.session(peer);
+    session.epochs[(epoch - session.first_epoch) as usize].open -= 1;
+    settle(world, peer);
+}
+
+/// Takes the peer's answer. [`Request::NONE`] is the flush of a draining disconnect.
+pub(crate) fn answered(world: &mut World, peer: Peer, flush: Request) {
+    if flush == Request::NONE {
+        return super::depart::confirmed(world, peer);
+    }
+    let epochs = &mut world.endpoints.session(peer).epochs;
+    if let Some(epoch) = epochs.iter_mut().find(|epoch| epoch.flush == Some(flush)) {
+        epoch.answered = true;
+        settle(world, peer);
+    }
+}
+
+fn settle(world: &mut World, peer: Peer) {
+    loop {
+        let session = world.endpoints.session(peer);
+        let Some(epoch) = session.epochs.pop_front_if(|epoch| epoch.open == 0 && epoch.answered)
+        else {
+            return;
+        };
+        session.first_epoch += 1;
+        let result = session.loss.clone().map_or(Ok(()), Err);
+        let waiting = |flush: &Request| {
+            world.requests.get(*flush).is_some_and(|state| state.phase == Phase::Waiting)
+        };
+        if let Some(flush) = epoch.flush.filter(waiting) {
+            complete::end(world, flush.row(), result);
+        }
+    }
+}

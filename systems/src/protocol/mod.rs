@@ -1,0 +1,21 @@
+//! The state machines that span systems.
+
+pub(crate) mod admission;
+pub mod cancel;
+pub(crate) mod chores;
+pub(crate) mod complete;
+pub mod connect;
+pub(crate) mod deliver;
+pub mod depart;
+pub(crate) mod flush;
+pub(crate) mod ordering;
+pub(crate) mod rails;
+pub(crate) mod receiver;
+pub(crate) mod records;
+pub(crate) mod sender;
+pub mod timers;
+pub(crate) mod transfer;
+
+/// Something that a peer sent and the protocol forbids. It fails that peer, and nothing else.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Violation(pub &'static str);

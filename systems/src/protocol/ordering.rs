@@ -1,0 +1,101 @@
+//! Frames that are not simply the next ordered one: those that overtook another on a different
+//! queue pair or rail, those resent after a failover, and the other lanes.
+
+use tickwire_components::ids::{Id, Peer};
+use tickwire_components::memory::{BufferSource, Incoming};
+use tickwire_components::wire::{FIRST_COUNT, FrameHeader, Lane};
+
+use super::{Violation, admission, records};
+use crate::device::Device;
+use crate::matching;
+use crate::world::World;
+
+/// What holding a frame costs beyond its bytes.
+const HELD_OVERHEAD: usize = 64;
+
+/// Acts on a frame now, later or, if it is a duplicate, never.
+#[inline(never)]
+pub(crate) fn take_frame<D: Device>(
+    world: &mut World,
+    devices: &mut [D],
+    pool: &mut dyn BufferSource,
+    peer: Peer,
+    header: FrameHeader,
+    frame: Incoming<'_>,
+) -> Result<(), Violation> {
+    let sequence = header.sequence.get();
+    match header.lane().ok_or(Violation("an unknown lane"))? {
+        Lane::Credit => Ok(()),
+        Lane::Loose if is_new_loose(world, peer, sequence) => {
+            records::take_loose(world, devices, peer, frame)
+        }
+        Lane::Loose => {
+            world.counters.matching.duplicates += 1;
+            Ok(())
+        }
+        Lane::Ordered if sequence == world.endpoints.inbox[peer.row()].sequence => {
+            take_in_turn(world, devices, pool, peer, frame)
+        }
+        Lane::Ordered => {
+            hold(world, peer, sequence, frame);
+            Ok(())
+        }
+    }
+}
+
+fn is_new_loose(world: &mut World, peer: Peer, sequence: u32) -> bool {
+    let session = world.endpoints.session(peer);
+    let ahead =
+        sequence.wrapping_sub(FIRST_COUNT.wrapping_add(session.loose_arrived as u32)) as i32;
+    if ahead != 0 {
+        return ahead > 0 && session.loose_early.insert(session.loose_arrived + ahead as u64);
+    }
+    session.loose_arrived += 1;
+    while session.loose_early.remove(&session.loose_arrived) {
+        session.loose_arrived += 1;
+    }
+    true
+}
+
+fn hold(world: &mut World, peer: Peer, sequence: u32, frame: Incoming<'_>) {
+    let ahead = sequence.wrapping_sub(world.endpoints.inbox[peer.row()].sequence) as i32 > 0;
+    let session = world.endpoints.session(peer);
+    if !ahead || session.early.contains_key(&sequence) {
+        world.counters.matching.duplicates += 1;
+        return;
+    }
+    session.early.insert(sequence, frame.to_vec());
+    session.early_bytes += frame.len() + HELD_OVERHEAD;
+    world.endpoints.inbox[peer.row()].holding = true;
+    world.counters.matching.reordered += 1;
+    admission::tighten(world, peer);
+}
+
+/// Takes the frame whose turn it is, and then the held ones that follow it.
+fn take_in_turn<D: Device>(
+    world: &mut World,
+    devices: &mut [D],
+    pool: &mut dyn BufferSource,
+    peer: Peer,
+    first: Incoming<'_>,
+) -> Result<(), Violation> {
+    world.work.chores |= !world.work.throttled.is_empty();
+    let mut held: Option<Vec<u8>> = None;
+    loop {
+        let frame = held.as_deref().map_or(first, Incoming::from);
+        let inbox = &mut world.endpoints.inbox[peer.row()];
+        inbox.sequence = inbox.sequence.wrapping_add(1);
+        let next = inbox.sequence;
+        matching::take_ordered(world, devices, pool, peer, frame)?;
+
+        let session = world.endpoints.session(peer);
+        held = session.early.remove(&next);
+        match &held {
+            Some(frame) => session.early_bytes -= frame.len() + HELD_OVERHEAD,
+            None => {
+                world.endpoints.inbox[peer.row()].holding = !session.early.is_empty();
+                return Ok(());
+            }
+        }
+    }
+}

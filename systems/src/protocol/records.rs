@@ -1,0 +1,152 @@
+//! Passes each record that is not a run of whole messages to the state machine that it is for.
+
+use std::ops::Range;
+
+use tickwire_components::envelope::{Context, Pattern, Status, Tag};
+use tickwire_components::error::{Cause, Fault};
+use tickwire_components::ids::{Id, Peer, PieceId, Request};
+use tickwire_components::memory::{BufferSource, Incoming};
+use tickwire_components::remote::RemoteKey;
+use tickwire_components::tables::endpoints::Standing;
+use tickwire_components::tables::session::Pull;
+use tickwire_components::tables::unexpected::{Body, Offer};
+use tickwire_components::wire::Record;
+
+use super::{Violation, admission, deliver, depart, flush, rails, receiver, sender};
+use crate::device::Device;
+use crate::world::World;
+
+const MALFORMED: Violation = Violation("a malformed record");
+
+/// Acts on the next record of an ordered frame, and returns what is left to read of the frame.
+#[inline(never)]
+pub(crate) fn take_ordered<'a, D: Device>(
+    world: &mut World,
+    devices: &mut [D],
+    pool: &mut dyn BufferSource,
+    peer: Peer,
+    mut frame: Incoming<'a>,
+) -> Result<Incoming<'a>, Violation> {
+    world.work.chores |= !world.work.draining.is_empty();
+    match Record::read(&mut frame).ok_or(MALFORMED)? {
+        Record::First { context, tag, len, chunk } => {
+            let status = arrive(world, peer, context, tag, len)?;
+            deliver::begin(world, pool, status)?;
+            deliver::extend(world, pool, peer, frame.split(chunk as usize).ok_or(MALFORMED)?)?;
+        }
+        Record::More { chunk } => {
+            deliver::extend(world, pool, peer, frame.split(chunk as usize).ok_or(MALFORMED)?)?;
+        }
+        Record::Announce { context, tag, len, send } => {
+            let status = arrive(world, peer, context, tag, len)?;
+            deliver::body(world, pool, status, Body::Announced(Request::from_bits(send), None));
+        }
+        Record::Offer { context, tag, len, send, link, address, key } => {
+            let status = arrive(world, peer, context, tag, len)?;
+            let offer = Offer { link, key: RemoteKey { address, key } };
+            deliver::body(
+                world,
+                pool,
+                status,
+                Body::Announced(Request::from_bits(send), Some(offer)),
+            );
+        }
+        Record::PullCopy { send, piece, offset, len, link } => {
+            sender::pulled(
+                world,
+                devices,
+                peer,
+                pull(send, piece, range(offset, len)?, link),
+                None,
+            )?;
+        }
+        Record::PullWrite { send, piece, offset, len, link, address, key } => {
+            let pull = pull(send, piece, range(offset, len)?, link);
+            sender::pulled(world, devices, peer, pull, Some(RemoteKey { address, key }))?;
+        }
+        Record::Written { piece } => {
+            receiver::written(world, devices, peer, PieceId::from_bits(piece))?
+        }
+        Record::Finish { send } => sender::answered(world, peer, send, sender::Answer::Finished)?,
+        Record::Withdrawn { send } => {
+            sender::answered(world, peer, send, sender::Answer::Withdrawn)?
+        }
+        Record::Declined { send } => sender::answered(world, peer, send, sender::Answer::Declined)?,
+        Record::Withdraw { context, tag, send } => {
+            let envelope = Pattern::new(peer, Context(context as u32), Tag(tag), u64::MAX);
+            if let Some(message) = world.unexpected.find_send(&envelope, Request::from_bits(send)) {
+                deliver::remove(world, message);
+                world.say(peer, Record::Withdrawn { send });
+            }
+        }
+        Record::Flush { flush } => world.say(peer, Record::Flushed { flush }),
+        Record::Flushed { flush } => flush::answered(world, peer, Request::from_bits(flush)),
+        Record::Bye { messages } => {
+            depart::farewell(world, devices, peer, messages);
+            return Ok(Incoming::from(&[][..]));
+        }
+        Record::Data { .. } | Record::Admit { .. } | Record::RailDown { .. } => {
+            return Err(Violation("a loose record in an ordered frame"));
+        }
+    }
+    Ok(frame)
+}
+
+/// Acts on every record of a loose frame.
+pub(crate) fn take_loose<D: Device>(
+    world: &mut World,
+    devices: &mut [D],
+    peer: Peer,
+    mut frame: Incoming<'_>,
+) -> Result<(), Violation> {
+    while !frame.is_empty() && world.endpoints.standing(peer) != Standing::Gone {
+        match Record::read(&mut frame).ok_or(MALFORMED)? {
+            Record::Data { piece, offset, chunk } => {
+                let bytes = frame.split(chunk as usize).ok_or(MALFORMED)?;
+                receiver::data(
+                    world,
+                    devices,
+                    peer,
+                    PieceId::from_bits(piece),
+                    range(offset, chunk)?,
+                    bytes,
+                )?;
+            }
+            Record::Admit { serial, level } => admission::obey(world, peer, serial, level)?,
+            Record::RailDown { link } => {
+                if let Some(link) = rails::named(world, peer, link) {
+                    rails::down(
+                        world,
+                        devices,
+                        link,
+                        Fault::new(Cause::LinkFailed, "the peer gave it up"),
+                    );
+                }
+            }
+            _ => return Err(Violation("an ordered record in a loose frame")),
+        }
+    }
+    Ok(())
+}
+
+fn arrive(
+    world: &mut World,
+    peer: Peer,
+    context: u64,
+    tag: u64,
+    len: u64,
+) -> Result<Status, Violation> {
+    let context = Context(context.try_into().map_err(|_| MALFORMED)?);
+    let status = Status::new(peer, context, Tag(tag), range(0, len)?.end);
+    deliver::count(world, &status, 1)?;
+    Ok(status)
+}
+
+fn range(offset: u64, len: u64) -> Result<Range<usize>, Violation> {
+    let end = offset.checked_add(len).and_then(|end| isize::try_from(end).ok()).ok_or(MALFORMED)?;
+    Ok(offset as usize..end as usize)
+}
+
+fn pull(send: u64, piece: u64, range: Range<usize>, link: u64) -> Pull {
+    Pull { send: Request::from_bits(send), piece: PieceId::from_bits(piece), range, link }
+}

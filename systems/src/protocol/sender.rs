@@ -1,0 +1,160 @@
+//! The sender's side of a rendezvous: announce, then do as the receiver asks until it has finished.
+
+use tickwire_components::error::{Cause, Error};
+use tickwire_components::ids::{Id, Peer, Request};
+use tickwire_components::remote::{RemoteKey, Rights, Verb};
+use tickwire_components::tables::pieces::Motion;
+use tickwire_components::tables::reports::Notice;
+use tickwire_components::tables::requests::Phase;
+use tickwire_components::tables::session::Pull;
+use tickwire_components::tables::unexpected::Offer;
+use tickwire_components::wire::Record;
+
+use super::transfer::{self, Treatment};
+use super::{Violation, flush, rails};
+use crate::device::Device;
+use crate::settings::Protocol;
+use crate::world::World;
+
+/// The receiver's last word on an announcement.
+pub(crate) enum Answer {
+    /// It has the message.
+    Finished,
+    /// It has dropped the announcement, as asked.
+    Withdrawn,
+    /// It is closing.
+    Declined,
+}
+
+/// Readies a queued send to be announced, registering its buffer if the receiver should read it.
+pub(crate) fn prepare<D: Device>(world: &mut World, devices: &mut [D], row: usize) {
+    world.requests.state[row].phase = Phase::Prepared;
+    world.requests.transfer[row] = Some(Box::default());
+    let (peer, len) = (world.requests.status[row].source, world.requests.status[row].len);
+    let Some(link) = rails::for_frame(world, peer) else { return };
+    let treatment = transfer::treatment(world, row, link, len);
+    let readable = match world.tuning.protocol {
+        Some(protocol) => protocol == Protocol::Read && treatment != Treatment::Copied,
+        None => treatment == Treatment::Whole && !rails::is_striped(world, peer, len),
+    };
+    // A receiver that is over its budget has no room for offers either.
+    let welcome = world.endpoints.outbox[peer.row()].eager_below > 0;
+    if readable
+        && welcome
+        && world.queue_pairs.link(link).remote.read
+        && let Some(registered) =
+            transfer::register(world, devices, (row, &(0..len)), link, Rights::READ)
+    {
+        let offer = Offer { link: world.queue_pairs.link(link).name, key: registered.1.remote };
+        let piece = transfer::add(
+            world,
+            transfer::piece((row, 0..len), Motion::Offered, link, Some(registered)),
+        );
+        transfer::of(world, row).offered = Some((piece, offer));
+    }
+}
+
+/// The record that announces a prepared send.
+pub(crate) fn announce(world: &mut World, row: usize) -> Record {
+    let (status, send) = (world.requests.status[row], world.requests.id(row).to_bits());
+    let (context, tag, len) = (status.context.0.into(), status.tag.0, status.len as u64);
+    world.requests.state[row].phase = Phase::Announced;
+    world.counters.coalesce.announced += 1;
+    let epoch = flush::send_began(world, status.source);
+    let transfer = transfer::of(world, row);
+    transfer.epoch = Some(epoch);
+    match transfer.offered {
+        Some((_, Offer { link, key: RemoteKey { address, key } })) => {
+            Record::Offer { context, tag, len, send, link, address, key }
+        }
+        None => Record::Announce { context, tag, len, send },
+    }
+}
+
+/// Whether a send still serves pulls.
+pub(crate) fn is_moving(world: &World, send: Request) -> bool {
+    let announced = |phase| matches!(phase, Phase::Announced | Phase::Moving);
+    world.requests.get(send).is_some_and(|state| state.kind.is_send() && announced(state.phase))
+        && world.requests.transfer[send.row()]
+            .as_ref()
+            .is_some_and(|transfer| transfer.ending.is_none())
+}
+
+fn check(world: &World, peer: Peer, send: Request) -> Result<usize, Violation> {
+    let known = is_moving(world, send) && world.requests.status[send.row()].source == peer;
+    known.then_some(send.row()).ok_or(Violation("an answer to no announcement"))
+}
+
+/// Serves a pull: by a write to `key` if it has one and that is possible, else through frames.
+pub(crate) fn pulled<D: Device>(
+    world: &mut World,
+    devices: &mut [D],
+    peer: Peer,
+    pull: Pull,
+    key: Option<RemoteKey>,
+) -> Result<(), Violation> {
+    let row = check(world, peer, pull.send)?;
+    let len = world.requests.status[row].len;
+    if pull.range.is_empty() || pull.range.end > len {
+        return Err(Violation("a pull outside its message"));
+    }
+    world.requests.state[row].phase = Phase::Moving;
+    if let Some(key) = key
+        && let Some(link) = rails::named(world, peer, pull.link)
+        && world.queue_pairs.link(link).remote.write
+        && transfer::treatment(world, row, link, len) != Treatment::Copied
+        && let Some(registered) =
+            transfer::register(world, devices, (row, &pull.range), link, Rights::LOCAL)
+    {
+        let piece =
+            transfer::piece((row, pull.range), Motion::Writing(pull.piece), link, Some(registered));
+        let piece = transfer::add(world, piece);
+        transfer::operate(world, piece, Verb::Write, key);
+    } else {
+        copy(world, peer, pull);
+    }
+    Ok(())
+}
+
+/// Queues a range to go through frames.
+pub(crate) fn copy(world: &mut World, peer: Peer, pull: Pull) {
+    world.endpoints.session(peer).pulls.push_back(pull);
+    world.schedule_extras(peer);
+}
+
+/// Ends a send on the receiver's word.
+pub(crate) fn answered(
+    world: &mut World,
+    peer: Peer,
+    send: u64,
+    answer: Answer,
+) -> Result<(), Violation> {
+    let row = check(world, peer, Request::from_bits(send))?;
+    let result = match answer {
+        Answer::Finished => Ok(()),
+        Answer::Withdrawn => Err(transfer::of(world, row)
+            .withdrawal
+            .take()
+            .ok_or(Violation("a withdrawal that nobody asked for"))?),
+        Answer::Declined => {
+            let error = Error::PeerGone(peer, Cause::Closed.into());
+            world.endpoints.session(peer).loss = Some(error.clone());
+            Err(error)
+        }
+    };
+    transfer::conclude(world, row, result);
+    Ok(())
+}
+
+/// Tells the application that a peer's queue, which refused a send, is down to half.
+#[cold]
+pub(crate) fn offer_room(world: &mut World, peer: Peer) {
+    let (outbox, tuning) = (&mut world.endpoints.outbox[peer.row()], &world.tuning);
+    if outbox.refused
+        && outbox.queue.len() <= tuning.max_queued / 2
+        && outbox.copied <= tuning.max_copied / 2
+    {
+        outbox.refused = false;
+        world.notify(peer, Notice::Room);
+    }
+}

@@ -1,0 +1,218 @@
+//! What both ends of a rendezvous share: pieces, their registrations, and the ending.
+//!
+//! A request ends only once its last piece has, so no buffer is given back while a device or the
+//! peer can still reach it.
+
+use std::ops::Range;
+
+use tickwire_components::error::{Cause, Error, Fault};
+use tickwire_components::ids::{DeviceIndex, Id, LinkId, Peer, PieceId, Request};
+use tickwire_components::remote::{
+    Operation, OperationId, Outcome, Registration, RemoteKey, Rights, Verb,
+};
+use tickwire_components::tables::endpoints::Standing;
+use tickwire_components::tables::pieces::{Motion, Piece, Transfer};
+use tickwire_components::tables::session::Pull;
+use tickwire_components::wire::Record;
+
+use super::{complete, flush, rails, receiver, sender};
+use crate::device::Device;
+use crate::settings::Protocol;
+use crate::world::World;
+
+/// The transfer of a request that has one.
+pub(crate) fn of(world: &mut World, row: usize) -> &mut Transfer {
+    world.requests.transfer[row].as_mut().expect("the request is in a rendezvous")
+}
+
+/// How this end's buffer for `len` bytes is best treated on a link.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Treatment {
+    /// Not registered at all.
+    Copied,
+    /// Registered as a whole.
+    Whole,
+    /// Registered piece by piece.
+    Pipelined,
+}
+
+/// Chooses by size, by whether the memory is registered already, and by the forced protocol.
+pub(crate) fn treatment(world: &World, row: usize, link: LinkId, len: usize) -> Treatment {
+    let (tuning, payload) = (&world.tuning, &world.requests.payload[row]);
+    let costly = world.queue_pairs.link(link).remote.costly_registration && !payload.is_in_region();
+    let small = len < tuning.copy_threshold || costly && len < tuning.unregistered_threshold;
+    let copied = tuning.protocol.map_or(small, |protocol| protocol == Protocol::Copy);
+    if copied || len == 0 || payload.span(0, 0).is_none() {
+        Treatment::Copied
+    } else if costly && len >= tuning.pipeline_threshold {
+        Treatment::Pipelined
+    } else {
+        Treatment::Whole
+    }
+}
+
+/// Registers a range of a request's buffer for a link. A failure only means that it is copied.
+pub(crate) fn register<D: Device>(
+    world: &mut World,
+    devices: &mut [D],
+    (row, range): (usize, &Range<usize>),
+    link: LinkId,
+    rights: Rights,
+) -> Option<(DeviceIndex, Registration)> {
+    let span = world.requests.payload[row].span(range.start, range.len())?;
+    let link = world.queue_pairs.link(link);
+    let registered = devices[usize::from(link.device.0)].register(link.local_domain, &span, rights);
+    let registration =
+        registered.inspect_err(|fault| tracing::debug!(%fault, "copying instead")).ok()?;
+    Some((link.device, registration))
+}
+
+/// A piece of a request that is not being timed.
+pub(crate) fn piece(
+    (request, range): (usize, Range<usize>),
+    motion: Motion,
+    link: LinkId,
+    registration: Option<(DeviceIndex, Registration)>,
+) -> Piece {
+    Piece { request, motion, missing: range.len(), range, link, registration, started: None }
+}
+
+/// Starts a piece.
+pub(crate) fn add(world: &mut World, piece: Piece) -> PieceId {
+    let transfer = of(world, piece.request);
+    transfer.pieces += 1;
+    transfer.exposures += u32::from(piece.registration.is_some());
+    world.pieces.insert(piece)
+}
+
+/// Queues the read or write that moves a registered piece.
+pub(crate) fn operate(world: &mut World, id: PieceId, verb: Verb, remote: RemoteKey) {
+    let piece = world.pieces.get(id).expect("the piece was just added");
+    let (device, registration) = piece.registration.expect("the piece is registered");
+    let local = world.requests.payload[piece.request].span(piece.range.start, piece.range.len());
+    let (id, local) = (OperationId(id.to_bits()), local.expect("registered memory is contiguous"));
+    let operation = Operation { id, link: piece.link, verb, local, registration, remote };
+    world.work.operations.push((device, operation));
+}
+
+/// Ends a piece, and has its transfer take the next step.
+pub(crate) fn retire<D: Device>(
+    world: &mut World,
+    devices: &mut [D],
+    id: PieceId,
+) -> Option<Piece> {
+    let piece = world.pieces.remove(id)?;
+    if let Some((device, registration)) = piece.registration {
+        devices[usize::from(device.0)].deregister(registration);
+    }
+    let transfer = of(world, piece.request);
+    transfer.pieces -= 1;
+    transfer.exposures -= u32::from(piece.registration.is_some());
+    if piece.motion == Motion::Offered {
+        transfer.offered = None;
+    }
+    rails::unload(world, &piece);
+    world.advance_later(piece.request);
+    Some(piece)
+}
+
+/// Settles how a transfer ends, unless that is settled already.
+pub(crate) fn conclude(world: &mut World, row: usize, result: Result<(), Error>) {
+    of(world, row).ending.get_or_insert(result);
+    world.advance_later(row);
+}
+
+/// Takes a transfer's next step, if it still exists.
+pub(crate) fn advance<D: Device>(world: &mut World, devices: &mut [D], request: Request) {
+    let row = request.row();
+    if world.requests.get(request).is_none() || world.requests.transfer[row].is_none() {
+        return;
+    }
+    let (peer, sending) =
+        (world.requests.status[row].source, world.requests.state[row].kind.is_send());
+    if !sending && of(world, row).ending.is_none() {
+        receiver::advance(world, devices, row);
+    }
+    let Transfer { ending: Some(_), offered, .. } = *of(world, row) else { return };
+    // A peer that has answered has done reading. One that is gone may read until its link is closed.
+    if let Some((piece, _)) = offered.filter(|_| world.endpoints.standing(peer) != Standing::Gone) {
+        retire(world, devices, piece);
+    }
+    let Some(transfer) = world.requests.transfer[row].take_if(|transfer| transfer.pieces == 0)
+    else {
+        return;
+    };
+    complete::end(world, row, transfer.ending.unwrap_or(Ok(())));
+    if world.endpoints.standing(peer) == Standing::Gone {
+        return;
+    }
+    if let Some(epoch) = transfer.epoch {
+        flush::send_ended(world, peer, epoch);
+    }
+    world.endpoints.session(peer).receiving -= u32::from(!sending);
+}
+
+/// Acts on the outcome of a read or write.
+pub(crate) fn finished<D: Device>(
+    world: &mut World,
+    devices: &mut [D],
+    id: OperationId,
+    outcome: Outcome,
+) {
+    let id = PieceId::from_bits(id.0);
+    if let Some(piece) = world.pieces.get(id).filter(|_| outcome == Outcome::Done) {
+        piece.missing = 0;
+    }
+    let Some(piece) = retire(world, devices, id) else { return };
+    let (row, peer) = (piece.request, world.requests.status[piece.request].source);
+    if outcome == Outcome::Lost {
+        rails::down(
+            world,
+            devices,
+            piece.link,
+            Fault::new(Cause::LinkFailed, "a remote operation failed"),
+        );
+    }
+    if of(world, row).ending.is_some() {
+        return;
+    }
+    match (piece.motion, outcome) {
+        (Motion::Writing(theirs), Outcome::Done) => {
+            world.say(peer, Record::Written { piece: theirs.to_bits() })
+        }
+        // The receiver asks again once its end of the link is closed, and no late write can land.
+        (Motion::Writing(_), Outcome::Lost) | (_, Outcome::Done) => {}
+        (Motion::Writing(theirs), _) => {
+            let pull =
+                Pull { send: world.requests.id(row), piece: theirs, range: piece.range, link: 0 };
+            sender::copy(world, peer, pull);
+        }
+        _ => {
+            let transfer = of(world, row);
+            transfer.offer = None;
+            transfer.again.push(piece.range);
+        }
+    }
+}
+
+/// Ends the pieces that were waiting for the peer to use a link that is now closed.
+pub(crate) fn link_closed<D: Device>(world: &mut World, devices: &mut [D], link: LinkId) {
+    let exposed = |piece: &Piece| piece.link == link && piece.registration.is_some();
+    for id in world.pieces.select(exposed) {
+        if let Some(piece) =
+            retire(world, devices, id).filter(|piece| piece.motion == Motion::AwaitingWrite)
+        {
+            of(world, piece.request).again.push(piece.range);
+        }
+    }
+}
+
+/// Ends the pieces that were to come in frames from a peer that has left.
+pub(crate) fn peer_left<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) {
+    let status = &world.requests.status;
+    let awaited =
+        |piece: &Piece| piece.registration.is_none() && status[piece.request].source == peer;
+    for id in world.pieces.select(awaited) {
+        retire(world, devices, id);
+    }
+}

@@ -1,0 +1,142 @@
+//! All the tables of one engine, and the work lists that the systems walk.
+
+use std::collections::VecDeque;
+
+use tickwire_components::completions::Completions;
+use tickwire_components::counters::Counters;
+use tickwire_components::ids::{DeviceIndex, DeviceSet, Id, Identity, Peer, QueuePairId, Request};
+use tickwire_components::memory::Vbufs;
+use tickwire_components::remote::Operation;
+use tickwire_components::tables::endpoints::Endpoints;
+use tickwire_components::tables::pieces::Pieces;
+use tickwire_components::tables::posted::Posted;
+use tickwire_components::tables::queue_pairs::QueuePairs;
+use tickwire_components::tables::reports::{Notice, Reports};
+use tickwire_components::tables::requests::Requests;
+use tickwire_components::tables::unexpected::Unexpected;
+use tickwire_components::time::Time;
+use tickwire_components::wire::Record;
+
+use crate::protocol::timers::Timers;
+use crate::settings::Tuning;
+
+/// What is active. A tick costs what is on these lists, whatever the size of the tables.
+#[derive(Default)]
+pub struct Work {
+    /// Devices to poll.
+    pub awake: DeviceSet,
+    /// Devices that have frames or operations to submit.
+    pub submit: DeviceSet,
+    /// Endpoint rows with something to pack.
+    pub ready: Vec<u32>,
+    /// Queue pairs that owe a window of credits.
+    pub owing: Vec<QueuePairId>,
+    /// Remote operations to post.
+    pub operations: Vec<(DeviceIndex, Operation)>,
+    /// Whether any list below may need attention, so that a plain tick tests one flag for all.
+    pub chores: bool,
+    /// Rendezvous transfers that can take a step.
+    pub transfers: Vec<Request>,
+    /// Sized receives that wait for a pool buffer, each with its row in the unexpected table.
+    pub starved: VecDeque<(usize, u32)>,
+    /// Peers to dial.
+    pub dials: Vec<Peer>,
+    /// Peers that are being disconnected in good order.
+    pub draining: Vec<Peer>,
+    /// Peers that may not send freely.
+    pub throttled: Vec<Peer>,
+}
+
+/// The state of one engine.
+#[allow(missing_docs, reason = "each field is described by its type")]
+pub struct World {
+    pub tuning: Tuning,
+    pub identity: Identity,
+    /// The time of this tick, if [`World::needs_time`] asked for it.
+    pub now: Option<Time>,
+    pub endpoints: Endpoints,
+    pub queue_pairs: QueuePairs,
+    pub vbufs: Vbufs,
+    pub requests: Requests,
+    pub posted: Posted,
+    pub unexpected: Unexpected,
+    pub pieces: Pieces,
+    pub reports: Reports,
+    pub completions: Completions,
+    pub timers: Timers,
+    pub work: Work,
+    pub counters: Counters,
+}
+
+impl World {
+    /// An engine that knows no peer.
+    pub fn new(tuning: Tuning, identity: Identity, requests: Requests, vbufs: Vbufs) -> Self {
+        Self {
+            tuning,
+            identity,
+            now: None,
+            endpoints: Endpoints::default(),
+            queue_pairs: QueuePairs::default(),
+            vbufs,
+            requests,
+            posted: Posted::default(),
+            unexpected: Unexpected::default(),
+            pieces: Pieces::default(),
+            reports: Reports::default(),
+            completions: Completions::default(),
+            timers: Timers::default(),
+            work: Work::default(),
+            counters: Counters::default(),
+        }
+    }
+
+    /// Whether the next tick must be told the time. Most need not, and reading a clock is dear.
+    #[inline]
+    pub fn needs_time(&self) -> bool {
+        self.timers.is_running() || self.pieces.has_stripes()
+    }
+
+    /// Whether a tick would have work to do even if no device had news.
+    #[inline]
+    pub fn has_work(&self) -> bool {
+        self.work.chores || !self.work.ready.is_empty() || !self.work.owing.is_empty()
+    }
+
+    /// Puts a peer on the list of those with something to pack.
+    #[inline(always)]
+    pub(crate) fn schedule(&mut self, peer: Peer) {
+        if !std::mem::replace(&mut self.endpoints.outbox[peer.row()].scheduled, true) {
+            self.work.ready.push(peer.row() as u32);
+        }
+    }
+
+    /// Schedules a peer whose session has something to say.
+    pub(crate) fn schedule_extras(&mut self, peer: Peer) {
+        self.endpoints.outbox[peer.row()].extras = true;
+        self.schedule(peer);
+    }
+
+    /// Queues a record, in order with the messages that have left.
+    pub(crate) fn say(&mut self, peer: Peer, record: Record) {
+        self.endpoints.session(peer).records.push_back(record);
+        self.schedule_extras(peer);
+    }
+
+    /// Queues a record that a lost or late frame must not hold up.
+    pub(crate) fn say_urgently(&mut self, peer: Peer, record: Record) {
+        self.endpoints.session(peer).urgent.push_back(record);
+        self.schedule_extras(peer);
+    }
+
+    /// Has a transfer take its next step, in this tick's match system or the next one's.
+    pub(crate) fn advance_later(&mut self, row: usize) {
+        self.work.transfers.push(self.requests.id(row));
+        self.work.chores = true;
+    }
+
+    /// Tells the application about a peer.
+    pub(crate) fn notify(&mut self, peer: Peer, notice: Notice) {
+        let limit = 1024 + 4 * self.endpoints.slots.rows();
+        self.counters.poll.events_dropped += u64::from(!self.reports.notify(peer, notice, limit));
+    }
+}
