@@ -1,3 +1,17 @@
 //! Tagged messages and one-sided operations over shared memory, RDMA verbs and UDP.
 
+mod engine;
+mod event;
+mod options;
+
+pub use engine::Engine;
+pub use event::{Claimed, Event, Refused};
+pub use options::{Options, Source};
+pub use tickwire_components::counters::{self, Counters};
+pub use tickwire_components::envelope::{Context, Status, Tag};
+pub use tickwire_components::error::{Cause, Error, Fault};
+pub use tickwire_components::ids::{Peer, Request};
+pub use tickwire_components::memory::{Buffer, Payload, Plain, Region, SharedBuffer};
+pub use tickwire_engine::address::Address;
 pub use tickwire_engine::config::{Config, ConfigError};
+pub use tickwire_systems::operations::Completion;

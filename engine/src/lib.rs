@@ -2,8 +2,10 @@
 //!
 //! Internal to the `tickwire` crate: nothing here is a stable API.
 
+pub mod address;
 pub mod bootstrap;
 pub mod config;
+mod core;
 pub mod devices;
 pub mod handshake;
 pub mod housekeeping;
@@ -12,3 +14,5 @@ pub mod memory;
 pub mod net;
 pub mod sync;
 pub mod wake;
+
+pub use self::core::{Clock, Core, Unused};

@@ -200,3 +200,24 @@ pub fn test(world: &mut World, request: Request) -> Result<Option<Completion>, E
         Some(Report::Nobody) | None => Err(Error::StaleRequest),
     }
 }
+
+/// Whether a request's final completion has been taken, or it never was this engine's.
+pub fn is_stale(world: &World, request: Request) -> bool {
+    world.requests.get(request).is_none_or(|state| state.report == Report::Nobody)
+}
+
+/// Whether [`test`] would give something other than "not yet".
+#[inline(always)]
+pub fn is_settled(world: &World, request: Request) -> bool {
+    !world
+        .requests
+        .get(request)
+        .is_some_and(|state| matches!(state.report, Report::Queue | Report::Private))
+}
+
+/// Whether a send to `peer` would be told to try again.
+#[inline(always)]
+pub fn is_full(world: &World, peer: Peer) -> bool {
+    world.endpoints.slots.contains(peer)
+        && world.endpoints.outbox[peer.row()].queue.len() >= world.tuning.max_queued
+}

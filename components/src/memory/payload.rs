@@ -284,6 +284,11 @@ impl Payload {
         matches!(self.kind.class, Class::Borrowed) && self.len > 0
     }
 
+    /// Whether the bytes are in one of the engine's vbufs.
+    pub fn is_staged(&self) -> bool {
+        self.staged_row().is_some()
+    }
+
     /// Whether the bytes are in a region, which is registered only once.
     pub fn is_in_region(&self) -> bool {
         self.kind.class == Class::Range

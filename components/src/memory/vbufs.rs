@@ -162,6 +162,11 @@ impl Vbufs {
         }
     }
 
+    /// Keeps the present slabs from ever being freed, for when a peer may still reach one.
+    pub fn leak(&mut self) {
+        std::mem::forget(std::mem::take(&mut self.slabs));
+    }
+
     #[inline]
     fn let_go(&mut self, row: usize) {
         let usage = &mut self.usage[row];

@@ -212,3 +212,9 @@ impl Finding {
         format!("{}: {}", values.collect::<Vec<_>>().join(", "), self.message)
     }
 }
+
+impl From<ConfigError> for tickwire_components::error::Error {
+    fn from(error: ConfigError) -> Self {
+        Self::Config(error.to_string().into())
+    }
+}

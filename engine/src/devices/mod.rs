@@ -1,5 +1,6 @@
 //! The devices, and what each is given when it opens.
 
+mod any;
 pub mod datagram;
 pub mod loopback;
 mod registry;
@@ -12,6 +13,7 @@ use tickwire_components::ids::{DeviceIndex, Identity};
 use tickwire_components::link::DeviceKind;
 use tickwire_systems::device::Device;
 
+pub use self::any::AnyDevice;
 use crate::config::Settings;
 use crate::housekeeping::Housekeeper;
 use crate::key::JobKey;

@@ -1,0 +1,163 @@
+//! The inline engine: making one, its peers, and taking its completions.
+
+mod blocking;
+mod post;
+
+use std::fmt;
+
+use tickwire_components::link::{Closing, DeviceKind};
+use tickwire_components::tables::requests::Report;
+use tickwire_engine::Core;
+use tickwire_systems::operations;
+use tickwire_systems::protocol::{cancel, connect, depart};
+
+use crate::{Address, Buffer, Completion, Config, Counters, Error, Event, Peer, Request};
+
+/// One endpoint of communication, driven by the thread that owns it.
+///
+/// Operations are posted, make progress in [`tick`](Self::tick), and end in a [`Completion`] that
+/// gives their buffer back. Blocking calls tick for you.
+///
+/// ```
+/// use tickwire::{Config, Engine, Tag};
+///
+/// let mut engine = Engine::with_config(&Config::new().set("device.include", "shm")?)?;
+/// let me = engine.connect(&engine.address());
+/// let receive = engine.recv(me, Tag(7), vec![0u32; 2], 1)?;
+/// engine.send_copy(me, Tag(7), &[10u32, 20])?;
+/// let done = engine.wait(receive)?;
+/// assert_eq!(done.result?.len, 8);
+/// assert_eq!(done.buffer.into_vec::<u32>(), Some(vec![10, 20]));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
+/// Dropping an engine tries an orderly close for `peer.cancel_timeout` only, and reports nothing.
+/// Use [`close`](Self::close) to be sure that accepted messages are delivered.
+pub struct Engine {
+    pub(crate) core: Core,
+}
+
+impl Engine {
+    /// An engine with the parameters of [`Config::load`]: profiles, the file and the environment.
+    pub fn new() -> Result<Self, Error> {
+        Self::with_config(&Config::load()?)
+    }
+
+    /// An engine with these parameters.
+    pub fn with_config(config: &Config) -> Result<Self, Error> {
+        Core::open(config.resolve()?).map(Self::from_core)
+    }
+
+    #[doc(hidden)]
+    pub fn from_core(core: Core) -> Self {
+        Self { core }
+    }
+
+    #[doc(hidden)]
+    pub fn core(&self) -> &Core {
+        &self.core
+    }
+
+    /// What another engine needs, besides the job key, to reach this one.
+    pub fn address(&self) -> Address {
+        self.core.address.clone()
+    }
+
+    /// The peer at an address, which may be this engine's own. The connection is made on first use.
+    ///
+    /// An address gives the same peer until that has left, and then a new one.
+    pub fn connect(&mut self, address: &Address) -> Peer {
+        self.core.introduce(address)
+    }
+
+    /// Starts to connect now, and not on first use. [`Event::Joined`] or [`Event::Left`] follows,
+    /// unless the peer has joined already.
+    pub fn dial(&mut self, peer: Peer) -> Result<(), Error> {
+        connect::want(&mut self.core.world, peer)
+    }
+
+    /// Parts from a peer in good order. New operations on it are refused, and receives that name
+    /// it fail; accepted sends are delivered first, for up to `peer.close_timeout`. The completion
+    /// has an error if one may not have arrived.
+    pub fn disconnect(&mut self, peer: Peer, token: u64) -> Result<Request, Error> {
+        let Core { world, devices, .. } = &mut self.core;
+        depart::disconnect(world, devices, (peer, Closing::Linger), Report::Queue, token)
+    }
+
+    /// Parts from a peer at once, without its help. Its unfinished operations fail.
+    pub fn abort_peer(&mut self, peer: Peer) -> Result<(), Error> {
+        let Core { world, devices, .. } = &mut self.core;
+        depart::disconnect(world, devices, (peer, Closing::Abort), Report::Nobody, 0).map(drop)
+    }
+
+    /// Delivers what was accepted, for up to `peer.close_timeout`, and parts from every peer. The
+    /// error says if a message to a peer that was still there may not have arrived.
+    pub fn close(mut self) -> Result<(), Error> {
+        let result = self.core.close(self.core.settings.peer.close_timeout);
+        self.core.abort();
+        result
+    }
+
+    /// Makes progress: runs each of the six systems once. It never blocks.
+    #[inline]
+    pub fn tick(&mut self) {
+        self.core.tick();
+    }
+
+    /// Takes the oldest completion, leaving peers' events queued. It does not tick.
+    #[inline(always)]
+    pub fn next_completion(&mut self) -> Option<Completion> {
+        operations::next_completion(&mut self.core.world)
+    }
+
+    /// Takes the oldest completion or peer event. It does not tick.
+    #[inline]
+    pub fn next_event(&mut self) -> Option<Event> {
+        next_event(&mut self.core)
+    }
+
+    /// Takes a request's final completion, if it has come. It does not tick.
+    #[inline]
+    pub fn test(&mut self, request: Request) -> Result<Option<Completion>, Error> {
+        operations::test(&mut self.core.world, request)
+    }
+
+    /// Asks for a request to end. It still gets its one final completion, which says what happened:
+    /// a send that the peer has matched meanwhile succeeds.
+    ///
+    /// Fails with [`Error::TooLate`] for a receive that has matched, or a request that has completed.
+    pub fn cancel(&mut self, request: Request) -> Result<(), Error> {
+        cancel::cancel(&mut self.core.world, request)
+    }
+
+    /// Takes `len` bytes from the engine's pool. They stay registered, and peers on this host copy
+    /// large messages to and from them directly. They hold whatever they held before.
+    pub fn allocate(&mut self, len: usize) -> Result<Buffer, Error> {
+        self.core.pool.allocate(len)
+    }
+
+    /// The name of the device that reaches a connected peer: `shm`, `verbs`, `ud`, `udp` or `self`.
+    pub fn device(&self, peer: Peer) -> Option<&'static str> {
+        self.core.device_of(peer).map(DeviceKind::name)
+    }
+
+    /// What each system has done so far.
+    pub fn counters(&self) -> &Counters {
+        &self.core.world.counters
+    }
+}
+
+#[inline]
+fn next_event(core: &mut Core) -> Option<Event> {
+    let world = &mut core.world;
+    match world.reports.next_notice(&world.requests) {
+        Some(notice) => Some(Event::from_notice(notice)),
+        None => operations::next_completion(world).map(Event::Completed),
+    }
+}
+
+impl fmt::Debug for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Engine").field(&self.core.address).finish()
+    }
+}

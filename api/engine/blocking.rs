@@ -1,0 +1,158 @@
+//! Calls that tick until something has happened. They leave other completions queued.
+
+use std::time::{Duration, Instant};
+
+use tickwire_components::tables::requests::Report;
+use tickwire_systems::operations;
+use zerocopy::IntoBytes;
+
+use crate::{
+    Completion, Engine, Error, Event, Options, Payload, Peer, Plain, Request, Source, Status,
+};
+
+/// Ends the process if it is dropped. A panic must not unwind past a borrow that a peer can reach.
+struct Outlast;
+
+impl Drop for Outlast {
+    fn drop(&mut self) {
+        eprintln!("tickwire: a panic interrupted a blocking call on borrowed memory");
+        std::process::abort();
+    }
+}
+
+impl Engine {
+    /// Waits for a request's final completion. To bound the wait, post with a
+    /// [`timeout`](Options::timeout).
+    #[inline(always)]
+    pub fn wait(&mut self, request: Request) -> Result<Completion, Error> {
+        self.core.block(None, |core| operations::is_settled(&core.world, request).then_some(()));
+        self.test(request)?.ok_or(Error::StaleRequest)
+    }
+
+    /// Waits for several requests, and returns their completions in the same order. If one is stale
+    /// or is named twice, no completion is taken.
+    pub fn wait_all(&mut self, requests: &[Request]) -> Result<Vec<Completion>, Error> {
+        let mut sorted = requests.to_vec();
+        sorted.sort_unstable();
+        let repeated = sorted.windows(2).any(|pair| pair[0] == pair[1]);
+        if repeated
+            || requests.iter().any(|&request| operations::is_stale(&self.core.world, request))
+        {
+            return Err(Error::StaleRequest);
+        }
+        requests.iter().map(|&request| self.wait(request)).collect()
+    }
+
+    /// Waits for the next completion, for `timeout` at most if there is one.
+    #[inline]
+    pub fn wait_completion(&mut self, timeout: Option<Duration>) -> Option<Completion> {
+        self.core.block(deadline(timeout), |core| operations::next_completion(&mut core.world))
+    }
+
+    /// Waits for the next completion or peer event, for `timeout` at most if there is one.
+    pub fn wait_event(&mut self, timeout: Option<Duration>) -> Option<Event> {
+        self.core.block(deadline(timeout), super::next_event)
+    }
+
+    /// Sends from a slice, and returns once the message has been handed to the device or, if it is
+    /// long or synchronous, received. If the peer's queue is full, it waits for room.
+    ///
+    /// With a timeout it sends a copy, so that it can return while the peer holds on.
+    #[inline(always)]
+    pub fn send_blocking<T: Plain>(
+        &mut self,
+        peer: Peer,
+        options: impl Into<Options>,
+        data: &[T],
+    ) -> Result<(), Error> {
+        let mut options = options.into();
+        if operations::is_full(&self.core.world, peer) {
+            self.wait_for_room(peer, &mut options)?;
+        }
+        let buffer = match options.timeout {
+            Some(_) => data.as_bytes().to_vec().into(),
+            // SAFETY: `outlast` returns only with the final completion, which for a borrowed payload
+            // comes only once every access has ended.
+            None => unsafe { Payload::borrow(data.as_bytes()) },
+        };
+        self.outlast(|engine| Ok(engine.post_send(peer, options, buffer, Report::Private, 0)?))?
+            .result
+            .map(drop)
+    }
+
+    /// Receives into a slice. With a timeout it receives into a buffer of its own first, so that it
+    /// can return while the peer holds on.
+    #[inline(always)]
+    pub fn recv_blocking<T: Plain>(
+        &mut self,
+        source: impl Into<Source>,
+        options: impl Into<Options>,
+        data: &mut [T],
+    ) -> Result<Status, Error> {
+        let (source, options, data) = (source.into(), options.into(), data.as_mut_bytes());
+        let buffer = match options.timeout {
+            Some(_) => vec![0u8; data.len()].into(),
+            // SAFETY: as in `send_blocking`.
+            None => unsafe { Payload::borrow_mut(data) },
+        };
+        let done = self.outlast(|engine| {
+            Ok(engine.post_receive(source, options, buffer, Report::Private, 0)?)
+        })?;
+        if options.timeout.is_some()
+            && let Ok(status) | Err(Error::Truncated(status)) = &done.result
+            && let Some(bytes) = done.buffer.bytes()
+        {
+            let len = status.len.min(bytes.len());
+            data[..len].copy_from_slice(&bytes[..len]);
+        }
+        done.result
+    }
+
+    /// A [`flush`](Self::flush) that waits.
+    pub fn flush_blocking(&mut self, peer: Peer) -> Result<(), Error> {
+        self.wait_for_room(peer, &mut Options::any_tag())?;
+        let request = operations::flush(&mut self.core.world, peer, Report::Private, 0)?;
+        self.wait(request)?.result.map(drop)
+    }
+
+    /// A [`probe`](Self::probe) that waits for a message, until the options' timeout if they have one.
+    pub fn probe_blocking(
+        &mut self,
+        source: impl Into<Source>,
+        options: impl Into<Options>,
+    ) -> Result<Status, Error> {
+        let options = options.into();
+        let pattern = options.pattern(source.into())?;
+        let found = self.core.block(deadline(options.timeout), |core| {
+            operations::find(&mut core.world, pattern).transpose()
+        });
+        Ok(self.core.world.unexpected.status(found.ok_or(Error::TimedOut)??))
+    }
+
+    #[inline(always)]
+    fn outlast(
+        &mut self,
+        post: impl FnOnce(&mut Self) -> Result<Request, Error>,
+    ) -> Result<Completion, Error> {
+        let guard = Outlast;
+        let done = post(self).and_then(|request| self.wait(request));
+        std::mem::forget(guard);
+        done
+    }
+
+    /// Takes the time that it waits off the options' timeout.
+    #[cold]
+    fn wait_for_room(&mut self, peer: Peer, options: &mut Options) -> Result<(), Error> {
+        let deadline = deadline(options.timeout);
+        let room = self
+            .core
+            .block(deadline, |core| (!operations::is_full(&core.world, peer)).then_some(()));
+        *options = deadline.map_or(*options, |deadline| options.deadline(deadline));
+        room.ok_or(Error::TimedOut)
+    }
+}
+
+#[inline]
+fn deadline(timeout: Option<Duration>) -> Option<Instant> {
+    timeout.and_then(|timeout| Instant::now().checked_add(timeout))
+}

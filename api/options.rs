@@ -1,0 +1,141 @@
+//! What a send or a receive says besides its peer and its buffer.
+
+use std::time::{Duration, Instant};
+
+use tickwire_components::envelope::{ANY_SOURCE, Pattern};
+
+use crate::{Context, Error, Peer, Tag};
+
+/// Whose messages a receive takes. A [`Peer`] converts into it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    /// Any peer's. Such a receive stays posted when peers leave.
+    Any,
+    /// One peer's.
+    Peer(Peer),
+}
+
+impl From<Peer> for Source {
+    #[inline]
+    fn from(peer: Peer) -> Self {
+        Self::Peer(peer)
+    }
+}
+
+/// A tag with the rarer options. Wherever one is asked for, a plain [`Tag`] will do.
+///
+/// ```
+/// use std::time::Duration;
+/// use tickwire::{Context, Options, Tag};
+///
+/// let urgent = Options::new(Tag(7)).context(Context(2)).timeout(Duration::from_secs(1));
+/// let any_odd_tag = Options::new(Tag(1)).mask(1);
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Options {
+    pub(crate) tag: Tag,
+    pub(crate) context: Context,
+    pub(crate) mask: u64,
+    pub(crate) timeout: Option<Duration>,
+    pub(crate) synchronous: bool,
+    reserved: bool,
+}
+
+impl From<Tag> for Options {
+    #[inline]
+    fn from(tag: Tag) -> Self {
+        Self::new(tag)
+    }
+}
+
+impl Options {
+    /// Exactly this tag, in context 0, with no deadline.
+    #[inline]
+    pub const fn new(tag: Tag) -> Self {
+        Self {
+            tag,
+            context: Context(0),
+            mask: u64::MAX,
+            timeout: None,
+            synchronous: false,
+            reserved: false,
+        }
+    }
+
+    /// For a receive or probe: any tag.
+    #[inline]
+    pub const fn any_tag() -> Self {
+        Self::new(Tag(0)).mask(0)
+    }
+
+    /// Uses another context, below [`Context::FIRST_RESERVED`].
+    #[inline]
+    pub const fn context(self, context: Context) -> Self {
+        Self { context, reserved: false, ..self }
+    }
+
+    /// For a receive or probe: compares only the bits of the tag that are set in `mask`.
+    #[inline]
+    pub const fn mask(self, mask: u64) -> Self {
+        Self { mask, ..self }
+    }
+
+    /// Gives the operation up if it has not completed this long after it was posted. It then
+    /// completes with [`Error::TimedOut`] or, if it was under way, perhaps [`Error::Abandoned`].
+    #[inline]
+    pub const fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+
+    /// A [`timeout`](Self::timeout) of the time that is left now until `deadline`.
+    pub fn deadline(self, deadline: Instant) -> Self {
+        self.timeout(deadline.saturating_duration_since(Instant::now()))
+    }
+
+    /// For a send: completes only once a receive has matched the message.
+    #[inline]
+    pub const fn synchronous(self) -> Self {
+        Self { synchronous: true, ..self }
+    }
+
+    /// Uses the reserved context that is `offset` after the first.
+    #[doc(hidden)]
+    pub const fn reserved(self, offset: u8) -> Self {
+        Self { context: Context(Context::FIRST_RESERVED.0 + offset as u32), reserved: true, ..self }
+    }
+
+    #[inline(always)]
+    fn check_context(&self) -> Result<(), Error> {
+        let allowed = self.reserved || self.context < Context::FIRST_RESERVED;
+        if allowed {
+            Ok(())
+        } else {
+            Err(Error::Invalid("that context is reserved for collectives"))
+        }
+    }
+
+    /// The destination and envelope of a send.
+    #[inline(always)]
+    pub(crate) fn envelope(&self, peer: Peer) -> Result<(Peer, Context, Tag), Error> {
+        self.check_context()?;
+        if self.mask != u64::MAX {
+            return Err(Error::Invalid("a send has one tag, and takes no mask"));
+        }
+        Ok((peer, self.context, self.tag))
+    }
+
+    /// The pattern of a receive or probe.
+    #[inline(always)]
+    pub(crate) fn pattern(&self, source: Source) -> Result<Pattern, Error> {
+        self.check_context()?;
+        if self.synchronous {
+            return Err(Error::Invalid("only a send can be synchronous"));
+        }
+        let source = match source {
+            Source::Any => ANY_SOURCE,
+            Source::Peer(peer) => peer,
+        };
+        Ok(Pattern::new(source, self.context, self.tag, self.mask))
+    }
+}

@@ -1,0 +1,154 @@
+//! Opening an engine's devices and building its tables from the parameters.
+
+use std::time::Instant;
+
+use tickwire_components::error::Error;
+use tickwire_components::ids::{DeviceIndex, DeviceSet, Identity};
+use tickwire_components::link::DeviceKind;
+use tickwire_components::memory::{PoolLimits, Vbufs};
+use tickwire_components::tables::requests::Requests;
+use tickwire_systems::device::Device;
+use tickwire_systems::settings::Tuning;
+use tickwire_systems::world::World;
+
+use super::{Clock, Core};
+use crate::address::Address;
+use crate::config::Settings;
+use crate::devices::loopback::Loopback;
+use crate::devices::shm::Shm;
+use crate::devices::{AnyDevice, NETWORK_DEVICES, Setup};
+use crate::housekeeping::Housekeeper;
+use crate::key::{JobKey, random};
+use crate::memory::Pool;
+use crate::wake::WakeSet;
+
+/// A device that an engine did not open.
+#[derive(Clone, Debug)]
+pub struct Unused {
+    /// Which.
+    pub kind: DeviceKind,
+    /// Why not.
+    pub reason: String,
+}
+
+impl Core {
+    /// An engine on the devices that the host has and the parameters allow.
+    pub fn open(settings: Settings) -> Result<Self, Error> {
+        let identity = Identity(u64::from_ne_bytes(random()));
+        let mut core = Self::bare(settings, identity, Clock::Real(Instant::now()))?;
+        let housekeeper = Housekeeper::start()
+            .map_err(|error| Error::system("starting the housekeeping thread", error))?;
+        let housekeeper = &*core.housekeeper.insert(housekeeper);
+        let (settings, key) = (&*core.settings, &JobKey::from_settings(&core.settings));
+
+        let network = NETWORK_DEVICES.iter().map(|&(kind, open)| (kind, Some(open)));
+        for (kind, open) in [(DeviceKind::Shm, None)].into_iter().chain(network) {
+            let index = DeviceIndex(core.devices.len() as u8);
+            let setup = Setup { settings, identity, key, index, wake: &core.wake, housekeeper };
+            let opened = allowed(settings, kind).and_then(|()| match open {
+                Some(open) => open(&setup).map(AnyDevice::Other),
+                None => Shm::open(&setup, &core.pool).map(|shm| AnyDevice::Shm(Box::new(shm))),
+            });
+            match opened {
+                Ok(device) => core.devices.push(device),
+                Err(reason) => core.unused.push(Unused { kind, reason }),
+            }
+        }
+        for &kind in &settings.device.include {
+            if core.devices.iter().all(|device| device.kind() != kind) {
+                let unused = core.unused.iter().find(|unused| unused.kind == kind);
+                let reason = unused.map_or("this engine cannot open it", |unused| &unused.reason);
+                return Err(Error::system(
+                    format_args!("`device.include` asks for {}", kind.name()),
+                    reason,
+                ));
+            }
+        }
+        Ok(core.started())
+    }
+
+    /// An engine on one device of the caller's making, with no housekeeping thread.
+    pub fn with_device(
+        settings: Settings,
+        identity: Identity,
+        clock: Clock,
+        make_device: impl FnOnce(DeviceIndex) -> Box<dyn Device>,
+    ) -> Result<Self, Error> {
+        let mut core = Self::bare(settings, identity, clock)?;
+        core.devices.push(AnyDevice::Other(make_device(DeviceIndex(1))));
+        Ok(core.started())
+    }
+
+    /// An engine that reaches only itself.
+    fn bare(settings: Settings, identity: Identity, clock: Clock) -> Result<Self, Error> {
+        let (requests, vbuf) = (&settings.requests, &settings.vbuf);
+        let requests = PoolLimits {
+            initial: requests.initial,
+            increment: requests.increment,
+            max: requests.max,
+        };
+        let vbufs = PoolLimits { initial: vbuf.initial, increment: vbuf.increment, max: vbuf.max };
+        let (requests, vbufs) = (Requests::new(requests), Vbufs::new(vbuf.size.bytes(), vbufs));
+        Ok(Self {
+            devices: vec![AnyDevice::Other(Box::new(Loopback::new(identity, DeviceIndex(0))))],
+            world: World::new(tuning(&settings), identity, requests, vbufs),
+            pool: Pool::new(&settings.pool)
+                .map_err(|error| Error::system("making the buffer pool", error))?,
+            wake: WakeSet::new()
+                .map_err(|error| Error::system("making the engine's descriptors", error))?,
+            clock,
+            armed: false,
+            address: Address::new(identity, std::iter::empty()),
+            settings: Box::new(settings),
+            unused: Vec::new(),
+            housekeeper: None,
+        })
+    }
+
+    fn started(mut self) -> Self {
+        let sections = self.devices.iter().map(|device| (device.kind(), device.address()));
+        self.address = Address::new(self.world.identity, sections);
+        self.wake_devices();
+        self
+    }
+
+    /// Has the next tick poll every device.
+    pub(super) fn wake_devices(&mut self) {
+        self.world.work.awake = DeviceSet((1 << self.devices.len()) - 1);
+    }
+}
+
+fn allowed(settings: &Settings, kind: DeviceKind) -> Result<(), String> {
+    let (include, exclude) = (&settings.device.include, &settings.device.exclude);
+    if exclude.contains(&kind) {
+        Err("`device.exclude` names it".into())
+    } else if !include.contains(&kind) && (!include.is_empty() || kind == DeviceKind::Ud) {
+        Err("`device.include` does not name it".into())
+    } else {
+        Ok(())
+    }
+}
+
+fn tuning(settings: &Settings) -> Tuning {
+    let Settings { peer, unexpected, coalesce, rendezvous, rails, .. } = settings;
+    Tuning {
+        close_timeout: peer.close_timeout,
+        cancel_timeout: peer.cancel_timeout,
+        max_queued: peer.max_queued as usize,
+        max_copied: peer.max_copied.bytes(),
+        unexpected_budget: unexpected.budget.bytes(),
+        max_envelopes: unexpected.max_envelopes,
+        coalesce_messages: coalesce.max_messages as usize,
+        coalesce_budget: coalesce.budget.bytes(),
+        protocol: rendezvous.protocol,
+        copy_threshold: rendezvous.copy_threshold.bytes(),
+        unregistered_threshold: rendezvous.unregistered_threshold.bytes(),
+        pipeline_threshold: rendezvous.pipeline_threshold.bytes(),
+        pipeline_copy: rendezvous.pipeline_copy.bytes(),
+        piece_size: rendezvous.piece_size.bytes(),
+        max_rails: rails.max.into(),
+        rail_policy: rails.policy,
+        stripe_threshold: rails.stripe_threshold.bytes(),
+        failover: rails.failover,
+    }
+}

@@ -1,0 +1,94 @@
+//! Closing an engine, and dropping one.
+
+use std::time::{Duration, Instant};
+
+use tickwire_components::error::Error;
+use tickwire_components::ids::{Id, Peer, Request};
+use tickwire_components::link::Closing;
+use tickwire_components::tables::requests::Report;
+use tickwire_systems::operations;
+use tickwire_systems::protocol::depart;
+
+use super::{Clock, Core};
+
+impl Core {
+    /// Disconnects every peer in good order, for `timeout` at most. The error is that of the first
+    /// peer that may not have had all that was accepted for it.
+    pub fn close(&mut self, timeout: Duration) -> Result<(), Error> {
+        // Links that the housekeeping thread has accepted deserve a farewell too.
+        self.tick();
+        let mut waiting = self.disconnect_all(Closing::Linger);
+        let mut result = Ok(());
+        let closed = self.block(Instant::now().checked_add(timeout), |core| {
+            while let Some(&request) = waiting.last() {
+                let completion = operations::test(&mut core.world, request).ok()??;
+                result = std::mem::replace(&mut result, Ok(())).and(completion.result.map(drop));
+                waiting.pop();
+            }
+            core.has_no_closing_link().then_some(())
+        });
+        result.and(closed.ok_or(Error::TimedOut))
+    }
+
+    /// Disconnects every peer at once, and waits briefly for them to lose access to our memory.
+    pub fn abort(&mut self) {
+        self.disconnect_all(Closing::Abort);
+        let patience = match self.clock {
+            Clock::Real(_) => self.settings.peer.cancel_timeout,
+            Clock::Virtual(_) => Duration::ZERO,
+        };
+        self.block(Instant::now().checked_add(patience), |core| {
+            core.has_no_closing_link().then_some(())
+        });
+    }
+
+    /// Messages to the engine itself have nobody left to receive them, so that link is aborted.
+    fn disconnect_all(&mut self, how: Closing) -> Vec<Request> {
+        let world = &mut self.world;
+        let in_use = |peer: &Peer| {
+            !world.endpoints.outbox[peer.row()].queue.is_empty()
+                || world.endpoints.session[peer.row()].is_some()
+        };
+        let peers: Vec<Peer> = world.endpoints.slots.iter().filter(in_use).collect();
+        let mut requests = Vec::new();
+        for peer in peers {
+            let own = world.endpoints.identity[peer.row()] == world.identity;
+            let (how, report) = match how {
+                Closing::Linger if !own => (how, Report::Private),
+                _ => (Closing::Abort, Report::Nobody),
+            };
+            let request = depart::disconnect(world, &mut self.devices, (peer, how), report, 0);
+            requests.extend(request.ok().filter(|_| report == Report::Private));
+        }
+        requests
+    }
+
+    fn has_no_closing_link(&self) -> bool {
+        let sessions = &self.world.endpoints.session;
+        self.world.work.draining.is_empty()
+            && sessions.iter().flatten().all(|session| session.closing.is_empty())
+    }
+}
+
+impl Drop for Core {
+    /// Makes a brief attempt at an orderly close. Buffers that a peer may still reach are leaked.
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            if matches!(self.clock, Clock::Real(_)) {
+                let _ = self.close(self.settings.peer.cancel_timeout);
+            }
+            self.abort();
+        }
+        let requests = &mut self.world.requests;
+        let mut staged = false;
+        for (payload, transfer) in requests.payload.iter_mut().zip(&requests.transfer) {
+            if transfer.as_ref().is_some_and(|transfer| transfer.exposures > 0) {
+                staged |= payload.is_staged();
+                std::mem::forget(std::mem::take(payload));
+            }
+        }
+        if staged {
+            self.world.vbufs.leak();
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! One type for all devices, with no virtual call on the paths where one would show.
+
+use tickwire_components::completions::Completions;
+use tickwire_components::error::Fault;
+use tickwire_components::ids::{Identity, LinkId, QueuePairId};
+use tickwire_components::link::{Closing, DeviceKind, Dial, PathId};
+use tickwire_components::memory::{Outgoing, Span};
+use tickwire_components::remote::{Domain, Operation, Registration, Rights};
+use tickwire_systems::device::{Activity, Device, Rest};
+
+use super::shm::Shm;
+
+/// An open device.
+pub enum AnyDevice {
+    /// Shared memory, whose calls are inlined into the tick.
+    Shm(Box<Shm>),
+    /// Any other.
+    Other(Box<dyn Device>),
+}
+
+macro_rules! forward {
+    ($($(#[$attribute:meta])* fn $name:ident(self: $This:ty $(, $argument:ident: $Type:ty)*) $(-> $Output:ty)?;)*) => {$(
+        $(#[$attribute])*
+        fn $name(self: $This $(, $argument: $Type)*) $(-> $Output)? {
+            match self {
+                Self::Shm(device) => device.$name($($argument),*),
+                Self::Other(device) => device.$name($($argument),*),
+            }
+        }
+    )*};
+}
+
+impl Device for AnyDevice {
+    forward! {
+        fn kind(self: &Self) -> DeviceKind;
+        fn address(self: &Self) -> Vec<u8>;
+        fn paths(self: &Self, peer: Identity, address: &[u8]) -> Result<Vec<PathId>, Fault>;
+        fn connect(self: &mut Self, dial: Dial<'_>);
+        fn close(self: &mut Self, link: LinkId, how: Closing);
+        fn attend(self: &mut Self, completions: &mut Completions);
+        #[inline(always)]
+        fn poll(self: &mut Self, completions: &mut Completions) -> Activity;
+        #[inline(always)]
+        fn lend(self: &mut Self, queue_pair: QueuePairId, len: usize) -> Option<Outgoing<'_>>;
+        #[inline(always)]
+        fn commit(self: &mut Self, queue_pair: QueuePairId, len: usize);
+        fn post(self: &mut Self, operation: Operation);
+        #[inline(always)]
+        fn submit(self: &mut Self);
+        #[inline(always)]
+        fn repost(self: &mut Self, queue_pair: QueuePairId, count: u32);
+        #[inline(always)]
+        fn refill(self: &mut Self);
+        fn domains(self: &Self) -> u8;
+        fn register(self: &mut Self, domain: Domain, span: &Span, rights: Rights) -> Result<Registration, Fault>;
+        fn deregister(self: &mut Self, registration: Registration);
+        fn arm(self: &mut Self) -> Rest;
+        fn disarm(self: &mut Self);
+        fn counters(self: &Self) -> Vec<(&'static str, u64)>;
+        fn describe(self: &Self) -> Vec<String>;
+    }
+}
