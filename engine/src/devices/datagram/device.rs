@@ -47,7 +47,7 @@ impl<C: Carrier> DatagramDevice<C> {
         carrier: C,
         control_port: impl ControlPort,
         eager_limit: usize,
-    ) -> Result<Box<dyn Device>, String> {
+    ) -> Result<Self, String> {
         let offer =
             Offer::new(setup.identity, setup.key, setup.settings, carrier.address(), eager_limit);
         let cannot_watch = |error| format!("cannot watch its descriptors: {error}");
@@ -68,7 +68,7 @@ impl<C: Carrier> DatagramDevice<C> {
             device.wake.watch(descriptor).map_err(cannot_watch)?;
             device.keeper.watch_once(descriptor).map_err(cannot_watch)?;
         }
-        Ok(Box::new(device))
+        Ok(device)
     }
 
     fn now(&self) -> Time {

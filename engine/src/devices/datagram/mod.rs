@@ -10,6 +10,8 @@
 mod carrier;
 mod control;
 mod device;
+#[cfg(test)]
+mod hosts;
 mod links;
 mod pace;
 mod reliable;

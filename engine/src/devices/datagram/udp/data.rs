@@ -53,7 +53,7 @@ pub struct Route {
 
 /// One port for each of the engine's endpoints.
 pub struct DataSockets {
-    home: Home,
+    pub home: Home,
     ports: Vec<Port>,
     /// The port that is read first. They take turns, so that none is starved of slots.
     turn: usize,

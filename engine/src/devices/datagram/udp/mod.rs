@@ -4,6 +4,8 @@ mod address;
 mod control;
 mod data;
 mod socket;
+#[cfg(test)]
+mod tests;
 
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
@@ -25,6 +27,15 @@ const FALLBACK_MTU: usize = 1280;
 
 /// Opens the device. It sends nothing until it dials or is dialled.
 pub fn open(setup: &Setup<'_>) -> Result<Box<dyn Device>, String> {
+    Ok(Box::new(device(setup)?))
+}
+
+fn device(setup: &Setup<'_>) -> Result<DatagramDevice<DataSockets>, String> {
+    let (carrier, control) = sockets(setup)?;
+    DatagramDevice::open(setup, carrier, control, setup.settings.udp.eager_limit.bytes())
+}
+
+fn sockets(setup: &Setup<'_>) -> Result<(DataSockets, ControlSockets), String> {
     let settings = &setup.settings.udp;
     let (interfaces, mut description) = choose_interfaces(setup)?;
     let (mut endpoints, mut ports, mut sockets) = (Vec::new(), Vec::new(), Vec::new());
@@ -59,8 +70,7 @@ pub fn open(setup: &Setup<'_>) -> Result<Box<dyn Device>, String> {
     let home = Home { identity: setup.identity, section: Section { stack: stack(), endpoints } };
     let mtu = settings.mtu.map(|mtu| mtu.bytes());
     let control = ControlSockets { home: home.clone(), sockets, mtu, buffer_bytes, turn: 0 };
-    let carrier = DataSockets::new(home, ports, description);
-    DatagramDevice::open(setup, carrier, control, settings.eager_limit.bytes())
+    Ok((DataSockets::new(home, ports, description), control))
 }
 
 /// The addresses to listen on, and a line for each of the others.

@@ -1,0 +1,185 @@
+//! Devices on this host's loopback, and the trials that `udp` and `ud` must both pass.
+
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use tickwire_components::completions::Completions;
+use tickwire_components::error::Cause;
+use tickwire_components::ids::{DeviceIndex, Identity};
+use tickwire_components::link::Closing;
+use tickwire_systems::device::{Activity, Device, Rest};
+
+use crate::config::Config;
+use crate::devices::Setup;
+use crate::devices::rig::{Rig, Seen};
+use crate::housekeeping::Housekeeper;
+use crate::key::{JobKey, random};
+use crate::wake::WakeSet;
+
+pub type Parameters<'a> = &'a [(&'a str, &'a str)];
+
+/// Makes a host with these parameters.
+pub type Make<D> = fn(Parameters<'_>) -> Host<D>;
+
+pub struct Host<D> {
+    pub rig: Rig<D>,
+    wake: WakeSet,
+    _housekeeper: Housekeeper,
+}
+
+impl<D: Device> Host<D> {
+    pub fn open(
+        open: impl FnOnce(&Setup<'_>) -> Result<D, String>,
+        parameters: Parameters<'_>,
+    ) -> Result<Self, String> {
+        let set = |config: Config, &(name, value)| config.set(name, value).unwrap();
+        let settings = &parameters.iter().fold(Config::new(), set).resolve().unwrap();
+        let (identity, key) =
+            (Identity(u64::from_ne_bytes(random())), &JobKey::from_settings(settings));
+        let (wake, housekeeper) = (WakeSet::new().unwrap(), Housekeeper::start().unwrap());
+        let index = DeviceIndex(0);
+        let setup =
+            Setup { settings, identity, key, index, wake: &wake, housekeeper: &housekeeper };
+        Ok(Self { rig: Rig::new(open(&setup)?, identity), wake, _housekeeper: housekeeper })
+    }
+
+    /// Dials `other`. It need not tick for that to succeed.
+    pub fn connect(&mut self, other: &mut Self) {
+        let known = [self.rig.links.len(), other.rig.links.len()];
+        self.rig.dial(other.rig.identity, &other.rig.device.address());
+        self.rig.tick_until(|rig| rig.links.len() > known[0]);
+        other.rig.tick_until(|rig| rig.links.len() > known[1]);
+    }
+
+    /// Sends `count` frames of any size on one queue pair, within its credits, and checks them.
+    pub fn stream(&mut self, to: &mut Self, queue: usize, count: usize, mut between: impl FnMut()) {
+        let limits = self.rig.links.last().unwrap().1.queues[queue].send;
+        let mut random = SmallRng::seed_from_u64(1);
+        let mut frames = Vec::new();
+        for index in 0..count {
+            let longest = limits.frame_bytes as usize;
+            let len = if index % 4 == 0 { longest } else { random.random_range(0..=longest) };
+            frames.push(vec![0; len]);
+            random.fill(&mut frames[index][..]);
+        }
+        let mut sent = 0;
+        to.rig.frames.clear();
+        to.rig.tick_until(|rig| {
+            while sent < count.min(rig.frames.len() + limits.credits as usize) {
+                assert!(self.rig.send(queue, &frames[sent]));
+                sent += 1;
+            }
+            self.rig.tick();
+            between();
+            rig.frames.len() >= count
+        });
+        assert!(std::mem::take(&mut to.rig.frames) == frames);
+    }
+
+    fn is_woken(&self, within: Duration) -> bool {
+        let (wake, timeout) = (self.wake.as_fd(), Timespec::try_from(within).unwrap());
+        poll(&mut [PollFd::new(&wake, PollFlags::IN)], Some(&timeout)) == Ok(1)
+    }
+
+    fn go_dormant(&mut self) {
+        let wake = self.wake.clone();
+        self.rig.tick_until(|rig| {
+            wake.take_raised();
+            rig.device.poll(&mut Completions::default()) == Activity::Dormant
+        });
+    }
+}
+
+pub fn linked<D: Device>(make: Make<D>, parameters: Parameters<'_>) -> (Host<D>, Host<D>) {
+    let (mut near, mut far) = (make(parameters), make(parameters));
+    near.connect(&mut far);
+    (near, far)
+}
+
+pub fn frames_cross_both_ways_on_both_queue_pairs<D: Device>(make: Make<D>, count: usize) {
+    let (mut near, mut far) = linked(make, &[]);
+    for queue in 0..2 {
+        near.stream(&mut far, queue, count, || {});
+        far.stream(&mut near, queue, count, || {});
+    }
+}
+
+pub fn a_close_lingers_for_a_peer_that_does_not_tick<D: Device>(make: Make<D>) {
+    let (mut near, mut far) = linked(make, &[("peer.timeout", "1s")]);
+    (0..100).for_each(|index| assert!(near.rig.send(0, &[index; 500])));
+    near.rig.device.close(near.rig.link(), Closing::Linger);
+    near.rig.dial(far.rig.identity, &far.rig.device.address());
+    let start = Instant::now();
+    while start.elapsed() < Duration::from_millis(2500) {
+        near.rig.tick();
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    assert_eq!((&near.rig.seen[..], near.rig.links.len()), (&[][..], 1));
+    far.rig.tick_until(|rig| {
+        near.rig.tick();
+        !rig.seen.is_empty()
+    });
+    assert_eq!((far.rig.next(), near.rig.next()), (Seen::Down(Cause::Closed), Seen::Closed));
+    assert!(far.rig.frames.iter().map(|frame| frame[0]).eq(0..100));
+    near.rig.tick_until(|rig| rig.links.len() == 2);
+}
+
+pub fn a_dropped_device_is_down_after_its_last_frame<D: Device>(make: Make<D>) {
+    let (mut near, mut far) = linked(make, &[]);
+    (0..100).for_each(|index| assert!(near.rig.send(0, &[index])));
+    drop(near);
+    assert_eq!(far.rig.next(), Seen::Down(Cause::Died));
+    assert_eq!(far.rig.frames.len(), 100);
+    assert!(far.rig.send(1, b"swallowed"));
+    far.rig.device.close(far.rig.link(), Closing::Abort);
+    assert_eq!(far.rig.next(), Seen::Closed);
+}
+
+pub fn a_wrong_key_is_refused_and_counted<D: Device>(make: Make<D>) {
+    let (mut near, mut far) = (make(&[("job.key", "one")]), make(&[("job.key", "other")]));
+    near.rig.dial(far.rig.identity, &far.rig.device.address());
+    assert_eq!(near.rig.next(), Seen::DialFailed(Cause::WrongKey));
+    far.rig.tick_until(|rig| rig.counter("rejected_control_messages") > 0);
+    assert!(far.rig.links.is_empty());
+}
+
+pub fn a_frame_wakes_a_dormant_device_and_a_sleeping_engine<D: Device>(make: Make<D>) {
+    let (mut near, mut far) = linked(make, &[]);
+    for round in 1..=3 {
+        far.go_dormant();
+        near.rig.send(0, b"for the dormant");
+        near.rig.tick_until(|_| !far.wake.take_raised().is_empty());
+        far.rig.tick_until(|rig| rig.frames.len() == 2 * round - 1);
+        far.rig.tick_until(|rig| {
+            near.rig.tick();
+            far.wake.quiet();
+            let rest = rig.device.arm();
+            if rest != Rest::UntilWoken {
+                rig.device.disarm();
+            }
+            rest == Rest::UntilWoken
+        });
+        near.rig.send(0, b"for the sleeper");
+        assert!(far.is_woken(Duration::from_secs(60)));
+        far.rig.device.disarm();
+        far.rig.tick_until(|rig| rig.frames.len() == 2 * round);
+    }
+}
+
+pub fn a_dormant_device_is_woken_for_its_time_out<D: Device>(make: Make<D>) {
+    let (mut near, _far) = linked(make, &[("datagram.retransmit_timeout", "300ms")]);
+    near.rig.send(0, b"never acknowledged");
+    let before = near.rig.counter("timeouts");
+    while near.rig.counter("timeouts") < before + 2 {
+        near.go_dormant();
+        let deadline = Instant::now() + Duration::from_secs(60);
+        while !near.wake.quiet() {
+            assert!(Instant::now() < deadline);
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    }
+    assert!(near.rig.counter("timeouts") < before + 5);
+}

@@ -1,0 +1,195 @@
+use std::net::UdpSocket;
+
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+use tickwire_components::error::Cause;
+use tickwire_components::link::Closing;
+
+use super::*;
+use crate::devices::datagram::hosts::{self, Parameters, linked};
+use crate::devices::rig::Seen;
+
+type Host = hosts::Host<DatagramDevice<DataSockets>>;
+
+const LOOPBACK: Parameters<'_> = &[("net.include", "127.0.0.1")];
+
+fn try_host(parameters: Parameters<'_>) -> Result<Host, String> {
+    Host::open(device, &[LOOPBACK, parameters].concat())
+}
+
+fn host(parameters: Parameters<'_>) -> Host {
+    try_host(parameters).unwrap()
+}
+
+fn section(host: &Host) -> Section {
+    Section::decode(&host.rig.device.address()).unwrap()
+}
+
+/// Stands in front of a host's data socket.
+struct Relay {
+    socket: UdpSocket,
+    target: SocketAddr,
+}
+
+impl Relay {
+    /// Links `near` to a new host, whose address has the relay's port in place of its own.
+    fn from(near: &mut Host, parameters: Parameters<'_>) -> (Self, Host) {
+        let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
+        socket.set_nonblocking(true).unwrap();
+        let mut target = socket.local_addr().unwrap();
+        let open = |setup: &Setup<'_>| {
+            let (mut carrier, control) = sockets(setup)?;
+            let port = &mut carrier.home.section.endpoints[0].data_port;
+            target.set_port(std::mem::replace(port, target.port()));
+            DatagramDevice::open(setup, carrier, control, 0)
+        };
+        let mut far = Host::open(open, &[LOOPBACK, parameters].concat()).unwrap();
+        near.connect(&mut far);
+        (Self { socket, target }, far)
+    }
+
+    fn take(&self) -> Vec<Vec<u8>> {
+        let mut buffer = [0; 65_536];
+        let next = || self.socket.recv(&mut buffer).ok().map(|len| buffer[..len].to_vec());
+        std::iter::from_fn(next).collect()
+    }
+
+    fn pass(&self, datagram: &[u8]) {
+        self.socket.send_to(datagram, self.target).unwrap();
+    }
+}
+
+#[test]
+fn frames_cross_both_ways_on_both_queue_pairs() {
+    hosts::frames_cross_both_ways_on_both_queue_pairs(host, 300);
+}
+
+#[test]
+fn a_close_lingers_for_a_peer_that_does_not_tick() {
+    hosts::a_close_lingers_for_a_peer_that_does_not_tick(host);
+}
+
+#[test]
+fn a_dropped_device_is_down_after_its_last_frame() {
+    hosts::a_dropped_device_is_down_after_its_last_frame(host);
+}
+
+#[test]
+fn a_wrong_key_is_refused_and_counted() {
+    hosts::a_wrong_key_is_refused_and_counted(host);
+}
+
+#[test]
+fn a_frame_wakes_a_dormant_device_and_a_sleeping_engine() {
+    hosts::a_frame_wakes_a_dormant_device_and_a_sleeping_engine(host);
+}
+
+#[test]
+fn a_dormant_device_is_woken_for_its_time_out() {
+    hosts::a_dormant_device_is_woken_for_its_time_out(host);
+}
+
+#[test]
+fn the_sender_adopts_the_receivers_limits() {
+    let small = [
+        ("udp.eager_limit", "100"),
+        ("datagram.window", "128K"),
+        ("datagram.priority_limit", "200"),
+        ("udp.socket_buffer", "16K"),
+    ];
+    let (mut near, mut far) = (host(&[]), host(&small));
+    near.connect(&mut far);
+    let info = &near.rig.links[0].1;
+    assert_eq!((info.send_eager_limit, info.receive_eager_limit), (100, 65_536));
+    assert_eq!((info.queues[0].send.frame_bytes, info.queues[1].send.credits), (200, 2));
+    assert!(far.rig.device.describe().concat().contains("buffers of 16384 bytes"));
+    near.stream(&mut far, 1, 50, || {});
+}
+
+#[test]
+fn runs_of_datagrams_are_offloaded_unless_that_is_turned_off() {
+    for offload in [true, false] {
+        let parameters = [("udp.mtu", "1500"), ("udp.offload", &offload.to_string()[..])];
+        let (mut near, mut far) = linked(host, &parameters);
+        near.stream(&mut far, 1, 40, || {});
+        assert_eq!(near.rig.counter("segmented_sends") > 0, offload);
+        assert_eq!(far.rig.counter("joined_receives") > 0, offload);
+        assert!(near.rig.counter("datagrams_sent") > 3 * near.rig.counter("send_calls"));
+    }
+}
+
+#[test]
+fn frames_survive_a_relay_that_loses_repeats_reorders_and_corrupts() {
+    let (mut near, mut random) = (host(&[]), SmallRng::seed_from_u64(1));
+    let (relay, mut far) =
+        Relay::from(&mut near, &[("udp.mtu", "1500"), ("datagram.checksum", "on")]);
+    let mut held = Vec::new();
+    near.stream(&mut far, 1, 30, || {
+        for mut datagram in relay.take() {
+            assert!(datagram.len() <= 1472);
+            match random.random_range(0..20) {
+                0 | 1 => continue,
+                2 => held.push(datagram.clone()),
+                3 => {
+                    std::mem::swap(held.last_mut().unwrap_or(&mut datagram.clone()), &mut datagram)
+                }
+                4 => *datagram.last_mut().unwrap() ^= 1,
+                _ => {}
+            }
+            relay.pass(&datagram);
+        }
+    });
+    assert!(near.rig.counter("retransmits") > 0);
+    assert!(far.rig.counter("duplicates") > 0 && far.rig.counter("checksum_failures") > 0);
+}
+
+#[test]
+fn stray_truncated_replayed_and_outdated_datagrams_are_dropped_and_counted() {
+    let mut near = host(&[]);
+    let (relay, mut far) = Relay::from(&mut near, &[]);
+    near.rig.send(0, b"just once");
+    let mut genuine = Vec::new();
+    far.rig.tick_until(|_| {
+        genuine = relay.take().into_iter().next().unwrap_or_default();
+        !genuine.is_empty()
+    });
+    (0..genuine.len()).for_each(|len| relay.pass(&genuine[..len.max(1)]));
+    relay.pass(&[0; 2000]);
+    let strays = genuine.len() as u64 + 1;
+    far.rig.tick_until(|rig| rig.counter("stray_datagrams") == strays);
+    (0..3).for_each(|_| relay.pass(&genuine));
+    far.rig.tick_until(|rig| rig.counter("duplicates") == 2);
+
+    near.rig.device.close(near.rig.link(), Closing::Abort);
+    assert_eq!(far.rig.next(), Seen::Down(Cause::Died));
+    far.rig.device.close(far.rig.link(), Closing::Abort);
+    assert_eq!((near.rig.next(), far.rig.next()), (Seen::Closed, Seen::Closed));
+    near.connect(&mut far);
+    relay.pass(&genuine);
+    far.rig.tick_until(|rig| rig.counter("stray_datagrams") == strays + 1);
+    assert_eq!(far.rig.frames, [b"just once"]);
+}
+
+#[test]
+fn a_dial_to_a_closed_port_or_to_its_next_owner_fails_at_once() {
+    let (mut near, far) = (host(&[("peer.timeout", "1h")]), host(&[]));
+    let address = far.rig.device.address();
+    near.rig.dial(tickwire_components::ids::Identity(1), &address);
+    assert_eq!(near.rig.next(), Seen::DialFailed(Cause::Unreachable));
+    let identity = far.rig.identity;
+    drop(far);
+    near.rig.dial(identity, &address);
+    assert_eq!(near.rig.next(), Seen::DialFailed(Cause::Unreachable));
+}
+
+#[test]
+fn ports_come_from_the_range_until_it_is_used_up() {
+    // Below the range that the kernel hands out by itself.
+    let first = 20_000 + std::process::id() as u16 % 10_000;
+    let range = format!("{first}-{}", first + 2);
+    let taker = host(&[("udp.ports", &range)]);
+    let Endpoint { data_port, control_port, .. } = section(&taker).endpoints[0];
+    assert!([data_port, control_port].iter().all(|port| (first..=first + 2).contains(port)));
+    let error = try_host(&[("udp.ports", &range)]).err().unwrap();
+    assert!(error.contains(&format!("every port of udp.ports = {range} is taken")), "{error}");
+}
