@@ -33,6 +33,7 @@ sections! {
     unexpected: UnexpectedSettings,
     coalesce: CoalesceSettings,
     rendezvous: RendezvousSettings,
+    window: WindowSettings,
     rails: RailsSettings,
     shm: ShmSettings,
     verbs: VerbsSettings,
