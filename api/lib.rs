@@ -3,6 +3,8 @@
 mod engine;
 mod event;
 mod options;
+#[doc(hidden)]
+pub mod sim;
 
 pub use engine::Engine;
 pub use event::{Claimed, Event, Refused};

@@ -48,6 +48,11 @@ impl Fabric {
         Self(Arc::new(Mutex::new(Network::new(seed, Some(Instant::now())))))
     }
 
+    /// Whether the clock follows real time.
+    pub fn is_in_real_time(&self) -> bool {
+        self.lock().synchronised.is_some()
+    }
+
     /// Plugs in the device of the engine with this identity.
     pub fn device(&self, identity: Identity, index: DeviceIndex, model: Model) -> Sim {
         let node = self.lock().add_node(identity, model.clone());

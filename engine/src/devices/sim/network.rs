@@ -91,7 +91,7 @@ pub struct Network {
     timeline: BTreeMap<(Time, u64), Action>,
     actions_made: u64,
     /// When the clock last followed real time, if it does.
-    synchronised: Option<Instant>,
+    pub synchronised: Option<Instant>,
 }
 
 impl Network {

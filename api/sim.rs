@@ -1,0 +1,35 @@
+//! Engines on a simulated fabric, for Tickwire's own tests. This is not a stable API.
+//!
+//! Use [`Fabric::in_real_time`] for engines that block or run on several threads, and
+//! [`Fabric::new`] for a run that one thread drives and a seed replays.
+
+use std::time::Instant;
+
+pub use tickwire_components::ids::Identity;
+pub use tickwire_engine::devices::sim::{Fabric, Mishap, Model, Queue};
+use tickwire_engine::{Clock, Core};
+use tickwire_systems::device::Rest;
+
+use crate::{Config, Engine, Error};
+
+/// An engine whose only way to others is a device of this model on the fabric.
+pub fn engine(fabric: &Fabric, config: &Config, model: Model) -> Result<Engine, Error> {
+    let (identity, timekeeper) = (fabric.identity(), fabric.clone());
+    let clock = if fabric.is_in_real_time() {
+        Clock::Real(Instant::now())
+    } else {
+        Clock::Virtual(Box::new(move || timekeeper.now()))
+    };
+    let plug_in = |index| Box::new(fabric.device(identity, index, model)) as _;
+    Core::with_device(config.resolve()?, identity, clock, plug_in).map(Engine::from_core)
+}
+
+/// What a [`Mishap`] knows an engine by.
+pub fn identity(engine: &Engine) -> Identity {
+    engine.core.world.identity
+}
+
+/// Whether a blocking call would put the engine to sleep now.
+pub fn would_sleep(engine: &mut Engine) -> bool {
+    engine.core.arm() != Rest::Busy
+}
