@@ -8,6 +8,8 @@ mod registry;
 mod rig;
 pub mod shm;
 pub mod sim;
+#[cfg_attr(not(feature = "verbs"), path = "verbs/absent.rs")]
+pub mod verbs;
 
 use tickwire_components::ids::{DeviceIndex, Identity};
 use tickwire_components::link::DeviceKind;
@@ -39,4 +41,5 @@ pub struct Setup<'a> {
 pub type Open = fn(&Setup<'_>) -> Result<Box<dyn Device>, String>;
 
 /// The devices that reach other hosts, best first.
-pub const NETWORK_DEVICES: &[(DeviceKind, Open)] = &[(DeviceKind::Udp, datagram::udp::open)];
+pub const NETWORK_DEVICES: &[(DeviceKind, Open)] =
+    &[(DeviceKind::Verbs, verbs::open), (DeviceKind::Udp, datagram::udp::open)];

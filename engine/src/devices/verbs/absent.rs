@@ -1,0 +1,41 @@
+//! Stands for the `verbs` device in a build without it.
+
+use std::fs;
+use std::path::Path;
+
+use tickwire_systems::device::Device;
+
+use super::Setup;
+
+/// Says why the device cannot be used, and what to do if the host has adapters.
+pub fn open(_: &Setup<'_>) -> Result<Box<dyn Device>, String> {
+    Err(reason(Path::new("/sys/class/infiniband")))
+}
+
+fn reason(adapters: &Path) -> String {
+    let entries = fs::read_dir(adapters).into_iter().flatten().flatten();
+    let mut names: Vec<_> = entries.map(|entry| entry.file_name().display().to_string()).collect();
+    names.sort();
+    if names.is_empty() {
+        return "this host has no RDMA adapter, and this build lacks the `verbs` feature".into();
+    }
+    format!(
+        "this host has RDMA adapters ({}), but this build lacks the `verbs` feature: rebuild with \
+         `--features verbs`",
+        names.join(", ")
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_host_with_adapters_is_told_of_the_feature() {
+        let directory = tempfile::tempdir().unwrap();
+        assert!(reason(directory.path()).contains("no RDMA adapter"));
+        fs::create_dir(directory.path().join("mlx5_0")).unwrap();
+        let reason = reason(directory.path());
+        assert!(reason.contains("(mlx5_0)") && reason.contains("--features verbs"), "{reason}");
+    }
+}

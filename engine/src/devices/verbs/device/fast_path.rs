@@ -1,0 +1,253 @@
+//! Opens and shuts the fast path, and polls its rings.
+//!
+//! A receiver that has had enough frames from a peer *offers* it a ring. A write wakes nobody, so
+//! before it sleeps it asks the peer to *stop*, and polls on a timer until the peer has *stopped*.
+//! That answer follows the peer's last write on the same queue pair, so it proves that the write
+//! has landed. The peer then earns the ring anew.
+
+use std::collections::VecDeque;
+
+use tickwire_components::completions::{Completions, DeviceEvent};
+use tickwire_components::error::{Cause, Fault};
+use tickwire_components::link::QueueLayout;
+use tickwire_components::memory::{Incoming, Outgoing};
+use tickwire_components::remote::RemoteKey;
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::Verbs;
+use super::link::State;
+use crate::devices::verbs::fabric::{Access, Pinned};
+use crate::devices::verbs::ring::Cursor;
+use crate::devices::verbs::send::{Action, Lane, SendPools, Work};
+use crate::devices::verbs::shape::FAST_PATH;
+
+const OFFER: u32 = 1;
+const STOP: u32 = 2;
+const STOPPED: u32 = 3;
+
+/// A message between the two devices, on the first lane.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Control {
+    kind: U32,
+    key: U32,
+    address: U64,
+}
+
+impl Control {
+    fn bare(kind: u32) -> Self {
+        Self { kind: kind.into(), ..Self::default() }
+    }
+}
+
+/// Our ring's state. It is polled in all but the first two.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Phase {
+    /// The link gets no ring.
+    Barred,
+    /// The peer has sent this many frames since the engine's sleep with this number.
+    Earning {
+        frames: u32,
+        sleeps: u64,
+    },
+    Open,
+    Stopping,
+    /// The peer has stopped, and the ring may hold its last frames.
+    Stopped,
+}
+
+/// Both directions of one link's fast path.
+pub struct FastPath {
+    phase: Phase,
+    memory: Option<Pinned>,
+    reader: Cursor,
+    /// The peer's ring, while we may write to it.
+    target: Option<RemoteKey>,
+    writer: Cursor,
+    /// Control messages that wait for room.
+    owed: VecDeque<Control>,
+}
+
+impl FastPath {
+    pub fn new(layout: &QueueLayout) -> Self {
+        let earning = Phase::Earning { frames: 0, sleeps: 0 };
+        Self {
+            phase: if layout.receive.credits > 0 { earning } else { Phase::Barred },
+            memory: None,
+            reader: Cursor::new(&layout.receive),
+            target: None,
+            writer: Cursor::new(&layout.send),
+            owed: VecDeque::new(),
+        }
+    }
+
+    #[inline]
+    pub fn is_open(&self) -> bool {
+        self.target.is_some()
+    }
+
+    /// The size of our ring, if the link has one.
+    pub fn ring_bytes(&self) -> Option<usize> {
+        self.memory.as_ref().map(|_| self.reader.ring_bytes())
+    }
+
+    /// Seals the frame that follows the header's room at `start`, and says where to write it.
+    ///
+    /// # Safety
+    /// As [`Cursor::seal`].
+    #[inline]
+    pub unsafe fn seal(&mut self, start: *mut u8, len: usize) -> RemoteKey {
+        let target = self.target.expect("only an open fast path lends");
+        // SAFETY: the caller's promise.
+        target.at(unsafe { self.writer.seal(start, len) })
+    }
+
+    /// The next frame in our ring, if it has landed.
+    #[inline]
+    pub fn peek(&self, copy: &mut Vec<u8>) -> Option<Incoming<'static>> {
+        // SAFETY: the memory is the whole ring, and is freed only in a later tick's poll.
+        unsafe { self.reader.peek(self.memory.as_ref()?.start(), copy) }
+    }
+
+    /// Queues the control messages that there is room for, and says whether that was all of them.
+    #[inline]
+    pub fn feed(&mut self, lane: &mut Lane, pools: &mut SendPools) -> bool {
+        const LEN: usize = size_of::<Control>();
+        while let Some(&control) = self.owed.front()
+            && lane.has_room()
+            && let Some(buffer) = pools.take(LEN)
+        {
+            self.owed.pop_front();
+            let local = pools.segment(buffer, LEN);
+            // SAFETY: the vbuf is ours and long enough, and the lane keeps it from now on.
+            unsafe {
+                Outgoing::new(pools.start(buffer), LEN).write(control);
+                lane.push(Work { action: Action::Control, local, buffer: Some(buffer) });
+            }
+        }
+        self.owed.is_empty()
+    }
+}
+
+impl Verbs {
+    /// Counts a frame that came by a send, and offers a ring once that is earned.
+    #[inline]
+    pub(super) fn count_towards_ring(&mut self, row: usize) {
+        let link = &mut self.links[row];
+        if let Phase::Earning { frames, sleeps } = link.fast_path.phase {
+            let frames = if sleeps == self.sleeps { frames.saturating_add(1) } else { 1 };
+            link.fast_path.phase = Phase::Earning { frames, sleeps: self.sleeps };
+            if frames >= self.local.sites[link.domain].settings.fast_path_threshold {
+                self.offer_ring(row);
+            }
+        }
+    }
+
+    #[cold]
+    fn offer_ring(&mut self, row: usize) {
+        let link = &mut self.links[row];
+        let (site, station) = (&self.local.sites[link.domain], &mut self.stations[link.domain]);
+        if !matches!(link.state, State::Up) {
+            return;
+        }
+        let fast_path = &mut link.fast_path;
+        if fast_path.memory.is_none() {
+            if station.rings >= site.settings.fast_path_peers {
+                // Another link may have left by the time that this one has earned it again.
+                fast_path.phase = Phase::Earning { frames: 0, sleeps: self.sleeps };
+                return;
+            }
+            let len = fast_path.reader.ring_bytes();
+            fast_path.memory = Pinned::new(&site.adapter, len, Access::IBV_ACCESS_REMOTE_WRITE)
+                .inspect_err(|error| {
+                    tracing::warn!("no fast path: {}", site.registration_fault(len, error))
+                })
+                .ok();
+            station.rings += u32::from(fast_path.memory.is_some());
+        }
+        let Some(memory) = &fast_path.memory else {
+            fast_path.phase = Phase::Barred;
+            return;
+        };
+        fast_path.owed.push_back(Control {
+            kind: OFFER.into(),
+            key: memory.region().remote_key().into(),
+            address: (memory.start().addr() as u64).into(),
+        });
+        fast_path.phase = Phase::Open;
+        link.touch(&mut self.dirty);
+        self.rings.push(row);
+    }
+
+    #[cold]
+    pub(super) fn take_control(
+        &mut self,
+        row: usize,
+        mut frame: Incoming<'_>,
+        completions: &mut Completions,
+    ) {
+        let link = &mut self.links[row];
+        let (gate, fast_path) = (link.id.queue_pair(FAST_PATH), &mut link.fast_path);
+        let control: Control = frame.read().unwrap_or_default();
+        match control.kind.get() {
+            OFFER if !fast_path.is_open() && fast_path.writer.ring_bytes() > 0 => {
+                let (address, key) = (control.address.get(), control.key.get().into());
+                fast_path.target = Some(RemoteKey { address, key });
+                completions.event(DeviceEvent::Gate(gate, true));
+            }
+            STOP if fast_path.is_open() => {
+                fast_path.target = None;
+                fast_path.owed.push_back(Control::bare(STOPPED));
+                link.touch(&mut self.dirty);
+                completions.event(DeviceEvent::Gate(gate, false));
+            }
+            STOPPED if fast_path.phase == Phase::Stopping => fast_path.phase = Phase::Stopped,
+            _ => self.fail(row, Fault::new(Cause::Protocol, "a fast-path message out of turn")),
+        }
+    }
+
+    /// Reports the frames in the rings, as far as there is room.
+    #[inline]
+    pub(super) fn poll_rings(&mut self, completions: &mut Completions) {
+        let mut index = 0;
+        while let Some(&row) = self.rings.get(index) {
+            let link = &mut self.links[row];
+            let (queue_pair, fast_path) = (link.id.queue_pair(FAST_PATH), &mut link.fast_path);
+            while let Some(frame) = fast_path.peek(&mut self.copy) {
+                if completions.room() == 0 {
+                    // The rings that were not reached come first in the next tick.
+                    return self.rings.rotate_left(index);
+                }
+                completions.frame(queue_pair, frame);
+                fast_path.reader.advance();
+                self.counters.fast_path_frames += 1;
+            }
+            if fast_path.phase == Phase::Stopped {
+                fast_path.phase = Phase::Earning { frames: 0, sleeps: self.sleeps };
+                self.rings.swap_remove(index);
+            } else {
+                index += 1;
+            }
+        }
+    }
+
+    pub(super) fn rings_have_frames(&mut self) -> bool {
+        self.rings.iter().any(|&row| self.links[row].fast_path.peek(&mut self.copy).is_some())
+    }
+
+    /// Asks the peers that may write to stop. Says whether one was asked just now.
+    pub(super) fn stop_writers(&mut self) -> bool {
+        let before = self.counters.fast_path_suspensions;
+        for &row in &self.rings {
+            let link = &mut self.links[row];
+            if link.fast_path.phase == Phase::Open {
+                link.fast_path.phase = Phase::Stopping;
+                link.fast_path.owed.push_back(Control::bare(STOP));
+                link.touch(&mut self.dirty);
+                self.counters.fast_path_suspensions += 1;
+            }
+        }
+        self.counters.fast_path_suspensions > before
+    }
+}

@@ -1,0 +1,272 @@
+//! Links coming up, failing and being taken down.
+
+use std::time::{Duration, Instant};
+
+use tickwire_components::completions::{Completions, DeviceEvent};
+use tickwire_components::error::{Cause, Fault};
+use tickwire_components::ids::Id;
+use tickwire_components::link::Closing;
+use tickwire_systems::device::Rest;
+
+use super::Verbs;
+use super::fast_path::FastPath;
+use super::link::{Link, State};
+use super::station::Mark;
+use crate::devices::verbs::connection::{Connection, port_down};
+use crate::devices::verbs::fabric::AdapterEvent;
+use crate::devices::verbs::keeper::{Command, Notice};
+use crate::devices::verbs::operations::Operations;
+use crate::devices::verbs::send::Lane;
+use crate::devices::verbs::shape::FAST_PATH;
+
+/// How long a halted queue pair may take to report its last buffer from a shared queue.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
+
+impl Verbs {
+    pub(super) fn take_notices(&mut self, completions: &mut Completions) {
+        while let Some(notice) = self.keeper.next_notice() {
+            match notice {
+                Notice::Up(connection) => self.link_up(*connection, completions),
+                Notice::Ready(serial) => {
+                    if let Some(link) = self.rows.get(&serial).map(|&row| &mut self.links[row])
+                        && matches!(link.state, State::Starting)
+                    {
+                        link.state = State::Up;
+                        link.touch(&mut self.dirty);
+                        self.room_made = true;
+                    }
+                }
+                Notice::Ended(serial, fault) => {
+                    if let Some(&row) = self.rows.get(&serial) {
+                        self.end(row, fault);
+                    }
+                }
+                Notice::DialFailed(route, ticket, fault) => {
+                    let (peer, path) = (route.peer, route.path);
+                    completions.event(DeviceEvent::DialFailed { peer, path, ticket, fault });
+                }
+                Notice::Event(domain, event) => self.take_event(domain, event),
+            }
+        }
+    }
+
+    fn link_up(&mut self, connection: Connection, completions: &mut Completions) {
+        let operations = Operations::new(connection.max_message());
+        let Connection { serial, lanes, own, reservation, near, info, .. } = connection;
+        let (domain, site) = (near.port(&self.local).adapter, near.site(&self.local));
+        let fast_path = FastPath::new(&info.queues[FAST_PATH]);
+        let (id, station) = (completions.link_up(self.index, info), &mut self.stations[domain]);
+        station.rows.extend(lanes.iter().map(|lane| (lane.number(), id.row())));
+        let queue = station.adopt(reservation.queue());
+        if !self.polled.contains(&(domain, queue)) {
+            self.polled.push((domain, queue));
+        }
+        let mut unflushed = 0;
+        for (lane, shared) in station.shared.iter_mut().enumerate() {
+            if let Some(shared) = shared {
+                shared.granted += u64::from(site.shape.classes[lane].per_peer);
+                // Soft-RoCE flushes as it halts, and older kernels never send the event.
+                unflushed |= u8::from(!site.adapter.is_software()) << lane;
+            }
+        }
+        self.rows.insert(serial, id.row());
+        self.links.insert(Link {
+            id,
+            serial,
+            state: State::Starting,
+            domain,
+            port: near.path.near.into(),
+            queue,
+            lanes: (0..).zip(lanes).map(|(lane, made)| Lane::new(made, serial, lane)).collect(),
+            own,
+            operations,
+            fast_path,
+            refused: 0,
+            unflushed,
+            dirty: false,
+            _reservation: reservation,
+        });
+        self.top_up(domain);
+    }
+
+    fn take_event(&mut self, domain: usize, event: AdapterEvent) {
+        let local = self.local.clone();
+        let (site, station) = (&local.sites[domain], &mut self.stations[domain]);
+        let fault =
+            |why| Fault::new(Cause::LinkFailed, format_args!("{}: {why}", site.adapter.name()));
+        match event {
+            AdapterEvent::Gone => {
+                self.fail_each(&fault("it has failed"), |link| link.domain == domain)
+            }
+            AdapterEvent::Fatal(why) => self.fail_each(&fault(why), |link| link.domain == domain),
+            AdapterEvent::PortDown(number) => {
+                let mut ports = local.ports.iter();
+                let down = ports.position(|port| (port.adapter, port.number) == (domain, number));
+                // With no other port to turn to, the adapter's retries may yet ride out a flap.
+                if let Some(port) = down.filter(|_| local.ports.len() > 1) {
+                    self.fail_each(&port_down(site, &local.ports[port]), |link| link.port == port);
+                }
+            }
+            AdapterEvent::QueuePairFailed(number, why) => {
+                if let Some(&row) = station.rows.get(&number) {
+                    self.fail(row, fault(why));
+                }
+            }
+            AdapterEvent::LastReceive(number) => {
+                if let Some(link) = station.rows.get(&number).map(|&row| &mut self.links[row]) {
+                    let lane =
+                        link.lanes.iter().position(|lane| lane.queue_pair.number() == number);
+                    link.unflushed &= !lane.map_or(0, |lane| 1 << lane);
+                }
+            }
+            AdapterEvent::SharedLow(lane) => {
+                self.counters.shared_limit_events += 1;
+                let shared = station.shared[lane].as_mut().expect("the tag is a shared class");
+                if let Err(fault) = shared.grow(site, &self.scratch) {
+                    tracing::warn!("a shared receive queue cannot grow: {fault}");
+                }
+            }
+            AdapterEvent::Other => {}
+        }
+    }
+
+    /// Ends a link for a fault found at this end, and tells the other.
+    #[cold]
+    pub(super) fn fail(&mut self, row: usize, fault: Fault) {
+        if self.links[row].can_fail() {
+            tracing::warn!("a verbs link failed: {fault}");
+            self.counters.link_failures += 1;
+            self.keeper.command(Command::End(self.links[row].serial, fault.clone()));
+            self.end(row, fault);
+        }
+    }
+
+    #[cold]
+    pub(super) fn fail_each(&mut self, fault: &Fault, affected: impl Fn(&Link) -> bool) {
+        let rows = self.links.iter().filter(|link| affected(link)).map(|link| link.id.row());
+        for row in rows.collect::<Vec<_>>() {
+            self.fail(row, fault.clone());
+        }
+    }
+
+    fn end(&mut self, row: usize, fault: Fault) {
+        match self.links[row].state {
+            State::Starting | State::Up => {
+                self.links[row].state = State::Ending(fault, self.mark(row));
+                self.ending.push(row);
+            }
+            State::Lingering => self.halt(row, fault.cause()),
+            _ => {}
+        }
+    }
+
+    pub(super) fn close_link(&mut self, row: usize, how: Closing) {
+        self.rings.retain(|&other| other != row);
+        if !self.ending.contains(&row) {
+            self.ending.push(row);
+        }
+        let link = &mut self.links[row];
+        match (&link.state, how) {
+            (State::Up, Closing::Linger) => {
+                link.state = State::Lingering;
+                self.keeper.command(Command::Release(link.serial));
+            }
+            (State::Halted(_) | State::Flushed(_) | State::Destroyed(_), _) => {}
+            (State::Lingering, Closing::Linger) => {}
+            (_, Closing::Linger) => self.halt(row, Cause::Closed),
+            (_, Closing::Abort) => self.halt(row, Cause::Died),
+        }
+    }
+
+    fn halt(&mut self, row: usize, cause: Cause) {
+        let link = &mut self.links[row];
+        link.lanes.iter().for_each(|lane| lane.queue_pair.halt());
+        link.state = State::Halted(Instant::now());
+        self.keeper.command(Command::End(link.serial, cause.into()));
+    }
+
+    fn mark(&self, row: usize) -> Mark {
+        let link = &self.links[row];
+        self.stations[link.domain].queues[link.queue].mark()
+    }
+
+    /// Takes each link that is on its way out a step further, if it can go.
+    pub(super) fn wind_down(&mut self, completions: &mut Completions) {
+        let mut ending = std::mem::take(&mut self.ending);
+        ending.retain(|&row| self.wind_down_link(row, completions));
+        self.ending.append(&mut ending);
+    }
+
+    /// Says whether the link has further to go without the engine.
+    fn wind_down_link(&mut self, row: usize, completions: &mut Completions) -> bool {
+        let link = &mut self.links[row];
+        let station = &mut self.stations[link.domain];
+        let queue = &station.queues[link.queue];
+        match link.state {
+            State::Ending(ref fault, mark)
+                if queue.has_passed(mark) && link.fast_path.peek(&mut self.copy).is_none() =>
+            {
+                completions.event(DeviceEvent::Down(link.id, fault.clone()));
+                link.state = State::Down;
+                self.rings.retain(|&other| other != row);
+                return false;
+            }
+            State::Lingering if link.is_drained() => self.halt(row, Cause::Closed),
+            State::Lingering => self.flush(row),
+            State::Halted(since) if link.unflushed == 0 || since.elapsed() > FLUSH_TIMEOUT => {
+                link.state = State::Flushed(queue.mark());
+            }
+            State::Flushed(mark) if queue.has_passed(mark) => {
+                link.state = State::Destroyed(queue.mark());
+                for lane in link.lanes.drain(..) {
+                    station.rows.remove(&lane.queue_pair.number());
+                    lane.destroy(&mut station.pools);
+                }
+                link.operations.lose(completions);
+                self.room_made = true;
+            }
+            State::Destroyed(mark) if queue.has_passed(mark) => {
+                completions.event(DeviceEvent::Closed(link.id));
+                self.forget(row);
+                return false;
+            }
+            _ => {}
+        }
+        true
+    }
+
+    /// Sees to it that a completion will tell when all of a lingering link's sends are done.
+    fn flush(&mut self, row: usize) {
+        let link = &mut self.links[row];
+        if link.lanes.iter_mut().map(Lane::flush).filter(|&waiting| waiting).count() > 0 {
+            link.touch(&mut self.dirty);
+        }
+    }
+
+    fn forget(&mut self, row: usize) {
+        let link = self.links.remove(row);
+        let (site, station) = (&self.local.sites[link.domain], &mut self.stations[link.domain]);
+        for (shared, class) in station.shared.iter_mut().zip(&site.shape.classes) {
+            shared.iter_mut().for_each(|shared| shared.granted -= u64::from(class.per_peer));
+        }
+        station.rings -= u32::from(link.fast_path.ring_bytes().is_some());
+        self.rows.remove(&link.serial);
+        self.dirty.retain(|&other| other != row);
+        self.refusing.retain(|&other| other != row);
+    }
+
+    /// How long the links that are on their way out let the engine sleep.
+    pub(super) fn rest_while_ending(&mut self) -> Rest {
+        let mut rest = Rest::UntilWoken;
+        for index in 0..self.ending.len() {
+            let row = self.ending[index];
+            let link = &self.links[row];
+            match link.state {
+                State::Lingering if !link.is_drained() => self.flush(row),
+                State::Halted(_) if link.unflushed != 0 => rest = Rest::For(FLUSH_TIMEOUT / 4),
+                _ => return Rest::Busy,
+            }
+        }
+        rest
+    }
+}

@@ -1,0 +1,130 @@
+//! What the engine's thread keeps for one link.
+
+use std::ops::{Index, IndexMut};
+use std::time::Instant;
+
+use tickwire_components::error::Fault;
+use tickwire_components::ids::{Id, LinkId};
+
+use super::fast_path::FastPath;
+use super::station::Mark;
+use crate::devices::verbs::budget::Reservation;
+use crate::devices::verbs::operations::Operations;
+use crate::devices::verbs::receive::OwnBuffers;
+use crate::devices::verbs::send::Lane;
+use crate::devices::verbs::work_id::Serial;
+
+/// Where a link is in its life. It only ever moves down this list.
+#[derive(Debug)]
+pub enum State {
+    /// It receives, but the peer's queue pairs may not be connected yet.
+    Starting,
+    Up,
+    /// It has ended. `Down` follows the frames that had arrived by the mark.
+    Ending(Fault, Mark),
+    /// The engine has been told, and will close it.
+    Down,
+    /// The engine has closed it, and what was committed is being delivered.
+    Lingering,
+    /// Its queue pairs were halted then, and may still hold buffers of shared queues.
+    Halted(Instant),
+    /// They hold none, but the completions that give those back may be unpolled until the mark.
+    Flushed(Mark),
+    /// They are destroyed. Its last completions keep its reservation until the mark.
+    Destroyed(Mark),
+}
+
+pub struct Link {
+    pub id: LinkId,
+    pub serial: Serial,
+    pub state: State,
+    /// Its adapter's index.
+    pub domain: usize,
+    /// Its port's index.
+    pub port: usize,
+    /// Its completion queue's index in the station.
+    pub queue: usize,
+    /// One for each size class, and the last for remote operations.
+    pub lanes: Vec<Lane>,
+    pub own: Vec<Option<OwnBuffers>>,
+    pub operations: Operations,
+    pub fast_path: FastPath,
+    /// A bit for each of the engine's queues that waits for a `Room` event.
+    pub refused: u8,
+    /// A bit for each lane that has yet to report its last buffer from a shared queue.
+    pub unflushed: u8,
+    /// Whether it is in the list of links with something to post.
+    pub dirty: bool,
+    pub _reservation: Reservation,
+}
+
+impl Link {
+    /// Whether arriving frames go to the engine.
+    #[inline]
+    pub fn reports_frames(&self) -> bool {
+        matches!(self.state, State::Up | State::Starting | State::Ending(..))
+    }
+
+    /// Whether its queue pairs take work requests.
+    #[inline]
+    pub fn can_post(&self) -> bool {
+        matches!(self.state, State::Up | State::Lingering)
+    }
+
+    /// Whether a fault would be news.
+    pub fn can_fail(&self) -> bool {
+        matches!(self.state, State::Starting | State::Up | State::Lingering)
+    }
+
+    /// Whether all its sends and operations are complete.
+    pub fn is_drained(&self) -> bool {
+        self.operations.is_empty() && self.lanes.iter().all(Lane::is_idle)
+    }
+
+    /// Puts it in the list of links with something to post.
+    #[inline]
+    pub fn touch(&mut self, dirty: &mut Vec<usize>) {
+        if !self.dirty {
+            self.dirty = true;
+            dirty.push(self.id.row());
+        }
+    }
+}
+
+/// The links, by the rows of their ids. Indexing a row without one panics.
+#[derive(Default)]
+pub struct Links(Vec<Option<Link>>);
+
+impl Links {
+    pub fn insert(&mut self, link: Link) {
+        let row = link.id.row();
+        if self.0.len() <= row {
+            self.0.resize_with(row + 1, || None);
+        }
+        self.0[row] = Some(link);
+    }
+
+    pub fn remove(&mut self, row: usize) -> Link {
+        self.0[row].take().expect("the row has a link")
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Link> {
+        self.0.iter().flatten()
+    }
+}
+
+impl Index<usize> for Links {
+    type Output = Link;
+
+    #[inline]
+    fn index(&self, row: usize) -> &Link {
+        self.0[row].as_ref().expect("the row has a link")
+    }
+}
+
+impl IndexMut<usize> for Links {
+    #[inline]
+    fn index_mut(&mut self, row: usize) -> &mut Link {
+        self.0[row].as_mut().expect("the row has a link")
+    }
+}

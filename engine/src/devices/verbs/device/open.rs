@@ -1,0 +1,83 @@
+//! Opens the device.
+
+use std::io;
+use std::sync::Arc;
+
+use tickwire_systems::device::Device;
+
+use super::report::Report;
+use super::station::Station;
+use super::{RING_NAPS, Verbs};
+use crate::config::Size;
+use crate::devices::Setup;
+use crate::devices::verbs::address::{PortAddress, Section};
+use crate::devices::verbs::fabric::{self, Survey};
+use crate::devices::verbs::keeper::{self, Reach};
+use crate::devices::verbs::local::{Local, Site};
+
+/// Opens the chosen adapters and posts their shared buffers, or says why that cannot be done.
+pub fn open(setup: &Setup<'_>) -> Result<Box<dyn Device>, String> {
+    Ok(Box::new(Verbs::open(setup)?))
+}
+
+impl Verbs {
+    pub(super) fn open(setup: &Setup<'_>) -> Result<Self, String> {
+        let failure = |error: io::Error| format!("cannot set up the adapters: {error}");
+        let Survey { adapters, ports, report } = fabric::survey(setup.settings)?;
+        let reach = Reach::new(setup.settings, &ports)?;
+        let listeners = reach.listen()?;
+        let sites = adapters.into_iter().map(Site::new).collect::<io::Result<Vec<_>>>();
+        let sites = sites.map_err(failure)?;
+        let stations = (0..).zip(&sites).map(|(domain, site)| Station::new(site, domain));
+        let stations = stations.collect::<Result<_, _>>().map_err(|fault| {
+            let need = Size(
+                sites.iter().map(Station::initial_bytes).sum::<usize>().next_multiple_of(1024),
+            );
+            format!("verbs needs {need} of locked memory to start, and {fault}")
+        })?;
+
+        let addresses = listeners.iter().map(|listener| listener.local_addr());
+        let section = Section {
+            listeners: addresses.collect::<io::Result<_>>().map_err(failure)?,
+            ports: Vec::from_iter(
+                ports
+                    .iter()
+                    .map(|port| PortAddress { gid: port.gid, subnet_bits: port.subnet_bits }),
+            ),
+            variants: sites[0].settings.paths_per_port,
+        };
+        let (identity, key, timeout) =
+            (setup.identity, setup.key.clone(), setup.settings.peer.timeout);
+        let local = Arc::new(Local { identity, key, timeout, sites, ports, section });
+        for site in &local.sites {
+            setup.wake.watch(&site.channel).map_err(failure)?;
+        }
+        let (port, signal) = (setup.housekeeper.port(), setup.wake.signal(setup.index));
+        Ok(Self {
+            links: Default::default(),
+            keeper: keeper::start(local.clone(), reach, listeners, port, signal)
+                .map_err(failure)?,
+            stations,
+            report: Report::new(&local, report),
+            local,
+            index: setup.index,
+            wake: setup.wake.clone(),
+            rows: Default::default(),
+            polled: Vec::new(),
+            turn: 0,
+            dirty: Vec::new(),
+            refusing: Vec::new(),
+            rings: Vec::new(),
+            ending: Vec::new(),
+            room_made: false,
+            shared_consumed: false,
+            lent: None,
+            sleeps: 0,
+            ring_nap: RING_NAPS.0,
+            scratch: Default::default(),
+            batch: Default::default(),
+            copy: Vec::new(),
+            counters: Default::default(),
+        })
+    }
+}

@@ -1,0 +1,192 @@
+//! Takes completions: frames for the engine, finished sends and operations, and failures.
+
+use tickwire_components::completions::{Completions, DeviceEvent};
+use tickwire_components::error::{Cause, Fault};
+use tickwire_components::ids::MAX_QUEUES;
+
+use super::Verbs;
+use super::link::State;
+use crate::devices::verbs::fabric::ffi::ibv_wc_status as status;
+use crate::devices::verbs::fabric::{Completion, Vbuf, status_text};
+use crate::devices::verbs::send::Number;
+use crate::devices::verbs::shape::FAST_PATH;
+use crate::devices::verbs::work_id::{Queue, WorkId};
+
+/// The most completions taken from one queue in a tick: half of a tick's frames, so that a busy
+/// queue leaves room for the others and for the rings.
+pub const BATCH: usize = tickwire_components::completions::BATCH_FRAMES / 2;
+
+impl Verbs {
+    /// Polls each completion queue once, starting with a different one in each tick.
+    #[inline]
+    pub(super) fn poll_queues(&mut self, completions: &mut Completions) {
+        self.turn = if self.turn + 1 < self.polled.len() { self.turn + 1 } else { 0 };
+        for index in (self.turn..self.polled.len()).chain(0..self.turn) {
+            let (domain, queue) = self.polled[index];
+            let room = completions.room().min(BATCH);
+            if room == 0 {
+                return;
+            }
+            let count = self.stations[domain].queues[queue].poll(&mut self.batch[..room]);
+            self.counters.completions += count as u64;
+            for entry in 0..count {
+                self.complete(domain, self.batch[entry], completions);
+            }
+        }
+    }
+
+    #[inline]
+    fn complete(&mut self, domain: usize, completion: Completion, completions: &mut Completions) {
+        let id = WorkId::from_bits(completion.wr_id());
+        let find = |device: &Self| device.stations[domain].rows.get(&completion.qp_num).copied();
+        let row = find(self).or_else(|| {
+            // A link is handed over before it can complete anything, but maybe only just.
+            self.take_notices(completions);
+            find(self)
+        });
+        let row =
+            row.filter(|&row| id.queue == Queue::Shared || self.links[row].serial == id.serial);
+        match (id.queue, row) {
+            (Queue::Send, Some(row)) => self.sent(row, id, &completion, completions),
+            (_, Some(row)) => self.received(row, id, &completion, completions),
+            (Queue::Shared, None) => self.discard_shared(domain, id),
+            (_, None) => {}
+        }
+    }
+
+    #[inline]
+    fn sent(
+        &mut self,
+        row: usize,
+        id: WorkId,
+        completion: &Completion,
+        completions: &mut Completions,
+    ) {
+        let link = &mut self.links[row];
+        let (lane, pools) = (usize::from(id.lane), &mut self.stations[link.domain].pools);
+        let failure = completion.error().map(|(status, _)| status);
+        // Behind a flushed request may lie others that failed, whose entries went unreported.
+        if failure != Some(status::IBV_WC_WR_FLUSH_ERR) {
+            let last_done = Number(id.index.wrapping_sub(failure.is_some().into()));
+            link.lanes[lane].retire(last_done, pools);
+            self.room_made = true;
+            if lane + 1 == link.lanes.len() {
+                link.operations.finish(&link.lanes[lane], completions);
+                if failure == Some(status::IBV_WC_REM_ACCESS_ERR) {
+                    link.operations.deny(Number(id.index), completions);
+                }
+                if link.operations.has_unfed() {
+                    link.touch(&mut self.dirty);
+                }
+            }
+        }
+        if failure.is_some() {
+            self.failed(row, completion);
+        }
+    }
+
+    #[inline]
+    fn received(
+        &mut self,
+        row: usize,
+        id: WorkId,
+        completion: &Completion,
+        completions: &mut Completions,
+    ) {
+        let link = &mut self.links[row];
+        let (domain, lane, vbuf) = (link.domain, usize::from(id.lane), Vbuf(id.index));
+        let wanted = completion.is_valid() && link.reports_frames();
+        let buffers = match &mut link.own[lane] {
+            Some(own) => &mut own.0,
+            None => &mut self.stations[domain].shared[lane].as_mut().expect("it is shared").buffers,
+        };
+        let frame = buffers.frame(vbuf, completion.len());
+        if wanted && completion.imm_data().is_none() {
+            buffers.lend_to_engine(vbuf);
+            completions.frame(link.id.queue_pair(FAST_PATH + 1 + lane), frame);
+            self.shared_consumed |= id.queue == Queue::Shared;
+            return self.count_towards_ring(row);
+        }
+        if wanted {
+            self.take_control(row, frame, completions);
+        } else if !completion.is_valid() {
+            self.failed(row, completion);
+        }
+        match id.queue {
+            Queue::Shared => self.discard_shared(domain, id),
+            _ => self.discard_own(row, lane, vbuf),
+        }
+    }
+
+    fn discard_own(&mut self, row: usize, lane: usize, vbuf: Vbuf) {
+        let link = &mut self.links[row];
+        let live = matches!(link.state, State::Starting | State::Up);
+        let own = link.own[lane].as_mut().expect("the lane has its own buffers");
+        own.0.discard(vbuf);
+        if live && let Err(error) = own.post_idle(&link.lanes[lane].queue_pair, &self.scratch) {
+            let fault = self.local.sites[link.domain].fault("posting receives", &error);
+            self.fail(row, fault);
+        }
+    }
+
+    fn discard_shared(&mut self, domain: usize, id: WorkId) {
+        let shared = self.stations[domain].shared[usize::from(id.lane)].as_mut();
+        shared.expect("the class is shared").buffers.discard(Vbuf(id.index));
+        self.top_up(domain);
+    }
+
+    /// Refills an adapter's shared queues that need it.
+    #[inline]
+    pub(super) fn top_up(&mut self, domain: usize) {
+        for lane in 0..self.stations[domain].shared.len() {
+            let Some(shared) = &mut self.stations[domain].shared[lane] else { continue };
+            match shared.top_up(&self.scratch) {
+                Ok(posted) => self.counters.receive_refills += u64::from(posted),
+                Err(error) => {
+                    let fault = self.local.sites[domain].fault("posting receives", &error);
+                    self.fail_each(&fault, |link| link.domain == domain);
+                }
+            }
+        }
+    }
+
+    #[cold]
+    fn failed(&mut self, row: usize, completion: &Completion) {
+        let link = &self.links[row];
+        let Some((code, vendor_code)) = completion.error().filter(|_| link.can_fail()) else {
+            return;
+        };
+        let advice = match code {
+            status::IBV_WC_RETRY_EXC_ERR => {
+                ": nothing answers on this path; check the cable, the GID and verbs.ack_timeout"
+            }
+            status::IBV_WC_RNR_RETRY_EXC_ERR => ": the peer had no buffer; see verbs.rnr_retry",
+            _ => "",
+        };
+        let why = format!(
+            "{}:{}: {} (vendor code {vendor_code:#x}){advice}",
+            self.local.sites[link.domain].adapter.name(),
+            self.local.ports[link.port].number,
+            status_text(code),
+        );
+        self.fail(row, Fault::new(Cause::LinkFailed, why));
+    }
+
+    /// Tells the engine of queues that refused it and have room now.
+    pub(super) fn report_room(&mut self, completions: &mut Completions) {
+        self.refusing.retain(|&row| {
+            let link = &mut self.links[row];
+            if !matches!(link.state, State::Up) {
+                return matches!(link.state, State::Starting);
+            }
+            for queue in 0..MAX_QUEUES {
+                if link.refused >> queue & 1 == 1 && link.lanes[queue.saturating_sub(1)].has_room()
+                {
+                    link.refused &= !(1 << queue);
+                    completions.event(DeviceEvent::Room(link.id.queue_pair(queue)));
+                }
+            }
+            link.refused != 0
+        });
+    }
+}

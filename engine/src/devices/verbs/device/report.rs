@@ -1,0 +1,64 @@
+//! What the device says about itself: its counters, and its choice of ports.
+
+use super::Verbs;
+use super::station::Station;
+use crate::devices::verbs::cache::CacheCounts;
+use crate::devices::verbs::local::Local;
+
+/// What was found when the device opened.
+pub struct Report {
+    pub lines: Vec<String>,
+    not_ready_before: u64,
+}
+
+impl Report {
+    pub fn new(local: &Local, mut lines: Vec<String>) -> Self {
+        for site in &local.sites {
+            let classes = site.shape.classes.iter().map(|class| {
+                let size = class.limits.frame_bytes;
+                match class.shared {
+                    Some(shared) => format!("{} shared of {size} bytes", shared.initial),
+                    None => format!("{} per peer of {size} bytes", class.limits.credits),
+                }
+            });
+            let classes = Vec::from_iter(classes).join(", ");
+            lines.push(format!("{}: receive buffers: {classes}", site.adapter.name()));
+        }
+        let listeners = local.section.listeners.iter().map(|listener| listener.ip().to_string());
+        lines.push(format!("handshakes over TCP on {}", Vec::from_iter(listeners).join(", ")));
+        Self { lines, not_ready_before: not_ready(local) }
+    }
+}
+
+fn not_ready(local: &Local) -> u64 {
+    let ports = local.ports.iter();
+    ports.filter_map(|port| local.sites[port.adapter].adapter.not_ready_count(port.number)).sum()
+}
+
+impl Verbs {
+    pub(super) fn list_counters(&self) -> Vec<(&'static str, u64)> {
+        let stations = |count: fn(&Station) -> u64| self.stations.iter().map(count).sum();
+        let caches = |count: fn(CacheCounts) -> u64| {
+            self.stations.iter().map(|station| count(station.cache.counts())).sum()
+        };
+        let shared = self.stations.iter().flat_map(|station| station.shared.iter().flatten());
+        let own = self.links.iter().flat_map(|link| link.own.iter().flatten());
+        let rings = self.links.iter().filter_map(|link| link.fast_path.ring_bytes());
+        let receive_bytes = shared.map(|shared| shared.buffers.bytes()).sum::<u64>()
+            + own.map(|own| own.0.bytes()).sum::<u64>()
+            + rings.sum::<usize>() as u64;
+        let mut counters = self.counters.list();
+        counters.extend([
+            ("port_not_ready", not_ready(&self.local).saturating_sub(self.report.not_ready_before)),
+            ("registrations", caches(|counts| counts.registrations)),
+            ("cache_hits", caches(|counts| counts.hits)),
+            ("cache_evictions", caches(|counts| counts.evictions)),
+            ("cache_bytes", caches(|counts| counts.bytes)),
+            ("completion_queues", self.polled.len() as u64),
+            ("fast_path_rings", stations(|station| station.rings.into())),
+            ("send_vbufs_in_use", stations(|station| station.pools.in_use())),
+            ("receive_bytes", receive_bytes),
+        ]);
+        counters
+    }
+}

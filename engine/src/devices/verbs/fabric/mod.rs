@@ -1,0 +1,36 @@
+//! Owning handles to libibverbs' objects, and the choice of ports. Every device that uses an
+//! adapter builds on these.
+//!
+//! Each handle keeps alive what it depends on, so they can be dropped in any order.
+
+mod adapter;
+mod choice;
+mod completion;
+mod memory;
+mod port;
+mod queues;
+
+use std::io;
+use std::ptr::NonNull;
+
+pub use adapter::{Adapter, AdapterEvent, Limits};
+pub use choice::{ChosenAdapter, ChosenPort, Survey, survey};
+pub use completion::{Completion, CompletionChannel, CompletionQueue, status_text};
+pub use ibverbs_sys as ffi;
+pub use memory::{Access, MemoryRegion, Pinned, Segment, Vbuf, VbufPool, registration_failure};
+pub use port::{Gid, GidKind, Mtu, PortState};
+pub use queues::{Capacity, QueuePair, SharedQueue};
+
+/// The result of a call that returns zero, or else an `errno` or -1.
+fn status(code: i32) -> io::Result<()> {
+    match code {
+        0 => Ok(()),
+        1.. => Err(io::Error::from_raw_os_error(code)),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// The result of a call that returns an object, or null and sets `errno`.
+fn created<T>(object: *mut T) -> io::Result<NonNull<T>> {
+    NonNull::new(object).ok_or_else(io::Error::last_os_error)
+}

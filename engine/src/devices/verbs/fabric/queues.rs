@@ -1,0 +1,222 @@
+//! Queue pairs and shared receive queues.
+
+use std::io;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use bumpalo::Bump;
+
+use super::{Adapter, CompletionQueue, Segment, created, ffi, status};
+
+/// Chains receive requests, each an id and a buffer, in `scratch`. Null if there is none.
+fn chain_receives(
+    scratch: &Bump,
+    receives: impl Iterator<Item = (u64, Segment)>,
+) -> *mut ffi::ibv_recv_wr {
+    receives.fold(ptr::null_mut(), |next, (wr_id, segment)| {
+        let sg_list: *mut ffi::ibv_sge = scratch.alloc(segment.into());
+        scratch.alloc(ffi::ibv_recv_wr { wr_id, next, sg_list, num_sge: 1 })
+    })
+}
+
+/// A receive queue that many queue pairs take buffers from.
+pub struct SharedQueue {
+    raw: NonNull<ffi::ibv_srq>,
+    _adapter: Arc<Adapter>,
+}
+
+// SAFETY: libibverbs' calls are thread-safe.
+unsafe impl Send for SharedQueue {}
+// SAFETY: as above.
+unsafe impl Sync for SharedQueue {}
+
+impl SharedQueue {
+    /// A queue for up to `depth` buffers. Its events carry `tag`.
+    pub fn new(adapter: &Arc<Adapter>, depth: u32, tag: usize) -> io::Result<Arc<Self>> {
+        let mut attributes = ffi::ibv_srq_init_attr {
+            srq_context: ptr::without_provenance_mut(tag),
+            attr: ffi::ibv_srq_attr { max_wr: depth, max_sge: 1, srq_limit: 0 },
+        };
+        // SAFETY: the domain outlives the queue.
+        let raw = created(unsafe { ffi::ibv_create_srq(adapter.domain(), &mut attributes) })?;
+        Ok(Arc::new(Self { raw, _adapter: adapter.clone() }))
+    }
+
+    /// Asks for one event when fewer than `limit` buffers are left.
+    pub fn arm_limit(&self, limit: u32) -> io::Result<()> {
+        let mut attributes = ffi::ibv_srq_attr { srq_limit: limit, ..Default::default() };
+        let mask = ffi::IBV_SRQ_LIMIT as i32;
+        // SAFETY: the queue is alive.
+        status(unsafe { ffi::ibv_modify_srq(self.raw.as_ptr(), &mut attributes, mask) })
+    }
+
+    /// Posts buffers, each with its id, in one call.
+    ///
+    /// # Safety
+    /// Nothing relies on a buffer's bytes until its completion has been polled.
+    pub unsafe fn post(
+        &self,
+        scratch: &Bump,
+        receives: impl Iterator<Item = (u64, Segment)>,
+    ) -> io::Result<()> {
+        let (raw, chain) = (self.raw.as_ptr(), chain_receives(scratch, receives));
+        // SAFETY: the queue and the chain are alive; the caller answers for the buffers.
+        status(unsafe {
+            let post = (*(*raw).context).ops.post_srq_recv.expect("the provider made the queue");
+            post(raw, chain, &mut ptr::null_mut())
+        })
+    }
+}
+
+impl Drop for SharedQueue {
+    fn drop(&mut self) {
+        // SAFETY: its queue pairs keep it alive, so none is left.
+        unsafe { ffi::ibv_destroy_srq(self.raw.as_ptr()) };
+    }
+}
+
+/// The sizes of a queue pair.
+#[derive(Clone, Copy, Debug)]
+pub struct Capacity {
+    /// Work requests in its send queue.
+    pub sends: u32,
+    /// Work requests in its own receive queue.
+    pub receives: u32,
+    /// The longest inline send.
+    pub inline: u32,
+}
+
+/// A queue pair. Once it is dropped, the adapter has done with all its work requests.
+pub struct QueuePair {
+    raw: NonNull<ffi::ibv_qp>,
+    capacity: Capacity,
+    _completions: Arc<CompletionQueue>,
+    _shared: Option<Arc<SharedQueue>>,
+}
+
+// SAFETY: libibverbs' calls are thread-safe.
+unsafe impl Send for QueuePair {}
+
+impl QueuePair {
+    /// A queue pair in the reset state, whose sends complete only if they are signalled or fail.
+    /// No call gives an adapter's inline limit, so the request is halved until it is granted.
+    pub fn new(
+        kind: ffi::ibv_qp_type::Type,
+        completions: &Arc<CompletionQueue>,
+        shared: Option<&Arc<SharedQueue>>,
+        mut capacity: Capacity,
+    ) -> io::Result<Self> {
+        let raw = loop {
+            let mut attributes = ffi::ibv_qp_init_attr {
+                send_cq: completions.raw(),
+                recv_cq: completions.raw(),
+                srq: shared.map_or(ptr::null_mut(), |shared| shared.raw.as_ptr()),
+                cap: ffi::ibv_qp_cap {
+                    max_send_wr: capacity.sends,
+                    max_recv_wr: if shared.is_some() { 0 } else { capacity.receives.max(1) },
+                    max_send_sge: 1,
+                    max_recv_sge: shared.is_none().into(),
+                    max_inline_data: capacity.inline,
+                },
+                qp_type: kind,
+                ..Default::default()
+            };
+            let domain = completions.adapter().domain();
+            // SAFETY: the domain and the queues outlive the queue pair.
+            match created(unsafe { ffi::ibv_create_qp(domain, &mut attributes) }) {
+                Err(error)
+                    if error.kind() == io::ErrorKind::InvalidInput && capacity.inline > 0 =>
+                {
+                    capacity.inline /= 2;
+                }
+                result => break result?,
+            }
+        };
+        Ok(Self { raw, capacity, _completions: completions.clone(), _shared: shared.cloned() })
+    }
+
+    /// The number by which peers and completions name it.
+    pub fn number(&self) -> u32 {
+        // SAFETY: the queue pair is alive, and its number never changes.
+        unsafe { (*self.raw.as_ptr()).qp_num }
+    }
+
+    /// What it was made with.
+    #[inline]
+    pub fn capacity(&self) -> Capacity {
+        self.capacity
+    }
+
+    /// Sets the attributes that `mask` names, and the state.
+    pub fn modify(
+        &self,
+        mut attributes: ffi::ibv_qp_attr,
+        mask: ffi::ibv_qp_attr_mask,
+    ) -> io::Result<()> {
+        let mask = (mask | ffi::ibv_qp_attr_mask::IBV_QP_STATE).0 as i32;
+        // SAFETY: the queue pair is alive.
+        status(unsafe { ffi::ibv_modify_qp(self.raw.as_ptr(), &mut attributes, mask) })
+    }
+
+    /// The attributes that `mask` names, as the adapter has them.
+    pub fn query(&self, mask: ffi::ibv_qp_attr_mask) -> io::Result<ffi::ibv_qp_attr> {
+        let (mut attributes, mut initial) = Default::default();
+        // SAFETY: the queue pair is alive.
+        status(unsafe {
+            ffi::ibv_query_qp(self.raw.as_ptr(), &mut attributes, mask.0 as i32, &mut initial)
+        })?;
+        Ok(attributes)
+    }
+
+    /// Moves it to the error state, in which it takes no packet and flushes its work requests.
+    pub fn halt(&self) {
+        let state = ffi::ibv_qp_state::IBV_QPS_ERR;
+        let attributes = ffi::ibv_qp_attr { qp_state: state, ..Default::default() };
+        // This move is legal from every state, and fails only if the adapter is gone.
+        let _ = self.modify(attributes, ffi::ibv_qp_attr_mask(0));
+    }
+
+    /// Links `requests` into a chain and posts it with one doorbell.
+    ///
+    /// # Safety
+    /// Each request's pointers are valid. The memory that it names stays so, and is left to the
+    /// adapter, until it or a later request has completed, or the queue pair is dropped.
+    #[inline]
+    pub unsafe fn post_sends(&self, requests: &mut [ffi::ibv_send_wr]) -> io::Result<()> {
+        let (raw, count, first) = (self.raw.as_ptr(), requests.len(), requests.as_mut_ptr());
+        assert!(count > 0 && count <= self.capacity.sends as usize);
+        // SAFETY: the indexes are within the slice; the caller answers for the requests.
+        status(unsafe {
+            for index in 1..count {
+                (*first.add(index - 1)).next = first.add(index);
+            }
+            (*first.add(count - 1)).next = ptr::null_mut();
+            let post = (*(*raw).context).ops.post_send.expect("every provider sends");
+            post(raw, first, &mut ptr::null_mut())
+        })
+    }
+
+    /// Posts buffers, each with its id, to its own receive queue in one call.
+    ///
+    /// # Safety
+    /// Nothing relies on a buffer's bytes until its completion has been polled.
+    pub unsafe fn post_receives(
+        &self,
+        scratch: &Bump,
+        receives: impl Iterator<Item = (u64, Segment)>,
+    ) -> io::Result<()> {
+        let (raw, chain) = (self.raw.as_ptr(), chain_receives(scratch, receives));
+        // SAFETY: the queue pair and the chain are alive; the caller answers for the buffers.
+        status(unsafe {
+            let post = (*(*raw).context).ops.post_recv.expect("every provider receives");
+            post(raw, chain, &mut ptr::null_mut())
+        })
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        // SAFETY: it is destroyed this once, and its events are acknowledged as they are read.
+        unsafe { ffi::ibv_destroy_qp(self.raw.as_ptr()) };
+    }
+}

@@ -1,0 +1,307 @@
+//! The part of librdmacm that we use, loaded when it is first needed.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::{self, NonNull};
+use std::sync::{Arc, OnceLock};
+
+use libloading::Library;
+use rustix::net::SocketAddrAny;
+
+use crate::devices::verbs::fabric::ffi;
+
+const PORT_SPACE_TCP: c_int = 0x106;
+
+#[repr(C)]
+struct RawChannel {
+    descriptor: c_int,
+}
+
+/// The start of `struct rdma_cm_id`.
+#[repr(C)]
+struct RawId {
+    verbs: *mut ffi::ibv_context,
+    channel: *mut RawChannel,
+    context: usize,
+    queue_pair: *mut c_void,
+    addresses: [u64; 37],
+    path_records: *mut c_void,
+    /// With the padding that ends `struct rdma_route`.
+    paths: usize,
+    port_space: c_int,
+    port: u8,
+}
+
+#[repr(C)]
+struct RawParameters {
+    private_data: *const u8,
+    private_len: u8,
+    responder_resources: u8,
+    initiator_depth: u8,
+    flow_control: u8,
+    retry_count: u8,
+    rnr_retry_count: u8,
+    shared_queue: u8,
+    queue_pair: u32,
+}
+
+/// The start of `struct rdma_cm_event`.
+#[repr(C)]
+struct RawEvent {
+    id: *mut RawId,
+    listener: *mut RawId,
+    kind: c_int,
+    status: c_int,
+    parameters: RawParameters,
+}
+
+macro_rules! functions {
+    ($($name:ident($($argument:ty),*) $(-> $result:ty)?;)+) => {
+        struct Functions {
+            $($name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)+
+            _library: Library,
+        }
+
+        impl Functions {
+            fn load() -> Result<Self, libloading::Error> {
+                // SAFETY: the library's initialisers are harmless, and the types are its header's.
+                unsafe {
+                    let library = Library::new("librdmacm.so.1")?;
+                    Ok(Self {
+                        $($name: *library.get(concat!("rdma_", stringify!($name)).as_bytes())?,)+
+                        _library: library,
+                    })
+                }
+            }
+        }
+    };
+}
+
+functions! {
+    create_event_channel() -> *mut RawChannel;
+    destroy_event_channel(*mut RawChannel);
+    create_id(*mut RawChannel, *mut *mut RawId, usize, c_int) -> c_int;
+    destroy_id(*mut RawId) -> c_int;
+    bind_addr(*mut RawId, *const c_void) -> c_int;
+    listen(*mut RawId, c_int) -> c_int;
+    get_src_port(*mut RawId) -> u16;
+    resolve_addr(*mut RawId, *const c_void, *const c_void, c_int) -> c_int;
+    resolve_route(*mut RawId, c_int) -> c_int;
+    connect(*mut RawId, *const RawParameters) -> c_int;
+    accept(*mut RawId, *const RawParameters) -> c_int;
+    establish(*mut RawId) -> c_int;
+    init_qp_attr(*mut RawId, *mut ffi::ibv_qp_attr, *mut c_int) -> c_int;
+    get_cm_event(*mut RawChannel, *mut *mut RawEvent) -> c_int;
+    ack_cm_event(*mut RawEvent) -> c_int;
+    event_str(c_int) -> *const c_char;
+}
+
+fn check(code: c_int) -> io::Result<()> {
+    if code == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+/// What the connection manager reports. Ids are named by the tags that they were made with.
+pub enum Event {
+    AddressResolved(usize),
+    RouteResolved(usize),
+    /// A new, untagged id and the dialler's private data. Dropping the id rejects the request.
+    Request(Id, Vec<u8>),
+    Response(usize),
+    Failed(usize, String),
+    /// Nothing that needs action: the link's TCP connection tells of its end.
+    Other,
+}
+
+/// What an end says about its queue pair.
+pub struct Offer<'a> {
+    pub private_data: &'a [u8],
+    pub queue_pair: u32,
+    pub shared_queue: bool,
+    pub reads: u8,
+    pub retry_count: u8,
+    pub rnr_retry: u8,
+}
+
+impl Offer<'_> {
+    fn raw(&self) -> RawParameters {
+        RawParameters {
+            private_data: self.private_data.as_ptr(),
+            private_len: self.private_data.len() as u8,
+            responder_resources: self.reads,
+            initiator_depth: self.reads,
+            flow_control: 1,
+            retry_count: self.retry_count,
+            rnr_retry_count: self.rnr_retry,
+            shared_queue: self.shared_queue.into(),
+            queue_pair: self.queue_pair,
+        }
+    }
+}
+
+/// An event channel. Its descriptor is readable when it has events.
+pub struct Channel {
+    raw: NonNull<RawChannel>,
+    call: &'static Functions,
+}
+
+// SAFETY: librdmacm's calls are thread-safe.
+unsafe impl Send for Channel {}
+// SAFETY: as above.
+unsafe impl Sync for Channel {}
+
+impl Channel {
+    pub fn new() -> io::Result<Arc<Self>> {
+        static LOADED: OnceLock<Result<Functions, libloading::Error>> = OnceLock::new();
+        let loaded = LOADED.get_or_init(Functions::load).as_ref();
+        let call =
+            loaded.map_err(|error| io::Error::other(format!("{error}: install librdmacm")))?;
+        // SAFETY: the call has no precondition.
+        let raw = NonNull::new(unsafe { (call.create_event_channel)() });
+        let channel = Self { raw: raw.ok_or_else(io::Error::last_os_error)?, call };
+        rustix::io::ioctl_fionbio(&channel, true)?;
+        Ok(Arc::new(channel))
+    }
+
+    /// A new id, whose events carry `tag`.
+    pub fn id(self: &Arc<Self>, tag: usize) -> io::Result<Id> {
+        let mut raw = ptr::null_mut();
+        // SAFETY: the channel outlives the id.
+        check(unsafe { (self.call.create_id)(self.raw.as_ptr(), &mut raw, tag, PORT_SPACE_TCP) })?;
+        Ok(Id { raw, channel: self.clone() })
+    }
+
+    pub fn next_event(self: &Arc<Self>) -> Option<Event> {
+        let mut raw = ptr::null_mut();
+        // SAFETY: the event, its id and its private data are valid until it is acknowledged.
+        unsafe {
+            check((self.call.get_cm_event)(self.raw.as_ptr(), &mut raw)).ok()?;
+            let RawEvent { id, kind, status, ref parameters, .. } = *raw;
+            let tag = (*id).context;
+            let event = match kind {
+                0 => Event::AddressResolved(tag),
+                2 => Event::RouteResolved(tag),
+                4 => {
+                    let data = ptr::slice_from_raw_parts(
+                        parameters.private_data,
+                        parameters.private_len.into(),
+                    );
+                    let data = data.as_ref().unwrap_or_default().to_vec();
+                    Event::Request(Id { raw: id, channel: self.clone() }, data)
+                }
+                5 => Event::Response(tag),
+                1 | 3 | 6..=8 => {
+                    let name = CStr::from_ptr((self.call.event_str)(kind)).to_string_lossy();
+                    Event::Failed(tag, format!("{name}, status {status}"))
+                }
+                _ => Event::Other,
+            };
+            (self.call.ack_cm_event)(raw);
+            Some(event)
+        }
+    }
+}
+
+impl AsFd for Channel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the channel keeps the descriptor open.
+        unsafe { BorrowedFd::borrow_raw(self.raw.as_ref().descriptor) }
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        // SAFETY: its ids keep it alive, so none is left.
+        unsafe { (self.call.destroy_event_channel)(self.raw.as_ptr()) }
+    }
+}
+
+/// A listener, or one queue pair's connection. The queue pair itself is ours, not the library's.
+pub struct Id {
+    raw: *mut RawId,
+    channel: Arc<Channel>,
+}
+
+// SAFETY: librdmacm's calls are thread-safe.
+unsafe impl Send for Id {}
+
+impl Id {
+    pub fn bind(&self, address: SocketAddr) -> io::Result<()> {
+        let address = SocketAddrAny::from(address);
+        // SAFETY: the id and the address are alive.
+        check(unsafe { (self.channel.call.bind_addr)(self.raw, address.as_ptr().cast()) })
+    }
+
+    /// Whether it is bound to this port of this adapter.
+    pub fn is_on(&self, adapter: &str, port: u8) -> bool {
+        // SAFETY: the id is alive, and the library keeps the context of a bound one open.
+        unsafe {
+            let RawId { verbs, port: bound, .. } = *self.raw;
+            !verbs.is_null()
+                && bound == port
+                && CStr::from_ptr(ffi::ibv_get_device_name((*verbs).device)).to_bytes()
+                    == adapter.as_bytes()
+        }
+    }
+
+    /// Listens, and gives the port that it was bound to.
+    pub fn listen(&self) -> io::Result<u16> {
+        // SAFETY: the id is alive.
+        unsafe {
+            check((self.channel.call.listen)(self.raw, 1024))?;
+            Ok(u16::from_be((self.channel.call.get_src_port)(self.raw)))
+        }
+    }
+
+    pub fn resolve_address(
+        &self,
+        from: SocketAddr,
+        to: SocketAddr,
+        millis: c_int,
+    ) -> io::Result<()> {
+        let (from, to) = (SocketAddrAny::from(from), SocketAddrAny::from(to));
+        let (from_raw, to_raw) = (from.as_ptr().cast(), to.as_ptr().cast());
+        // SAFETY: the id and the addresses are alive.
+        check(unsafe { (self.channel.call.resolve_addr)(self.raw, from_raw, to_raw, millis) })
+    }
+
+    pub fn resolve_route(&self, millis: c_int) -> io::Result<()> {
+        // SAFETY: the id is alive.
+        check(unsafe { (self.channel.call.resolve_route)(self.raw, millis) })
+    }
+
+    pub fn connect(&self, offer: &Offer<'_>) -> io::Result<()> {
+        // SAFETY: the id is alive, and the call copies the private data.
+        check(unsafe { (self.channel.call.connect)(self.raw, &offer.raw()) })
+    }
+
+    pub fn accept(&self, offer: &Offer<'_>) -> io::Result<()> {
+        // SAFETY: the id is alive, and the call copies the private data.
+        check(unsafe { (self.channel.call.accept)(self.raw, &offer.raw()) })
+    }
+
+    /// Answers a response.
+    pub fn establish(&self) -> io::Result<()> {
+        // SAFETY: the id is alive.
+        check(unsafe { (self.channel.call.establish)(self.raw) })
+    }
+
+    /// The attributes that take its queue pair to `qp_state`.
+    pub fn attributes(
+        &self,
+        qp_state: ffi::ibv_qp_state::Type,
+    ) -> io::Result<(ffi::ibv_qp_attr, ffi::ibv_qp_attr_mask)> {
+        let (mut attributes, mut mask) = (ffi::ibv_qp_attr { qp_state, ..Default::default() }, 0);
+        // SAFETY: the id is alive, and the call writes only the two results.
+        check(unsafe { (self.channel.call.init_qp_attr)(self.raw, &mut attributes, &mut mask) })?;
+        Ok((attributes, ffi::ibv_qp_attr_mask(mask as u32)))
+    }
+}
+
+impl Drop for Id {
+    fn drop(&mut self) {
+        // SAFETY: it is destroyed this once, and its events are acknowledged as they are read.
+        unsafe { (self.channel.call.destroy_id)(self.raw) };
+    }
+}

@@ -1,0 +1,138 @@
+//! The IP addresses that handshakes use, within `net.include` and `net.exclude`.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
+
+use rustix::net::{self as sockets, AddressFamily, SocketFlags, SocketType};
+
+use crate::config::Settings;
+use crate::config::sections::net::NetSettings;
+use crate::devices::verbs::address::MAX_LISTENERS;
+use crate::devices::verbs::fabric::ChosenPort;
+use crate::net::{self, Interface, Selector};
+
+/// One way to call a peer's housekeeping thread.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Call {
+    pub from: IpAddr,
+    pub to: SocketAddr,
+}
+
+impl Call {
+    /// Starts to connect. The socket is writable once that has ended, one way or the other.
+    pub fn start(&self) -> io::Result<TcpStream> {
+        let family = if self.to.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let socket = sockets::socket_with(family, SocketType::STREAM, flags, None)?;
+        sockets::bind(&socket, &SocketAddr::new(self.from, 0))?;
+        match sockets::connect(&socket, &self.to) {
+            Ok(()) | Err(rustix::io::Errno::INPROGRESS) => Ok(socket.into()),
+            Err(error) => Err(error.into()),
+        }
+    }
+}
+
+/// The addresses that this end may use.
+pub struct Reach {
+    interfaces: Vec<Interface>,
+    rules: NetSettings,
+}
+
+impl Reach {
+    /// The ports' own addresses come first. Loopback serves only a host that has nothing else.
+    pub fn new(settings: &Settings, ports: &[ChosenPort]) -> Result<Self, String> {
+        let mut interfaces = net::usable_interfaces(settings)?;
+        if interfaces.iter().any(|found| !found.address().is_loopback()) {
+            interfaces.retain(|found| !found.address().is_loopback());
+        }
+        interfaces.sort_by_key(|found| !ports.iter().any(|port| port.gid.ip() == found.address()));
+        Ok(Self { interfaces, rules: settings.net.clone() })
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.interfaces.iter().map(Interface::address)
+    }
+
+    /// Listens on the first few addresses, each with a port of the kernel's choice.
+    pub fn listen(&self) -> Result<Vec<TcpListener>, String> {
+        let listen = |address| {
+            let listener = TcpListener::bind((address, 0))?;
+            // All ranks may dial one at once; the kernel clamps this to its limit.
+            sockets::listen(&listener, i32::MAX)?;
+            listener.set_nonblocking(true).map(|()| listener)
+        };
+        let (mut listeners, mut failures) = (Vec::new(), Vec::new());
+        for address in self.addresses().take(MAX_LISTENERS) {
+            match listen(address) {
+                Ok(listener) => listeners.push(listener),
+                Err(error) => failures.push(format!("{address}: {error}")),
+            }
+        }
+        if listeners.is_empty() {
+            return Err(format!("cannot listen for handshakes ({})", failures.join("; ")));
+        }
+        Ok(listeners)
+    }
+
+    /// The ways to call a peer's listeners, best first: on the path's own network, so that a rail
+    /// does not depend on another; then on a subnet that we are on; then through a router.
+    pub fn calls(&self, listeners: &[SocketAddr], far_port: IpAddr) -> Vec<Call> {
+        let mut calls = Vec::new();
+        for &to in listeners {
+            let on_subnet = |found: &&Interface| found.network.contains(&to.ip());
+            let routed = |found: &&Interface| {
+                found.address().is_ipv4() == to.is_ipv4()
+                    && !found.address().is_loopback()
+                    && self.may_route_to(to.ip())
+            };
+            let near = self.interfaces.iter().find(on_subnet);
+            if let Some(from) = near.or_else(|| self.interfaces.iter().find(routed)) {
+                calls.push((
+                    (to.ip() != far_port, near.is_none()),
+                    Call { from: from.address(), to },
+                ));
+            }
+        }
+        calls.sort_by_key(|call| call.0);
+        calls.into_iter().map(|call| call.1).collect()
+    }
+
+    fn may_route_to(&self, address: IpAddr) -> bool {
+        let is_name = |item: &Selector| matches!(item, Selector::Name(_));
+        let holds = |item: &Selector| !is_name(item) && item.selects("", address);
+        let NetSettings { include, exclude, .. } = &self.rules;
+        !address.is_loopback()
+            && !exclude.iter().any(holds)
+            && (include.is_empty() || include.iter().any(|item| is_name(item) || holds(item)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Value;
+
+    fn called(include: &str, exclude: &str) -> Vec<String> {
+        let interfaces = ["10.0.0.1/24", "10.0.1.1/24"].map(|network| Interface {
+            name: "eth".into(),
+            network: network.parse().unwrap(),
+            running: true,
+        });
+        let mut rules = NetSettings::default();
+        (rules.include, rules.exclude) =
+            (Value::parse(include).unwrap(), Value::parse(exclude).unwrap());
+        let listeners = ["10.9.0.2:1", "127.0.0.1:1", "[fd00::2]:1", "10.0.0.2:1", "10.0.1.2:1"];
+        let listeners = listeners.map(|address| address.parse().unwrap());
+        let reach = Reach { interfaces: interfaces.into(), rules };
+        let calls = reach.calls(&listeners, "10.0.1.2".parse().unwrap());
+        calls.iter().map(|call| format!("{}>{}", call.from, call.to.ip())).collect()
+    }
+
+    #[test]
+    fn only_allowed_addresses_are_called_and_the_rails_own_comes_first() {
+        let near = ["10.0.1.1>10.0.1.2", "10.0.0.1>10.0.0.2"];
+        assert_eq!(called("", ""), [near[0], near[1], "10.0.0.1>10.9.0.2"]);
+        assert_eq!(called("10.0.0.0/16", ""), near);
+        assert_eq!(called("", "10.9.0.0/16"), near);
+    }
+}

@@ -1,0 +1,66 @@
+//! What never changes about this end, shared by the engine's thread and the housekeeping thread.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tickwire_components::error::{Cause, Fault};
+use tickwire_components::ids::Identity;
+
+use super::address::Section;
+use super::fabric::{
+    Adapter, ChosenAdapter, ChosenPort, CompletionChannel, SharedQueue, registration_failure,
+};
+use super::shape::Shape;
+use crate::config::sections::verbs::VerbsSettings;
+use crate::key::JobKey;
+
+/// This end.
+pub struct Local {
+    pub identity: Identity,
+    pub key: JobKey,
+    /// `peer.timeout`.
+    pub timeout: Duration,
+    /// The adapters. Each is one of the engine's domains.
+    pub sites: Vec<Site>,
+    /// The ports, in the order of our section.
+    pub ports: Vec<ChosenPort>,
+    pub section: Section,
+}
+
+/// One adapter.
+pub struct Site {
+    pub adapter: Arc<Adapter>,
+    /// The parameters, with the adapter's profiles applied.
+    pub settings: VerbsSettings,
+    pub shape: Shape,
+    pub channel: Arc<CompletionChannel>,
+    /// For each size class, its shared queue if it has one.
+    pub shared: Vec<Option<Arc<SharedQueue>>>,
+}
+
+impl Site {
+    pub fn new(chosen: ChosenAdapter) -> io::Result<Self> {
+        let (adapter, settings) = (chosen.adapter, chosen.settings.verbs);
+        let shape = Shape::new(&settings, adapter.limits());
+        let shared = shape.classes.iter().enumerate().map(|(index, class)| {
+            class.shared.map(|shared| SharedQueue::new(&adapter, shared.max, index)).transpose()
+        });
+        let shared = shared.collect::<io::Result<_>>()?;
+        Ok(Self { channel: CompletionChannel::new(&adapter)?, adapter, settings, shape, shared })
+    }
+
+    /// The fault for a call to the adapter that failed while `doing` something.
+    pub fn fault(&self, doing: &str, error: &io::Error) -> Fault {
+        let cause = match error.raw_os_error() {
+            Some(libc::ENOMEM | libc::EMFILE | libc::ENFILE | libc::EAGAIN) => Cause::Exhausted,
+            _ => Cause::LinkFailed,
+        };
+        Fault::new(cause, format_args!("{doing} on {}: {error}", self.adapter.name()))
+    }
+
+    /// The fault for `len` bytes that could not be registered.
+    pub fn registration_fault(&self, len: usize, error: &io::Error) -> Fault {
+        Fault::new(Cause::Exhausted, registration_failure(&self.adapter, len, error))
+    }
+}

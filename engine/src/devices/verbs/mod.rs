@@ -1,0 +1,22 @@
+//! The `verbs` device: reliable connections over InfiniBand and RoCE.
+//!
+//! `fabric` wraps libibverbs and chooses ports. `keeper`, on the housekeeping thread, shakes hands
+//! and makes each link's queue pairs. `device`, on the engine's thread, moves the traffic.
+
+mod address;
+mod budget;
+mod cache;
+mod connection;
+mod counters;
+mod device;
+pub mod fabric;
+mod keeper;
+mod local;
+mod operations;
+mod receive;
+mod ring;
+mod send;
+mod shape;
+mod work_id;
+
+pub use device::open;

@@ -1,0 +1,352 @@
+//! One queue pair's send queue: chains, inline data and selective signalling.
+
+use std::collections::VecDeque;
+use std::io;
+
+use bumpalo::Bump;
+use tickwire_components::error::Fault;
+use tickwire_components::link::MAX_FRAME_BYTES;
+use tickwire_components::remote::RemoteKey;
+
+use super::counters::Counters;
+use super::fabric::ffi::{self, ibv_send_flags as Flags, ibv_wr_opcode as opcode};
+use super::fabric::{Capacity, QueuePair, Segment, Vbuf, VbufPool};
+use super::local::Site;
+use super::work_id::{Queue, Serial, WorkId};
+
+/// The size of each pool's vbufs, and how many it starts with and grows by.
+const POOLS: [(u32, u32); 4] = [(256, 64), (2304, 32), (16 << 10, 8), (MAX_FRAME_BYTES, 4)];
+
+/// A long chain is signalled every so many bytes, so that its buffers come back as it goes.
+const SIGNAL_BYTES: u64 = 256 << 10;
+
+/// A vbuf that holds an outgoing frame.
+#[derive(Clone, Copy, Debug)]
+pub struct SendBuffer {
+    pool: u8,
+    vbuf: Vbuf,
+}
+
+/// The vbufs that one adapter's links send from.
+pub struct SendPools([VbufPool; POOLS.len()]);
+
+impl SendPools {
+    /// Every pool starts with some vbufs, so one that cannot grow always has some to wait for.
+    pub fn new(site: &Site) -> Result<Self, Fault> {
+        let mut pools = POOLS.map(|(size, _)| VbufPool::new(&site.adapter, size));
+        for (pool, (size, count)) in pools.iter_mut().zip(POOLS) {
+            let len = (size * count) as usize;
+            pool.grow(count).map_err(|error| site.registration_fault(len, &error))?;
+        }
+        Ok(Self(pools))
+    }
+
+    /// The memory that they start with.
+    pub fn initial_bytes() -> usize {
+        POOLS.iter().map(|(size, count)| (size * count) as usize).sum()
+    }
+
+    /// A vbuf of at least `len` bytes, unless no more memory can be registered.
+    #[inline]
+    pub fn take(&mut self, len: usize) -> Option<SendBuffer> {
+        let index = POOLS.iter().position(|&(size, _)| len <= size as usize).expect("a frame fits");
+        let pool = &mut self.0[index];
+        let vbuf =
+            pool.take().or_else(|| pool.grow(POOLS[index].1).ok().and_then(|()| pool.take()));
+        Some(SendBuffer { pool: index as u8, vbuf: vbuf? })
+    }
+
+    #[inline]
+    pub fn release(&mut self, buffer: SendBuffer) {
+        self.0[usize::from(buffer.pool)].release(buffer.vbuf);
+    }
+
+    /// Its first byte, which is aligned to a cache line.
+    #[inline]
+    pub fn start(&self, buffer: SendBuffer) -> *mut u8 {
+        self.0[usize::from(buffer.pool)].start(buffer.vbuf)
+    }
+
+    /// Its first `len` bytes.
+    #[inline]
+    pub fn segment(&self, buffer: SendBuffer, len: usize) -> Segment {
+        let whole = self.0[usize::from(buffer.pool)].segment(buffer.vbuf);
+        assert!(len <= whole.len as usize);
+        Segment { len: len as u32, ..whole }
+    }
+
+    pub fn in_use(&self) -> u64 {
+        self.0.iter().map(|pool| u64::from(pool.in_use())).sum()
+    }
+}
+
+/// What a work request does.
+#[derive(Clone, Copy, Debug)]
+pub enum Action {
+    Send,
+    /// A send that is marked, by immediate data, as the device's own.
+    Control,
+    Write(RemoteKey),
+    Read(RemoteKey),
+    FetchAdd(RemoteKey, u64),
+    CompareSwap(RemoteKey, u64, u64),
+}
+
+/// A work request that waits for the doorbell.
+#[derive(Clone, Copy, Debug)]
+pub struct Work {
+    pub action: Action,
+    pub local: Segment,
+    /// The vbuf that `local` lies in, if it is a frame.
+    pub buffer: Option<SendBuffer>,
+}
+
+/// A work request's place in its send queue. Numbers start just short of their wrap.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Number(pub u32);
+
+/// Counts a send queue's slots, and decides which requests are signalled.
+///
+/// A slot is free only once its own or a later request's completion has been polled, so a queue
+/// that filled with unsignalled requests would stay full for ever.
+#[derive(Debug)]
+struct Slots {
+    depth: u32,
+    /// The oldest request that is not known to be complete.
+    oldest: u32,
+    /// The number of the next request.
+    next: u32,
+    unsignalled: u32,
+    unsignalled_bytes: u64,
+}
+
+impl Slots {
+    fn new(depth: u32) -> Self {
+        let first = u32::MAX - 20;
+        Self { depth, oldest: first, next: first, unsignalled: 0, unsignalled_bytes: 0 }
+    }
+
+    #[inline]
+    fn used(&self) -> u32 {
+        self.next.wrapping_sub(self.oldest)
+    }
+
+    /// Takes a slot for a request that keeps `bytes` of memory busy, and says whether to signal it.
+    #[inline]
+    fn take(&mut self, bytes: Option<u32>, ends_chain: bool) -> (Number, bool) {
+        assert!(self.used() < self.depth, "send queue overrun");
+        let number = Number(self.next);
+        self.next = self.next.wrapping_add(1);
+        self.unsignalled += 1;
+        self.unsignalled_bytes += bytes.map_or(0, |bytes| u64::from(bytes.max(1)));
+        let signal = self.unsignalled >= self.depth / 2
+            || self.unsignalled_bytes >= if ends_chain { 1 } else { SIGNAL_BYTES };
+        if signal {
+            (self.unsignalled, self.unsignalled_bytes) = (0, 0);
+        }
+        (number, signal)
+    }
+
+    #[inline]
+    fn is_outstanding(&self, number: Number) -> bool {
+        number.0.wrapping_sub(self.oldest) < self.used()
+    }
+
+    /// Frees the slots up to and including `number`.
+    #[inline]
+    fn retire(&mut self, number: Number) {
+        if self.is_outstanding(number) {
+            self.oldest = number.0.wrapping_add(1);
+        }
+    }
+}
+
+/// A queue pair and what is in its send queue.
+pub struct Lane {
+    pub queue_pair: QueuePair,
+    id: WorkId,
+    slots: Slots,
+    waiting: Vec<Work>,
+    held: VecDeque<(Number, SendBuffer)>,
+}
+
+impl Lane {
+    pub fn new(queue_pair: QueuePair, serial: Serial, lane: u8) -> Self {
+        let id = WorkId { queue: Queue::Send, serial, lane, index: 0 };
+        let slots = Slots::new(queue_pair.capacity().sends);
+        Self { queue_pair, id, slots, waiting: Vec::new(), held: VecDeque::new() }
+    }
+
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.slots.used() as usize + self.waiting.len() < self.slots.depth as usize
+    }
+
+    /// Whether everything that was pushed is known to be complete.
+    pub fn is_idle(&self) -> bool {
+        self.slots.used() == 0 && self.waiting.is_empty()
+    }
+
+    /// Whether a request that was pushed is known to be complete.
+    #[inline]
+    pub fn is_done(&self, number: Number) -> bool {
+        let pushed = self.slots.used() + self.waiting.len() as u32;
+        number.0.wrapping_sub(self.slots.oldest) >= pushed
+    }
+
+    /// Queues a request, for which there must be room.
+    ///
+    /// # Safety
+    /// Its local memory is left to the adapter until it is done or the queue pair is destroyed.
+    #[inline]
+    pub unsafe fn push(&mut self, work: Work) -> Number {
+        assert!(self.has_room(), "send queue overrun");
+        self.waiting.push(work);
+        Number(self.slots.next.wrapping_add(self.waiting.len() as u32 - 1))
+    }
+
+    /// Has a completion follow the last request, by an empty write if none would. Says whether
+    /// there is now something to post.
+    pub fn flush(&mut self) -> bool {
+        if self.waiting.is_empty() && self.slots.unsignalled > 0 && self.has_room() {
+            let action = Action::Write(RemoteKey::default());
+            self.waiting.push(Work { action, local: Segment::default(), buffer: None });
+        }
+        !self.waiting.is_empty()
+    }
+
+    /// Posts what is queued as one chain.
+    #[inline]
+    pub fn ring_doorbell(
+        &mut self,
+        scratch: &Bump,
+        pools: &mut SendPools,
+        counters: &mut Counters,
+    ) -> io::Result<()> {
+        if self.waiting.is_empty() {
+            return Ok(());
+        }
+        let Capacity { inline: most_inline, .. } = self.queue_pair.capacity();
+        let is_inline = |work: &Work| work.buffer.is_some() && work.local.len <= most_inline;
+        let count = self.waiting.len();
+        let chain = scratch.alloc_slice_fill_with(count, |index| {
+            let work = &self.waiting[index];
+            let inline = is_inline(work);
+            let busy = (!inline).then_some(work.local.len);
+            let (number, signal) = self.slots.take(busy, index + 1 == count);
+            self.held.extend(work.buffer.filter(|_| !inline).map(|buffer| (number, buffer)));
+            let mut request = request(work, scratch);
+            request.wr_id = WorkId { index: number.0, ..self.id }.to_bits();
+            request.send_flags = (u32::from(inline) * Flags::IBV_SEND_INLINE.0)
+                | (u32::from(signal) * Flags::IBV_SEND_SIGNALED.0);
+            counters.inline_sends += u64::from(inline);
+            request
+        });
+        counters.doorbells += 1;
+        counters.work_requests += count as u64;
+        // SAFETY: the chain is in `scratch`; `push` was promised the memory, and vbufs are held.
+        let posted = unsafe { self.queue_pair.post_sends(chain) };
+        for work in self.waiting.drain(..).filter(is_inline) {
+            pools.release(work.buffer.expect("only frames go inline"));
+        }
+        posted
+    }
+
+    /// Notes that `number` and every request before it is complete, and frees their vbufs.
+    #[inline]
+    pub fn retire(&mut self, number: Number, pools: &mut SendPools) {
+        self.slots.retire(number);
+        while let Some(&(number, buffer)) = self.held.front()
+            && !self.slots.is_outstanding(number)
+        {
+            self.held.pop_front();
+            pools.release(buffer);
+        }
+    }
+
+    /// Destroys the queue pair, and only then frees the vbufs that it could read.
+    pub fn destroy(self, pools: &mut SendPools) {
+        drop(self.queue_pair);
+        let waiting = self.waiting.into_iter().filter_map(|work| work.buffer);
+        waiting
+            .chain(self.held.into_iter().map(|held| held.1))
+            .for_each(|buffer| pools.release(buffer));
+    }
+}
+
+#[inline]
+fn request(work: &Work, scratch: &Bump) -> ffi::ibv_send_wr {
+    let mut request = ffi::ibv_send_wr {
+        sg_list: scratch.alloc(ffi::ibv_sge::from(work.local)),
+        // Some adapters read a length of zero as 2 GiB.
+        num_sge: (work.local.len > 0).into(),
+        ..Default::default()
+    };
+    let mut rdma = |opcode, remote: RemoteKey| {
+        request.wr.rdma.remote_addr = remote.address;
+        request.wr.rdma.rkey = remote.key as u32;
+        opcode
+    };
+    let atomic = |remote: RemoteKey, compare_add, swap| {
+        let (remote_addr, rkey) = (remote.address, remote.key as u32);
+        ffi::ibv_send_wr__bindgen_ty_2__bindgen_ty_2 { remote_addr, compare_add, swap, rkey }
+    };
+    request.opcode = match work.action {
+        Action::Send => opcode::IBV_WR_SEND,
+        Action::Control => opcode::IBV_WR_SEND_WITH_IMM,
+        Action::Write(remote) => rdma(opcode::IBV_WR_RDMA_WRITE, remote),
+        Action::Read(remote) => rdma(opcode::IBV_WR_RDMA_READ, remote),
+        Action::FetchAdd(remote, add) => {
+            request.wr.atomic = atomic(remote, add, 0);
+            opcode::IBV_WR_ATOMIC_FETCH_AND_ADD
+        }
+        Action::CompareSwap(remote, expected, new) => {
+            request.wr.atomic = atomic(remote, expected, new);
+            opcode::IBV_WR_ATOMIC_CMP_AND_SWP
+        }
+    };
+    request
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::rngs::SmallRng;
+    use rand::{Rng, SeedableRng};
+
+    use super::*;
+
+    /// The model is an adapter that frees a slot only when a completion at or after it is polled.
+    #[test]
+    fn the_queue_neither_overruns_nor_sticks_nor_keeps_memory() {
+        let mut random = SmallRng::seed_from_u64(4);
+        for depth in [4, 5, 64] {
+            let mut slots = Slots::new(depth);
+            let mut adapter = VecDeque::<(Number, bool, bool)>::new();
+            for _ in 0..5_000 {
+                let chain = random.random_range(0..=depth - slots.used());
+                for index in 0..chain {
+                    let bytes = random.random_bool(0.1).then(|| random.random_range(0..200_000));
+                    let (number, signal) = slots.take(bytes, index + 1 == chain);
+                    adapter.push_back((number, signal, bytes.is_some()));
+                }
+                assert!(adapter.len() <= depth as usize);
+                let silent = adapter.iter().rev().take_while(|request| !request.1);
+                assert!(silent.clone().count() < depth as usize, "no completion will make room");
+                assert!(silent.clone().all(|request| !request.2), "memory would never come back");
+                while random.random_bool(0.6)
+                    && let Some(at) = adapter.iter().position(|request| request.1)
+                {
+                    slots.retire(adapter[at].0);
+                    adapter.drain(..=at);
+                }
+                assert_eq!(slots.used() as usize, adapter.len());
+            }
+        }
+    }
+
+    #[test]
+    fn lone_inline_sends_are_seldom_signalled() {
+        let mut slots = Slots::new(64);
+        assert_eq!((0..64).filter(|_| slots.take(None, true).1).count(), 2);
+    }
+}

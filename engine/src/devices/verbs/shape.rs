@@ -1,0 +1,204 @@
+//! The sizes of one adapter's queues: the parameters, clamped to what the adapter can do.
+
+use arrayvec::ArrayVec;
+use tickwire_components::ids::MAX_QUEUES;
+use tickwire_components::link::QueueLimits;
+
+use super::fabric::Limits;
+use crate::config::sections::verbs::{QueueKind, QueueSpec, VerbsSettings};
+
+/// The engine's number for a link's fast path. Size class `n` is its queue `n + 1`.
+pub const FAST_PATH: usize = 0;
+
+/// Buffers in the first class for the fast path's control messages, which use no credit: an offer,
+/// a request to stop, and the answer to ours.
+const CONTROL_BUFFERS: u32 = 3;
+
+/// The reserve for credit-only frames when no per-peer class gives one.
+const SHARED_RESERVE: u32 = 4;
+
+/// One size class of receive buffers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Class {
+    /// What each peer is told.
+    pub limits: QueueLimits,
+    /// The most buffers that one peer can fill before any is reposted.
+    pub per_peer: u32,
+    /// Set if the buffers are in a shared queue.
+    pub shared: Option<SharedShape>,
+}
+
+/// The sizes of a shared receive queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SharedShape {
+    /// Buffers at the start.
+    pub initial: u32,
+    /// The most buffers.
+    pub max: u32,
+    /// It is refilled once this many are missing.
+    pub batch: u32,
+    /// It grows when fewer than this are left.
+    pub limit: u32,
+}
+
+/// The sizes of an adapter's queues.
+#[derive(Clone, Debug)]
+pub struct Shape {
+    pub classes: Vec<Class>,
+    /// The ring that peers may earn. All zero if there is no fast path.
+    pub ring: QueueLimits,
+    pub send_depth: u32,
+}
+
+impl Shape {
+    /// Clamps so that half of the largest completion queue holds every shared buffer, and the other
+    /// half at least one link.
+    pub fn new(settings: &VerbsSettings, limits: &Limits) -> Self {
+        let deepest = limits.queue_depth.min(limits.completions / (4 * MAX_QUEUES as u32)).max(8);
+        let specs = settings.queues();
+        let deepest_shared = limits.shared_depth.min(limits.completions / 2 / specs.len() as u32);
+        let reserves = specs.iter().filter_map(|spec| match spec.kind {
+            QueueKind::PerPeer { reserve, .. } => Some(reserve),
+            _ => None,
+        });
+        let reserve = reserves.reduce(|a, b| a + b).unwrap_or(SHARED_RESERVE).min(deepest / 4);
+        let classes = specs.iter().enumerate().map(|(index, spec)| {
+            let (reserve, control) = if index == 0 { (reserve, CONTROL_BUFFERS) } else { (0, 0) };
+            let mut class = match spec.kind {
+                QueueKind::PerPeer { window, .. } => {
+                    own_class(spec, window, deepest - reserve - control)
+                }
+                QueueKind::Shared { max_sends } | QueueKind::Extended { max_sends } => {
+                    if deepest_shared >= 2 {
+                        shared_class(spec, max_sends, deepest_shared, settings)
+                    } else {
+                        // Without shared queues, each peer gets the buffers that it could fill.
+                        let most = max_sends.max(2).min(deepest - reserve - control);
+                        own_class(spec, max_sends, most)
+                    }
+                }
+            };
+            class.limits.reserve = reserve;
+            class.per_peer += reserve + control;
+            class
+        });
+        let slots = settings.fast_path_slots;
+        let ring = QueueLimits {
+            frame_bytes: settings.fast_path_frame_size.bytes() as u32,
+            credits: slots,
+            window: slots / 2,
+            repost_batch: 1,
+            reserve: 0,
+        };
+        Self {
+            classes: classes.collect(),
+            ring: if settings.fast_path_peers > 0 { ring } else { QueueLimits::default() },
+            send_depth: settings.send_depth.min(deepest),
+        }
+    }
+
+    /// The receive queues that peers are told of, numbered as the engine numbers them.
+    pub fn offer(&self) -> ArrayVec<QueueLimits, MAX_QUEUES> {
+        [self.ring].into_iter().chain(self.classes.iter().map(|class| class.limits)).collect()
+    }
+
+    /// The most completions that shared queues can put in any one completion queue.
+    pub fn shared_completions(&self) -> u32 {
+        self.classes.iter().filter_map(|class| class.shared).map(|shared| shared.max).sum()
+    }
+
+    /// The most that a link with `lanes` queue pairs can add. When a queue pair fails, even its
+    /// unsignalled sends complete.
+    pub fn link_completions(&self, lanes: usize) -> u32 {
+        let own = self.classes.iter().filter(|class| class.shared.is_none());
+        lanes as u32 * self.send_depth + own.map(|class| class.per_peer).sum::<u32>()
+    }
+}
+
+/// The count and low-water mark, scaled down together to at most `most` buffers.
+fn scaled(spec: &QueueSpec, most: u32) -> (u32, u32) {
+    let count = spec.count.min(most);
+    (count, ((u64::from(spec.low) * u64::from(count) / u64::from(spec.count)) as u32).max(1))
+}
+
+fn own_class(spec: &QueueSpec, window: u32, most: u32) -> Class {
+    let (count, low) = scaled(spec, most);
+    // A sender that has run dry is owed more than `low` credits, so that window is always reached.
+    let limits = QueueLimits {
+        frame_bytes: spec.size,
+        credits: count,
+        window: window.min(low),
+        repost_batch: count - low,
+        reserve: 0,
+    };
+    Class { limits, per_peer: count, shared: None }
+}
+
+fn shared_class(spec: &QueueSpec, max_sends: u32, most: u32, settings: &VerbsSettings) -> Class {
+    let (initial, low) = scaled(spec, most);
+    let limits = QueueLimits {
+        frame_bytes: spec.size,
+        credits: max_sends,
+        window: max_sends.div_ceil(2),
+        repost_batch: 1,
+        reserve: 0,
+    };
+    let max = settings.shared_max.clamp(initial, most);
+    let limit = settings.shared_limit.min(initial);
+    let shared = SharedShape { initial, max, batch: initial - low, limit };
+    Class { limits, per_peer: max_sends, shared: Some(shared) }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::rngs::SmallRng;
+    use rand::seq::IndexedRandom;
+    use rand::{Rng, SeedableRng};
+    use tickwire_components::remote::Atomics;
+
+    use super::*;
+    use crate::config::Value;
+
+    #[test]
+    fn any_request_fits_any_adapter() {
+        let mut random = SmallRng::seed_from_u64(11);
+        for _ in 0..5_000 {
+            let mut pick = |choices: &[u32]| *choices.choose(&mut random).unwrap();
+            let limits = Limits {
+                ports: 1,
+                queue_depth: pick(&[16, 1000, 32_768]),
+                shared_depth: pick(&[0, 16, 32_767]),
+                completions: pick(&[256, 32_767, 4_194_303]),
+                reads: 1,
+                atomics: Atomics::None,
+            };
+            let mut settings = VerbsSettings {
+                send_depth: pick(&[4, 64, 32_768]),
+                shared_max: pick(&[1, 1024, 1 << 20]),
+                ..VerbsSettings::default()
+            };
+            let specs: Vec<_> = (1..=random.random_range(1..MAX_QUEUES))
+                .map(|class| {
+                    let count = 1 << random.random_range(1..=20);
+                    let (kind, low) = (random.random_bool(0.5), random.random_range(1..count));
+                    format!("{},{},{count},{low}", if kind { 'P' } else { 'S' }, class * 128)
+                })
+                .collect();
+            settings.receive_queues = Value::parse(&specs.join(":")).unwrap();
+
+            let shape = Shape::new(&settings, &limits);
+            let needed = shape.shared_completions() + shape.link_completions(MAX_QUEUES);
+            assert!(needed <= limits.completions, "{shape:?} on {limits:?}");
+            assert!(shape.send_depth <= limits.queue_depth && QueueLimits::usable(&shape.offer()));
+            for Class { limits: told, per_peer, shared } in shape.classes {
+                assert!(told.repost_batch >= 1 && told.window >= 1);
+                assert!(told.window + told.repost_batch - 1 <= told.credits, "credits must return");
+                match shared {
+                    Some(shared) => assert!(shared.max <= limits.shared_depth && shared.batch >= 1),
+                    None => assert!(per_peer <= limits.queue_depth),
+                }
+                assert!(per_peer >= told.credits + told.reserve);
+            }
+        }
+    }
+}

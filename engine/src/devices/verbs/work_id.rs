@@ -1,0 +1,63 @@
+//! What a work request's 64-bit id says.
+
+/// Numbers this device's handshakes and the links that come of them. Unlike a queue pair's number,
+/// it is not soon used again, so it tells a completion for a destroyed queue pair from a live one's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Serial(pub u32);
+
+impl Serial {
+    /// Serials are below this.
+    pub const LIMIT: u32 = 1 << 27;
+}
+
+/// Which queue a work request was posted to. A failed completion does not say.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Queue {
+    Send,
+    Receive,
+    Shared,
+}
+
+/// A work request's id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct WorkId {
+    pub queue: Queue,
+    /// The link. Zero in a shared queue.
+    pub serial: Serial,
+    /// The link's queue pair, which for a receive is also its size class.
+    pub lane: u8,
+    /// A send's number in its queue, or a receive's vbuf.
+    pub index: u32,
+}
+
+impl WorkId {
+    #[inline]
+    pub fn to_bits(self) -> u64 {
+        let high = self.serial.0 << 5 | u32::from(self.lane) << 2 | self.queue as u32;
+        u64::from(high) << 32 | u64::from(self.index)
+    }
+
+    #[inline]
+    pub fn from_bits(bits: u64) -> Self {
+        let high = (bits >> 32) as u32;
+        let queue = match high & 3 {
+            0 => Queue::Send,
+            1 => Queue::Receive,
+            _ => Queue::Shared,
+        };
+        Self { queue, serial: Serial(high >> 5), lane: (high >> 2 & 7) as u8, index: bits as u32 }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_largest_fields_read_back() {
+        for queue in [Queue::Send, Queue::Receive, Queue::Shared] {
+            let id = WorkId { queue, serial: Serial(Serial::LIMIT - 1), lane: 7, index: u32::MAX };
+            assert_eq!(WorkId::from_bits(id.to_bits()), id);
+        }
+    }
+}
