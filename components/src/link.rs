@@ -14,6 +14,9 @@ pub const MIN_FRAME_BYTES: u32 = 96;
 /// The largest frame limit that a queue may have.
 pub const MAX_FRAME_BYTES: u32 = 65_536;
 
+/// The smallest reserve. With one, two credit-only frames that cross could leave both ends mute.
+pub const MIN_RESERVE: u32 = 2;
+
 /// The kinds of device, best first. The number identifies a device's section of an address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[repr(u8)]
@@ -85,7 +88,7 @@ pub struct QueueLimits {
     /// Consumed buffers are reposted, and their credits become owed, this many at a time.
     pub repost_batch: u32,
     /// Credit-only frames that may be in flight beyond `credits`. They all travel on the link's
-    /// first queue with a reserve, and each direction needs one.
+    /// first queue with a reserve. Each direction needs one, of [`MIN_RESERVE`] or more.
     pub reserve: u32,
 }
 
@@ -101,7 +104,8 @@ impl QueueLimits {
             && queues
                 .iter()
                 .all(|queue| *queue == Self::default() || queue.credits > 0 && sound(queue))
-            && queues.iter().any(|queue| queue.reserve > 0)
+            && queues.iter().map(|queue| queue.reserve).find(|&reserve| reserve > 0)
+                >= Some(MIN_RESERVE)
     }
 }
 

@@ -77,8 +77,8 @@ pub trait Device: Send {
     fn poll(&mut self, completions: &mut Completions) -> Activity;
 
     /// Lends `len` bytes, at most the queue's frame limit, for a frame that the engine has a credit
-    /// for. `commit` is the next call. After a refusal the engine waits for a `Room` event on that
-    /// link. A link that is down may refuse or swallow frames.
+    /// for. `commit` is the next call. A refusal is followed by a `Room` event on that link, though
+    /// the engine may ask again sooner. A link that is down may refuse or swallow frames.
     fn lend(&mut self, queue_pair: QueuePairId, len: usize) -> Option<Outgoing<'_>>;
 
     /// Makes a frame of the first `len` bytes just lent, which are all that were written. It may

@@ -145,7 +145,7 @@ mod tests {
 
     fn hello() -> Hello {
         let queue =
-            QueueLimits { frame_bytes: 512, credits: 8, window: 4, repost_batch: 2, reserve: 1 };
+            QueueLimits { frame_bytes: 512, credits: 8, window: 4, repost_batch: 2, reserve: 2 };
         Hello {
             from: Identity(1),
             to: Identity(2),

@@ -58,17 +58,11 @@ pub(super) fn stall<D: Device>(world: &mut World, devices: &mut [D], peer: Peer,
         return;
     }
     world.counters.credit.stalls += 1;
-    // The peer may be unable to return the credits that we need until it hears that its reserve is
-    // free. The frame that used the reserve gave us a credit for some queue, so use that to say so.
+    // The peer may be unable to return the credits that we need until it hears that its reserve is free.
     for link in world.endpoints.session(peer).rails.clone() {
         let reserve = world.queue_pairs.reserve[link.row()];
         if reserve.earned != reserve.returned {
-            let _ = match route::holding(world, link, HEADER_BYTES) {
-                Ok(queue_pair) => {
-                    send_loose(world, devices, peer, queue_pair, HEADER_BYTES, |_, _| {})
-                }
-                Err(_) => send_credit(world, devices, link),
-            };
+            let _ = send_credit(world, devices, link);
         }
     }
 }
@@ -200,7 +194,10 @@ fn send_credit<D: Device>(
     link: LinkId,
 ) -> Result<usize, Stall> {
     let reserve = world.queue_pairs.reserve[link.row()];
-    if reserve.sent.wrapping_sub(reserve.regained) >= reserve.limit {
+    // The last of the reserve goes only to a frame that frees some of the peer's, so the two ends
+    // can never both be left without a way to speak.
+    let kept_back = u16::from(reserve.earned == reserve.returned);
+    if reserve.sent.wrapping_sub(reserve.regained) + kept_back >= reserve.limit {
         return Err(Stall::Credit);
     }
     let queue_pair = link.queue_pair(reserve.queue.into());

@@ -139,7 +139,7 @@ impl Local {
             credits: settings.credits,
             window: settings.credits.div_ceil(2),
             repost_batch: 1,
-            reserve: 2,
+            reserve: 8,
         };
         let extra = Extra {
             cookie_address: self.cookie_address().into(),

@@ -201,10 +201,12 @@ impl Device for Sim {
     fn lend(&mut self, queue_pair: QueuePairId, len: usize) -> Option<Outgoing<'_>> {
         let (link, queue) = (self.open(queue_pair.link()), queue_pair.queue());
         let (layout, end) = (link.info.queues[queue], link.end);
-        assert!(!link.refused, "sim: a lend after a refusal, before there was room");
         assert!(!layout.gated, "sim: a lend on a queue that is shut");
         assert!(layout.send.credits > 0, "sim: a lend on a queue that carries nothing");
         assert!(len <= layout.send.frame_bytes as usize, "sim: an oversize frame of {len} bytes");
+        if link.refused {
+            return None;
+        }
         let refusal = self.act(|network| {
             let refuse = network.chance(self.model.refusals);
             refuse.then(|| network.soon(self.node, Action::Room(end, queue)))

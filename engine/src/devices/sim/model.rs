@@ -104,7 +104,7 @@ impl Model {
                 credits,
                 window: random.random_range(1..=credits),
                 repost_batch: random.random_range(1..=credits),
-                reserve: if index == reserved { pick(random, &[1, 1, 2, 4]) } else { 0 },
+                reserve: if index == reserved { pick(random, &[2, 2, 3, 8]) } else { 0 },
             };
             let buffers = pick(random, &[1, 2, 16]);
             queues.push(match index {

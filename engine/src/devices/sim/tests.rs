@@ -8,7 +8,7 @@ use super::*;
 use crate::devices::rig::{Rig, Seen};
 
 const LIMITS: QueueLimits =
-    QueueLimits { frame_bytes: 128, credits: 2, window: 1, repost_batch: 1, reserve: 1 };
+    QueueLimits { frame_bytes: 128, credits: 1, window: 1, repost_batch: 1, reserve: 2 };
 
 struct Pair {
     fabric: Fabric,

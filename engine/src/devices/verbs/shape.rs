@@ -2,7 +2,7 @@
 
 use arrayvec::ArrayVec;
 use tickwire_components::ids::MAX_QUEUES;
-use tickwire_components::link::QueueLimits;
+use tickwire_components::link::{MIN_RESERVE, QueueLimits};
 
 use super::fabric::Limits;
 use crate::config::sections::verbs::{QueueKind, QueueSpec, VerbsSettings};
@@ -61,7 +61,8 @@ impl Shape {
             QueueKind::PerPeer { reserve, .. } => Some(reserve),
             _ => None,
         });
-        let reserve = reserves.reduce(|a, b| a + b).unwrap_or(SHARED_RESERVE).min(deepest / 4);
+        let reserve = reserves.reduce(|a, b| a + b).unwrap_or(SHARED_RESERVE);
+        let reserve = reserve.clamp(MIN_RESERVE, deepest / 4);
         let classes = specs.iter().enumerate().map(|(index, spec)| {
             let (reserve, control) = if index == 0 { (reserve, CONTROL_BUFFERS) } else { (0, 0) };
             let mut class = match spec.kind {
