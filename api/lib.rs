@@ -1,13 +1,17 @@
 //! Tagged messages and one-sided operations over shared memory, RDMA verbs and UDP.
 
+mod collective;
 mod engine;
 mod event;
+mod job;
+mod listen;
 mod options;
 #[doc(hidden)]
 pub mod sim;
 
 pub use engine::Engine;
 pub use event::{Claimed, Event, Refused};
+pub use job::{Job, Ranks};
 pub use options::{Options, Source};
 pub use tickwire_components::counters::{self, Counters};
 pub use tickwire_components::envelope::{Context, Status, Tag};

@@ -5,6 +5,7 @@
 
 use std::time::Instant;
 
+pub use crate::collective::Collective;
 pub use tickwire_components::ids::Identity;
 pub use tickwire_engine::devices::sim::{Fabric, Mishap, Model, Queue};
 use tickwire_engine::{Clock, Core};

@@ -114,6 +114,14 @@ pub enum Error {
     /// The operation has matched or completed, and can no longer be cancelled.
     #[error("too late to cancel: the operation has matched or completed")]
     TooLate,
+    /// A collective failed, here or on another rank. Every later one of the job fails in the same way.
+    #[error("a collective failed because of rank {rank}: {reason}")]
+    Collective {
+        /// The rank that has gone, or whose call differed.
+        rank: usize,
+        /// What happened to it.
+        reason: Box<str>,
+    },
     /// The request's final completion was taken already, or it is another engine's request.
     #[error("stale request: its completion was already taken, or it is not this engine's")]
     StaleRequest,

@@ -4,6 +4,8 @@ use std::fmt;
 use std::io;
 use std::time::Duration;
 
+use tickwire_components::error::Error;
+
 /// Why ranks, or a client and its server, could not meet.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -111,10 +113,25 @@ pub enum BootstrapError {
     #[error("there is no rank {rank} in a job of {size}")]
     NoSuchRank {
         /// The rank asked for.
-        rank: u32,
+        rank: usize,
         /// The number of ranks.
         size: u32,
     },
+}
+
+impl From<BootstrapError> for Error {
+    fn from(error: BootstrapError) -> Self {
+        use BootstrapError::*;
+        match error {
+            Environment { .. }
+            | NoWayToMeet { .. }
+            | KeyRequired
+            | WrongKey { .. }
+            | DuplicateRank { .. }
+            | SizeMismatch { .. } => Self::Config(error.to_string().into()),
+            _ => Self::System(error.to_string().into()),
+        }
+    }
 }
 
 /// The ranks that did not arrive, as far as the launcher can tell.

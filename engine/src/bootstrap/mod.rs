@@ -101,26 +101,35 @@ impl Bootstrap {
     }
 
     /// Fetches a rank's address, after [`exchange`](Self::exchange). May ask the launcher, and wait for it.
-    pub fn address(&mut self, rank: u32) -> Result<String, BootstrapError> {
-        if rank >= self.place.size {
+    pub fn address(&mut self, rank: usize) -> Result<String, BootstrapError> {
+        if rank >= self.place.size as usize {
             return Err(BootstrapError::NoSuchRank { rank, size: self.place.size });
         }
-        self.meeting.address(rank)
+        self.meeting.address(rank as u32)
     }
 
     /// Ends every rank, this one included, with exit status `code`. Zero becomes 1, since launchers
     /// would report it as success.
     pub fn abort(&mut self, code: u8) -> ! {
-        let code = code.max(1);
-        let _ = std::io::stdout().flush();
-        self.meeting.abort(code);
-        exit_at_once(code)
+        abort(&mut *self.meeting, code)
     }
 
     /// Tells the launcher that this rank is leaving in good order. Does not wait for the others.
     pub fn finalize(mut self) -> Result<(), BootstrapError> {
         self.meeting.finalize()
     }
+}
+
+/// Like [`Bootstrap::abort`], for a process that has no launcher to end the other ranks.
+pub fn abort_alone(code: u8) -> ! {
+    abort(&mut Alone::default(), code)
+}
+
+fn abort(meeting: &mut dyn Meeting, code: u8) -> ! {
+    let code = code.max(1);
+    let _ = std::io::stdout().flush();
+    meeting.abort(code);
+    exit_at_once(code)
 }
 
 /// The meeting of a job of one.

@@ -17,6 +17,7 @@ use tickwire_systems::{coalesce, credit_update, matching, poll_cq, post_sends, r
 
 pub use self::open::Unused;
 use crate::address::Address;
+use crate::bootstrap::Offer;
 use crate::config::Settings;
 use crate::devices::AnyDevice;
 use crate::housekeeping::Housekeeper;
@@ -65,6 +66,8 @@ pub struct Core {
     pub unused: Vec<Unused>,
     /// Its housekeeping thread. A simulated engine has none.
     pub housekeeper: Option<Housekeeper>,
+    /// The ports on which it hands out its address.
+    pub offers: Vec<Offer>,
 }
 
 impl Core {

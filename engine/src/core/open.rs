@@ -102,6 +102,7 @@ impl Core {
             settings: Box::new(settings),
             unused: Vec::new(),
             housekeeper: None,
+            offers: Vec::new(),
         })
     }
 

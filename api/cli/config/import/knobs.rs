@@ -80,6 +80,8 @@ pub static KNOBS: &[(&[&str], Rule)] = &[
         &["btl_openib_use_message_coalescing", "MV2_USE_COALESCE"],
         Derived(|draft, value| switch(draft, "coalesce.max_messages", value, 1)),
     ),
+    // Connections
+    (&["MV2_ON_DEMAND_THRESHOLD"], Same("job.connect_up_to")),
     // The fast path
     (
         &["btl_openib_eager_rdma_threshold", "MV2_POLLING_SET_THRESHOLD"],

@@ -72,7 +72,6 @@ static UNUSED: &[(&[&str], &str)] = &[
     (&["MV2_DEFAULT_QKEY"], "the ud device picks its own queue key"),
     (&["MV2_DEFAULT_MAX_RECV_WQE"], "verbs.receive_queues sets the depth of each receive queue"),
     // Connections and waiting
-    (&["MV2_ON_DEMAND_THRESHOLD"], "connections are made on first use, or when the program asks"),
     (&["MV2_USE_IWARP_MODE"], "iWARP is not supported"),
     (&["MV2_USE_XRC"], "XRC is not supported"),
     (&["MV2_USE_RING_STARTUP"], "addresses come from the launcher or from rank 0"),

@@ -122,8 +122,9 @@ impl Meeting for Member {
     }
 
     fn address(&mut self, rank: u32) -> Result<String, BootstrapError> {
+        let rank = rank as usize;
         self.addresses
-            .get(rank as usize)
+            .get(rank)
             .cloned()
             .ok_or(BootstrapError::NoSuchRank { rank, size: self.place.size })
     }

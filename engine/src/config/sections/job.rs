@@ -10,5 +10,7 @@ parameters! {
         key: Option<Secret> = "", level 1;
         /// How long ranks wait for each other at the start.
         timeout: Duration = "60s", range "1ms"..="168h", level 2;
+        /// A job of up to this many ranks connects them all at the start. Others connect on first use.
+        connect_up_to: u32 = "0", range "0"..="65536", level 4;
     }
 }

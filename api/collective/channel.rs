@@ -1,0 +1,148 @@
+//! The messages of collectives. The application never sees their completions.
+//!
+//! They are few, so they are exempt from the limits on queues and requests: an application that has
+//! filled those cannot make room while it is blocked in a collective.
+
+use tickwire_components::envelope::{ANY_SOURCE, Pattern};
+use tickwire_components::tables::requests::{Kind, Report};
+use tickwire_systems::operations;
+use tickwire_systems::protocol::connect;
+use tickwire_systems::world::World;
+
+use crate::{Context, Error, Job, Payload, Plain, Request, Tag};
+
+/// The reserved contexts.
+#[derive(Clone, Copy)]
+pub(super) enum Channel {
+    /// The data of the rounds.
+    Data = 0,
+    /// Each rank tells the one below what it called.
+    Check = 1,
+    /// A rank tells its neighbours that it has failed.
+    Revoke = 2,
+}
+
+impl Channel {
+    fn context(self) -> Context {
+        Context(Context::FIRST_RESERVED.0 + self as u32)
+    }
+}
+
+/// Why a collective cannot finish.
+#[derive(Clone, Debug)]
+pub(super) struct Failure {
+    /// The rank that caused it.
+    pub(super) rank: usize,
+    /// What that rank did, as a sentence about "it".
+    pub(super) reason: String,
+}
+
+impl Failure {
+    fn of(rank: usize, error: Error) -> Self {
+        match error {
+            Error::PeerGone(_, fault) => Self { rank, reason: fault.to_string() },
+            other => Self { rank, reason: other.to_string() },
+        }
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(Failure { rank, reason }: Failure) -> Self {
+        Error::Collective { rank, reason: reason.into() }
+    }
+}
+
+/// A send or receive under way.
+#[derive(Clone, Copy)]
+pub(super) struct Pending {
+    pub(super) request: Request,
+    rank: usize,
+}
+
+impl Pending {
+    pub(super) fn send<T: Plain>(
+        job: &mut Job,
+        rank: usize,
+        (channel, tag): (Channel, Tag),
+        data: Vec<T>,
+    ) -> Result<Self, Failure> {
+        let post = || {
+            let (peer, world) = (job.try_peer(rank)?, &mut job.engine.core.world);
+            connect::want(world, peer)?;
+            Ok(operations::send(
+                world,
+                (peer, channel.context(), tag),
+                (Kind::Send, Report::Private),
+                data.into(),
+                0,
+            ))
+        };
+        Self::posted(rank, post)
+    }
+
+    /// Receives exactly `len` elements.
+    pub(super) fn receive<T: Plain + Copy>(
+        job: &mut Job,
+        rank: usize,
+        (channel, tag): (Channel, Tag),
+        len: usize,
+    ) -> Result<Self, Failure> {
+        Self::posted(rank, || {
+            let pattern = Pattern::new(job.try_peer(rank)?, channel.context(), tag, u64::MAX);
+            let found = operations::find(&mut job.engine.core.world, pattern)?;
+            Ok(accept(job, &pattern, found, vec![T::new_zeroed(); len].into()))
+        })
+    }
+
+    fn posted(rank: usize, post: impl FnOnce() -> Result<Request, Error>) -> Result<Self, Failure> {
+        post().map(|request| Self { request, rank }).map_err(|error| Failure::of(rank, error))
+    }
+
+    /// If the operation in `slot` has completed, empties the slot and returns its buffer.
+    pub(super) fn take<T: Plain>(
+        slot: &mut Option<Self>,
+        job: &mut Job,
+    ) -> Result<Option<Vec<T>>, Failure> {
+        let Some(Self { request, rank }) = *slot else { return Ok(None) };
+        let Some(done) = job.test(request).transpose() else { return Ok(None) };
+        *slot = None;
+        let done = done.map_err(|error| Failure::of(rank, error))?;
+        if done.result.map_err(|error| Failure::of(rank, error))?.len != done.buffer.len() {
+            return Err(Failure { rank, reason: "it sent too few bytes".into() });
+        }
+        Ok(done.buffer.into_vec())
+    }
+}
+
+fn from_anyone((channel, tag): (Channel, Tag)) -> Pattern {
+    Pattern::new(ANY_SOURCE, channel.context(), tag, u64::MAX)
+}
+
+/// Whether such a message has arrived from anyone. Probing keeps a wildcard receive out of the
+/// application's way between collectives.
+pub(super) fn has_arrived(world: &mut World, envelope: (Channel, Tag)) -> bool {
+    !world.unexpected.is_empty() && world.unexpected.find(&from_anyone(envelope)).is_some()
+}
+
+/// Receives a message that has already arrived from anyone, cut to `max_bytes`.
+pub(super) fn receive_arrived(
+    job: &mut Job,
+    envelope: (Channel, Tag),
+    max_bytes: usize,
+) -> Option<Request> {
+    let (pattern, unexpected) = (from_anyone(envelope), &mut job.engine.core.world.unexpected);
+    let found = unexpected.find(&pattern)?;
+    let len = unexpected.status(found).len.min(max_bytes);
+    Some(accept(job, &pattern, Some(found), vec![0u8; len].into()))
+}
+
+fn accept(job: &mut Job, pattern: &Pattern, found: Option<u32>, buffer: Payload) -> Request {
+    let (world, capacity) = (&mut job.engine.core.world, buffer.len());
+    operations::receive(
+        world,
+        (pattern, found),
+        (Kind::Receive, Report::Private),
+        (buffer, capacity),
+        0,
+    )
+}

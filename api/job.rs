@@ -1,0 +1,196 @@
+//! A job: an engine, and the numbered ranks that were started with it.
+
+mod ranks;
+
+use std::fmt;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use tickwire_components::tables::endpoints::Standing;
+use tickwire_engine::Core;
+use tickwire_engine::bootstrap::Bootstrap;
+
+pub use self::ranks::Ranks;
+use crate::{Address, Config, Engine, Error, Peer};
+
+/// This process's part in a job of ranks that were started together. It dereferences to its [`Engine`].
+///
+/// ```
+/// use tickwire::{Config, Job, Tag};
+///
+/// let mut job = Job::with_config(&Config::load()?.set("device.include", "shm")?)?;
+/// let (rank, size) = (job.rank(), job.size());
+/// let (next, previous) = (job.peer((rank + 1) % size), job.peer((rank + size - 1) % size));
+/// job.send_copy(next, Tag(1), &[rank as u64])?;
+/// let mut passed = [0u64];
+/// job.recv_blocking(previous, Tag(1), &mut passed)?;
+/// job.all_reduce(&mut passed, u64::max)?;
+/// assert_eq!(passed, [size as u64 - 1]);
+/// job.finish()?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
+/// # Collectives
+///
+/// Every rank calls the same collectives in the same order, with the same root and the same number
+/// of bytes. They block, take a logarithmic number of steps, and leave other completions queued.
+///
+/// If a rank has gone, or the calls differ, the collective fails with [`Error::Collective`] on every
+/// rank that is left, and leaves the caller's data as it was. A rank that dies part-way may let some
+/// finish; they fail in their next collective. After one failure all later collectives fail, but
+/// messages between the survivors still work.
+pub struct Job {
+    // In this order: peers are parted from before the launcher hears that the rank is done.
+    pub(crate) engine: Engine,
+    pub(crate) ranks: Ranks,
+}
+
+impl Job {
+    /// Joins the job that started this process, with the parameters of [`Config::load`].
+    ///
+    /// It works under `tickwire run`, `mpiexec`, `mpirun` and `srun`, and from the `TICKWIRE_RANK`
+    /// variables. With none of them it is a job of one. It waits `job.timeout` for the other ranks.
+    pub fn from_env() -> Result<Self, Error> {
+        Self::with_config(&Config::load()?)
+    }
+
+    /// Like [`from_env`](Self::from_env), with these parameters. Start from [`Config::load`]: the job
+    /// key may be in the environment.
+    pub fn with_config(config: &Config) -> Result<Self, Error> {
+        let mut settings = config.resolve()?;
+        let key = settings.job.key.as_ref().map(|key| key.expose());
+        let mut bootstrap = Bootstrap::start(key, settings.job.timeout)?;
+        settings.job.key = Some(bootstrap.key().to_owned().into());
+        let engine = Engine::from_core(Core::open(settings)?);
+        bootstrap.exchange(&engine.address().to_string())?;
+        let mut job = Self { ranks: Ranks::launched(&engine, bootstrap), engine };
+        let mut dialled = job.dial_up_front()?;
+        job.engine.core.block(None, |core| {
+            dialled.retain(|&peer| core.world.endpoints.standing(peer) == Standing::Connecting);
+            dialled.is_empty().then_some(())
+        });
+        Ok(job)
+    }
+
+    /// Makes a job of engines whose addresses were exchanged by other means. `addresses` is the same on
+    /// every rank, and has this engine's own at `rank`. It does not block.
+    pub fn from_addresses(
+        engine: Engine,
+        rank: usize,
+        addresses: impl Into<Arc<[Address]>>,
+    ) -> Result<Self, Error> {
+        let mut job = Self { ranks: Ranks::listed(&engine, rank, addresses.into())?, engine };
+        job.dial_up_front()?;
+        Ok(job)
+    }
+
+    /// Starts to connect to every other rank if `job.connect_up_to` says so, and returns their peers.
+    fn dial_up_front(&mut self) -> Result<Vec<Peer>, Error> {
+        let (own, size) = (self.rank(), self.size());
+        let mut peers = Vec::new();
+        if size <= self.engine.core.settings.job.connect_up_to as usize {
+            for rank in (own + 1..size).chain(0..own) {
+                let peer = self.try_peer(rank)?;
+                self.engine.dial(peer)?;
+                peers.push(peer);
+            }
+        }
+        Ok(peers)
+    }
+
+    /// This process's number, below [`size`](Self::size).
+    pub fn rank(&self) -> usize {
+        self.ranks.rank()
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.ranks.size()
+    }
+
+    /// This process's number among the ranks on its host, if the launcher says.
+    pub fn local_rank(&self) -> Option<usize> {
+        self.ranks.local_rank()
+    }
+
+    /// The peer that is `rank`, which may be this one. It stays the same even after that rank has left.
+    /// The first call for a rank may ask the launcher for its address.
+    ///
+    /// # Panics
+    /// Where [`try_peer`](Self::try_peer) fails.
+    #[track_caller]
+    pub fn peer(&mut self, rank: usize) -> Peer {
+        match self.try_peer(rank) {
+            Ok(peer) => peer,
+            Err(error) => panic!("{error}"),
+        }
+    }
+
+    /// Like [`peer`](Self::peer). Fails if there is no such rank, or the launcher no longer answers.
+    pub fn try_peer(&mut self, rank: usize) -> Result<Peer, Error> {
+        self.ranks.resolve(&mut self.engine, rank)
+    }
+
+    /// The rank of a peer, such as a message's source, or `None` for one from outside the job. A peer
+    /// that [`peer`](Self::peer) has not yet returned is searched for among the launcher's addresses.
+    pub fn rank_of(&mut self, peer: Peer) -> Result<Option<usize>, Error> {
+        self.ranks.search(&mut self.engine, peer)
+    }
+
+    /// Ends every rank at once, this one included, with exit status `code`; 0 becomes 1. No destructor
+    /// runs. In a job made [`from_addresses`](Self::from_addresses) it ends only this process.
+    pub fn abort(&self, code: u8) -> ! {
+        self.ranks.abort(code)
+    }
+
+    /// Leaves in good order: waits for every rank to call it, [closes](Engine::close) the engine and tells
+    /// the launcher. All three are done even if one fails.
+    ///
+    /// Dropping a job does not wait for the other ranks. Exiting with neither, or by a panic, makes some
+    /// launchers end the whole job.
+    pub fn finish(mut self) -> Result<(), Error> {
+        let met = self.barrier();
+        let Self { engine, mut ranks } = self;
+        met.and(engine.close()).and(ranks.sign_off())
+    }
+
+    /// Takes the engine out, to drive it in another way. It first fetches every rank's address, so that
+    /// the table needs the engine no more. Keep the table until the rank's work is done.
+    pub fn into_parts(mut self) -> Result<(Engine, Ranks), Error> {
+        (0..self.size()).try_for_each(|rank| self.try_peer(rank).map(drop))?;
+        Ok((self.engine, self.ranks))
+    }
+
+    /// Undoes [`into_parts`](Self::into_parts). Fails if the table came with another engine.
+    pub fn from_parts(engine: Engine, ranks: Ranks) -> Result<Self, Error> {
+        if !ranks.belongs_to(&engine) {
+            return Err(Error::Invalid("the table of ranks came with another engine"));
+        }
+        Ok(Self { engine, ranks })
+    }
+}
+
+impl Deref for Job {
+    type Target = Engine;
+
+    #[inline]
+    fn deref(&self) -> &Engine {
+        &self.engine
+    }
+}
+
+impl DerefMut for Job {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Engine {
+        &mut self.engine
+    }
+}
+
+impl fmt::Debug for Job {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Job")
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .finish_non_exhaustive()
+    }
+}

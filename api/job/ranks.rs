@@ -1,0 +1,182 @@
+//! The table of a job's ranks, filled in on first use.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use tickwire_components::ids::Identity;
+use tickwire_engine::bootstrap::{self, Bootstrap, BootstrapError, Place, RANKS_MAX};
+
+use crate::collective::History;
+use crate::{Address, Engine, Error, Peer};
+
+/// Where addresses come from.
+enum Directory {
+    /// The lock lets threads share the table, and abort through it.
+    Launcher(Mutex<Bootstrap>),
+    List(Arc<[Address]>),
+}
+
+/// Which peer is which rank: what [`Job::into_parts`](crate::Job::into_parts) leaves besides the engine.
+///
+/// Dropping it tells the launcher that this rank is done.
+pub struct Ranks {
+    place: Place,
+    engine: Identity,
+    directory: Directory,
+    peers: HashMap<usize, Peer>,
+    ranks: HashMap<Peer, usize>,
+    /// Every rank below this one is in the maps.
+    searched: usize,
+    pub(crate) collectives: History,
+}
+
+impl Ranks {
+    pub(super) fn launched(engine: &Engine, bootstrap: Bootstrap) -> Self {
+        Self::new(engine, bootstrap.place(), Directory::Launcher(Mutex::new(bootstrap)))
+    }
+
+    pub(super) fn listed(
+        engine: &Engine,
+        rank: usize,
+        addresses: Arc<[Address]>,
+    ) -> Result<Self, Error> {
+        if addresses.len() > RANKS_MAX as usize {
+            return Err(Error::Invalid("a job has at most 16,777,216 ranks"));
+        }
+        if addresses.get(rank) != Some(&engine.core.address) {
+            return Err(Error::Invalid("the list must have the engine's own address at its rank"));
+        }
+        let place = Place { rank: rank as u32, size: addresses.len() as u32, local_rank: None };
+        Ok(Self::new(engine, place, Directory::List(addresses)))
+    }
+
+    fn new(engine: &Engine, place: Place, directory: Directory) -> Self {
+        Self {
+            place,
+            engine: engine.core.world.identity,
+            directory,
+            peers: HashMap::new(),
+            ranks: HashMap::new(),
+            searched: 0,
+            collectives: History::default(),
+        }
+    }
+
+    /// This process's number, below [`size`](Self::size).
+    pub fn rank(&self) -> usize {
+        self.place.rank as usize
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.place.size as usize
+    }
+
+    /// This process's number among the ranks on its host, if the launcher says.
+    pub fn local_rank(&self) -> Option<usize> {
+        self.place.local_rank.map(|rank| rank as usize)
+    }
+
+    /// The peer that is `rank`.
+    ///
+    /// # Panics
+    /// If there is no such rank.
+    #[track_caller]
+    pub fn peer(&self, rank: usize) -> Peer {
+        match self.peers.get(&rank) {
+            Some(&peer) => peer,
+            None => panic!("{}", self.no_such_rank(rank)),
+        }
+    }
+
+    /// The rank of a peer, or `None` for one from outside the job.
+    pub fn rank_of(&self, peer: Peer) -> Option<usize> {
+        self.ranks.get(&peer).copied()
+    }
+
+    /// As [`Job::abort`](crate::Job::abort).
+    pub fn abort(&self, code: u8) -> ! {
+        match &self.directory {
+            Directory::Launcher(launcher) => {
+                launcher.lock().unwrap_or_else(PoisonError::into_inner).abort(code)
+            }
+            Directory::List(_) => bootstrap::abort_alone(code),
+        }
+    }
+
+    pub(super) fn belongs_to(&self, engine: &Engine) -> bool {
+        self.engine == engine.core.world.identity
+    }
+
+    pub(super) fn resolve(&mut self, engine: &mut Engine, rank: usize) -> Result<Peer, Error> {
+        if let Some(&peer) = self.peers.get(&rank) {
+            return Ok(peer);
+        }
+        if rank >= self.size() {
+            return Err(self.no_such_rank(rank).into());
+        }
+        let peer = match &mut self.directory {
+            Directory::Launcher(launcher) => {
+                engine.connect(&unlocked(launcher).address(rank)?.parse()?)
+            }
+            Directory::List(addresses) => engine.connect(&addresses[rank]),
+        };
+        if self.ranks.contains_key(&peer) {
+            return Err(Error::Invalid("two ranks of the job have the same address"));
+        }
+        self.peers.insert(rank, peer);
+        self.ranks.insert(peer, rank);
+        Ok(peer)
+    }
+
+    pub(super) fn search(
+        &mut self,
+        engine: &mut Engine,
+        peer: Peer,
+    ) -> Result<Option<usize>, Error> {
+        while !self.ranks.contains_key(&peer) && self.searched < self.size() {
+            self.resolve(engine, self.searched)?;
+            self.searched += 1;
+        }
+        Ok(self.rank_of(peer))
+    }
+
+    /// Tells the launcher, once, that this rank is done.
+    pub(super) fn sign_off(&mut self) -> Result<(), Error> {
+        match std::mem::replace(&mut self.directory, Directory::List(Arc::default())) {
+            Directory::Launcher(launcher) => {
+                Ok(launcher.into_inner().unwrap_or_else(PoisonError::into_inner).finalize()?)
+            }
+            Directory::List(_) => Ok(()),
+        }
+    }
+
+    fn no_such_rank(&self, rank: usize) -> BootstrapError {
+        BootstrapError::NoSuchRank { rank, size: self.place.size }
+    }
+}
+
+fn unlocked(launcher: &mut Mutex<Bootstrap>) -> &mut Bootstrap {
+    launcher.get_mut().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Drop for Ranks {
+    fn drop(&mut self) {
+        // A rank that panics must look failed, so that the launcher ends the job.
+        if !std::thread::panicking()
+            && let Err(error) = self.sign_off()
+        {
+            tracing::warn!(%error, "cannot tell the launcher that this rank is done");
+        }
+    }
+}
+
+impl fmt::Debug for Ranks {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Ranks")
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,49 @@
+//! Servers and clients that meet by `host:port`.
+
+use std::fmt::Display;
+use std::net::SocketAddr;
+
+use tickwire_engine::bootstrap::{Offer, look_up};
+use tickwire_engine::key::JobKey;
+
+use crate::{Engine, Error, Peer};
+
+impl Engine {
+    /// Hands this engine's address to clients that [`connect_to`](Self::connect_to) the TCP `host:port` and
+    /// hold the same `job.key`. It answers even while the engine does not tick. Port 0 takes any free
+    /// port; the result says which.
+    ///
+    /// ```
+    /// use tickwire::{Config, Engine};
+    ///
+    /// let config = Config::new().set("device.include", "shm")?.set("job.key", "a long secret")?;
+    /// let (mut server, mut client) = (Engine::with_config(&config)?, Engine::with_config(&config)?);
+    /// let endpoint = server.listen("127.0.0.1:0")?;
+    /// assert_eq!(client.connect_to(endpoint)?, client.connect(&server.address()));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn listen(&mut self, host_and_port: impl Display) -> Result<SocketAddr, Error> {
+        let key = JobKey::from_settings(&self.core.settings);
+        let offer = Offer::open(&host_and_port.to_string(), &key, &self.core.address.to_string())?;
+        let endpoint = offer.local_address();
+        self.core.offers.push(offer);
+        Ok(endpoint)
+    }
+
+    /// Closes every port that [`listen`](Self::listen) opened. Peers, and whoever has the address, are unaffected.
+    pub fn stop_listening(&mut self) {
+        self.core.offers.clear();
+    }
+
+    /// The peer that [listens](Self::listen) on a `host:port`. It blocks, without ticking, while it asks for
+    /// the address: for `job.timeout` at most, and not at all if nothing listens there.
+    pub fn connect_to(&mut self, host_and_port: impl Display) -> Result<Peer, Error> {
+        let settings = &self.core.settings;
+        let address = look_up(
+            &host_and_port.to_string(),
+            &JobKey::from_settings(settings),
+            settings.job.timeout,
+        )?;
+        Ok(self.connect(&address.parse()?))
+    }
+}
