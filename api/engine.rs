@@ -1,17 +1,18 @@
 //! The inline engine: making one, its peers, and taking its completions.
 
 mod blocking;
+mod observe;
 mod post;
 
 use std::fmt;
 
-use tickwire_components::link::{Closing, DeviceKind};
+use tickwire_components::link::Closing;
 use tickwire_components::tables::requests::Report;
 use tickwire_engine::Core;
 use tickwire_systems::operations;
 use tickwire_systems::protocol::{cancel, connect, depart};
 
-use crate::{Address, Buffer, Completion, Config, Counters, Error, Event, Peer, Request};
+use crate::{Address, Buffer, Completion, Config, Error, Event, Peer, Request};
 
 /// One endpoint of communication, driven by the thread that owns it.
 ///
@@ -56,6 +57,11 @@ impl Engine {
     #[doc(hidden)]
     pub fn core(&self) -> &Core {
         &self.core
+    }
+
+    #[doc(hidden)]
+    pub fn core_mut(&mut self) -> &mut Core {
+        &mut self.core
     }
 
     /// What another engine needs, besides the job key, to reach this one.
@@ -134,16 +140,6 @@ impl Engine {
     /// large messages to and from them directly. They hold whatever they held before.
     pub fn allocate(&mut self, len: usize) -> Result<Buffer, Error> {
         self.core.pool.allocate(len)
-    }
-
-    /// The name of the device that reaches a connected peer: `shm`, `verbs`, `ud`, `udp` or `self`.
-    pub fn device(&self, peer: Peer) -> Option<&'static str> {
-        self.core.device_of(peer).map(DeviceKind::name)
-    }
-
-    /// What each system has done so far.
-    pub fn counters(&self) -> &Counters {
-        &self.core.world.counters
     }
 }
 

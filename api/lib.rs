@@ -13,7 +13,6 @@ pub use engine::Engine;
 pub use event::{Claimed, Event, Refused};
 pub use job::{Job, Ranks};
 pub use options::{Options, Source};
-pub use tickwire_components::counters::{self, Counters};
 pub use tickwire_components::envelope::{Context, Status, Tag};
 pub use tickwire_components::error::{Cause, Error, Fault};
 pub use tickwire_components::ids::{Peer, Request};
@@ -21,3 +20,9 @@ pub use tickwire_components::memory::{Buffer, Payload, Plain, Region, SharedBuff
 pub use tickwire_engine::address::Address;
 pub use tickwire_engine::config::{Config, ConfigError};
 pub use tickwire_systems::operations::Completion;
+
+/// Counters, snapshots and pending operations: see [`Engine::stats`] and [`Engine::pending`].
+pub mod stats {
+    pub use tickwire_components::counters::*;
+    pub use tickwire_engine::stats::{DeviceStats, PeerStats, Pending, Stats, Usage};
+}

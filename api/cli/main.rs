@@ -1,8 +1,11 @@
 //! The `tickwire` command.
 
+mod bench;
 mod config;
+mod info;
 mod ranks;
 mod run;
+mod tune;
 
 use clap::{Parser, Subcommand};
 use std::io::ErrorKind;
@@ -21,6 +24,12 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Measure latency, rate, bandwidth and matching
+    Bench(bench::Args),
+    /// List the devices that would be used here, and why not the others
+    Info(info::Args),
+    /// Measure this machine's thresholds and write a profile
+    Tune(tune::Args),
     /// Show, check or import parameters
     Config(config::Args),
     /// Start pinned ranks of a program on this host
@@ -29,6 +38,9 @@ enum Command {
 
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
+        Command::Bench(args) => bench::run(args),
+        Command::Info(args) => info::run(args),
+        Command::Tune(args) => tune::run(args),
         Command::Config(args) => config::run(args),
         Command::Run(args) => run::run(args),
     };

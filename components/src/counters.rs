@@ -23,6 +23,14 @@ macro_rules! counters {
         )*
 
         impl Counters {
+            /// What has been done since `earlier` was taken.
+            pub fn since(&self, earlier: &Counters) -> Counters {
+                Counters {
+                    ticks: self.ticks.wrapping_sub(earlier.ticks),
+                    $($field: $Struct { $($name: self.$field.$name.wrapping_sub(earlier.$field.$name),)* },)*
+                }
+            }
+
             /// Every system's counters, as system, name, help and value.
             #[doc(hidden)]
             pub fn rows(&self) -> Vec<(&'static str, &'static str, &'static str, u64)> {

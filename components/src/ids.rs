@@ -118,10 +118,12 @@ impl DeviceSet {
         self.0 |= 1 << (device.0 % 32);
     }
 
-    /// Removes a device.
+    /// Removes a device, and says whether it was there.
     #[inline]
-    pub fn remove(&mut self, device: DeviceIndex) {
+    pub fn remove(&mut self, device: DeviceIndex) -> bool {
+        let before = self.0;
         self.0 &= !(1 << (device.0 % 32));
+        self.0 != before
     }
 
     /// Whether the set has no device.

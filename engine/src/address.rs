@@ -25,10 +25,8 @@ impl Address {
     pub const MAX_LEN: usize = 1044;
 
     /// A format byte, the identity, each device's section after its kind and length, and a checksum.
-    pub(crate) fn new(
-        identity: Identity,
-        sections: impl Iterator<Item = (DeviceKind, Vec<u8>)>,
-    ) -> Self {
+    #[doc(hidden)]
+    pub fn new(identity: Identity, sections: impl Iterator<Item = (DeviceKind, Vec<u8>)>) -> Self {
         let mut bytes = [&[FORMAT][..], &identity.0.to_le_bytes()].concat();
         for (kind, section) in sections.filter(|(kind, _)| *kind != DeviceKind::Loopback) {
             bytes.extend([

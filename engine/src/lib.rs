@@ -12,6 +12,7 @@ pub mod housekeeping;
 pub mod key;
 pub mod memory;
 pub mod net;
+pub mod stats;
 pub mod sync;
 pub mod wake;
 

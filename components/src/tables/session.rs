@@ -131,6 +131,8 @@ pub struct Session {
     pub epochs: VecDeque<Epoch>,
     /// The number of the first of those.
     pub first_epoch: u64,
+    /// Times that frames had to wait for a credit.
+    pub credit_stalls: u64,
     /// Why an accepted message was not delivered, if one was not.
     pub loss: Option<Error>,
     /// Why the peer left, or why the last dial or rail failed.

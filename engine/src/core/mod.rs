@@ -22,6 +22,7 @@ use crate::config::Settings;
 use crate::devices::AnyDevice;
 use crate::housekeeping::Housekeeper;
 use crate::memory::Pool;
+use crate::stats::{Reporter, Stats};
 use crate::wake::WakeSet;
 
 /// Where an engine's time comes from.
@@ -58,6 +59,8 @@ pub struct Core {
     pub clock: Clock,
     /// Whether the devices were told that it would sleep.
     armed: bool,
+    /// The last periodic report, if the next counts from it.
+    pub(crate) reported: Option<Box<Stats>>,
     /// Its address.
     pub address: Address,
     /// Its parameters.
@@ -77,11 +80,15 @@ impl Core {
         if self.armed {
             self.disarm();
         }
+        let mut raised = self.wake.take_raised();
+        if raised.remove(Reporter::SIGNAL) {
+            self.report();
+        }
         let (world, devices) = (&mut self.world, &mut self.devices[..]);
         let now = world.needs_time().then(|| self.clock.now());
         world.counters.ticks += 1;
 
-        poll_cq::run(world, devices, self.wake.take_raised(), now);
+        poll_cq::run(world, devices, raised, now);
         matching::run(world, devices, &mut self.pool);
         credit_update::run(world);
         coalesce::run(world, devices);

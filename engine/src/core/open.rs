@@ -20,6 +20,7 @@ use crate::devices::{AnyDevice, NETWORK_DEVICES, Setup};
 use crate::housekeeping::Housekeeper;
 use crate::key::{JobKey, random};
 use crate::memory::Pool;
+use crate::stats::Reporter;
 use crate::wake::WakeSet;
 
 /// A device that an engine did not open.
@@ -40,6 +41,10 @@ impl Core {
             .map_err(|error| Error::system("starting the housekeeping thread", error))?;
         let housekeeper = &*core.housekeeper.insert(housekeeper);
         let (settings, key) = (&*core.settings, &JobKey::from_settings(&core.settings));
+
+        if let Some(period) = settings.stats.period {
+            Reporter::start(housekeeper, &core.wake, period);
+        }
 
         let network = NETWORK_DEVICES.iter().map(|&(kind, open)| (kind, Some(open)));
         for (kind, open) in [(DeviceKind::Shm, None)].into_iter().chain(network) {
@@ -98,6 +103,7 @@ impl Core {
                 .map_err(|error| Error::system("making the engine's descriptors", error))?,
             clock,
             armed: false,
+            reported: None,
             address: Address::new(identity, std::iter::empty()),
             settings: Box::new(settings),
             unused: Vec::new(),

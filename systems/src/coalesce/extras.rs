@@ -58,6 +58,7 @@ pub(super) fn stall<D: Device>(world: &mut World, devices: &mut [D], peer: Peer,
         return;
     }
     world.counters.credit.stalls += 1;
+    world.endpoints.session(peer).credit_stalls += 1;
     // The peer may be unable to return the credits that we need until it hears that its reserve is free.
     for link in world.endpoints.session(peer).rails.clone() {
         let reserve = world.queue_pairs.reserve[link.row()];

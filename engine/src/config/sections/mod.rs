@@ -35,6 +35,7 @@ sections! {
     rendezvous: RendezvousSettings,
     window: WindowSettings,
     rails: RailsSettings,
+    stats: StatsSettings,
     shm: ShmSettings,
     verbs: VerbsSettings,
     net: NetSettings,

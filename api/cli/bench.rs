@@ -1,0 +1,222 @@
+//! `tickwire bench`: measures through the public API.
+
+pub mod pair;
+mod plot;
+pub mod report;
+pub mod tagged;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::ValueEnum;
+use indicatif::{ProgressBar, ProgressStyle};
+use tickwire::{Config, Error, Job};
+use tickwire_engine::bootstrap;
+use tickwire_engine::config::{Size, Value};
+
+use self::pair::{Memory, Pair};
+use self::report::{Figure, Spread};
+use crate::Outcome;
+use crate::ranks::Launch;
+
+/// About how long each timed repetition takes.
+const SPAN: Duration = Duration::from_millis(20);
+/// The longest message, and the most memory that the buffers of `match` take.
+const MAX_BYTES: usize = 8 << 30;
+
+/// What to measure.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Workload {
+    /// Half a round trip, in ns, with percentiles
+    Latency,
+    /// Windows of 64 messages, each with a completion at both ends, in Mmsg/s
+    Rate,
+    /// The same, in GB/s
+    Bandwidth,
+    /// Windows in both directions at once, in GB/s in all
+    Bibandwidth,
+    /// Receives matched in the reverse of their order, in ns a message
+    Match,
+    /// Every other rank sends to rank 0, in GB/s in all
+    Incast,
+}
+
+impl Workload {
+    fn name(self) -> String {
+        self.to_possible_value().expect("no workload is hidden").get_name().to_owned()
+    }
+
+    fn usual_sizes(self) -> &'static [usize] {
+        match self {
+            Self::Latency => &[8, 1 << 10, 16 << 10],
+            Self::Bandwidth | Self::Bibandwidth | Self::Incast => &[4 << 10, 64 << 10, 1 << 20],
+            _ => &[8],
+        }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// What to measure
+    #[arg(value_name = "WORKLOAD", default_values = ["latency", "rate", "bandwidth", "match"])]
+    workloads: Vec<Workload>,
+    /// The device to use: shm, verbs, ud or udp. By default, the best that reaches the peer
+    #[arg(long, value_name = "D")]
+    device: Option<String>,
+    /// Message sizes, such as 8,4K,1M
+    #[arg(long, value_name = "N,...", value_delimiter = ',', value_parser = size)]
+    size: Vec<usize>,
+    /// How many receives `match` posts
+    #[arg(long, value_name = "N,...", value_delimiter = ',', default_value = "16,512,16384")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=131_072))]
+    depth: Vec<u32>,
+    /// Where buffers come from
+    #[arg(long, default_value = "heap")]
+    memory: Memory,
+    /// How many ranks to start, unless a launcher did [default: 2, or 8 for incast alone]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(2..=4096))]
+    ranks: Option<u32>,
+    /// Print one JSON object a line
+    #[arg(long)]
+    json: bool,
+    /// Draw the results in an SVG file too
+    #[arg(long, value_name = "F.svg")]
+    plot: Option<PathBuf>,
+}
+
+fn size(text: &str) -> Result<usize, String> {
+    let size = Size::parse(text)?.bytes();
+    (size <= MAX_BYTES)
+        .then_some(size)
+        .ok_or(format!("the longest message is {}", report::bytes(MAX_BYTES)))
+}
+
+/// One figure to measure.
+#[derive(Clone, Copy)]
+struct Task {
+    workload: Workload,
+    size: usize,
+    depth: Option<usize>,
+}
+
+impl Args {
+    fn tasks(&self) -> Vec<Task> {
+        let mut tasks = Vec::new();
+        for &workload in &self.workloads {
+            for &size in if self.size.is_empty() { workload.usual_sizes() } else { &self.size } {
+                match workload {
+                    Workload::Match => tasks.extend(self.depth.iter().map(|&depth| Task {
+                        workload,
+                        size,
+                        depth: Some(depth as usize),
+                    })),
+                    _ => tasks.push(Task { workload, size, depth: None }),
+                }
+            }
+        }
+        tasks
+    }
+}
+
+/// The loaded parameters, held to one device if the user named one.
+pub fn config(device: Option<&str>) -> Result<Config, Error> {
+    let config = Config::load()?;
+    Ok(match device {
+        Some(device) => config.set("device.exclude", "")?.set("device.include", device)?,
+        None => config,
+    })
+}
+
+/// Starts this command again as `ranks` ranks, which use no interface but loopback unless told to.
+pub fn launch(ranks: u32, config: &Config) -> Outcome {
+    let (settings, mut launch) = (config.resolve()?, Launch::this_command(ranks)?);
+    let adapters = settings.device.include.iter().any(|kind| matches!(kind.name(), "verbs" | "ud"));
+    if settings.net.include.is_empty() && settings.net.exclude.is_empty() && !adapters {
+        launch.environment.push(("TICKWIRE_NET_INCLUDE".into(), "lo".into()));
+    }
+    launch.run()
+}
+
+/// A bar on standard error, if that is a terminal and `shown` is set. It draws only when told to.
+pub fn progress(steps: usize, shown: bool) -> ProgressBar {
+    let bar = if shown { ProgressBar::new(steps as u64) } else { ProgressBar::hidden() };
+    bar.with_style(
+        ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}").expect("the template is valid"),
+    )
+}
+
+pub fn run(args: Args) -> Outcome {
+    let (config, tasks) = (config(args.device.as_deref())?, args.tasks());
+    if tasks.iter().any(|task| task.size.saturating_mul(task.depth.unwrap_or(1)) > MAX_BYTES) {
+        return Err(format!("size times depth is over {}", report::bytes(MAX_BYTES)).into());
+    }
+    if !bootstrap::is_launched() {
+        return launch(
+            args.ranks.unwrap_or(if args.workloads == [Workload::Incast] { 8 } else { 2 }),
+            &config,
+        );
+    }
+    let mut job = Job::with_config(&config)?;
+    if job.size() < 2 {
+        return Err("the benchmark needs at least two ranks".into());
+    }
+    let reports = job.rank() == 0;
+    if reports && !args.json {
+        report::heading()?;
+    }
+    let (bar, mut figures) = (progress(tasks.len(), reports), Vec::new());
+    for task in tasks {
+        bar.set_message(format!("{}, {}", task.workload.name(), report::bytes(task.size)));
+        if let Some(figure) = measure(&mut job, task, args.memory)?.filter(|_| reports) {
+            bar.suspend(|| report::print(&figure, args.json))?;
+            figures.push(figure);
+        }
+        job.barrier()?;
+        bar.inc(1);
+    }
+    bar.finish_and_clear();
+    job.finish()?;
+    if let Some(path) = args.plot.filter(|_| reports) {
+        std::fs::write(&path, plot::draw(&figures)?)
+            .map_err(|error| format!("cannot write {}: {error}", path.display()))?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Ranks 0 and 1 run every workload; the others take part only in `incast`.
+fn measure(
+    job: &mut Job,
+    Task { workload, size, depth }: Task,
+    memory: Memory,
+) -> Result<Option<Figure>, Error> {
+    let (rank, ranks) = (job.rank(), (workload == Workload::Incast).then_some(job.size()));
+    if rank > 1 && ranks.is_none() {
+        return Ok(None);
+    }
+    let peer = job.peer(usize::from(rank == 0));
+    let mut pair = Pair { engine: job, peer, leads: rank == 0, memory, span: SPAN };
+    let mut spread = None;
+    let gigabytes = |seconds: f64| (size as f64 / seconds / 1e9, "GB/s");
+    let (value, unit) = match workload {
+        Workload::Latency => {
+            let mut game = tagged::PingPong::new(&mut pair, size)?;
+            let seconds = game.latency(&mut pair)?;
+            let histogram = game.spread(&mut pair, ((0.05 / seconds) as usize).max(10))?;
+            let [p50, p90, p99, p99_9] =
+                [0.5, 0.9, 0.99, 0.999].map(|share| histogram.value_at_quantile(share));
+            spread = Some(Spread { p50, p90, p99, p99_9 });
+            (seconds * 1e9, "ns")
+        }
+        Workload::Rate => (1e-6 / tagged::stream(&mut pair, size)?, "Mmsg/s"),
+        Workload::Bandwidth => gigabytes(tagged::stream(&mut pair, size)?),
+        Workload::Bibandwidth => gigabytes(tagged::exchange(&mut pair, size)?),
+        Workload::Match => {
+            (tagged::deep_match(&mut pair, size, depth.unwrap_or(1))? * 1e9, "ns/msg")
+        }
+        Workload::Incast => gigabytes(tagged::incast(job, memory, size, SPAN)?),
+    };
+    let device = job.device(peer).unwrap_or("none");
+    Ok(Some(Figure { workload, device, memory, size, depth, ranks, value, unit, spread }))
+}

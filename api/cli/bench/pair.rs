@@ -1,0 +1,122 @@
+//! Two ranks that time something together.
+
+use std::time::{Duration, Instant};
+
+use tickwire::{Engine, Error, Payload, Peer, Tag};
+
+/// Timed repetitions, of which the median counts.
+const REPETITIONS: usize = 7;
+const MEET: Tag = Tag(u64::MAX);
+
+/// Where the benchmark's buffers come from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Memory {
+    /// Plain vectors
+    Heap,
+    /// The engine's pool
+    Pool,
+}
+
+/// One end of a measurement.
+pub struct Pair<'a> {
+    pub engine: &'a mut Engine,
+    pub peer: Peer,
+    /// Whether this end starts each exchange and decides the counts.
+    pub leads: bool,
+    pub memory: Memory,
+    /// About how long each repetition should take.
+    pub span: Duration,
+}
+
+impl Pair<'_> {
+    /// The median time of one round, in seconds. `rounds` runs that many.
+    pub fn time(
+        &mut self,
+        mut rounds: impl FnMut(&mut Self, usize) -> Result<(), Error>,
+    ) -> Result<f64, Error> {
+        let mut timed = |pair: &mut Self, count: usize| {
+            pair.agree(0)?;
+            let start = Instant::now();
+            rounds(pair, count).map(|()| start.elapsed())
+        };
+        // Finding the count also warms the caches and the connection.
+        let mut count = 1;
+        timed(self, count)?;
+        loop {
+            let short = self.span.div_duration_f64(timed(self, count)?);
+            let next =
+                if short < 1.5 { count } else { (count as f64 * short.min(16.0)).ceil() as usize };
+            if std::mem::replace(&mut count, self.agree(next)?) == count {
+                break;
+            }
+        }
+        let mut times =
+            (0..REPETITIONS).map(|_| timed(self, count)).collect::<Result<Vec<_>, _>>()?;
+        times.sort();
+        Ok(times[REPETITIONS / 2].as_secs_f64() / count as f64)
+    }
+
+    /// Meets the other end, and returns the leader's `value` at both.
+    pub fn agree(&mut self, value: usize) -> Result<usize, Error> {
+        let mut theirs = [0];
+        self.engine.send_blocking(self.peer, MEET, &[value as u64])?;
+        self.engine.recv_blocking(self.peer, MEET, &mut theirs)?;
+        Ok(if self.leads { value } else { theirs[0] as usize })
+    }
+
+    /// Buffers to send, each holding the pattern that [`verify`] looks for.
+    pub fn outgoing(&mut self, count: usize, size: usize) -> Result<Vec<Payload>, Error> {
+        buffers(self.engine, self.memory, count, size, pattern)
+    }
+
+    /// Buffers to receive into.
+    pub fn incoming(&mut self, count: usize, size: usize) -> Result<Vec<Payload>, Error> {
+        buffers(self.engine, self.memory, count, size, |at| !pattern(at))
+    }
+}
+
+fn pattern(at: usize) -> u8 {
+    (at ^ at >> 8 ^ at >> 16) as u8
+}
+
+fn buffers(
+    engine: &mut Engine,
+    memory: Memory,
+    count: usize,
+    size: usize,
+    byte: impl Fn(usize) -> u8,
+) -> Result<Vec<Payload>, Error> {
+    let contents: Vec<u8> = (0..size).map(byte).collect();
+    let make = |_| match memory {
+        Memory::Heap => Ok(contents.clone().into()),
+        Memory::Pool => engine.allocate(size).map(|mut buffer| {
+            buffer.copy_from_slice(&contents);
+            buffer.into()
+        }),
+    };
+    (0..count).map(make).collect()
+}
+
+/// Fails unless every buffer received the senders' pattern.
+pub fn verify(buffers: &[Payload]) -> Result<(), Error> {
+    let expected: Vec<u8> = (0..buffers.first().map_or(0, Payload::len)).map(pattern).collect();
+    let right = buffers.iter().all(|buffer| buffer.bytes() == Some(&expected));
+    right.then_some(()).ok_or(Error::Invalid("the benchmark received wrong bytes"))
+}
+
+/// Takes `count` completions, checks each, and puts its buffer on the list that its token names.
+#[inline(always)]
+pub fn reap(
+    engine: &mut Engine,
+    count: usize,
+    lists: &mut [&mut Vec<Payload>],
+) -> Result<(), Error> {
+    for _ in 0..count {
+        let done =
+            engine.wait_completion(None).expect("a wait without a timeout ends in a completion");
+        done.result?;
+        lists[done.token as usize].push(done.buffer);
+    }
+    Ok(())
+}

@@ -1,0 +1,207 @@
+//! `tickwire tune`: measures this machine's crossovers between two ranks, and writes a profile.
+//!
+//! Each candidate value gets a fresh pair of engines. Candidates alternate over several passes, and
+//! the median pass counts, so that a drift in the machine's speed favours none of them.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use indicatif::ProgressBar;
+use tickwire::{Address, Config, Engine, Error, Job, Tag};
+use tickwire_engine::bootstrap;
+use tickwire_engine::config::{Profile, cpu_name};
+
+use crate::Outcome;
+use crate::bench::pair::{Memory, Pair};
+use crate::bench::{self, tagged};
+
+const PASSES: usize = 3;
+const SPAN: Duration = Duration::from_millis(2);
+/// A later candidate must beat an earlier one by this factor: less is noise.
+const MARGIN: f64 = 0.97;
+/// The eager limits that can be chosen.
+const EAGER_SIZES: &[usize] =
+    &[1 << 10, 4 << 10, 8 << 10, 16 << 10, 32 << 10, 64 << 10, 128 << 10, 256 << 10];
+const LARGE_SIZES: &[usize] = &[512 << 10, 2 << 20];
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The device to tune: shm, verbs, ud or udp. By default, the best that reaches the peer
+    #[arg(long, value_name = "D")]
+    device: Option<String>,
+    /// Where to write the profile. By default, where engines look for profiles
+    #[arg(long, value_name = "FILE")]
+    output: Option<PathBuf>,
+}
+
+/// A parameter with a few values to try, the usual one first.
+struct Choice {
+    name: &'static str,
+    values: &'static [&'static str],
+    sizes: &'static [usize],
+}
+
+fn choices(device: &str) -> &'static [Choice] {
+    match device {
+        "shm" => &[
+            Choice { name: "shm.single_copy", values: &["true", "false"], sizes: LARGE_SIZES },
+            PROTOCOL,
+        ],
+        "verbs" => &[
+            Choice {
+                name: "verbs.inline_size",
+                values: &["128", "0", "64", "256", "512"],
+                sizes: &[8, 96, 200, 448],
+            },
+            PROTOCOL,
+        ],
+        _ => &[],
+    }
+}
+
+const PROTOCOL: Choice = Choice {
+    name: "rendezvous.protocol",
+    values: &["auto", "rget", "rput", "r3"],
+    sizes: LARGE_SIZES,
+};
+
+struct Tuner {
+    job: Job,
+    config: Config,
+    bar: ProgressBar,
+    profile: Profile,
+}
+
+pub fn run(args: Args) -> Outcome {
+    let config = bench::config(args.device.as_deref())?;
+    if !bootstrap::is_launched() {
+        return bench::launch(2, &config);
+    }
+    let mut job = Job::with_config(&config)?;
+    if job.size() != 2 {
+        return Err("tuning takes exactly two ranks".into());
+    }
+    // The trial engines need a key too, and a launcher's job may have none in its parameters.
+    let mut key = bootstrap::random_key().into_bytes();
+    job.broadcast(0, &mut key)?;
+    let (leads, other) = (job.rank() == 0, 1 - job.rank());
+    let peer = job.peer(other);
+    let device = job.device(peer).ok_or("the other rank has left")?;
+    let config = bench::config(Some(device))?.set("job.key", String::from_utf8(key)?)?;
+
+    let trials = 2 + choices(device).iter().map(|choice| choice.values.len()).sum::<usize>();
+    let mut profile = Profile::new(format!("tuned {device}"), "measured by tickwire tune");
+    profile.cpu = Some(cpu_name().into());
+    let mut tuner = Tuner { job, config, bar: bench::progress(trials * PASSES, leads), profile };
+    for choice in choices(device) {
+        tuner.choose(choice)?;
+    }
+    tuner.find_eager_limit(&format!("{device}.eager_limit"))?;
+    tuner.bar.finish_and_clear();
+    tuner.job.finish()?;
+    if leads {
+        let path = args
+            .output
+            .or_else(|| tuner.profile.default_path())
+            .ok_or("there is no home directory: give --output")?;
+        tuner
+            .profile
+            .write(&path)
+            .map_err(|error| format!("cannot write {}: {error}", path.display()))?;
+        println!(
+            "{}\nWritten to {}. A configuration file and the environment still override it.",
+            tuner.profile,
+            path.display()
+        );
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+impl Tuner {
+    fn choose(&mut self, choice: &Choice) -> Result<(), Error> {
+        let costs = self.compare(choice.name, choice.values, choice.sizes)?;
+        let best = cheapest(
+            costs.iter().map(|costs| costs.iter().sum::<f64>() / costs.len() as f64),
+            MARGIN,
+        );
+        self.adopt(choice.name, best, |best| choice.values[best].into())
+    }
+
+    /// Times every size both eagerly and by rendezvous, and puts the limit where the total is least.
+    fn find_eager_limit(&mut self, name: &str) -> Result<(), Error> {
+        let most = EAGER_SIZES[EAGER_SIZES.len() - 1].to_string();
+        let costs = self.compare(name, &[&most, "0"], EAGER_SIZES)?;
+        let total =
+            |last: usize| costs[0][..=last].iter().chain(&costs[1][last + 1..]).sum::<f64>();
+        let best = cheapest((0..EAGER_SIZES.len()).map(total), 1.0);
+        self.adopt(name, best, |best| format!("{}K", EAGER_SIZES[best] >> 10))
+    }
+
+    /// Takes rank 0's choice at both ranks.
+    fn adopt(
+        &mut self,
+        name: &str,
+        best: usize,
+        value: impl Fn(usize) -> String,
+    ) -> Result<(), Error> {
+        let mut best = [best as u64];
+        self.job.broadcast(0, &mut best)?;
+        let value = value(best[0] as usize);
+        self.config = self.config.clone().set(name, &value)?;
+        Ok(self.profile.set(name, value)?)
+    }
+
+    /// The cost of each value at each size.
+    fn compare(
+        &mut self,
+        name: &str,
+        values: &[&str],
+        sizes: &[usize],
+    ) -> Result<Vec<Vec<f64>>, Error> {
+        let mut passes = vec![vec![Vec::new(); sizes.len()]; values.len()];
+        for _ in 0..PASSES {
+            for (value, passes) in values.iter().zip(&mut passes) {
+                self.bar.set_message(format!("{name} = {value}"));
+                let costs = self.trial(&self.config.clone().set(name, value)?, sizes)?;
+                passes.iter_mut().zip(costs).for_each(|(passes, cost)| passes.push(cost));
+                self.bar.inc(1);
+            }
+        }
+        let median =
+            |mut passes: Vec<f64>| *passes.select_nth_unstable_by(PASSES / 2, f64::total_cmp).1;
+        Ok(passes.into_iter().map(|sizes| sizes.into_iter().map(median).collect()).collect())
+    }
+
+    /// For each size, the logarithm of the geometric mean of the latency and the streaming time.
+    fn trial(&mut self, config: &Config, sizes: &[usize]) -> Result<Vec<f64>, Error> {
+        let (mut engine, other) = (Engine::with_config(config)?, 1 - self.job.rank());
+        let other = self.job.peer(other);
+        let mut address = [0; Address::MAX_LEN];
+        let send = self.job.send(other, Tag(0), engine.address().as_bytes().to_vec(), 0)?;
+        let len = self.job.recv_blocking(other, Tag(0), &mut address)?.len;
+        self.job.wait(send)?.result?;
+        let peer = engine.connect(&Address::from_bytes(&address[..len])?);
+        let mut pair = Pair {
+            engine: &mut engine,
+            peer,
+            leads: self.job.rank() == 0,
+            memory: Memory::Heap,
+            span: SPAN,
+        };
+        let cost = |&size: &usize| {
+            let latency = tagged::PingPong::new(&mut pair, size)?.latency(&mut pair)?;
+            Ok((latency * tagged::stream(&mut pair, size)?).sqrt().ln())
+        };
+        let costs = sizes.iter().map(cost).collect();
+        engine.close().and(costs)
+    }
+}
+
+/// The index of the least of some logarithmic costs. A later one must win by `margin`.
+fn cheapest(costs: impl Iterator<Item = f64>, margin: f64) -> usize {
+    let better = |best: (usize, f64), next: (usize, f64)| {
+        if next.1 < best.1 + margin.ln() { next } else { best }
+    };
+    costs.enumerate().reduce(better).map_or(0, |best| best.0)
+}

@@ -1,0 +1,29 @@
+//! Seeing what an engine has done, and what it waits for.
+
+use tickwire_components::link::DeviceKind;
+
+use crate::stats::{Counters, Pending, Stats};
+use crate::{Engine, Peer};
+
+impl Engine {
+    /// The name of the device that reaches a connected peer: `shm`, `verbs`, `ud`, `udp` or `self`.
+    pub fn device(&self, peer: Peer) -> Option<&'static str> {
+        self.core.device_of(peer).map(DeviceKind::name)
+    }
+
+    /// What each system has done so far. This costs nothing.
+    pub fn counters(&self) -> &Counters {
+        &self.core.world.counters
+    }
+
+    /// A snapshot of the systems, pools, devices and peers.
+    pub fn stats(&self) -> Stats {
+        self.core.stats()
+    }
+
+    /// Explains a hang: every unfinished operation with what it waits for, and then the oldest
+    /// messages that no receive has matched. Each prints as a sentence.
+    pub fn pending(&self) -> Vec<Pending> {
+        self.core.pending()
+    }
+}

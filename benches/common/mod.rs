@@ -1,0 +1,66 @@
+//! Two engines on shared memory, driven by one thread, so that no other core is in the figures.
+
+use tickwire::{Config, Engine, Payload, Peer, Source, Tag};
+
+/// One engine, its peer, and the buffers that are not in an operation.
+pub struct End {
+    pub engine: Engine,
+    pub peer: Peer,
+    pub buffers: Vec<Payload>,
+}
+
+/// Two connected ends with `buffers` buffers of 8 bytes each.
+pub fn pair(buffers: usize) -> (End, End) {
+    let config = Config::new().set("device.include", "shm").unwrap();
+    let [mut one, mut other] = [(); 2].map(|()| Engine::with_config(&config).unwrap());
+    let peers = (one.connect(&other.address()), other.connect(&one.address()));
+    one.dial(peers.0).unwrap();
+    while one.device(peers.0).is_none() || other.device(peers.1).is_none() {
+        one.tick();
+        other.tick();
+        std::thread::yield_now();
+    }
+    let end = |engine, peer| End {
+        engine,
+        peer,
+        buffers: (0..buffers).map(|_| vec![0u64].into()).collect(),
+    };
+    (end(one, peers.0), end(other, peers.1))
+}
+
+impl End {
+    /// Sends every buffer, the nth under `tag(n)`.
+    #[inline(never)]
+    pub fn send_all(&mut self, tag: impl Fn(u64) -> u64) {
+        for (index, buffer) in self.buffers.drain(..).enumerate() {
+            self.engine.send(self.peer, Tag(tag(index as u64)), buffer, 0).unwrap();
+        }
+    }
+
+    /// Receives into every buffer, the nth under `tag(n)`.
+    #[inline(never)]
+    pub fn receive_all(&mut self, source: Source, tag: impl Fn(u64) -> u64) {
+        for (index, buffer) in self.buffers.drain(..).enumerate() {
+            self.engine.recv(source, Tag(tag(index as u64)), buffer, 0).unwrap();
+        }
+    }
+
+    /// Takes back the buffers of the completions that have come.
+    #[inline(never)]
+    pub fn reap(&mut self) {
+        while let Some(done) = self.engine.next_completion() {
+            assert!(done.result.is_ok());
+            self.buffers.push(done.buffer);
+        }
+    }
+}
+
+/// Ticks the sender and then the receiver until each has `count` buffers back.
+pub fn finish(sender: &mut End, receiver: &mut End, count: usize) {
+    while sender.buffers.len() < count || receiver.buffers.len() < count {
+        for end in [&mut *sender, &mut *receiver] {
+            end.engine.tick();
+            end.reap();
+        }
+    }
+}
