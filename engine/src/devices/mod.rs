@@ -11,6 +11,11 @@ pub mod sim;
 #[cfg_attr(not(feature = "verbs"), path = "verbs/absent.rs")]
 pub mod verbs;
 
+#[cfg(feature = "verbs")]
+use datagram::ud;
+#[cfg(not(feature = "verbs"))]
+use verbs as ud;
+
 use tickwire_components::ids::{DeviceIndex, Identity};
 use tickwire_components::link::DeviceKind;
 use tickwire_systems::device::Device;
@@ -41,5 +46,8 @@ pub struct Setup<'a> {
 pub type Open = fn(&Setup<'_>) -> Result<Box<dyn Device>, String>;
 
 /// The devices that reach other hosts, best first.
-pub const NETWORK_DEVICES: &[(DeviceKind, Open)] =
-    &[(DeviceKind::Verbs, verbs::open), (DeviceKind::Udp, datagram::udp::open)];
+pub const NETWORK_DEVICES: &[(DeviceKind, Open)] = &[
+    (DeviceKind::Verbs, verbs::open),
+    (DeviceKind::Ud, ud::open),
+    (DeviceKind::Udp, datagram::udp::open),
+];

@@ -15,4 +15,6 @@ mod hosts;
 mod links;
 mod pace;
 mod reliable;
+#[cfg(feature = "verbs")]
+pub mod ud;
 pub mod udp;

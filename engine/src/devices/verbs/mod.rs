@@ -3,7 +3,7 @@
 //! `fabric` wraps libibverbs and chooses ports. `keeper`, on the housekeeping thread, shakes hands
 //! and makes each link's queue pairs. `device`, on the engine's thread, moves the traffic.
 
-mod address;
+pub(super) mod address;
 mod budget;
 mod cache;
 mod connection;

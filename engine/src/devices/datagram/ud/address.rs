@@ -1,0 +1,105 @@
+//! The `ud` section of an address: the `verbs` device's list of ports, and their queue pairs.
+
+use tickwire_components::ids::Identity;
+use tickwire_components::link::PathId;
+use zerocopy::little_endian::{U16, U32};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+use super::handles::Place;
+use super::queue::{Destination, Queue};
+use crate::devices::verbs::address::{self, Path, PortAddress, Section};
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+struct Numbers {
+    lid: U16,
+    data: U32,
+    control: U32,
+}
+
+/// The two ends of a path.
+pub struct Ends {
+    /// The index of our port.
+    pub port: usize,
+    pub data: Destination,
+    pub control: Destination,
+}
+
+/// This engine's ports.
+#[derive(Clone)]
+pub struct Home {
+    identity: Identity,
+    section: Section,
+    numbers: Vec<Numbers>,
+}
+
+fn decode(bytes: &[u8]) -> Option<(Section, &[Numbers])> {
+    let (&count, rest) = bytes.split_first()?;
+    let (numbers, rest) = <[Numbers]>::ref_from_prefix_with_elems(rest, count.into()).ok()?;
+    let section = Section::decode(rest)?;
+    (section.ports.len() == numbers.len() && section.variants == 1).then_some((section, numbers))
+}
+
+impl Home {
+    /// The ports that have these queues for data and for control.
+    pub fn new(identity: Identity, data: &[Queue], control: &[Queue]) -> Self {
+        let (mut ports, mut numbers) = (Vec::new(), Vec::new());
+        for (data, control) in data.iter().zip(control) {
+            let port = &data.origin().port;
+            ports.push(PortAddress { gid: port.gid, subnet_bits: port.subnet_bits });
+            let (data, control) = (data.number().into(), control.number().into());
+            numbers.push(Numbers { lid: port.state.lid.into(), data, control });
+        }
+        Self { identity, section: Section { listeners: Vec::new(), ports, variants: 1 }, numbers }
+    }
+
+    pub fn encode(&self) -> Vec<u8> {
+        [&[self.numbers.len() as u8], self.numbers.as_bytes(), &self.section.encode()].concat()
+    }
+
+    /// The paths to a peer, unless its section is corrupt.
+    pub fn paths(&self, peer: Identity, address: &[u8]) -> Option<Vec<PathId>> {
+        Some(address::paths((self.identity, &self.section), (peer, &decode(address)?.0)))
+    }
+
+    pub fn ends(&self, peer: Identity, address: &[u8], path: PathId) -> Option<Ends> {
+        let (section, numbers) = decode(address)?;
+        let Path { near, far, .. } = Path::from_id(path, self.identity, peer);
+        let (port, numbers) = (usize::from(near), numbers.get(usize::from(far))?);
+        let place = Place { lid: numbers.lid.get(), gid: section.ports[usize::from(far)].gid.raw };
+        let [data, control] = [numbers.data, numbers.control]
+            .map(|number| Destination { place, queue_pair: number.get() });
+        (port < self.numbers.len()).then_some(Ends { port, data, control })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::rngs::SmallRng;
+    use rand::{Rng, SeedableRng};
+
+    use super::*;
+    use crate::devices::verbs::fabric::{Gid, GidKind};
+
+    #[test]
+    fn a_section_reads_back_and_a_damaged_one_gives_no_panic() {
+        let port =
+            PortAddress { gid: Gid { kind: GidKind::InfiniBand, raw: [1; 16] }, subnet_bits: 64 };
+        let section = Section { listeners: Vec::new(), ports: vec![port; 2], variants: 1 };
+        let numbers = vec![Numbers { lid: 3.into(), data: 4.into(), control: 5.into() }; 2];
+        let (home, peer) = (Home { identity: Identity(1), section, numbers }, Identity(2));
+        let path = home.paths(peer, &home.encode()).unwrap()[1];
+        let ends = home.ends(peer, &home.encode(), path).unwrap();
+        assert_eq!((ends.port, ends.data.place.lid, ends.control.queue_pair), (1, 3, 5));
+        let mut random = SmallRng::seed_from_u64(1);
+        for _ in 0..5000 {
+            let mut bytes = home.encode();
+            let at = random.random_range(0..bytes.len());
+            bytes[at] = random.random();
+            bytes.truncate(random.random_range(0..2 * bytes.len()));
+            for path in home.paths(peer, &bytes).unwrap_or_default() {
+                assert!(home.ends(peer, &bytes, path).is_some());
+            }
+        }
+    }
+}

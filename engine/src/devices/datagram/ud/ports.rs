@@ -1,0 +1,159 @@
+//! The queue pairs of every port, as a carrier and as a control port.
+
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::Ordering;
+
+use tickwire_components::error::{Cause, Fault};
+use tickwire_components::ids::Identity;
+use tickwire_components::link::{DeviceKind, PathId};
+use zerocopy::IntoBytes;
+
+use super::address::Home;
+use super::queue::{Destination, Queue};
+use crate::devices::datagram::carrier::{Capacity, Carrier, ControlPort, Notice, Sent};
+use crate::devices::datagram::reliable::Datagram;
+
+/// The most datagrams that one tick takes from a port.
+const RECEIVE_BATCH: usize = 128;
+
+/// A peer's queue pair, and the index of our port that reaches it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Remote(usize, Destination);
+
+impl fmt::Display for Remote {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "queue pair {} at {}", self.1.queue_pair, self.1.place)
+    }
+}
+
+/// The queue pairs that carry frames.
+pub struct DataQueues {
+    pub home: Home,
+    pub queues: Vec<Queue>,
+    pub description: Vec<String>,
+}
+
+// SAFETY: a queue leaves the datagrams that it has shown alone until its next `receive`.
+unsafe impl Carrier for DataQueues {
+    const KIND: DeviceKind = DeviceKind::Ud;
+    type Route = Remote;
+
+    fn address(&self) -> Vec<u8> {
+        self.home.encode()
+    }
+
+    fn paths(&self, peer: Identity, address: &[u8]) -> Result<Vec<PathId>, Fault> {
+        let detail = match self.home.paths(peer, address) {
+            Some(paths) if !paths.is_empty() => return Ok(paths),
+            Some(_) => "none of its RDMA ports is on a fabric with one of ours",
+            None => "its ud address is corrupt",
+        };
+        Err(Fault::new(Cause::Unreachable, detail))
+    }
+
+    fn route(
+        &mut self,
+        peer: Identity,
+        address: &[u8],
+        path: PathId,
+    ) -> Result<(Remote, u32), Fault> {
+        let ends = self.home.ends(peer, address, path).ok_or(Cause::Protocol)?;
+        let speed = self.queues[ends.port].origin().port.state.megabits_per_second;
+        Ok((Remote(ends.port, ends.data), speed))
+    }
+
+    fn room(&mut self, route: &Remote) -> usize {
+        self.queues[route.0].room()
+    }
+
+    fn send(&mut self, route: &Remote, datagrams: &[Datagram<'_>]) -> Sent {
+        let parts = datagrams.iter().map(|datagram| [datagram.header.as_bytes(), datagram.body]);
+        self.queues[route.0].send(&route.1, parts);
+        Sent::Taken
+    }
+
+    fn receive(&mut self, _sweep: bool, mut each: impl FnMut(&[u8])) -> bool {
+        let mut more = false;
+        for queue in &mut self.queues {
+            more |= queue.receive(RECEIVE_BATCH, |datagram, _| each(datagram));
+        }
+        more
+    }
+
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        self.queues.iter().map(Queue::as_fd).collect()
+    }
+
+    fn arm(&mut self) -> bool {
+        self.queues.iter_mut().any(Queue::arm)
+    }
+
+    fn counters(&self) -> Vec<(&'static str, u64)> {
+        vec![
+            ("doorbells", self.queues.iter().map(|queue| queue.doorbells).sum()),
+            ("queue_pair_restarts", self.queues.iter().map(|queue| queue.restarts).sum()),
+        ]
+    }
+
+    fn describe(&self) -> Vec<String> {
+        self.description.clone()
+    }
+}
+
+/// The queue pairs on which the housekeeping thread shakes hands and probes.
+pub struct ControlQueues {
+    pub home: Home,
+    pub queues: Vec<Queue>,
+    /// What each port's data queue pair can take.
+    pub capacities: Vec<Capacity>,
+}
+
+impl ControlPort for ControlQueues {
+    type Remote = Remote;
+
+    fn locate(&self, peer: Identity, address: &[u8], path: PathId) -> Option<Remote> {
+        self.home.ends(peer, address, path).map(|ends| Remote(ends.port, ends.control))
+    }
+
+    fn capacity(&self, remote: &Remote) -> Capacity {
+        self.capacities[remote.0]
+    }
+
+    fn send(&mut self, to: &Remote, message: &[u8]) {
+        if self.queues[to.0].room() > 0 {
+            self.queues[to.0].send(&to.1, [[message, &[]]].into_iter());
+        }
+    }
+
+    fn receive(&mut self, buffer: &mut [u8]) -> Option<Notice<Remote>> {
+        for (port, queue) in self.queues.iter_mut().enumerate() {
+            let mut notice = None;
+            // The second round finds what came before the queue was armed.
+            for _ in 0..2 {
+                queue.receive(1, |message, sender| {
+                    let len = message.len().min(buffer.len());
+                    buffer[..len].copy_from_slice(&message[..len]);
+                    notice = Some(Notice::Message(Remote(port, sender), len));
+                });
+                if notice.is_some() {
+                    return notice;
+                }
+                if !queue.arm() {
+                    break;
+                }
+            }
+            while queue.origin().adapter.next_event().is_some() {
+                queue.origin().events.fetch_add(1, Ordering::Relaxed);
+            }
+        }
+        None
+    }
+
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        self.queues
+            .iter()
+            .flat_map(|queue| [queue.as_fd(), queue.origin().adapter.as_fd()])
+            .collect()
+    }
+}

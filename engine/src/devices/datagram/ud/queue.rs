@@ -1,0 +1,297 @@
+//! One UD queue pair, which serves every peer, with its buffers and its completion queue.
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::{io, slice};
+
+use arrayvec::ArrayVec;
+use bumpalo::Bump;
+
+use super::handles::{Handle, Handles, Origin, Place};
+use crate::devices::datagram::reliable::MAX_BURST;
+use crate::devices::verbs::fabric::{
+    Access, Capacity, Completion, CompletionChannel, CompletionQueue, GidKind, Pinned, QueuePair,
+    Segment, ffi, registration_failure,
+};
+
+/// Every received datagram is preceded by room for its global header.
+const GLOBAL_HEADER_BYTES: usize = 40;
+
+/// Only datagrams with this key are received. It keeps other protocols out, and is no secret.
+const QUEUE_KEY: u32 = u32::from_be_bytes(*b"tkwr");
+
+/// Marks the id of a send, the rest of which is its serial number. A receive's id is its slot.
+const SEND: u64 = 1 << 63;
+
+const INLINE_BYTES: u32 = 128;
+
+/// How many completions are polled at once.
+const POLL_BATCH: usize = 32;
+
+/// A queue pair at another port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Destination {
+    pub place: Place,
+    pub queue_pair: u32,
+}
+
+/// The sizes of a [`Queue`].
+#[derive(Clone, Copy)]
+pub struct Shape {
+    pub sends: u32,
+    pub receives: u32,
+    pub datagram_bytes: usize,
+}
+
+/// A UD queue pair that is ready to send and receive.
+pub struct Queue {
+    // Dropped first, so that the adapter has done with the memory and the handles.
+    pair: QueuePair,
+    completions: Arc<CompletionQueue>,
+    channel: Arc<CompletionChannel>,
+    /// The receive slots, and after them the send slots, which are used in turn.
+    memory: Pinned,
+    shape: Shape,
+    handles: Handles,
+    /// The handles of the sends under way, the last of which has the serial number `posted - 1`.
+    sending: VecDeque<Arc<Handle>>,
+    posted: u64,
+    arrived: VecDeque<Completion>,
+    /// Receive slots that are neither posted nor in `arrived`.
+    consumed: Vec<usize>,
+    failed: bool,
+    scratch: Bump,
+    pub doorbells: u64,
+    pub restarts: u64,
+}
+
+impl Queue {
+    pub fn new(origin: Origin, shape: Shape) -> Result<Self, String> {
+        let adapter = origin.adapter.clone();
+        let failure = |error| format!("cannot make a queue pair on {}: {error}", adapter.name());
+        let most = adapter.limits().queue_depth.min(adapter.limits().completions / 2);
+        let shape =
+            Shape { sends: shape.sends.min(most), receives: shape.receives.min(most), ..shape };
+        let Shape { sends, receives, .. } = shape;
+        let len = (sends + receives) as usize * shape.slot_bytes();
+        let memory = Pinned::new(&adapter, len, Access::IBV_ACCESS_LOCAL_WRITE)
+            .map_err(|error| registration_failure(&adapter, len, &error))?;
+        let channel = CompletionChannel::new(&adapter).map_err(failure)?;
+        let completions = CompletionQueue::new(&channel, sends + receives).map_err(failure)?;
+        let capacity = Capacity { sends, receives, inline: INLINE_BYTES };
+        let mut queue = Self {
+            pair: QueuePair::new(ffi::ibv_qp_type::IBV_QPT_UD, &completions, None, capacity)
+                .map_err(failure)?,
+            completions,
+            channel,
+            memory,
+            shape,
+            handles: Handles::new(origin),
+            sending: VecDeque::new(),
+            posted: 0,
+            arrived: VecDeque::new(),
+            consumed: Vec::new(),
+            failed: false,
+            scratch: Bump::new(),
+            doorbells: 0,
+            restarts: 0,
+        };
+        queue.start().and_then(|()| queue.completions.arm()).map_err(failure)?;
+        Ok(queue)
+    }
+
+    pub fn number(&self) -> u32 {
+        self.pair.number()
+    }
+
+    pub fn shape(&self) -> Shape {
+        self.shape
+    }
+
+    pub fn origin(&self) -> &Origin {
+        &self.handles.origin
+    }
+
+    /// Takes the queue pair from any state to ready, with every receive slot posted.
+    fn start(&mut self) -> io::Result<()> {
+        use ffi::ibv_qp_attr_mask as Mask;
+        use ffi::ibv_qp_state::{IBV_QPS_INIT, IBV_QPS_RESET, IBV_QPS_RTR, IBV_QPS_RTS};
+        let port = &self.handles.origin.port;
+        let attributes = |qp_state| ffi::ibv_qp_attr {
+            qp_state,
+            pkey_index: port.partition_index,
+            port_num: port.number,
+            qkey: QUEUE_KEY,
+            ..Default::default()
+        };
+        self.pair.modify(attributes(IBV_QPS_RESET), Mask(0))?;
+        while self.completions.poll(&mut [Completion::default(); POLL_BATCH]) > 0 {}
+        self.sending.clear();
+        let identity = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_QKEY;
+        self.pair.modify(attributes(IBV_QPS_INIT), identity)?;
+        self.pair.modify(attributes(IBV_QPS_RTR), Mask(0))?;
+        self.pair.modify(attributes(IBV_QPS_RTS), Mask::IBV_QP_SQ_PSN)?;
+        self.consumed = (0..self.shape.receives as usize).collect();
+        self.repost()
+    }
+
+    fn slot(&self, slot: usize) -> *mut u8 {
+        self.memory.start().wrapping_add(slot * self.shape.slot_bytes())
+    }
+
+    fn segment(&self, slot: usize, len: usize) -> Segment {
+        let address = self.slot(slot).expose_provenance() as u64;
+        Segment { address, len: len as u32, key: self.memory.region().local_key() }
+    }
+
+    fn repost(&mut self) -> io::Result<()> {
+        let len = GLOBAL_HEADER_BYTES + self.shape.datagram_bytes;
+        let receives = self.consumed.iter().map(|&slot| (slot as u64, self.segment(slot, len)));
+        // SAFETY: the slots are read again only once their completions have been polled.
+        let result = unsafe { self.pair.post_receives(&self.scratch, receives) };
+        self.consumed.clear();
+        self.scratch.reset();
+        result
+    }
+
+    /// Retires sends, and lists arrivals.
+    fn collect(&mut self) {
+        let mut batch = [Completion::default(); POLL_BATCH];
+        loop {
+            let count = self.completions.poll(&mut batch);
+            for completion in &batch[..count] {
+                if !completion.is_valid() {
+                    self.failed = true;
+                } else if completion.wr_id() & SEND == 0 {
+                    self.arrived.push_back(*completion);
+                } else {
+                    let later = self.posted - 1 - (completion.wr_id() & !SEND);
+                    self.sending.drain(..self.sending.len() - later as usize);
+                }
+            }
+            if count < POLL_BATCH {
+                return;
+            }
+        }
+    }
+
+    /// How many datagrams can be sent now.
+    pub fn room(&mut self) -> usize {
+        if self.shape.sends as usize - self.sending.len() < MAX_BURST {
+            self.collect();
+        }
+        self.shape.sends as usize - self.sending.len()
+    }
+
+    /// Sends datagrams of two parts each, with one doorbell. Those that cannot go are dropped.
+    pub fn send<'a>(&mut self, to: &Destination, datagrams: impl Iterator<Item = [&'a [u8]; 2]>) {
+        let room = (self.shape.sends as usize - self.sending.len()).min(MAX_BURST);
+        let Some(handle) = self.handles.get(&to.place).filter(|_| !self.failed) else { return };
+        let (mut segments, longest) =
+            (ArrayVec::<ffi::ibv_sge, MAX_BURST>::new(), self.shape.datagram_bytes);
+        for [head, body] in
+            datagrams.filter(|[head, body]| head.len() + body.len() <= longest).take(room)
+        {
+            let slot = (u64::from(self.shape.receives) + self.posted % u64::from(self.shape.sends))
+                as usize;
+            // SAFETY: the slot holds the longest datagram, and its last send has completed.
+            let bytes =
+                unsafe { slice::from_raw_parts_mut(self.slot(slot), head.len() + body.len()) };
+            bytes[..head.len()].copy_from_slice(head);
+            bytes[head.len()..].copy_from_slice(body);
+            segments.push(self.segment(slot, bytes.len()).into());
+            self.sending.push_back(handle.clone());
+            self.posted += 1;
+        }
+        let mut requests = ArrayVec::<ffi::ibv_send_wr, MAX_BURST>::new();
+        for segment in &mut segments {
+            let inline = segment.length <= self.pair.capacity().inline;
+            let mut request = ffi::ibv_send_wr {
+                wr_id: SEND | (self.posted - 1),
+                sg_list: segment,
+                num_sge: 1,
+                opcode: ffi::ibv_wr_opcode::IBV_WR_SEND,
+                send_flags: if inline { ffi::ibv_send_flags::IBV_SEND_INLINE.0 } else { 0 },
+                ..Default::default()
+            };
+            request.wr.ud = ffi::ibv_send_wr__bindgen_ty_2__bindgen_ty_3 {
+                ah: handle.raw(),
+                remote_qpn: to.queue_pair,
+                remote_qkey: QUEUE_KEY,
+            };
+            requests.push(request);
+        }
+        let Some(last) = requests.last_mut() else { return };
+        last.send_flags |= ffi::ibv_send_flags::IBV_SEND_SIGNALED.0;
+        self.doorbells += 1;
+        // SAFETY: `sending` keeps the slots and the handle until the last request has completed.
+        self.failed |= unsafe { self.pair.post_sends(&mut requests) }.is_err();
+    }
+
+    /// Shows up to `limit` arrived datagrams with their senders, and says whether there are more.
+    /// Their bytes stay as they are until the next call.
+    pub fn receive(&mut self, limit: usize, mut each: impl FnMut(&[u8], Destination)) -> bool {
+        if self.failed && self.arrived.is_empty() {
+            // One failed send, to a port that is down say, stops the whole queue pair.
+            self.restarts += 1;
+            self.failed = self.start().is_err();
+        } else if !self.consumed.is_empty() {
+            self.failed |= self.repost().is_err();
+        }
+        if self.arrived.len() < limit {
+            self.collect();
+        }
+        for _ in 0..limit {
+            let Some(completion) = self.arrived.pop_front() else { break };
+            let slot = completion.wr_id() as usize;
+            self.consumed.push(slot);
+            // SAFETY: the adapter has filled this much of the slot, and is done with it until it is
+            // posted again.
+            let bytes = unsafe { slice::from_raw_parts(self.slot(slot), completion.len()) };
+            if let Some((header, datagram)) = bytes.split_first_chunk() {
+                each(datagram, self.sender(&completion, header));
+            }
+        }
+        !self.arrived.is_empty()
+    }
+
+    fn sender(&self, completion: &Completion, header: &[u8; GLOBAL_HEADER_BYTES]) -> Destination {
+        let (ours, mut gid) = (self.origin().port.gid, [0; 16]);
+        if ours.kind == GidKind::RoceV2 && ours.ip().is_ipv4() {
+            // The header's last 20 bytes are then the IPv4 header.
+            gid = ours.raw;
+            gid[12..].copy_from_slice(&header[32..36]);
+        } else if completion.wc_flags.0 & ffi::ibv_wc_flags::IBV_WC_GRH.0 != 0 {
+            gid.copy_from_slice(&header[8..24]);
+        }
+        let lid = if self.origin().port.state.lid == 0 { 0 } else { completion.slid };
+        Destination { place: Place { lid, gid }, queue_pair: completion.src_qp }
+    }
+
+    /// Has the next completion make the descriptor readable. Says whether `receive` has work now.
+    pub fn arm(&mut self) -> bool {
+        if self.channel.quiet() {
+            self.failed |= self.completions.arm().is_err();
+        }
+        self.collect();
+        !self.arrived.is_empty() || !self.consumed.is_empty() || self.failed && self.can_restart()
+    }
+
+    /// An adapter that is gone must not keep its engine from sleeping.
+    fn can_restart(&self) -> bool {
+        self.pair.query(ffi::ibv_qp_attr_mask::IBV_QP_STATE).is_ok()
+    }
+}
+
+impl Shape {
+    fn slot_bytes(&self) -> usize {
+        (GLOBAL_HEADER_BYTES + self.datagram_bytes).next_multiple_of(64)
+    }
+}
+
+impl AsFd for Queue {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.channel.as_fd()
+    }
+}
