@@ -166,7 +166,8 @@ fn a_profile_that_could_never_take_effect_is_refused() {
     let text = "job.timeout = 1s\n[[profile]]\nvendor_id = 1\njob.timeout = 1s\n\
                 [[profile]]\nvendor_part_id = 1\nvendor = 1\njob.key = k\n";
     user.write("p.toml", text);
-    user.export("TICKWIRE_PROFILES", "p.toml:absent").refused(
+    user.write("q.toml", "[[profile]]\nvendor_id = 1\nverbs.max_ports = 1");
+    user.export("TICKWIRE_PROFILES", "p.toml:q.toml:absent").refused(
         &["check"],
         &[
             "p.toml:1: job.timeout: in a file of profiles it needs a [[profile]]",
@@ -174,6 +175,7 @@ fn a_profile_that_could_never_take_effect_is_refused() {
             "p.toml:5: a profile with vendor_part_id needs vendor_id",
             "p.toml:7: vendor: a profile takes name,",
             "p.toml:8: job.key: a secret does not belong",
+            "q.toml:3: verbs.max_ports holds for the whole engine",
             "absent: cannot be read",
         ],
     );

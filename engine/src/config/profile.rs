@@ -9,8 +9,11 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-/// The sections that are read once per adapter. The rest are fixed before any adapter is known.
-const ADAPTER_SECTIONS: [&str; 2] = ["verbs.", "ud."];
+/// Whether a parameter is read once per adapter. The rest are fixed before any adapter is known.
+fn is_per_adapter(name: &str) -> bool {
+    (name.starts_with("verbs.") || name.starts_with("ud."))
+        && !["verbs.max_ports", "verbs.fork_support"].contains(&name)
+}
 
 /// A model of adapter, as `ibv_devinfo` shows it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -137,8 +140,6 @@ impl Profile {
                 at(&self.place)
             ));
         }
-        let is_per_adapter =
-            |name: &str| ADAPTER_SECTIONS.iter().any(|start| name.starts_with(start));
         match self.values.iter().find(|(parameter, ..)| !is_per_adapter(parameter.name)) {
             Some((parameter, _, place)) if self.names_adapters() => Err(format!(
                 "{}{} holds for the whole engine, so a profile with vendor_id cannot set it",

@@ -41,6 +41,10 @@ pub fn microseconds(value: &str) -> Translated<String> {
     Ok(format!("{}us", u64::parse(value)?))
 }
 
+pub fn period_in_seconds(value: &str) -> Translated<String> {
+    Ok(if is_unset(value) { "none".into() } else { format!("{}s", u64::parse(value)?) })
+}
+
 pub fn pages(value: &str) -> Translated<String> {
     const PAGE_BYTES: usize = 4096;
     if is_unset(value) {

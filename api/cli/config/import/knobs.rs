@@ -130,6 +130,10 @@ pub static KNOBS: &[(&[&str], Rule)] = &[
     (&["MV2_USE_RDMA_CM"], Converted("verbs.connect", connector)),
     (&["btl_openib_want_fork_support"], Converted("verbs.fork_support", fork_support)),
     (&["MV2_USE_BLOCKING"], Converted("wait.sleep", boolean)),
+    // One-sided operations
+    (&["MV2_USE_RDMA_ONE_SIDED"], Converted("window.native", boolean)),
+    (&["MV2_PUT_FALLBACK_THRESHOLD"], Same("window.put_threshold")),
+    (&["MV2_GET_FALLBACK_THRESHOLD"], Same("window.get_threshold")),
     // Rails and paths
     (&["btl_openib_btls_per_lid", "MV2_NUM_QP_PER_PORT"], Same("verbs.paths_per_port")),
     (&["MV2_SM_SCHEDULING", "MV2_RAIL_SHARING_POLICY"], Converted("rails.policy", rail_policy)),
@@ -140,4 +144,7 @@ pub static KNOBS: &[(&[&str], Rule)] = &[
     (&["btl_usnic_rd_num"], Converted("ud.receive_depth", unless_by_device)),
     (&["btl_usnic_priority_limit"], Converted("datagram.priority_limit", unless_by_device)),
     (&["btl_usnic_retrans_timeout"], Converted("datagram.retransmit_timeout", microseconds)),
+    // Reports
+    (&["btl_usnic_stats"], Converted("stats.period", period_in_seconds)),
+    (&["btl_usnic_stats_relative"], Converted("stats.relative", boolean)),
 ];

@@ -69,7 +69,7 @@ static UNUSED: &[(&[&str], &str)] = &[
         &["btl_openib_max_lmc", "MV2_DEFAULT_SRC_PATH_BITS"],
         "the paths of verbs.paths_per_port take the port's LIDs in turn",
     ),
-    (&["MV2_DEFAULT_QKEY"], "the ud device picks its own queue key"),
+    (&["MV2_DEFAULT_QKEY"], "the ud device has a fixed queue key"),
     (&["MV2_DEFAULT_MAX_RECV_WQE"], "verbs.receive_queues sets the depth of each receive queue"),
     // Connections and waiting
     (&["MV2_USE_IWARP_MODE"], "iWARP is not supported"),
@@ -80,10 +80,6 @@ static UNUSED: &[(&[&str], &str)] = &[
     (&["btl_openib_rdmacm_reject_causes_connect_error"], "no connection is meant to be rejected"),
     (&["MV2_SPIN_COUNT"], "spinning is bounded by time, not by a count: set wait.spin"),
     // One-sided operations
-    (
-        &["MV2_USE_RDMA_ONE_SIDED", "MV2_PUT_FALLBACK_THRESHOLD", "MV2_GET_FALLBACK_THRESHOLD"],
-        "no parameter steers one-sided operations",
-    ),
     (&["MV2_EAGERSIZE_1SC"], "windows are registered whole, so no pinned pool stages their data"),
     (
         &["MV2_DEFAULT_PUT_GET_LIST_SIZE"],
@@ -110,7 +106,6 @@ static UNUSED: &[(&[&str], &str)] = &[
         "GPU buffers are not supported",
     ),
     // Profiles and reports
-    (&["btl_usnic_stats", "btl_usnic_stats_relative"], "there is no periodic report"),
     (&["btl_openib_device_param_files"], "name those files to `tickwire config import` as well"),
     (
         &["btl_openib_warn_no_device_params_found"],
