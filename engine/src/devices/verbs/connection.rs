@@ -53,6 +53,7 @@ impl Endpoint {
 pub struct Near {
     pub path: Path,
     pub endpoint: Endpoint,
+    pub service_level: u8,
     gid_index: u8,
     path_bits: u8,
 }
@@ -83,7 +84,9 @@ impl Near {
                 .into(),
             rdma_cm: (site.settings.connect == Connector::RdmaCm).into(),
         };
-        Ok(Self { path, endpoint, gid_index, path_bits })
+        let levels = &site.settings.service_levels;
+        let service_level = levels[usize::from(path.variant) % levels.len()];
+        Ok(Self { path, endpoint, service_level, gid_index, path_bits })
     }
 
     pub fn port<'a>(&self, local: &'a Local) -> &'a ChosenPort {
@@ -187,7 +190,6 @@ impl Connection {
     pub fn connect(&self, local: &Local, numbers: &[U32; MAX_QUEUES]) -> Result<(), Fault> {
         let (port, site) = (self.near.port(local), self.near.site(local));
         let (near, far, settings) = (&self.near.endpoint, &self.far, &site.settings);
-        let levels = &settings.service_levels;
         let address = ffi::ibv_ah_attr {
             grh: ffi::ibv_global_route {
                 dgid: ffi::ibv_gid { raw: self.far_gid.raw },
@@ -197,7 +199,7 @@ impl Connection {
                 traffic_class: settings.traffic_class,
             },
             dlid: far.lid.get(),
-            sl: levels[usize::from(self.near.path.variant) % levels.len()],
+            sl: self.near.service_level,
             src_path_bits: self.near.path_bits,
             static_rate: 0,
             is_global: (near.global_header | far.global_header != 0).into(),
