@@ -1,0 +1,104 @@
+//! The ways of driving an engine, behind one type, so that a case is written once for them all.
+
+use std::time::Duration;
+
+use tickwire::{
+    Address, Buffer, Claimed, Completion, Config, Counters, Engine, Error, Event, Options, Payload,
+    Peer, Plain, Refused, Request, Source, Status,
+};
+
+/// Who ticks an engine, and how its owner waits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Drive {
+    /// The owner ticks it.
+    Inline,
+    /// The same, but blocking calls sleep as soon as they can.
+    Sleep,
+}
+
+impl Drive {
+    /// The drives that the conformance suite runs through, besides [`Drive::Inline`].
+    pub const OTHERS: &[Self] = &[Self::Sleep];
+
+    /// Adds the parameters that the drive needs.
+    pub fn configure(self, config: Config) -> Config {
+        match self {
+            Self::Inline => config,
+            Self::Sleep => config.set("wait.spin", "0s").unwrap(),
+        }
+    }
+
+    /// Takes an engine over.
+    pub fn start(self, engine: Engine) -> Driver {
+        match self {
+            Self::Inline | Self::Sleep => Driver::Inline(engine),
+        }
+    }
+}
+
+/// An engine under some [`Drive`], with the methods of [`Engine`].
+pub enum Driver {
+    /// The engine itself.
+    Inline(Engine),
+}
+
+macro_rules! forward {
+    ($(fn $name:ident $(<$T:ident>)? ($($argument:ident: $Type:ty),*) $(-> $Output:ty)?;)*) => {$(
+        #[doc = concat!("As [`Engine::", stringify!($name), "`].")]
+        pub fn $name $(<$T: Plain>)? (&mut self $(, $argument: $Type)*) $(-> $Output)? {
+            match self {
+                Self::Inline(engine) => engine.$name($($argument),*),
+            }
+        }
+    )*};
+}
+
+impl Driver {
+    forward! {
+        fn address() -> Address;
+        fn connect(address: &Address) -> Peer;
+        fn dial(peer: Peer) -> Result<(), Error>;
+        fn disconnect(peer: Peer, token: u64) -> Result<Request, Error>;
+        fn abort_peer(peer: Peer) -> Result<(), Error>;
+        fn device(peer: Peer) -> Option<&'static str>;
+        fn allocate(len: usize) -> Result<Buffer, Error>;
+        fn copy_limit() -> usize;
+        fn tick();
+        fn next_completion() -> Option<Completion>;
+        fn next_event() -> Option<Event>;
+        fn test(request: Request) -> Result<Option<Completion>, Error>;
+        fn cancel(request: Request) -> Result<(), Error>;
+        fn wait(request: Request) -> Result<Completion, Error>;
+        fn wait_all(requests: &[Request]) -> Result<Vec<Completion>, Error>;
+        fn wait_completion(timeout: Option<Duration>) -> Option<Completion>;
+        fn wait_event(timeout: Option<Duration>) -> Option<Event>;
+        fn send(peer: Peer, options: impl Into<Options>, buffer: impl Into<Payload>, token: u64) -> Result<Request, Refused>;
+        fn send_copy<T>(peer: Peer, options: impl Into<Options>, data: &[T]) -> Result<(), Error>;
+        fn send_buffered<T>(peer: Peer, options: impl Into<Options>, data: &[T]) -> Result<(), Error>;
+        fn send_blocking<T>(peer: Peer, options: impl Into<Options>, data: &[T]) -> Result<(), Error>;
+        fn flush(peer: Peer, token: u64) -> Result<Request, Error>;
+        fn flush_blocking(peer: Peer) -> Result<(), Error>;
+        fn recv(source: impl Into<Source>, options: impl Into<Options>, buffer: impl Into<Payload>, token: u64) -> Result<Request, Refused>;
+        fn recv_sized(source: impl Into<Source>, options: impl Into<Options>, max_len: usize, token: u64) -> Result<Request, Error>;
+        fn recv_many(source: impl Into<Source>, options: impl Into<Options>, max_len: usize, token: u64) -> Result<Request, Error>;
+        fn recv_claimed(message: Claimed, buffer: impl Into<Payload>, token: u64) -> Result<Request, Refused>;
+        fn recv_blocking<T>(source: impl Into<Source>, options: impl Into<Options>, data: &mut [T]) -> Result<Status, Error>;
+        fn probe(source: impl Into<Source>, options: impl Into<Options>) -> Result<Option<Status>, Error>;
+        fn probe_blocking(source: impl Into<Source>, options: impl Into<Options>) -> Result<Status, Error>;
+        fn claim(source: impl Into<Source>, options: impl Into<Options>) -> Result<Option<Claimed>, Error>;
+    }
+
+    /// As [`Engine::counters`].
+    pub fn counters(&mut self) -> Counters {
+        match self {
+            Self::Inline(engine) => engine.counters().clone(),
+        }
+    }
+
+    /// As [`Engine::close`].
+    pub fn close(self) -> Result<(), Error> {
+        match self {
+            Self::Inline(engine) => engine.close(),
+        }
+    }
+}

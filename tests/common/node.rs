@@ -1,0 +1,205 @@
+//! One rank of a run: its engine, its peers, and a side channel to the other ranks.
+
+use std::fmt::Display;
+use std::io::{BufRead, BufReader, ErrorKind, Write};
+use std::ops::{Deref, DerefMut};
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use tickwire::{
+    Address, Completion, Config, Event, Fault, Job, Options, Peer, Source, Status, Tag,
+};
+
+use super::conductor::PASSED;
+use super::drive::Driver;
+use super::shape::Recipe;
+use super::{assert_received, patience};
+
+/// A rank. It has the methods of its [`Driver`].
+pub struct Node {
+    /// Which it is.
+    pub rank: usize,
+    /// Every rank's address.
+    pub addresses: Vec<Address>,
+    peers: Vec<Peer>,
+    driver: Option<Driver>,
+    recipe: Recipe,
+    line: BufReader<UnixStream>,
+}
+
+impl Node {
+    /// Runs a body. The engine then serves the others until they have all finished.
+    pub(super) fn live(recipe: Recipe, line: UnixStream, body: &dyn Fn(&mut Node)) {
+        let (rank, line) = (recipe.rank, BufReader::new(line));
+        let mut node =
+            Self { rank, addresses: Vec::new(), peers: Vec::new(), driver: None, recipe, line };
+        let mut driver = node.start(&node.config());
+        node.addresses =
+            node.share(driver.address()).iter().map(|text| text.parse().unwrap()).collect();
+        node.peers = node.addresses.iter().map(|address| driver.connect(address)).collect();
+        node.driver = Some(driver);
+        body(&mut node);
+        node.meet();
+        node.driver = None;
+        writeln!(node.line.get_ref(), "{PASSED}").unwrap();
+    }
+
+    /// A rank's peer.
+    pub fn peer(&self, rank: usize) -> Peer {
+        self.peers[rank]
+    }
+
+    /// The peers of all the other ranks.
+    pub fn others(&self) -> Vec<Peer> {
+        self.peers.iter().copied().filter(|&peer| peer != self.peer(self.rank)).collect()
+    }
+
+    /// The name of the device under test.
+    pub fn device_name(&self) -> String {
+        self.recipe.variant.device.clone()
+    }
+
+    /// This rank's parameters.
+    pub fn config(&self) -> Config {
+        self.recipe.config()
+    }
+
+    /// Starts a further engine on the same device.
+    pub fn start(&self, config: &Config) -> Driver {
+        self.recipe.variant.drive.start(self.recipe.engine(config))
+    }
+
+    /// Makes a job of the ranks, on further engines. Every rank calls it.
+    pub fn job(&mut self) -> Job {
+        let engine = self.recipe.engine(&self.config());
+        let addresses = self.share(engine.address());
+        let addresses: Vec<Address> = addresses.iter().map(|text| text.parse().unwrap()).collect();
+        Job::from_addresses(engine, self.rank, addresses).unwrap()
+    }
+
+    /// Takes the engine, to close or drop it.
+    pub fn take(&mut self) -> Driver {
+        self.driver.take().expect("the engine was taken before")
+    }
+
+    /// Waits for every living rank, ticking.
+    pub fn meet(&mut self) {
+        self.share("");
+    }
+
+    /// Waits for every living rank, without ticking.
+    pub fn meet_idle(&mut self) {
+        let driver = self.driver.take();
+        self.meet();
+        self.driver = driver;
+    }
+
+    /// A [`meet`](Self::meet) that gives every rank's word.
+    pub fn share(&mut self, word: impl Display) -> Vec<String> {
+        writeln!(self.line.get_ref(), "{word}").unwrap();
+        self.line.get_ref().set_nonblocking(self.driver.is_some()).unwrap();
+        let (mut text, mut pace) = (String::new(), Pace::default());
+        while let Err(error) = self.line.read_line(&mut text) {
+            assert_eq!(error.kind(), ErrorKind::WouldBlock);
+            pace.tick(self);
+        }
+        let text = text.strip_suffix('\n').expect("another rank has failed");
+        text.split('\t').map(String::from).collect()
+    }
+
+    /// Ticks until `found` gives something.
+    #[track_caller]
+    pub fn until<T>(&mut self, mut found: impl FnMut(&mut Self) -> Option<T>) -> T {
+        let (deadline, mut pace) = (Instant::now() + patience(), Pace::default());
+        loop {
+            if let Some(value) = found(self) {
+                return value;
+            }
+            assert!(Instant::now() < deadline, "it never happened");
+            pace.tick(self);
+        }
+    }
+
+    /// Ticks for a while, to give something that must not happen its chance.
+    pub fn linger(&mut self) {
+        let end = Instant::now() + Duration::from_millis(10);
+        self.until(|_| (Instant::now() > end).then_some(()));
+    }
+
+    /// Waits for the next completion.
+    #[track_caller]
+    pub fn completion(&mut self) -> Completion {
+        self.wait_completion(Some(patience())).expect("no completion came")
+    }
+
+    /// Waits for the next completion or peer event.
+    #[track_caller]
+    pub fn event(&mut self) -> Event {
+        self.wait_event(Some(patience())).expect("no event came")
+    }
+
+    /// Waits until `peer` has left, passing over other peer events.
+    #[track_caller]
+    pub fn departure(&mut self, peer: Peer) -> Fault {
+        loop {
+            match self.event() {
+                Event::Left(left, fault) if left == peer => return fault,
+                Event::Completed(done) => panic!("a stray completion: {done:?}"),
+                _ => {}
+            }
+        }
+    }
+
+    /// Exchanges a message with a peer that does the same, so that both are connected.
+    pub fn greet(&mut self, peer: Peer) {
+        self.send_blocking::<u8>(peer, Tag(u64::MAX), &[]).unwrap();
+        self.recv_blocking::<u8>(peer, Tag(u64::MAX), &mut []).unwrap();
+    }
+
+    /// Receives a message, which must be `pattern(seed, len)`.
+    #[track_caller]
+    pub fn expect(
+        &mut self,
+        source: impl Into<Source>,
+        options: impl Into<Options>,
+        seed: u64,
+        len: usize,
+    ) -> Status {
+        let options = options.into().timeout(patience());
+        let request = self.recv(source, options, vec![0u8; len], 0).unwrap();
+        let done = self.wait(request).unwrap();
+        assert_received(&done, seed, len);
+        done.result.unwrap()
+    }
+}
+
+/// Ticks an engine, and gives the core away while nothing moves.
+#[derive(Default)]
+struct Pace {
+    moved: u64,
+}
+
+impl Pace {
+    fn tick(&mut self, driver: &mut Driver) {
+        (0..8).for_each(|_| driver.tick());
+        let counters = driver.counters();
+        let moved = counters.poll.frames + counters.poll.events + counters.post.batches;
+        if std::mem::replace(&mut self.moved, moved) == moved {
+            std::thread::sleep(Duration::from_micros(50));
+        }
+    }
+}
+
+impl Deref for Node {
+    type Target = Driver;
+
+    fn deref(&self) -> &Driver {
+        self.driver.as_ref().expect("the engine was taken")
+    }
+}
+
+impl DerefMut for Node {
+    fn deref_mut(&mut self) -> &mut Driver {
+        self.driver.as_mut().expect("the engine was taken")
+    }
+}

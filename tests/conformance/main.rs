@@ -1,0 +1,14 @@
+//! What the API promises, checked on every device. `common` says how to choose one.
+
+#[path = "../common/mod.rs"]
+pub mod common;
+
+mod buffers;
+mod collectives;
+mod completion;
+mod giving_up;
+mod limits;
+mod matching;
+mod peers;
+mod sends;
+mod sized;
