@@ -43,7 +43,7 @@ trait Meeting: Send {
 
 /// This process's membership of a job.
 ///
-/// Hydra and `mpirun` end the whole job when a rank exits without [`finalize`](Self::finalize).
+/// A launcher may end the whole job when a rank exits without [`finalize`](Self::finalize).
 pub struct Bootstrap {
     place: Place,
     key: String,
