@@ -2,6 +2,7 @@
 
 mod blocking;
 mod observe;
+mod one_sided;
 mod post;
 
 use std::fmt;

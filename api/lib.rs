@@ -8,6 +8,7 @@ mod listen;
 mod options;
 #[doc(hidden)]
 pub mod sim;
+mod window;
 
 pub use engine::Engine;
 pub use event::{Claimed, Event, Refused};
@@ -17,9 +18,11 @@ pub use tickwire_components::envelope::{Context, Status, Tag};
 pub use tickwire_components::error::{Cause, Error, Fault};
 pub use tickwire_components::ids::{Peer, Request};
 pub use tickwire_components::memory::{Buffer, Payload, Plain, Region, SharedBuffer};
+pub use tickwire_components::window::{Allow, Denial, WindowKey};
 pub use tickwire_engine::address::Address;
 pub use tickwire_engine::config::{Config, ConfigError};
 pub use tickwire_systems::operations::Completion;
+pub use window::{ForeignWindow, RemoteWindow, Window};
 
 /// Counters, snapshots and pending operations: see [`Engine::stats`] and [`Engine::pending`].
 pub mod stats {

@@ -67,6 +67,7 @@ impl Engine {
 
     /// Completes once the peer's engine has every message sent to it so far. One that went by
     /// rendezvous stays here until a receive matches it, so the flush waits for that.
+    /// It covers accesses to the peer's windows too, and is a [`fence`](Self::fence) for them.
     pub fn flush(&mut self, peer: Peer, token: u64) -> Result<Request, Error> {
         operations::flush(&mut self.core.world, peer, Report::Queue, token)
     }

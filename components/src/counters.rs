@@ -108,6 +108,17 @@ counters! {
         /// Remote reads, writes and atomic operations posted.
         operations,
     }
+    /// One-sided operations.
+    window: WindowCounters {
+        /// Accesses that a device was given.
+        native,
+        /// Accesses that left as messages.
+        messaged,
+        /// Accesses that failed after they were accepted.
+        failed,
+        /// Peers' accesses that arrived as messages.
+        served,
+    }
     /// Reposting receive buffers.
     refill: RefillCounters {
         /// Batches of buffers reposted.

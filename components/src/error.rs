@@ -6,6 +6,7 @@ use std::sync::Arc;
 use crate::envelope::Status;
 use crate::ids::Peer;
 use crate::link::WIRE_VERSION;
+use crate::window::Denial;
 
 /// Why a peer left, or was never reached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -139,6 +140,16 @@ pub enum Error {
     /// The address is not one that an engine gave out.
     #[error("corrupt address: {0}")]
     BadAddress(&'static str),
+    /// The key is not one that the peer gave out for a window.
+    #[error("bad window key: {0}")]
+    BadKey(&'static str),
+    /// An access to a window was refused, and touched nothing.
+    #[error("the access was refused: {0}")]
+    Denied(Denial),
+    /// A rail failed under an access that could not be made again. It took effect once, in part or
+    /// not at all, and will have no further effect.
+    #[error("a rail to {0:?} failed under the access, which may or may not have taken effect")]
+    Indeterminate(Peer),
     /// A parameter has a bad name or value.
     #[error("{0}")]
     Config(Box<str>),

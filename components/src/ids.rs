@@ -71,6 +71,8 @@ ids! {
     VbufId;
     /// A part of a large message that is on its way.
     PieceId;
+    /// Memory that peers may access.
+    WindowId;
 }
 
 /// The most queue pairs that a link can have.

@@ -12,4 +12,5 @@ pub mod memory;
 pub mod remote;
 pub mod tables;
 pub mod time;
+pub mod window;
 pub mod wire;

@@ -99,6 +99,14 @@ pub enum Verb {
     },
 }
 
+impl Verb {
+    /// Whether it is one of the atomic operations.
+    #[inline]
+    pub fn is_atomic(self) -> bool {
+        !matches!(self, Self::Read | Self::Write)
+    }
+}
+
 /// The engine's name for a remote operation, returned with its outcome.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct OperationId(pub u64);

@@ -94,9 +94,9 @@ impl Run {
 
 macro_rules! records {
     ($($(#[doc = $doc:literal])* $name:ident = $kind:literal { $($field:ident),* })*) => {
-        /// Any record but a [`Run`]: a 64-bit kind, then 64-bit fields. `send`, `piece` and `flush`
-        /// are ids in the tables of the end that issued them, `link` is a link's name, and `chunk`
-        /// counts the payload bytes that follow the record.
+        /// Any record but a [`Run`]: a 64-bit kind, then 64-bit fields. `send`, `piece`, `flush`,
+        /// `access` and `window` are ids in the tables of the end that issued them, `link` is a
+        /// link's name, and `chunk` counts the payload bytes that follow the record.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         #[allow(missing_docs, reason = "the fields are described above")]
         pub enum Record {
@@ -167,6 +167,24 @@ records! {
     RailDown = 17 { link }
     /// The speaker is leaving in good order, having received this many messages.
     Bye = 18 { messages }
+    /// Starts a put into a window.
+    Put = 19 { access, window, offset, len, chunk }
+    /// Continues it.
+    PutMore = 20 { chunk }
+    /// Asks for a range of a window as `Got`.
+    Get = 21 { access, window, offset, len }
+    /// The next part of that range.
+    Got = 22 { access, chunk }
+    /// Adds to a word of a window.
+    FetchAdd = 23 { access, window, offset, addend }
+    /// Replaces one.
+    Swap = 24 { access, window, offset, new }
+    /// Replaces one that has the expected value.
+    CompareSwap = 25 { access, window, offset, expected, new }
+    /// Asks for an answer once nothing can land through a link that an access was lost with.
+    Seal = 26 { access, link }
+    /// The last word on an access, with what an atomic operation found.
+    Accessed = 27 { access, answer, value }
 }
 
 impl Record {
@@ -188,7 +206,7 @@ mod tests {
 
         #[test]
         fn whatever_reads_as_a_record_writes_back_the_same(
-            kind in 0u64..24,
+            kind in 0u64..32,
             rest in proptest::collection::vec(any::<u8>(), 0..80),
         ) {
             let bytes = [&kind.to_le_bytes()[..], &rest].concat();
@@ -200,7 +218,7 @@ mod tests {
                 record.write(&mut out);
                 prop_assert_eq!(record.size(), out.written());
             } else {
-                prop_assert!(!(1..=18).contains(&kind) || bytes.len() < Record::MAX_BYTES);
+                prop_assert!(!(1..=27).contains(&kind) || bytes.len() < Record::MAX_BYTES);
             }
             prop_assert_eq!(out.view().to_vec(), &bytes[..out.written()]);
         }

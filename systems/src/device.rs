@@ -18,7 +18,7 @@ use tickwire_components::error::Fault;
 use tickwire_components::ids::{Identity, LinkId, QueuePairId};
 use tickwire_components::link::{Closing, DeviceKind, Dial, PathId};
 use tickwire_components::memory::{Outgoing, Span};
-use tickwire_components::remote::{Domain, Operation, Registration, Rights};
+use tickwire_components::remote::{Atomics, Domain, Operation, Registration, RemoteKey, Rights};
 
 /// Whether a device wants to be polled again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -118,6 +118,34 @@ pub trait Device: Send {
 
     /// Ends a registration that no operation of ours is using.
     fn deregister(&mut self, registration: Registration);
+
+    /// How far peers' atomic operations on a span can be trusted, through one domain.
+    fn atomics(&self, _domain: Domain, _span: &Span) -> Atomics {
+        Atomics::None
+    }
+
+    /// Registers a window. Peers use its key without the engine's knowledge, and are `Denied` from
+    /// [`conceal`](Self::conceal) on, which may cost them the link.
+    fn expose(
+        &mut self,
+        domain: Domain,
+        span: &Span,
+        rights: Rights,
+    ) -> Result<Registration, Fault> {
+        self.register(domain, &span.without_region(), rights)
+    }
+
+    /// Lets no new access to a window begin, and says whether the last has ended. It is called
+    /// again until it says so, which ends the registration.
+    fn conceal(&mut self, registration: Registration) -> bool {
+        self.deregister(registration);
+        true
+    }
+
+    /// Writes to a peer's window within the call, between ticks, or does nothing and says so.
+    fn put_now(&mut self, _link: LinkId, _remote: RemoteKey, _bytes: &[u8]) -> bool {
+        false
+    }
 
     /// Prepares for the engine to sleep on its wake set: quiets descriptors that have been dealt
     /// with, asks for notifications, and then looks for work once more. `disarm` follows before the

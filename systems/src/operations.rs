@@ -7,6 +7,7 @@ use tickwire_components::memory::Payload;
 use tickwire_components::tables::endpoints::Standing;
 use tickwire_components::tables::requests::{Kind, Phase, Report};
 
+use crate::protocol::one_sided::initiator;
 use crate::protocol::{complete, connect, deliver, depart};
 use crate::world::World;
 
@@ -26,6 +27,15 @@ pub struct Completion {
     pub buffer: Payload,
     /// Whether the request has more completions to come.
     pub more: bool,
+}
+
+impl Completion {
+    /// The value that a word had before an atomic operation, or why the operation failed.
+    pub fn fetched(&self) -> Result<u64, Error> {
+        self.result.clone()?;
+        let word = self.buffer.bytes().and_then(|bytes| bytes.try_into().ok());
+        word.map(u64::from_ne_bytes).ok_or(Error::Invalid("the completion's buffer is no word"))
+    }
 }
 
 /// Checks that a send or flush to `peer` can be accepted now.
@@ -91,6 +101,9 @@ pub fn flush(world: &mut World, peer: Peer, report: Report, token: u64) -> Resul
         return Ok(request);
     }
     admit_send(world, peer)?;
+    if initiator::holds_flush(world, peer) {
+        return initiator::flush(world, peer, report, token);
+    }
     Ok(send(world, (peer, Context(0), Tag(0)), (Kind::Flush, report), Payload::default(), token))
 }
 

@@ -14,6 +14,7 @@ use tickwire_components::tables::queue_pairs::QueuePairs;
 use tickwire_components::tables::reports::{Notice, Reports};
 use tickwire_components::tables::requests::Requests;
 use tickwire_components::tables::unexpected::Unexpected;
+use tickwire_components::tables::windows::Windows;
 use tickwire_components::time::Time;
 use tickwire_components::wire::Record;
 
@@ -61,6 +62,7 @@ pub struct World {
     pub posted: Posted,
     pub unexpected: Unexpected,
     pub pieces: Pieces,
+    pub windows: Windows,
     pub reports: Reports,
     pub completions: Completions,
     pub timers: Timers,
@@ -82,6 +84,7 @@ impl World {
             posted: Posted::default(),
             unexpected: Unexpected::default(),
             pieces: Pieces::default(),
+            windows: Windows::default(),
             reports: Reports::default(),
             completions: Completions::default(),
             timers: Timers::default(),

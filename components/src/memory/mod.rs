@@ -1,12 +1,14 @@
 //! Handles to memory. All of this crate's unsafe code is here, behind safe interfaces.
 
 mod buffer;
+mod exposed;
 mod frame;
 mod payload;
 mod region;
 mod vbufs;
 
 pub use buffer::{Buffer, BufferSource, Lease, Recycle, SharedBuffer};
+pub use exposed::{Exposed, WORD, apply};
 pub use frame::{Incoming, Outgoing};
 pub use payload::{Payload, Plain};
 pub use region::{Region, RegionId, RegionInfo, Span};

@@ -119,6 +119,11 @@ impl Span {
     pub fn region(&self) -> Option<&Arc<RegionInfo>> {
         self.region.as_ref()
     }
+
+    /// The same bytes as part of no region, so that no device keeps them registered.
+    pub fn without_region(&self) -> Self {
+        Self { region: None, ..*self }
+    }
 }
 
 /// An allocation that devices register once, on first use, and keep registered while it lives.

@@ -9,6 +9,7 @@ pub mod reports;
 pub mod requests;
 pub mod session;
 pub mod unexpected;
+pub mod windows;
 
 pub use crate::memory::Vbufs;
 

@@ -29,6 +29,10 @@ pub enum Kind {
     OneOfMany,
     /// A message that a matched probe has set aside.
     Claim,
+    /// A put, a get or an atomic operation.
+    Access,
+    /// The closing of a window.
+    CloseWindow,
 }
 
 impl Kind {

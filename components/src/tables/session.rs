@@ -7,6 +7,7 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::endpoints::Admission;
+use super::windows::Traffic;
 use crate::envelope::Status;
 use crate::error::{Error, Fault};
 use crate::ids::{DeviceIndex, LinkId, PieceId, Request};
@@ -139,6 +140,8 @@ pub struct Session {
     pub fault: Option<Fault>,
     /// The disconnects that wait for the links to close.
     pub disconnects: Vec<Request>,
+    /// The one-sided accesses to and from the peer, once there has been one.
+    pub traffic: Option<Box<Traffic>>,
     /// How far draining has come.
     pub farewell: Farewell,
 }

@@ -8,6 +8,7 @@ use tickwire_components::link::Closing;
 use tickwire_components::tables::requests::Report;
 use tickwire_systems::operations;
 use tickwire_systems::protocol::depart;
+use tickwire_systems::protocol::one_sided::window;
 
 use super::{Clock, Core};
 
@@ -79,6 +80,7 @@ impl Drop for Core {
             }
             self.abort();
         }
+        window::end_all(&mut self.world, &mut self.devices);
         let requests = &mut self.world.requests;
         let mut staged = false;
         for (payload, transfer) in requests.payload.iter_mut().zip(&requests.transfer) {

@@ -5,7 +5,7 @@ use tickwire_components::error::Fault;
 use tickwire_components::ids::{Identity, LinkId, QueuePairId};
 use tickwire_components::link::{Closing, DeviceKind, Dial, PathId};
 use tickwire_components::memory::{Outgoing, Span};
-use tickwire_components::remote::{Domain, Operation, Registration, Rights};
+use tickwire_components::remote::{Atomics, Domain, Operation, Registration, RemoteKey, Rights};
 use tickwire_systems::device::{Activity, Device, Rest};
 
 use super::shm::Shm;
@@ -54,6 +54,11 @@ impl Device for AnyDevice {
         fn domains(self: &Self) -> u8;
         fn register(self: &mut Self, domain: Domain, span: &Span, rights: Rights) -> Result<Registration, Fault>;
         fn deregister(self: &mut Self, registration: Registration);
+        fn atomics(self: &Self, domain: Domain, span: &Span) -> Atomics;
+        fn expose(self: &mut Self, domain: Domain, span: &Span, rights: Rights) -> Result<Registration, Fault>;
+        fn conceal(self: &mut Self, registration: Registration) -> bool;
+        #[inline]
+        fn put_now(self: &mut Self, link: LinkId, remote: RemoteKey, bytes: &[u8]) -> bool;
         fn arm(self: &mut Self) -> Rest;
         fn disarm(self: &mut Self);
         fn counters(self: &Self) -> Vec<(&'static str, u64)>;

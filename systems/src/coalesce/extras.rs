@@ -7,7 +7,7 @@ use tickwire_components::memory::{Incoming, Outgoing};
 use tickwire_components::tables::endpoints::Standing;
 use tickwire_components::wire::{FIRST_COUNT, FrameHeader, HEADER_BYTES, Lane, Record};
 
-use super::{Stall, frame, messages, route};
+use super::{Stall, accesses, frame, messages, route};
 use crate::device::Device;
 use crate::protocol::{depart, rails, sender};
 use crate::world::World;
@@ -30,7 +30,8 @@ pub(super) fn serve<D: Device>(world: &mut World, devices: &mut [D], peer: Peer)
         // Each lane has a budget of its own, so that neither starves the other.
         let ordered = send_ordered(world, devices, peer).map(|cut| more |= cut);
         let pulled = send_pulled(world, devices, peer).map(|cut| more |= cut);
-        [urgent, ordered, pulled]
+        let accessed = accesses::send(world, devices, peer).map(|cut| more |= cut);
+        [urgent, ordered, pulled, accessed]
             .into_iter()
             .filter_map(Result::err)
             .min_by_key(|&stall| stall as u8)
@@ -40,8 +41,9 @@ pub(super) fn serve<D: Device>(world: &mut World, devices: &mut [D], peer: Peer)
     if let Err(cause) = outcome {
         stall(world, devices, peer, cause);
     }
+    let accessed = accesses::is_empty(world, peer);
     let session = world.endpoints.session(peer);
-    let said = session.records.is_empty() && session.urgent.is_empty();
+    let said = accessed && session.records.is_empty() && session.urgent.is_empty();
     let done = credited && said && session.pulls.is_empty() && session.resend.is_empty();
     let outbox = &mut world.endpoints.outbox[peer.row()];
     outbox.extras = !done || outbox.standing == Standing::Draining;

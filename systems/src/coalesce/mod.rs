@@ -3,6 +3,7 @@
 //!
 //! Walks `work.ready`. Writes `endpoints.outbox`, `queue_pairs`, `requests`, `reports` and `vbufs`.
 
+mod accesses;
 mod extras;
 mod frame;
 mod messages;

@@ -6,6 +6,7 @@ use tickwire_components::memory::Payload;
 use tickwire_components::tables::requests::{Kind, Phase, Report};
 use tickwire_components::wire::Record;
 
+use super::one_sided::initiator;
 use super::timers::Timer;
 use super::{complete, sender, transfer};
 use crate::world::World;
@@ -17,8 +18,9 @@ const COPY_LIMIT: usize = 16 << 20;
 pub fn cancel(world: &mut World, request: Request) -> Result<(), Error> {
     let state = world.requests.get(request).filter(|state| state.report != Report::Nobody);
     let state = state.ok_or(Error::StaleRequest)?;
-    let unmatched =
-        state.phase == Phase::Posted || state.kind.is_send() || state.kind == Kind::Flush;
+    let unmatched = state.phase == Phase::Posted
+        || state.kind.is_send()
+        || matches!(state.kind, Kind::Flush | Kind::Access);
     if !unmatched || !complete::is_owed(world, request.row()) {
         return Err(Error::TooLate);
     }
@@ -33,6 +35,7 @@ pub(crate) fn give_up(world: &mut World, row: usize, error: Error) {
     let concluded =
         world.requests.transfer[row].as_ref().is_some_and(|transfer| transfer.ending.is_some());
     match state.phase {
+        _ if state.kind == Kind::Access => return initiator::give_up(world, row, error),
         Phase::Posted => {
             world.posted.remove(&world.requests, row);
             return complete::fail_unposted(world, row, error);
@@ -77,6 +80,9 @@ fn dequeue(world: &mut World, row: usize) {
 /// Completes a request that is still under way. The row lives on, unseen, until the peer has
 /// answered or gone, and keeps the buffer if that is within the peer's reach.
 pub(crate) fn abandon(world: &mut World, row: usize) {
+    if world.requests.state[row].kind == Kind::Access {
+        return initiator::abandon(world, row);
+    }
     let (peer, requests) = (world.requests.status[row].source, &mut world.requests);
     let (payload, transfer) = (&mut requests.payload[row], requests.transfer[row].as_mut());
     if payload.is_borrowed() {

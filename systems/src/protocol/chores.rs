@@ -4,7 +4,7 @@ use tickwire_components::completions::DeviceEvent;
 use tickwire_components::ids::{Id, Peer, QueuePairId};
 use tickwire_components::memory::BufferSource;
 
-use super::{admission, connect, deliver, depart, rails, transfer};
+use super::{admission, connect, deliver, depart, one_sided, rails, transfer};
 use crate::device::Device;
 use crate::world::World;
 
@@ -24,6 +24,9 @@ pub(crate) fn run<D: Device>(world: &mut World, devices: &mut [D], pool: &mut dy
             DeviceEvent::Gate(queue_pair, open) => {
                 world.queue_pairs.flow[queue_pair.row()].open = open;
                 retry(world, queue_pair);
+            }
+            DeviceEvent::Finished(operation, outcome) if one_sided::owns(operation) => {
+                one_sided::finished(world, devices, operation, outcome)
             }
             DeviceEvent::Finished(operation, outcome) => {
                 transfer::finished(world, devices, operation, outcome)
@@ -45,6 +48,7 @@ pub(crate) fn run<D: Device>(world: &mut World, devices: &mut [D], pool: &mut dy
     admission::relax(world);
     depart::drain(world, devices);
     world.work.chores = !world.work.transfers.is_empty();
+    one_sided::run(world, devices, pool);
 }
 
 fn retry(world: &mut World, queue_pair: QueuePairId) {

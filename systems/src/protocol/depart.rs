@@ -10,7 +10,7 @@ use tickwire_components::tables::session::{Farewell, Session};
 use tickwire_components::wire::Record;
 
 use super::timers::Timer;
-use super::{Violation, cancel, complete, deliver, rails, transfer};
+use super::{Violation, cancel, complete, deliver, one_sided, rails, transfer};
 use crate::device::Device;
 use crate::operations;
 use crate::world::World;
@@ -76,6 +76,7 @@ fn is_quiet(world: &mut World, peer: Peer) -> bool {
         && !session.rails.is_empty()
         && session.records.is_empty()
         && session.resend.is_empty()
+        && one_sided::is_quiet(world, peer)
 }
 
 fn say_farewell<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) {
@@ -172,6 +173,7 @@ fn part<D: Device>(world: &mut World, devices: &mut [D], peer: Peer, fault: Faul
     (outbox.copied, outbox.eager_below) = (0, 0);
     outbox.queue.clear();
 
+    one_sided::peer_left(world, peer, &error);
     let old = std::mem::take(world.endpoints.session(peer));
     old.resend.into_iter().for_each(|frame| world.vbufs.unstage(frame));
     *world.endpoints.session(peer) = Session {
@@ -208,7 +210,7 @@ fn fail_requests(world: &mut World, peer: Peer, error: &Error) {
         }
         match (state.kind, state.phase) {
             (Kind::Flush, _) => flushes.push(row),
-            (Kind::Disconnect | Kind::Claim, _)
+            (Kind::Disconnect | Kind::Claim | Kind::Access, _)
             | (_, Phase::Starved | Phase::Ending | Phase::Done) => {}
             (_, Phase::Posted) => cancel::give_up(world, row, error.clone()),
             _ if transfer.is_some() => {

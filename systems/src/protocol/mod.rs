@@ -8,6 +8,7 @@ pub mod connect;
 pub(crate) mod deliver;
 pub mod depart;
 pub(crate) mod flush;
+pub mod one_sided;
 pub(crate) mod ordering;
 pub(crate) mod rails;
 pub(crate) mod receiver;

@@ -12,7 +12,7 @@ use tickwire_components::tables::session::Pull;
 use tickwire_components::tables::unexpected::{Body, Offer};
 use tickwire_components::wire::Record;
 
-use super::{Violation, admission, deliver, depart, flush, rails, receiver, sender};
+use super::{Violation, admission, deliver, depart, flush, one_sided, rails, receiver, sender};
 use crate::device::Device;
 use crate::world::World;
 
@@ -88,6 +88,7 @@ pub(crate) fn take_ordered<'a, D: Device>(
         Record::Data { .. } | Record::Admit { .. } | Record::RailDown { .. } => {
             return Err(Violation("a loose record in an ordered frame"));
         }
+        access => return one_sided::target::take(world, devices, peer, access, frame),
     }
     Ok(frame)
 }

@@ -27,6 +27,8 @@ pub enum Timer {
     Doom(Peer),
     /// Stop waiting for a disconnect.
     Close(Peer),
+    /// Look whether peers have left the windows that are closing.
+    Windows,
 }
 
 /// The timers that are set.
@@ -93,6 +95,7 @@ pub(crate) fn fire<D: Device>(world: &mut World, devices: &mut [D], now: Time) {
             Timer::Redial(peer, path) => connect::redial(world, devices, peer, path),
             Timer::Doom(peer) => depart::doom(world, devices, peer),
             Timer::Close(peer) => depart::stop_waiting(world, devices, peer),
+            Timer::Windows => (world.windows.polling, world.work.chores) = (false, true),
         }
     }
     world.timers.running = !heap.is_empty() || !world.timers.unstarted.is_empty();
@@ -107,6 +110,7 @@ fn is_live(world: &World, timer: Timer) -> bool {
         Timer::Redial(peer, _) | Timer::Doom(peer) => {
             world.endpoints.standing(peer) != Standing::Gone
         }
+        Timer::Windows => true,
         Timer::Close(peer) => {
             let session =
                 world.endpoints.slots.contains(peer).then(|| &world.endpoints.session[peer.row()]);

@@ -20,11 +20,11 @@ use sha2::{Digest, Sha256};
 use tickwire_components::error::{Cause, Fault};
 use tickwire_components::ids::Identity;
 use tickwire_components::link::{LinkInfo, QueueLayout, QueueLimits, Ticket};
-use tickwire_components::remote::{Domain, RemoteAccess};
+use tickwire_components::remote::{Atomics, Domain, RemoteAccess};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::layout::{Layout, Page, Shared, Side};
+use super::layout::{FRONT_BYTES, Layout, Page, Side, map_front};
 use super::link::{Knocker, Parts, Slot};
 use super::reach::{Reach, probe};
 use super::ring::Shape;
@@ -79,6 +79,8 @@ pub struct Local {
     pub host: [u8; 8],
     pub doorbell: MemoryFile,
     pub bell: Bell,
+    /// Cloned for each link that its peer may be using, and that the device has yet to hear of.
+    pub unseen: Arc<()>,
     pool: Arc<MemoryFile>,
     settings: ShmSettings,
     /// A random number that peers read back, to check that a process id is ours.
@@ -101,8 +103,9 @@ impl Local {
             key: setup.key.clone(),
             timeout: setup.settings.peer.timeout,
             host: host_id()?,
-            doorbell: MemoryFile::new("tickwire-doorbell", size_of::<Page>())?,
+            doorbell: MemoryFile::new("tickwire-doorbell", FRONT_BYTES)?,
             bell: Bell::new()?,
+            unseen: Arc::default(),
             pool: pool.file(),
             settings: setup.settings.shm.clone(),
             cookie: u64::from_ne_bytes(random()),
@@ -168,10 +171,11 @@ pub struct Meeting {
     extras: [Extra; 2],
     side: Side,
     pub layout: Layout,
+    unseen: Arc<()>,
 }
 
 impl Meeting {
-    pub fn new(ours: Hello, theirs: Hello, side: Side) -> Result<Self, Cause> {
+    pub fn new(local: &Local, ours: Hello, theirs: Hello, side: Side) -> Result<Self, Cause> {
         let read = |hello: &Hello| {
             let (extra, [queue]) = (Extra::read_from_bytes(&hello.extra).ok()?, &*hello.queues)
             else {
@@ -185,7 +189,13 @@ impl Meeting {
             return Err(Cause::Protocol);
         }
         let shapes = if side == Side::Acceptor { [our.1, their.1] } else { [their.1, our.1] };
-        Ok(Self { hellos: [ours, theirs], extras: [our.0, their.0], side, layout: Layout(shapes) })
+        Ok(Self {
+            hellos: [ours, theirs],
+            extras: [our.0, their.0],
+            side,
+            layout: Layout(shapes),
+            unseen: local.unseen.clone(),
+        })
     }
 
     /// Checks and maps what the peer has handed over.
@@ -198,7 +208,7 @@ impl Meeting {
     ) -> io::Result<(LinkInfo, Parts)> {
         let ([ours, theirs], [our, their]) = (&self.hellos, &self.extras);
         let (producer, consumer) = self.layout.map(file, self.side)?;
-        let doorbell = Shared::map(&MemoryFile::adopt(doorbell)?)?;
+        let (doorbell, directory) = map_front(&MemoryFile::adopt(doorbell)?)?;
         fcntl_setfl(&bell, OFlags::NONBLOCK)?;
         let knocker = Knocker { doorbell, slot: Slot(their.slot.get()), bell: bell.into() };
         let single_copy = our.single_copy != 0 && their.single_copy != 0;
@@ -216,12 +226,18 @@ impl Meeting {
             send_eager_limit: theirs.eager_limit as usize,
             receive_eager_limit: ours.eager_limit as usize,
             queues: [queue].into_iter().collect(),
-            remote: RemoteAccess { read: single_copy, write: single_copy, ..Default::default() },
+            remote: RemoteAccess {
+                read: single_copy,
+                write: single_copy,
+                atomics: if single_copy { Atomics::Global } else { Atomics::None },
+                costly_registration: false,
+            },
             local_domain: Domain(0),
             remote_domain: Domain(0),
             replaceable: false,
             megabits_per_second: 80_000,
         };
-        Ok((info, Parts { slot: Slot(our.slot.get()), producer, consumer, knocker, reach }))
+        let (slot, _unseen) = (Slot(our.slot.get()), self.unseen.clone());
+        Ok((info, Parts { slot, producer, consumer, knocker, reach, directory, _unseen }))
     }
 }

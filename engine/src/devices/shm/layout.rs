@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use tickwire_components::memory::{Incoming, Outgoing};
 
+use super::guard::{Directory, Presence};
 use super::job::Job;
 use super::ring::{Consumer, Corrupt, HEADER, LINE, Producer, Shape, Storage};
 use super::signals::{Apart, Doorbell, Gate, Watch};
@@ -22,6 +23,21 @@ pub const JOBS: usize = 16;
 /// The doorbell that engines really use.
 pub type Page = Doorbell<448>;
 
+/// How many of an engine's windows peers can reach without its help.
+pub const WINDOWS: usize = 4096;
+
+/// The directory that engines really use. It follows the doorbell in that one's file.
+pub type WindowDirectory = Directory<WINDOWS>;
+
+/// The length of that file.
+pub const FRONT_BYTES: usize = size_of::<Page>() + size_of::<WindowDirectory>();
+
+/// Maps an engine's doorbell and its directory.
+pub fn map_front(file: &MemoryFile) -> io::Result<(Shared<Page>, Shared<WindowDirectory>)> {
+    let mapping = Arc::new(file.map(0, FRONT_BYTES)?);
+    Ok((Shared::new(&mapping, 0), Shared::new(&mapping, size_of::<Page>())))
+}
+
 /// What one end of a link shows the other.
 #[repr(C)]
 pub struct End {
@@ -31,6 +47,8 @@ pub struct End {
     pub stalled: Apart<Watch>,
     /// Guards this end's memory.
     pub gate: Apart<Gate>,
+    /// Guards its windows.
+    pub presence: Apart<Presence>,
     /// The cursor of this end's ring.
     released: Apart<AtomicU64>,
     /// This end's reads.
@@ -47,6 +65,8 @@ pub unsafe trait Atomics: Sync {}
 unsafe impl Atomics for End {}
 // SAFETY: as above.
 unsafe impl Atomics for Page {}
+// SAFETY: as above.
+unsafe impl Atomics for WindowDirectory {}
 
 /// A `T` in a shared mapping.
 pub struct Shared<T> {
@@ -62,11 +82,6 @@ impl<T: Atomics> Shared<T> {
         let value = mapping.range(offset, size_of::<T>()).expect("it is mapped").cast::<T>();
         assert!(value.is_aligned());
         Self { value, _mapping: mapping.clone() }
-    }
-
-    /// The value at the start of a file.
-    pub fn map(file: &MemoryFile) -> io::Result<Self> {
-        Ok(Self::new(&Arc::new(file.map(0, size_of::<T>())?), 0))
     }
 }
 

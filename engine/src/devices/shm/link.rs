@@ -1,13 +1,17 @@
 //! One end of a link: its two rings, its way to wake the peer, and its life cycle.
 
+use std::sync::Arc;
+
 use tickwire_components::completions::{Completions, DeviceEvent};
 use tickwire_components::error::Cause;
 use tickwire_components::ids::QueuePairId;
+use tickwire_components::remote::RemoteKey;
 
-use super::layout::{Lines, Page, Shared};
+use super::layout::{Lines, Page, Shared, WindowDirectory};
 use super::reach::Reach;
 use super::ring::{Consumer, Producer};
 use super::transfers::{Transfers, Workshop};
+use super::windows::Visits;
 use crate::wake::Bell;
 
 /// A link's number on its engine's doorbell. The housekeeping thread knows links by it too.
@@ -37,6 +41,8 @@ pub struct Parts {
     pub consumer: Consumer<Lines>,
     pub knocker: Knocker,
     pub reach: Reach,
+    pub directory: Shared<WindowDirectory>,
+    pub _unseen: Arc<()>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,11 +78,12 @@ pub struct Link {
     pub slot: Slot,
     pub knocker: Knocker,
     pub transfers: Transfers,
+    pub visits: Visits,
 }
 
 impl Link {
     pub fn new(parts: Parts, queue_pair: QueuePairId) -> Self {
-        let Parts { slot, producer, consumer, knocker, reach } = parts;
+        let Parts { slot, producer, consumer, knocker, reach, directory, .. } = parts;
         Self {
             consumer,
             producer,
@@ -91,6 +98,7 @@ impl Link {
             slot,
             knocker,
             transfers: Transfers::new(reach),
+            visits: Visits::new(directory),
         }
     }
 
@@ -189,16 +197,41 @@ impl Link {
                 self.announce();
             }
         }
-        if let Err(cause) = result {
+        match result {
+            Ok(()) => self.visit(shop),
+            Err(cause) => self.fail(cause),
+        }
+    }
+
+    /// Does a bounded share of our accesses to the peer's windows.
+    pub fn visit(&mut self, shop: &mut Workshop) {
+        let theirs = &self.producer.storage().reader;
+        if let Err(cause) = self.visits.advance(&mut self.transfers.reach, theirs, shop) {
             self.fail(cause);
         }
+    }
+
+    /// Makes a whole put into a window of the peer's, or nothing.
+    #[inline]
+    pub fn put_now(&mut self, remote: RemoteKey, bytes: &[u8]) -> bool {
+        let theirs = &self.producer.storage().reader;
+        self.visits.put_now(&mut self.transfers.reach, theirs, remote, bytes)
+    }
+
+    /// Whether the peer may be in the window of ours that has this key.
+    pub fn is_visiting(&self, key: u64) -> bool {
+        let ours = &self.consumer.storage().reader;
+        let shut_out = self.state == State::Closing && self.is_fenced();
+        ours.presence.0.is_in(key) && !shut_out && !self.transfers.reach.is_gone()
     }
 
     /// Whether the next poll would get on with the link's chores, whatever the peer does.
     pub fn can_advance(&self) -> bool {
         match self.state {
             State::Open => {
-                self.may_help || self.transfers.can_advance(&self.consumer.storage().reader)
+                self.may_help
+                    || !self.visits.is_empty()
+                    || self.transfers.can_advance(&self.consumer.storage().reader)
             }
             State::Draining | State::Corrupt => true,
             State::Down => false,

@@ -4,6 +4,7 @@
 //! thread, in `service`.
 
 mod greeting;
+mod guard;
 mod job;
 mod layout;
 mod link;
@@ -17,6 +18,7 @@ mod socket;
 #[cfg(all(test, not(loom)))]
 mod tests;
 mod transfers;
+mod windows;
 
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -27,7 +29,7 @@ use tickwire_components::error::{Cause, Fault};
 use tickwire_components::ids::{DeviceIndex, Id, Identity, LinkId, QueuePairId};
 use tickwire_components::link::{Closing, DeviceKind, Dial, PathId};
 use tickwire_components::memory::{Outgoing, Span};
-use tickwire_components::remote::{Domain, Operation, Registration, Rights};
+use tickwire_components::remote::{Atomics, Domain, Operation, Registration, RemoteKey, Rights};
 use tickwire_systems::device::{Activity, Device, Rest};
 
 use self::greeting::Local;
@@ -35,6 +37,7 @@ use self::layout::{Page, Shared};
 use self::link::{Link, State};
 use self::service::{Command, Notice, Switchboard};
 use self::transfers::Workshop;
+use self::windows::Exposures;
 use super::Setup;
 use crate::housekeeping::Port;
 use crate::memory::Pool;
@@ -77,6 +80,7 @@ pub struct Shm {
     doorbells: u64,
     ring_stalls: u64,
     shop: Workshop,
+    windows: Exposures,
     index: DeviceIndex,
     pool: u64,
     local: Arc<Local>,
@@ -90,7 +94,7 @@ impl Shm {
     pub fn open(setup: &Setup<'_>, pool: &Pool) -> Result<Self, String> {
         let open = || {
             let local = Arc::new(Local::new(setup, pool)?);
-            let doorbell = Shared::map(&local.doorbell)?;
+            let (doorbell, directory) = layout::map_front(&local.doorbell)?;
             let ((commands, inbox), (outbox, notices)) = (channel(), channel());
             let (port, signal) = (setup.housekeeper.port(), setup.wake.signal(setup.index));
             setup.wake.watch(&local.bell)?;
@@ -108,6 +112,7 @@ impl Shm {
                 doorbells: 0,
                 ring_stalls: 0,
                 shop: Workshop::default(),
+                windows: Exposures::new(directory),
                 index: setup.index,
                 pool: pool.id(),
                 local,
@@ -117,6 +122,13 @@ impl Shm {
             })
         };
         open().map_err(|error| format!("shared memory cannot be set up: {error}"))
+    }
+
+    /// Where a span lies in the pool's file, if it does.
+    fn pool_offset(&self, span: &Span) -> Option<u64> {
+        let region = span.region()?;
+        let within = span.start().addr() - region.start().addr().get();
+        Some(region.offset_in_pool(self.pool)? + within as u64)
     }
 
     fn command(&self, command: Command) {
@@ -177,7 +189,8 @@ impl Shm {
         }
         let fault = match link.state {
             State::Open => {
-                link.listed = link.may_help || !link.transfers.is_empty();
+                link.listed =
+                    link.may_help || !link.transfers.is_empty() || !link.visits.is_empty();
                 return link.listed;
             }
             State::Draining if link.consumer.peek().is_some() => {
@@ -195,6 +208,7 @@ impl Shm {
             State::Closing if !link.is_fenced() => return true,
             State::Closing => {
                 link.transfers.abandon(&mut self.shop);
+                link.visits.abandon(&mut self.shop);
                 self.shop.events.push(DeviceEvent::Closed(id));
                 let slot = link.slot;
                 (self.links.0[row], self.row_of_slot[slot.0 as usize]) = (None, None);
@@ -365,6 +379,13 @@ impl Device for Shm {
 
     fn post(&mut self, operation: Operation) {
         let row = operation.link.row();
+        if windows::is_window(operation.remote) {
+            let link = self.links.at(row);
+            if link.visits.post(operation) && link.state == State::Open {
+                link.visit(&mut self.shop);
+            }
+            return self.list(row);
+        }
         let to = self.shop.registry.key_of(operation.registration, &operation.local);
         let link = self.links.at(row);
         link.transfers.post(operation, to);
@@ -395,15 +416,32 @@ impl Device for Shm {
     }
 
     fn register(&mut self, _: Domain, span: &Span, rights: Rights) -> Result<Registration, Fault> {
-        let pool_offset = span.region().and_then(|region| {
-            let within = span.start().addr() - region.start().addr().get();
-            Some(region.offset_in_pool(self.pool)? + within as u64)
-        });
+        let pool_offset = self.pool_offset(span);
         Ok(self.shop.registry.insert(span, rights, pool_offset))
     }
 
     fn deregister(&mut self, registration: Registration) {
         self.shop.registry.remove(registration);
+    }
+
+    fn atomics(&self, _: Domain, span: &Span) -> Atomics {
+        self.pool_offset(span).map_or(Atomics::None, |_| Atomics::Global)
+    }
+
+    fn expose(&mut self, _: Domain, span: &Span, _: Rights) -> Result<Registration, Fault> {
+        self.windows.open(span, self.pool_offset(span))
+    }
+
+    fn conceal(&mut self, registration: Registration) -> bool {
+        self.windows.close(registration, |key| {
+            Arc::strong_count(&self.local.unseen) > 1
+                || self.links.0.iter().flatten().any(|link| link.is_visiting(key))
+        })
+    }
+
+    #[inline]
+    fn put_now(&mut self, link: LinkId, remote: RemoteKey, bytes: &[u8]) -> bool {
+        self.links.at(link.row()).put_now(remote, bytes)
     }
 
     fn arm(&mut self) -> Rest {

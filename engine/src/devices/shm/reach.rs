@@ -3,7 +3,7 @@
 use std::io;
 use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use rustix::process::Pid;
 use tickwire_components::remote::RemoteKey;
@@ -90,7 +90,17 @@ impl Reach {
     }
 }
 
-impl Target<'_> {
+impl<'a> Target<'a> {
+    /// The first word, if it is mapped and aligned.
+    #[inline]
+    pub fn word(self) -> Option<&'a AtomicU64> {
+        let Way::Mapped(view, start) = self.0 else { return None };
+        let word = view.range(start, size_of::<AtomicU64>())?.cast::<AtomicU64>();
+        let word = Some(word).filter(|word| word.is_aligned())?;
+        // SAFETY: it is aligned, stays mapped while the view is borrowed, and any bytes are valid.
+        Some(unsafe { word.as_ref() })
+    }
+
     /// Copies `len` bytes between `offset` in the target and the same offset from `local`.
     ///
     /// # Safety

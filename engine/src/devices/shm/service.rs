@@ -277,7 +277,7 @@ impl Switchboard {
             (&Stage::Dial(challenge), kind::DIAL) => self.answer(slot, call, &challenge, body),
             (Stage::Answer(ours, challenge), kind::ACCEPT) => {
                 let theirs = Hello::open(body, &local.key, challenge)?;
-                let meeting = Meeting::new(Hello::clone(ours), theirs, Side::Dialler)?;
+                let meeting = Meeting::new(local, Hello::clone(ours), theirs, Side::Dialler)?;
                 let file = MemoryFile::adopt(descriptors.pop().ok_or(Cause::Protocol)?);
                 let linked = link(&meeting, &file.map_err(fault)?, descriptors)?;
                 socket.send(&[&PREAMBLE, &[kind::CONFIRM]], &local.descriptors()).map_err(fault)?;
@@ -307,7 +307,7 @@ impl Switchboard {
         let route = theirs.route();
         let ours = self.local.hello(route, theirs.ticket, theirs.name, slot);
         let sealed = ours.seal(&self.local.key, their_challenge);
-        let meeting = Meeting::new(ours, theirs, Side::Acceptor)?;
+        let meeting = Meeting::new(&self.local, ours, theirs, Side::Acceptor)?;
         if self.arbiter.incoming(route) == Verdict::Crossed {
             call.socket.send(&[&PREAMBLE, &[kind::CROSSED]], &[]).map_err(fault)?;
             return Ok(Step::Crossed);

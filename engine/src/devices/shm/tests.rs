@@ -205,7 +205,7 @@ fn files_that_could_shrink_or_are_short_are_refused() {
     let short = MemoryFile::new("test", 100).unwrap();
     assert!(rustix::fs::ftruncate(&short, 0).is_err());
     let short = MemoryFile::adopt(short.as_fd().try_clone_to_owned().unwrap()).unwrap();
-    assert!(Shared::<Page>::map(&short).is_err());
+    assert!(super::layout::map_front(&short).is_err());
 }
 
 #[test]

@@ -30,7 +30,11 @@ pub struct Workshop {
 
 impl Workshop {
     /// Reports an operation's end, unless the peer has gone: then the link's closing does.
-    fn finish(&mut self, operation: &Operation, result: Result<(), Refusal>) -> Result<(), Cause> {
+    pub fn finish(
+        &mut self,
+        operation: &Operation,
+        result: Result<(), Refusal>,
+    ) -> Result<(), Cause> {
         let outcome = match result {
             Ok(()) => Outcome::Done,
             Err(Refusal::Forbidden) => Outcome::Unsupported,

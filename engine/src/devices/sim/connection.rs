@@ -7,7 +7,7 @@ use rand::Rng;
 use tickwire_components::completions::DeviceEvent;
 use tickwire_components::error::Cause;
 use tickwire_components::link::{Closing, LinkInfo, QueueLayout, QueueLimits, Ticket};
-use tickwire_components::remote::{Domain, RemoteAccess};
+use tickwire_components::remote::{Atomics, Domain, RemoteAccess};
 use tickwire_components::time::Time;
 
 use super::Queue;
@@ -140,7 +140,11 @@ impl Network {
                     read: ours.read && theirs.read,
                     write: ours.write && theirs.write,
                     costly_registration: ours.costly_registration,
-                    ..RemoteAccess::default()
+                    atomics: if ours.atomics == Atomics::None {
+                        Atomics::None
+                    } else {
+                        theirs.atomics
+                    },
                 },
                 local_domain: Domain(rail),
                 remote_domain: Domain(rail),

@@ -8,10 +8,11 @@ use tickwire_components::error::{Cause, Fault};
 use tickwire_components::ids::{DeviceIndex, Identity, LinkId, QueuePairId};
 use tickwire_components::link::{Closing, DeviceKind, Dial, LinkInfo, PathId};
 use tickwire_components::memory::{Incoming, Outgoing, Span};
-use tickwire_components::remote::{Domain, Operation, Registration, Rights, Verb};
+use tickwire_components::remote::{Atomics, Domain, Operation, Registration, Rights, Verb};
 use tickwire_systems::device::{Activity, Device, Rest};
 
 use super::connection::EndId;
+use super::memory::WINDOW;
 use super::network::{Action, Item, Network};
 use super::{Fabric, Mishap, Model, Queue};
 use crate::handshake::Route;
@@ -235,7 +236,7 @@ impl Device for Sim {
         let offered = match operation.verb {
             Verb::Read => link.info.remote.read,
             Verb::Write => link.info.remote.write,
-            _ => false,
+            _ => link.info.remote.atomics != Atomics::None,
         };
         assert!(offered && operation.local.size() > 0, "sim: the link cannot do {operation:?}");
         (self.unsubmitted, self.operations) = (true, self.operations + 1);
@@ -286,6 +287,21 @@ impl Device for Sim {
 
     fn deregister(&mut self, registration: Registration) {
         self.act(|network| network.nodes[self.node].memory.deregister(registration));
+    }
+
+    fn atomics(&self, _domain: Domain, _span: &Span) -> Atomics {
+        self.model.atomics
+    }
+
+    fn expose(
+        &mut self,
+        domain: Domain,
+        span: &Span,
+        rights: Rights,
+    ) -> Result<Registration, Fault> {
+        let mut registration = self.register(domain, span, rights)?;
+        registration.remote.key |= WINDOW;
+        Ok(registration)
     }
 
     fn arm(&mut self) -> Rest {

@@ -1,8 +1,13 @@
 //! One end's registrations, and the checks on their use.
 
+use std::sync::atomic::AtomicU64;
+
 use hashbrown::HashMap;
 use tickwire_components::memory::Span;
 use tickwire_components::remote::{Domain, Operation, Registration, RemoteKey, Rights};
+
+/// Set in the key of a window, which peers may go on using after it has closed.
+pub const WINDOW: u64 = 1 << 63;
 
 struct Entry {
     span: Span,
@@ -69,10 +74,11 @@ impl Memory {
         domain: Domain,
         needs: Rights,
     ) -> Option<Bytes> {
-        let entry = self.entries.get(&remote.key)?;
+        let entry = self.entries.get(&(remote.key & !WINDOW))?;
         let allowed = entry.domain == domain
             && (entry.rights.read || !needs.read)
-            && (entry.rights.write || !needs.write);
+            && (entry.rights.write || !needs.write)
+            && (entry.rights.atomic || !needs.atomic);
         entry.part(remote.address, len).filter(|_| allowed).map(|start| Bytes { start, len })
     }
 }
@@ -92,6 +98,14 @@ impl Bytes {
     pub fn read(&self) -> &[u8] {
         // SAFETY: the range is valid, as the type says, and its owner leaves it alone meanwhile.
         unsafe { std::slice::from_raw_parts(self.start, self.len) }
+    }
+
+    /// The range as the word of an atomic operation.
+    pub fn word(&self) -> &AtomicU64 {
+        let word = self.start.cast::<u64>();
+        assert!(self.len == 8 && word.is_aligned(), "sim: an atomic operation on no word");
+        // SAFETY: the range is valid, and was just checked to be a word.
+        unsafe { AtomicU64::from_ptr(word) }
     }
 
     /// Overwrites the start of a range that is the destination of a transfer.

@@ -11,6 +11,7 @@ mod network;
 mod operations;
 #[cfg(all(test, not(loom)))]
 mod tests;
+mod windows;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};

@@ -5,6 +5,7 @@ use std::time::Duration;
 use rand::Rng;
 use rand::seq::IndexedRandom;
 use tickwire_components::link::{MIN_FRAME_BYTES, QueueLimits};
+use tickwire_components::remote::Atomics;
 
 /// One receive queue of each link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,6 +47,8 @@ pub struct Model {
     pub read: bool,
     /// Whether it does remote writes. Both ends must.
     pub write: bool,
+    /// Its atomic operations. A link has those of its target, if the other end has any.
+    pub atomics: Atomics,
     /// Whether registration is reported to be costly.
     pub costly_registration: bool,
     /// The least time that anything sent from here takes.
@@ -77,6 +80,7 @@ impl Default for Model {
             replaceable: true,
             read: true,
             write: true,
+            atomics: Atomics::Global,
             costly_registration: true,
             latency: Duration::from_micros(1),
             jitter: Duration::ZERO,
@@ -125,6 +129,7 @@ impl Model {
             replaceable: rails > 1 || random.random(),
             read: random.random_bool(0.8),
             write: random.random_bool(0.8),
+            atomics: [Atomics::Global, Atomics::Domain, Atomics::None][count - 1],
             costly_registration: random.random(),
             latency: Duration::from_nanos(pick(random, &[0, 1000, 5000])),
             jitter: Duration::from_nanos(pick(random, &[0, 2000, 30_000])),

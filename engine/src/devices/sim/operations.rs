@@ -5,7 +5,7 @@ use tickwire_components::completions::DeviceEvent;
 use tickwire_components::remote::{Domain, Operation, Outcome, Rights, Verb};
 
 use super::connection::{EndId, Phase};
-use super::memory::Bytes;
+use super::memory::{Bytes, WINDOW};
 use super::network::{Action, Item, Network};
 
 /// What a read's destination holds until the read lands.
@@ -14,11 +14,18 @@ const UNREAD: u8 = 0xEE;
 /// An operation on its way.
 #[derive(Clone)]
 pub struct Flight {
-    from: EndId,
-    operation: Operation,
+    pub from: EndId,
+    pub operation: Operation,
     /// The source's bytes when the operation was posted, if it could be reached then.
-    bytes: Option<Vec<u8>>,
-    outcome: Outcome,
+    pub bytes: Option<Vec<u8>>,
+    pub outcome: Outcome,
+}
+
+impl Flight {
+    /// Whether its target is a window.
+    fn is_access(&self) -> bool {
+        self.operation.remote.key & WINDOW != 0
+    }
 }
 
 impl Network {
@@ -53,7 +60,10 @@ impl Network {
             return self.soon(node, Action::Finish(flight));
         }
         let (local, len) = (Bytes::of(&flight.operation), flight.operation.local.size());
-        let due = if flight.operation.verb == Verb::Read {
+        let due = if flight.is_access() && flight.operation.verb != Verb::Write {
+            local.write(&vec![UNREAD; len]);
+            self.transmit(peer, rail, speed, len)
+        } else if flight.operation.verb == Verb::Read {
             flight.bytes =
                 self.target(from, &flight.operation).map(|source| source.read().to_vec());
             local.write(&vec![UNREAD; len]);
@@ -73,7 +83,9 @@ impl Network {
             return self.land_late(&flight);
         }
         let (local, bytes) = (Bytes::of(&flight.operation), flight.bytes.as_deref().unwrap_or(&[]));
-        if flight.operation.verb == Verb::Read {
+        if flight.is_access() {
+            self.land_access(&mut flight);
+        } else if flight.operation.verb == Verb::Read {
             let untouched = local.read().iter().all(|&byte| byte == UNREAD);
             assert!(untouched, "sim: the destination of a read changed in flight");
             if let Some(source) = self.target(flight.from, &flight.operation) {
@@ -98,7 +110,9 @@ impl Network {
 
     /// Lands some or all of a write whose sender has given it up, unless its target is fenced.
     pub fn land_late(&mut self, flight: &Flight) {
-        if let (Verb::Write, Some(bytes)) = (flight.operation.verb, &flight.bytes)
+        if flight.is_access() {
+            self.land_access_late(flight);
+        } else if let (Verb::Write, Some(bytes)) = (flight.operation.verb, &flight.bytes)
             && let Some(destination) = self.target(flight.from, &flight.operation)
         {
             let len = self.random.random_range(0..=2 * bytes.len()).min(bytes.len());

@@ -1,0 +1,146 @@
+//! Handles to windows: the owner's, and a peer's.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use tickwire_components::memory::{Exposed, WORD, apply};
+use tickwire_components::remote::Verb;
+use tickwire_components::window::Attachment;
+use zerocopy::IntoBytes;
+
+use crate::{Allow, Denial, Error, Peer, Plain, WindowKey};
+
+/// Memory that peers may read and write at any time, from [`Engine::open_window`].
+///
+/// Since it can change under its owner, it lends no slice: bytes are copied in and out, on any
+/// thread. Offsets count bytes. [`Engine::close_window`] gives the buffer back; a window that is
+/// merely dropped stays open for as long as its engine.
+///
+/// [`Engine::open_window`]: crate::Engine::open_window
+/// [`Engine::close_window`]: crate::Engine::close_window
+#[derive(Debug)]
+pub struct Window {
+    pub(crate) memory: Arc<Exposed>,
+    pub(crate) key: Box<WindowKey>,
+}
+
+impl Window {
+    /// What peers need to reach it.
+    pub fn key(&self) -> &WindowKey {
+        &self.key
+    }
+
+    /// The length in bytes.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.memory.size()
+    }
+
+    /// Copies bytes out, from `offset` on.
+    pub fn read<T: Plain>(&self, offset: usize, into: &mut [T]) -> Result<(), Error> {
+        let range = Allow::ALL.check(self.size(), Verb::Read, (offset, size_of_val(into)))?;
+        self.memory.read(range, &mut into.as_mut_bytes().into());
+        Ok(())
+    }
+
+    /// Copies bytes in, from `offset` on.
+    pub fn write<T: Plain>(&self, offset: usize, data: &[T]) -> Result<(), Error> {
+        Allow::ALL.check(self.size(), Verb::Write, (offset, size_of_val(data)))?;
+        self.memory.write(offset, data.as_bytes().into());
+        Ok(())
+    }
+
+    /// Reads the word at `offset`, a multiple of 8. Whatever was fenced before the access that
+    /// wrote it can be read afterwards.
+    #[inline]
+    pub fn load(&self, offset: usize) -> Result<u64, Error> {
+        Ok(self.word(offset)?.load(Ordering::Acquire))
+    }
+
+    /// Adds to a word, wrapping, and returns its earlier value. Like [`swap`](Self::swap) and
+    /// [`compare_swap`](Self::compare_swap), it is atomic against every peer's atomic operations.
+    pub fn fetch_add(&self, offset: usize, addend: u64) -> Result<u64, Error> {
+        self.atomic(offset, Verb::FetchAdd(addend))
+    }
+
+    /// Replaces a word, and returns its earlier value.
+    pub fn swap(&self, offset: usize, new: u64) -> Result<u64, Error> {
+        self.atomic(offset, Verb::Swap(new))
+    }
+
+    /// Replaces a word if it is `expected`, and returns its earlier value either way.
+    pub fn compare_swap(&self, offset: usize, expected: u64, new: u64) -> Result<u64, Error> {
+        self.atomic(offset, Verb::CompareSwap { expected, new })
+    }
+
+    fn atomic(&self, offset: usize, verb: Verb) -> Result<u64, Error> {
+        if self.key.allows().contains(Allow::ADAPTER_ATOMIC) {
+            return Err(Denial::Route.into());
+        }
+        Ok(apply(self.word(offset)?, verb))
+    }
+
+    #[inline]
+    fn word(&self, offset: usize) -> Result<&AtomicU64, Denial> {
+        Allow::ALL.check(self.size(), Verb::FetchAdd(0), (offset, WORD))?;
+        Ok(&self.memory.words()[offset / WORD])
+    }
+}
+
+/// A peer's window, as the target of puts, gets and atomic operations. It is cheap to clone.
+#[derive(Clone, Debug)]
+pub struct RemoteWindow {
+    pub(crate) peer: Peer,
+    pub(crate) attachment: Arc<Attachment>,
+    pub(crate) timeout: Option<Duration>,
+}
+
+impl RemoteWindow {
+    /// The window of `peer` that `key` is for. Nothing is sent.
+    pub fn new(peer: Peer, key: WindowKey) -> Self {
+        Self { peer, attachment: Arc::new(Attachment { key, closed: false.into() }), timeout: None }
+    }
+
+    /// Gives up each access that has a completion this long after it was posted, as
+    /// [`Options::timeout`](crate::Options::timeout) does a send.
+    #[must_use]
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+
+    /// Its owner.
+    #[inline]
+    pub fn peer(&self) -> Peer {
+        self.peer
+    }
+
+    /// Its key, which has its size and says what it allows.
+    #[inline]
+    pub fn key(&self) -> &WindowKey {
+        &self.attachment.key
+    }
+}
+
+/// A window that was passed to an engine other than its own, and is still open.
+#[derive(Debug)]
+pub struct ForeignWindow(pub Window);
+
+impl ForeignWindow {
+    const REASON: &str = "a window is closed by the engine that opened it";
+}
+
+impl fmt::Display for ForeignWindow {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(Self::REASON)
+    }
+}
+
+impl std::error::Error for ForeignWindow {}
+
+impl From<ForeignWindow> for Error {
+    fn from(_: ForeignWindow) -> Self {
+        Self::Invalid(ForeignWindow::REASON)
+    }
+}

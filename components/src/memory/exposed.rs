@@ -1,0 +1,141 @@
+//! Memory that peers may write at any time.
+
+use std::ops::Range;
+use std::slice;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU8, AtomicU64, fence};
+
+use super::{Buffer, Incoming, Outgoing, Span};
+use crate::remote::Verb;
+
+/// The size of the words that atomic operations act on.
+pub const WORD: usize = 8;
+
+/// A buffer that any thread may copy to and from. Each byte is only ever accessed as part of the
+/// same atomic: its word or, past the last whole word, itself.
+#[derive(Debug)]
+pub struct Exposed(Buffer);
+
+impl Exposed {
+    /// Takes a buffer, unless it is empty or does not start at a word.
+    pub fn new(buffer: Buffer) -> Result<Self, Buffer> {
+        let sound = buffer.0.len > 0 && buffer.0.start.cast::<AtomicU64>().is_aligned();
+        if sound { Ok(Self(buffer)) } else { Err(buffer) }
+    }
+
+    /// The buffer again. No device may have it registered any more.
+    pub fn into_buffer(self) -> Buffer {
+        self.0
+    }
+
+    /// The length in bytes.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.0.0.len
+    }
+
+    /// All of it, for a device.
+    pub fn span(&self) -> Span {
+        let range = &self.0.0;
+        Span {
+            start: range.start.as_ptr(),
+            len: range.len,
+            region: Some(range.lease.region.clone()),
+        }
+    }
+
+    /// The whole words.
+    #[inline]
+    pub fn words(&self) -> &[AtomicU64] {
+        // SAFETY: the buffer is aligned and owned, and its bytes are reached only through atomics.
+        unsafe { slice::from_raw_parts(self.0.0.start.as_ptr().cast(), self.size() / WORD) }
+    }
+
+    fn tail(&self) -> &[AtomicU8] {
+        let (start, len) = (self.size() / WORD * WORD, self.size() % WORD);
+        // SAFETY: as in `words`, for the bytes that it leaves out.
+        unsafe { slice::from_raw_parts(self.0.0.start.as_ptr().add(start).cast(), len) }
+    }
+
+    /// Copies bytes in. Panics if they do not fit.
+    pub fn write(&self, mut at: usize, mut bytes: Incoming<'_>) {
+        assert!(at <= self.size() && bytes.len() <= self.size() - at);
+        fence(Release);
+        while !bytes.is_empty() {
+            let (before, index, within) = (bytes.len(), at / WORD, at % WORD);
+            if index == self.words().len() {
+                self.tail()[within].store(bytes.read().unwrap_or(0), Relaxed);
+            } else if within == 0 && before >= WORD {
+                for word in &self.words()[index..][..before / WORD] {
+                    word.store(bytes.read().unwrap_or(0), Relaxed);
+                }
+            } else {
+                let (mut part, len) = ([0; WORD], before.min(WORD - within));
+                part[..len].fill_with(|| bytes.read().unwrap_or(0));
+                self.words()[index].update(Relaxed, Relaxed, |word| {
+                    let mut word = word.to_ne_bytes();
+                    word[within..][..len].copy_from_slice(&part[..len]);
+                    u64::from_ne_bytes(word)
+                });
+            }
+            at += before - bytes.len();
+        }
+    }
+
+    /// Appends a range to `out`. Panics if it is out of bounds.
+    pub fn read(&self, mut range: Range<usize>, out: &mut Outgoing<'_>) {
+        assert!(range.end <= self.size());
+        while !range.is_empty() {
+            let (before, index, within) = (out.written(), range.start / WORD, range.start % WORD);
+            if index == self.words().len() {
+                out.write(self.tail()[within].load(Relaxed));
+            } else if within == 0 && range.len() >= WORD {
+                for word in &self.words()[index..][..range.len() / WORD] {
+                    out.write(word.load(Relaxed));
+                }
+            } else {
+                let word = self.words()[index].load(Relaxed).to_ne_bytes();
+                out.append(word[within..WORD.min(within + range.len())].into());
+            }
+            range.start += out.written() - before;
+        }
+        fence(Acquire);
+    }
+}
+
+/// Applies an atomic operation with the processor, and returns the word's earlier value. A copy
+/// leaves the word as it is.
+#[inline]
+pub fn apply(word: &AtomicU64, verb: Verb) -> u64 {
+    match verb {
+        Verb::FetchAdd(addend) => word.fetch_add(addend, SeqCst),
+        Verb::Swap(new) => word.swap(new, SeqCst),
+        Verb::CompareSwap { expected, new } => {
+            word.compare_exchange(expected, new, SeqCst, SeqCst).unwrap_or_else(|found| found)
+        }
+        Verb::Read | Verb::Write => word.load(SeqCst),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::memory::Region;
+
+    #[test]
+    fn every_range_is_copied_exactly() {
+        const LEN: usize = 29;
+        for (start, end) in (0..=LEN).flat_map(|end| (0..=end).map(move |start| (start, end))) {
+            let exposed = Exposed::new(Region::new(LEN).into_buffer()).unwrap();
+            let bytes: Vec<u8> = (1..).take(end - start).collect();
+            exposed.write(start, bytes.as_slice().into());
+            let mut back = vec![0; bytes.len()];
+            exposed.read(start..end, &mut back.as_mut_slice().into());
+            assert_eq!(back, bytes);
+            assert_eq!(
+                *exposed.into_buffer(),
+                [vec![0; start], bytes, vec![0; LEN - end]].concat()
+            );
+        }
+    }
+}

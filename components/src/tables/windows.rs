@@ -1,0 +1,177 @@
+//! The table of this engine's windows, and the state of one-sided accesses at both of their ends.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::set;
+use crate::envelope::{Context, Tag};
+use crate::error::Error;
+use crate::ids::{DeviceIndex, Id, LinkId, Peer, Request, Slots, WindowId};
+use crate::memory::{Exposed, Payload};
+use crate::remote::{Registration, Verb};
+use crate::window::{Allow, Attachment, Denial};
+
+/// A window that is open or closing.
+pub struct Window {
+    /// Its memory, shared with the application's handle while it is open.
+    pub memory: Arc<Exposed>,
+    /// What peers may do.
+    pub allow: Allow,
+    /// The registrations through which a peer may still reach it.
+    pub registrations: Vec<(DeviceIndex, Registration)>,
+    /// Accesses that came as messages, and are part-way through.
+    pub visitors: u32,
+    /// The request that closes it.
+    pub closing: Option<Request>,
+}
+
+/// How far an access has come.
+#[derive(Debug)]
+pub enum Stage {
+    /// It waits for a link or behind a fence.
+    Waiting,
+    /// A device has it.
+    Native {
+        /// The link that it takes.
+        link: LinkId,
+        /// The registration of its local side.
+        registration: Registration,
+        /// A pool buffer that stands in for the request's own.
+        bounce: Option<Payload>,
+    },
+    /// It was lost with a link, and the target has yet to confirm that it cannot land late.
+    Sealing,
+    /// It is going into frames, and this many of its bytes have.
+    Packing(usize),
+    /// It has left in frames, and this many bytes of a get have come.
+    Asked(usize),
+}
+
+/// A put, get or atomic operation of ours. Its request has its peer, length and buffer.
+#[derive(Debug)]
+pub struct Access {
+    /// The window.
+    pub window: Arc<Attachment>,
+    /// Where in the window.
+    pub offset: usize,
+    /// What it does.
+    pub verb: Verb,
+    /// The envelope of the message that follows a put.
+    pub notification: Option<(Context, Tag)>,
+    /// It has no completion, and its buffer is a copy.
+    pub copied: bool,
+    /// How many links it was lost with.
+    pub losses: u8,
+    /// A device could not do it, so it goes as a message.
+    pub unsupported: bool,
+    /// How far it has come.
+    pub stage: Stage,
+}
+
+/// What waits for its turn with one peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    /// An access.
+    Access(Request),
+    /// Holds back what follows until every earlier access has ended.
+    Fence,
+    /// A fence that then completes this request.
+    Settle(Request),
+    /// A fence that then lets this flush go on to the peer's messages.
+    Flush(Request),
+}
+
+/// What is to go into frames.
+#[derive(Clone, Debug)]
+pub enum Outbound {
+    /// An access of ours.
+    Access(Request),
+    /// The answer to a peer's get.
+    Reply(Visit),
+}
+
+/// A peer's put or get that takes several frames.
+#[derive(Clone, Debug)]
+pub struct Visit {
+    /// The peer's name for it.
+    pub access: u64,
+    /// The window, which counts it as a visitor, or why it is refused.
+    pub window: Result<WindowId, Denial>,
+    /// The bytes that are left.
+    pub range: Range<usize>,
+}
+
+/// The one-sided part of a session.
+#[derive(Debug, Default)]
+pub struct Traffic {
+    /// Our accesses that have not begun, and the fences between them.
+    pub waiting: VecDeque<Step>,
+    /// How many have begun and not ended.
+    pub active: usize,
+    /// The bytes of the copied puts among both.
+    pub copied: usize,
+    /// Whether an access was refused, so that an event is owed once there is room.
+    pub refused: bool,
+    /// Whether the peer is on the list of those to look at.
+    pub listed: bool,
+    /// Counts long accesses, which take the rails in turn.
+    pub turn: usize,
+    /// Why a copied put failed, until a flush reports it.
+    pub failure: Option<Error>,
+    /// What is to go into frames, in order.
+    pub outbound: VecDeque<Outbound>,
+    /// The peer's put that is part-way in.
+    pub inbound: Option<Visit>,
+    /// The peer's accesses that wait for our end of a link to close, each with the link's name.
+    pub seals: Vec<(u64, u64)>,
+}
+
+/// The columns.
+#[derive(Default)]
+pub struct Windows {
+    slots: Slots<WindowId>,
+    windows: Vec<Option<Window>>,
+    /// By request row.
+    accesses: Vec<Option<Access>>,
+    /// The windows that are closing.
+    pub closing: Vec<WindowId>,
+    /// Whether a timer is set for the next look at them.
+    pub polling: bool,
+    /// Peers with steps or seals that may be able to go on.
+    pub listed: Vec<Peer>,
+}
+
+impl Windows {
+    /// Adds a window.
+    pub fn insert(&mut self, window: Window) -> WindowId {
+        let id = self.slots.take();
+        set(&mut self.windows, id.row(), Some(window));
+        id
+    }
+
+    /// A window, unless it has been closed.
+    pub fn get(&mut self, id: WindowId) -> Option<&mut Window> {
+        self.slots.contains(id).then(|| self.windows[id.row()].as_mut())?
+    }
+
+    /// Removes a window, unless it has been closed.
+    pub fn remove(&mut self, id: WindowId) -> Option<Window> {
+        self.get(id)?;
+        self.slots.release(id);
+        self.windows[id.row()].take()
+    }
+
+    /// Every window. This visits the whole table.
+    pub fn ids(&self) -> Vec<WindowId> {
+        self.slots.iter().collect()
+    }
+
+    /// The place for the access of the request in `row`.
+    pub fn access(&mut self, row: usize) -> &mut Option<Access> {
+        if row >= self.accesses.len() {
+            self.accesses.resize_with(row + 1, || None);
+        }
+        &mut self.accesses[row]
+    }
+}

@@ -1,0 +1,108 @@
+//! Windows, and puts, gets and atomic operations on them. `docs/one-sided.md` describes them.
+//!
+//! An access waits in its peer's [`Traffic`] for a link and for the fences before it. It then goes
+//! to a device (`native`) or into frames, which its target serves (`target`). Either way it ends
+//! only once it has taken effect, so a fence need only count.
+
+pub mod initiator;
+mod native;
+pub(crate) mod target;
+pub mod window;
+
+use tickwire_components::error::Error;
+use tickwire_components::ids::{Id, Peer, Request};
+use tickwire_components::memory::BufferSource;
+use tickwire_components::tables::endpoints::Standing;
+use tickwire_components::tables::requests::Kind;
+use tickwire_components::tables::windows::{Access, Outbound, Stage, Traffic};
+
+pub use self::native::put_now;
+pub(crate) use self::native::{finished, owns};
+use super::{cancel, complete};
+use crate::device::Device;
+use crate::world::World;
+
+/// A peer's one-sided state, made on first use.
+pub(crate) fn traffic(world: &mut World, peer: Peer) -> &mut Traffic {
+    world.endpoints.session(peer).traffic.get_or_insert_with(Box::default)
+}
+
+/// A peer's one-sided state, if it has any.
+pub(crate) fn existing(world: &World, peer: Peer) -> Option<&Traffic> {
+    world.endpoints.session.get(peer.row())?.as_ref()?.traffic.as_deref()
+}
+
+/// The access of a request, unless it has ended.
+pub(crate) fn live(world: &mut World, request: Request) -> Option<&mut Access> {
+    world.requests.get(request)?;
+    world.windows.access(request.row()).as_mut()
+}
+
+/// The access of a row that has one.
+fn of(world: &mut World, row: usize) -> &mut Access {
+    world.windows.access(row).as_mut().expect("the request is an unfinished access")
+}
+
+/// Has the chores look at a peer.
+fn list(world: &mut World, peer: Peer) {
+    if !std::mem::replace(&mut traffic(world, peer).listed, true) {
+        world.windows.listed.push(peer);
+    }
+    world.work.chores = true;
+}
+
+/// Starts the accesses that can start, and finishes closing windows. A peer that waits for a link
+/// stays listed: whatever happens to links brings the chores round again.
+pub(crate) fn run<D: Device>(world: &mut World, devices: &mut [D], pool: &mut dyn BufferSource) {
+    let (mut next, mut kept) = (0, 0);
+    while let Some(&peer) = world.windows.listed.get(next) {
+        next += 1;
+        if world.endpoints.standing(peer) != Standing::Gone {
+            let stays = initiator::advance(world, devices, pool, peer) | target::seal(world, peer);
+            traffic(world, peer).listed = stays;
+            world.windows.listed[kept] = peer;
+            kept += usize::from(stays);
+        }
+    }
+    world.windows.listed.truncate(kept);
+    if !world.windows.closing.is_empty() {
+        window::finish_closing(world, devices);
+    }
+}
+
+/// Whether a draining disconnect has no access to wait for, in either direction.
+pub(crate) fn is_quiet(world: &World, peer: Peer) -> bool {
+    existing(world, peer).is_none_or(|traffic| {
+        traffic.waiting.is_empty()
+            && traffic.active == 0
+            && traffic.outbound.is_empty()
+            && traffic.inbound.is_none()
+    })
+}
+
+/// Ends the accesses to and from a peer that is leaving. Those that a device has end with its link.
+pub(crate) fn peer_left(world: &mut World, peer: Peer, error: &Error) {
+    let Some(traffic) = world.endpoints.session(peer).traffic.take() else { return };
+    let replies = traffic.outbound.into_iter().filter_map(|outbound| match outbound {
+        Outbound::Reply(visit) => Some(visit),
+        Outbound::Access(_) => None,
+    });
+    replies.chain(traffic.inbound).for_each(|visit| target::leave(world, &visit));
+
+    let requests = &world.requests;
+    let rows = requests.unfinished().filter(|&row| {
+        requests.state[row].kind == Kind::Access && requests.status[row].source == peer
+    });
+    let rows: Vec<usize> = rows.collect();
+    if let Some(loss) = traffic.failure.or((!rows.is_empty()).then(|| error.clone())) {
+        world.endpoints.session(peer).loss = Some(loss);
+    }
+    for row in rows {
+        if matches!(of(world, row).stage, Stage::Native { .. }) {
+            cancel::abandon_later(world, row);
+        } else {
+            *world.windows.access(row) = None;
+            complete::fail(world, row, error.clone());
+        }
+    }
+}

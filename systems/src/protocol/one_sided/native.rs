@@ -1,0 +1,172 @@
+//! Accesses that a device makes without the target's engine.
+
+use tickwire_components::envelope::Status;
+use tickwire_components::error::{Cause, Fault};
+use tickwire_components::ids::{Id, LinkId, Peer, Request};
+use tickwire_components::memory::{BufferSource, Payload};
+use tickwire_components::remote::{
+    Atomics, Operation, OperationId, Outcome, RemoteKey, Rights, Verb,
+};
+use tickwire_components::tables::endpoints::Standing;
+use tickwire_components::tables::windows::Stage;
+use tickwire_components::window::{Denial, WindowKey};
+use tickwire_components::wire::Record;
+
+use super::{initiator, of, traffic};
+use crate::device::Device;
+use crate::protocol::rails;
+use crate::world::World;
+
+/// Set in an access's operation id. No piece has a row this high.
+const ACCESS: u64 = 1 << 31;
+
+/// An access that was lost with this many links goes as a message: it may be what kills them.
+const MAX_LOSSES: u8 = 2;
+
+/// Whether an operation is an access, and not a piece of a message.
+pub(crate) fn owns(id: OperationId) -> bool {
+    id.0 & ACCESS != 0
+}
+
+/// The window's first byte as a link names it, if the parameters and both ends let `verb` use it.
+#[inline]
+fn entrance<D: Device>(
+    world: &World,
+    devices: &[D],
+    link: LinkId,
+    key: &WindowKey,
+    (verb, len): (Verb, usize),
+) -> Option<RemoteKey> {
+    let (link, tuning) = (world.queue_pairs.link(link), &world.tuning);
+    let offered = match verb {
+        Verb::Read => link.remote.read && len >= tuning.get_threshold,
+        Verb::Write => link.remote.write && len >= tuning.put_threshold,
+        _ => link.remote.atomics != Atomics::None,
+    };
+    let kind = devices[usize::from(link.device.0)].kind();
+    key.entrance(kind, link.remote_domain, verb).filter(|_| offered && tuning.native_windows)
+}
+
+/// Makes a put within the call, if nothing holds it back and the peer's device can. If not, nothing
+/// has happened, and the put finds out why when it is posted.
+#[inline]
+pub fn put_now<D: Device>(
+    world: &mut World,
+    devices: &mut [D],
+    (peer, key): (Peer, &WindowKey),
+    offset: usize,
+    bytes: &[u8],
+) -> bool {
+    if world.endpoints.standing(peer) != Standing::Connected
+        || world.endpoints.identity[peer.row()] != key.owner
+        || key.allows().check(key.size(), Verb::Write, (offset, bytes.len())).is_err()
+    {
+        return false;
+    }
+    let Some(session) = &world.endpoints.session[peer.row()] else { return false };
+    let free = session.traffic.as_ref().is_none_or(|traffic| traffic.waiting.is_empty());
+    let Some(&link) = session.rails.first().filter(|_| free) else { return false };
+    let device = usize::from(world.queue_pairs.link(link).device.0);
+    let done = entrance(world, devices, link, key, (Verb::Write, bytes.len()))
+        .is_some_and(|remote| devices[device].put_now(link, remote.at(offset), bytes));
+    world.counters.window.native += u64::from(done);
+    done
+}
+
+/// Hands an access to a device, unless it has to go as a message.
+pub(super) fn start<D: Device>(
+    world: &mut World,
+    devices: &mut [D],
+    pool: &mut dyn BufferSource,
+    request: Request,
+) -> bool {
+    let row = request.row();
+    let Status { source: peer, len, .. } = world.requests.status[row];
+    let access = of(world, row);
+    if access.unsupported || access.losses >= MAX_LOSSES {
+        return false;
+    }
+    let (window, verb, offset) = (access.window.clone(), access.verb, access.offset);
+    let preferred = preferred_rail(world, peer, len);
+    let rails = world.endpoints.session(peer).rails.clone();
+    let Some((link, remote)) = preferred.into_iter().chain(rails).find_map(|link| {
+        Some((link, entrance(world, devices, link, &window.key, (verb, len))?.at(offset)))
+    }) else {
+        return false;
+    };
+
+    let (rail, payload) = (world.queue_pairs.link(link), &world.requests.payload[row]);
+    let dear = rail.remote.costly_registration
+        && !payload.is_in_region()
+        && len < world.tuning.unregistered_threshold;
+    let bounce = (dear || payload.span(0, 0).is_none()).then(|| pool.take(len)).flatten();
+    let bounce = bounce.map(|mut buffer| {
+        if verb == Verb::Write {
+            payload.gather(0, len, &mut (&mut buffer[..]).into());
+        }
+        Payload::from(buffer)
+    });
+    let Some(local) = bounce.as_ref().unwrap_or(payload).span(0, len) else { return false };
+    let device = &mut devices[usize::from(rail.device.0)];
+    let Ok(registration) = device.register(rail.local_domain, &local, Rights::LOCAL) else {
+        return false;
+    };
+    let id = OperationId(request.to_bits() | ACCESS);
+    let operation = Operation { id, link, verb, local, registration, remote };
+    world.work.operations.push((rail.device, operation));
+    of(world, row).stage = Stage::Native { link, registration, bounce };
+    world.counters.window.native += 1;
+    true
+}
+
+/// Long accesses take the rails in turn, and short ones follow the policy for frames.
+fn preferred_rail(world: &mut World, peer: Peer, len: usize) -> Option<LinkId> {
+    if !rails::is_striped(world, peer, len) {
+        return rails::for_frame(world, peer);
+    }
+    traffic(world, peer).turn += 1;
+    let (turn, rails) = (traffic(world, peer).turn, rails::active(world, peer));
+    Some(rails[turn % rails.len()])
+}
+
+/// Acts on an access's outcome.
+pub(crate) fn finished<D: Device>(
+    world: &mut World,
+    devices: &mut [D],
+    id: OperationId,
+    outcome: Outcome,
+) {
+    let request = Request::from_bits(id.0 & !ACCESS);
+    let (row, peer) = (request.row(), world.requests.status[request.row()].source);
+    let Stage::Native { link, registration, .. } = of(world, row).stage else {
+        unreachable!("an operation has one outcome");
+    };
+    let (device, name) = (world.queue_pairs.link(link).device, world.queue_pairs.link(link).name);
+    devices[usize::from(device.0)].deregister(registration);
+    if outcome == Outcome::Lost {
+        rails::down(world, devices, link, Fault::new(Cause::LinkFailed, "an access failed"));
+    }
+    let gone = world.endpoints.standing(peer) == Standing::Gone;
+    let access = of(world, row);
+    let (verb, stage) = (access.verb, std::mem::replace(&mut access.stage, Stage::Sealing));
+    access.losses += u8::from(outcome == Outcome::Lost);
+    access.unsupported |= outcome == Outcome::Unsupported;
+    match outcome {
+        Outcome::Done => {
+            if let Stage::Native { bounce: Some(bounce), .. } = stage
+                && let Some(bytes) = bounce.bytes().filter(|_| verb != Verb::Write)
+            {
+                world.requests.payload[row].scatter(0, bytes.into());
+            }
+            initiator::end(world, row, Ok(()));
+        }
+        // Bounds and rights were checked against the key.
+        Outcome::Denied => initiator::deny(world, row, Denial::Closed),
+        _ if gone => initiator::end(world, row, Err(world.endpoints.gone(peer))),
+        // It could still land, on top of a later access, until the target has closed its end too.
+        Outcome::Lost if verb != Verb::Read => {
+            world.say(peer, Record::Seal { access: request.to_bits(), link: name })
+        }
+        Outcome::Lost | Outcome::Unsupported => initiator::redo(world, row),
+    }
+}

@@ -1,0 +1,196 @@
+//! Serving the accesses that come as messages. Nothing in them is trusted.
+
+use std::ops::Range;
+
+use tickwire_components::error::{Cause, Fault};
+use tickwire_components::ids::{Id, Peer, WindowId};
+use tickwire_components::memory::{Incoming, WORD, apply};
+use tickwire_components::remote::Verb;
+use tickwire_components::tables::endpoints::Standing;
+use tickwire_components::tables::windows::{Outbound, Visit, Window};
+use tickwire_components::window::{Allow, Denial};
+use tickwire_components::wire::Record;
+
+use super::{initiator, list, traffic};
+use crate::device::Device;
+use crate::protocol::{Violation, rails};
+use crate::world::World;
+
+const MALFORMED: Violation = Violation("a malformed access");
+
+/// A target's last word on an access.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Answer {
+    Done,
+    /// The link that it was lost with can deliver nothing more.
+    Sealed,
+    Denied(Denial),
+}
+
+impl Answer {
+    /// Each one's position is its code on the wire.
+    const ALL: [Self; 7] = [
+        Self::Done,
+        Self::Sealed,
+        Self::Denied(Denial::OutOfBounds),
+        Self::Denied(Denial::Misaligned),
+        Self::Denied(Denial::NotAllowed),
+        Self::Denied(Denial::Closed),
+        Self::Denied(Denial::Route),
+    ];
+
+    pub(super) fn from_code(code: u64) -> Option<Self> {
+        Self::ALL.get(code as usize).copied()
+    }
+}
+
+fn answer(world: &mut World, peer: Peer, access: u64, (answer, value): (Answer, u64)) {
+    let code = Answer::ALL.iter().position(|&known| known == answer);
+    let answer = code.expect("every answer has a code") as u64;
+    world.say(peer, Record::Accessed { access, answer, value });
+}
+
+/// Acts on a one-sided record, and returns what is left to read of its frame.
+pub(crate) fn take<'a, D: Device>(
+    world: &mut World,
+    devices: &mut [D],
+    peer: Peer,
+    record: Record,
+    mut frame: Incoming<'a>,
+) -> Result<Incoming<'a>, Violation> {
+    let mut split = |chunk: u64| frame.split(chunk as usize).ok_or(MALFORMED);
+    match record {
+        Record::Put { access, window, offset, len, chunk } => {
+            if traffic(world, peer).inbound.is_some() {
+                return Err(Violation("a put inside another"));
+            }
+            let visit = enter(world, access, window, Verb::Write, (offset, len));
+            traffic(world, peer).inbound = Some(visit);
+            write(world, peer, split(chunk)?)?;
+        }
+        Record::PutMore { chunk } => write(world, peer, split(chunk)?)?,
+        Record::Get { access, window, offset, len } => {
+            match enter(world, access, window, Verb::Read, (offset, len)) {
+                Visit { window: Err(denial), .. } => {
+                    answer(world, peer, access, (Answer::Denied(denial), 0))
+                }
+                visit => {
+                    traffic(world, peer).outbound.push_back(Outbound::Reply(visit));
+                    world.schedule_extras(peer);
+                }
+            }
+        }
+        Record::FetchAdd { access, window, offset, addend } => {
+            atomic(world, peer, (access, window, offset), Verb::FetchAdd(addend))
+        }
+        Record::Swap { access, window, offset, new } => {
+            atomic(world, peer, (access, window, offset), Verb::Swap(new))
+        }
+        Record::CompareSwap { access, window, offset, expected, new } => {
+            atomic(world, peer, (access, window, offset), Verb::CompareSwap { expected, new })
+        }
+        Record::Seal { access, link: name } => {
+            traffic(world, peer).seals.push((access, name));
+            list(world, peer);
+            if let Some(link) = rails::named(world, peer, name) {
+                let fault = Fault::new(Cause::LinkFailed, "the peer lost an access on it");
+                rails::down(world, devices, link, fault);
+            }
+            if world.endpoints.standing(peer) == Standing::Gone {
+                return Ok(Incoming::from(&[][..]));
+            }
+        }
+        Record::Got { access, chunk } => initiator::got(world, peer, access, split(chunk)?)?,
+        Record::Accessed { access, answer, value } => {
+            initiator::answered(world, peer, access, (answer, value))?
+        }
+        _ => return Err(MALFORMED),
+    }
+    Ok(frame)
+}
+
+/// The open window that allows an access, and the bytes that it touches.
+fn check(
+    world: &mut World,
+    window: u64,
+    verb: Verb,
+    (offset, len): (u64, u64),
+) -> Result<(&mut Window, Range<usize>), Denial> {
+    world.counters.window.served += 1;
+    let open = world.windows.get(WindowId::from_bits(window));
+    let window = open.filter(|window| window.closing.is_none()).ok_or(Denial::Closed)?;
+    let range = window.allow.check(window.memory.size(), verb, (offset as usize, len as usize))?;
+    Ok((window, range))
+}
+
+/// Begins a put or get. The window stays until the visit [ends](leave).
+fn enter(world: &mut World, access: u64, id: u64, verb: Verb, place: (u64, u64)) -> Visit {
+    match check(world, id, verb, place) {
+        Ok((window, range)) => {
+            window.visitors += 1;
+            Visit { access, window: Ok(WindowId::from_bits(id)), range }
+        }
+        Err(denial) => Visit { access, window: Err(denial), range: 0..place.1 as usize },
+    }
+}
+
+/// The window that a visit is to, unless it was refused.
+pub(crate) fn visited<'a>(world: &'a mut World, visit: &Visit) -> Option<&'a mut Window> {
+    world.windows.get(visit.window.ok()?)
+}
+
+/// Ends a visit.
+pub(crate) fn leave(world: &mut World, visit: &Visit) {
+    if let Some(window) = visited(world, visit) {
+        window.visitors -= 1;
+        let closing = window.closing.is_some();
+        world.work.chores |= closing || !world.work.draining.is_empty();
+    }
+}
+
+/// Stores the next bytes of the peer's put, or drops them if it was refused.
+fn write(world: &mut World, peer: Peer, bytes: Incoming<'_>) -> Result<(), Violation> {
+    let fitting = traffic(world, peer).inbound.take_if(|visit| bytes.len() <= visit.range.len());
+    let mut visit = fitting.ok_or(Violation("a part of no put"))?;
+    if let Some(window) = visited(world, &visit) {
+        window.memory.write(visit.range.start, bytes);
+    }
+    visit.range.start += bytes.len();
+    if visit.range.is_empty() {
+        leave(world, &visit);
+        let word = visit.window.map_or_else(Answer::Denied, |_| Answer::Done);
+        answer(world, peer, visit.access, (word, 0));
+    } else {
+        traffic(world, peer).inbound = Some(visit);
+    }
+    Ok(())
+}
+
+fn atomic(world: &mut World, peer: Peer, (access, window, offset): (u64, u64, u64), verb: Verb) {
+    let word = match check(world, window, verb, (offset, WORD as u64)) {
+        Ok((window, _)) if window.allow.contains(Allow::ADAPTER_ATOMIC) => {
+            (Answer::Denied(Denial::Route), 0)
+        }
+        Ok((window, range)) => {
+            (Answer::Done, apply(&window.memory.words()[range.start / WORD], verb))
+        }
+        Err(denial) => (Answer::Denied(denial), 0),
+    };
+    answer(world, peer, access, word);
+}
+
+/// Answers the seals whose links have closed. Returns whether any is left.
+pub(super) fn seal(world: &mut World, peer: Peer) -> bool {
+    let mut seals = std::mem::take(&mut traffic(world, peer).seals);
+    seals.retain(|&(access, name)| {
+        let closing = &world.endpoints.session(peer).closing;
+        let open = closing.iter().any(|&link| world.queue_pairs.link(link).name == name);
+        if !open {
+            answer(world, peer, access, (Answer::Sealed, 0));
+        }
+        open
+    });
+    let left = !seals.is_empty();
+    traffic(world, peer).seals = seals;
+    left
+}

@@ -1,0 +1,128 @@
+//! Opening and closing this engine's windows.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use arrayvec::ArrayVec;
+use tickwire_components::envelope::{Context, Status, Tag};
+use tickwire_components::ids::{DeviceIndex, Id, Peer, Request, WindowId};
+use tickwire_components::link::DeviceKind;
+use tickwire_components::memory::{Exposed, Payload};
+use tickwire_components::remote::{Atomics, Domain, Rights};
+use tickwire_components::tables::requests::{Kind, Phase, Report};
+use tickwire_components::tables::windows::Window;
+use tickwire_components::window::{Allow, Entrance, MAX_ENTRANCES, WindowKey};
+
+use crate::device::Device;
+use crate::protocol::complete;
+use crate::protocol::timers::Timer;
+use crate::world::World;
+
+/// How often a closing window looks whether peers have left it, which no device reports.
+const CLOSING_POLL: Duration = Duration::from_micros(200);
+
+/// Opens a window to every device that can register it. The others' peers use messages.
+///
+/// Its atomic operations take one of two routes. Either the processor does them, with the devices
+/// that are atomic against it, or one adapter does them all.
+pub fn open<D: Device>(
+    world: &mut World,
+    devices: &mut [D],
+    memory: Arc<Exposed>,
+    allow: Allow,
+) -> WindowKey {
+    let (span, mut entrances, mut registrations) = (memory.span(), ArrayVec::new(), Vec::new());
+    let mut domains = Vec::new();
+    for (index, device) in devices.iter().enumerate() {
+        // The owner ticks for its own accesses anyway.
+        if world.tuning.native_windows && device.kind() != DeviceKind::Loopback {
+            let of_device = (0..device.domains()).map(Domain);
+            domains.extend(of_device.map(|domain| (index, domain, device.atomics(domain, &span))));
+        }
+    }
+    domains.truncate(MAX_ENTRANCES);
+    let adapter = domains.iter().position(|&(.., atomics)| atomics == Atomics::Domain);
+    let adapter = adapter.filter(|_| allow.contains(Allow::ADAPTER_ATOMIC));
+    let mut bound = false;
+    for (position, (index, domain, atomics)) in domains.into_iter().enumerate() {
+        let on_route = adapter.map_or(atomics == Atomics::Global, |chosen| chosen == position);
+        let rights = allow.rights(on_route && allow.contains(Allow::ATOMIC));
+        if rights == Rights::LOCAL {
+            continue;
+        }
+        let device = &mut devices[index];
+        match device.expose(domain, &span, rights) {
+            Ok(registration) => {
+                let remote = registration.remote;
+                entrances.push(Entrance::new(device.kind(), domain, rights.atomic, remote));
+                registrations.push((DeviceIndex(index as u8), registration));
+                bound |= adapter == Some(position);
+            }
+            Err(fault) => tracing::warn!(%fault, "a device reaches a window only by messages"),
+        }
+    }
+    let (allow, len) = (if bound { allow } else { allow.without_adapter() }, memory.size());
+    let id =
+        world.windows.insert(Window { memory, allow, registrations, visitors: 0, closing: None });
+    WindowKey::new((world.identity, id), len, allow, entrances)
+}
+
+/// Refuses new accesses to an open window, whose handle has been dropped. The request completes with
+/// its buffer once those in flight have ended. A full request table does not refuse it.
+pub fn close<D: Device>(
+    world: &mut World,
+    devices: &mut [D],
+    id: WindowId,
+    (report, token): (Report, u64),
+) -> Request {
+    let (state, status) = (
+        (Kind::CloseWindow, Phase::Waiting, report),
+        Status::new(Peer::NONE, Context(0), Tag(0), 0),
+    );
+    let request = world.requests.insert(state, status, Payload::default(), token);
+    world.windows.get(id).expect("a handle's window is open").closing = Some(request);
+    world.windows.closing.push(id);
+    finish_closing(world, devices);
+    request
+}
+
+/// Ends the registrations that can be ended, and says whether that was all of them.
+fn conceal<D: Device>(devices: &mut [D], window: &mut Window) -> bool {
+    let registrations = &mut window.registrations;
+    registrations.retain(|&(index, held)| !devices[usize::from(index.0)].conceal(held));
+    registrations.is_empty()
+}
+
+/// Gives back the buffers of the closing windows that no access can reach any more.
+pub(super) fn finish_closing<D: Device>(world: &mut World, devices: &mut [D]) {
+    let (mut closing, mut reachable) = (std::mem::take(&mut world.windows.closing), false);
+    closing.retain(|&id| {
+        let window = world.windows.get(id).expect("a closing window is in the table");
+        let concealed = conceal(devices, window);
+        reachable |= !concealed;
+        let free = concealed && window.visitors == 0;
+        if free
+            && let Some(Window { memory, closing: Some(request), .. }) = world.windows.remove(id)
+        {
+            let memory = Arc::into_inner(memory).expect("the handle has been dropped");
+            world.requests.payload[request.row()] = memory.into_buffer().into();
+            complete::succeed(world, request.row());
+        }
+        !free
+    });
+    world.windows.closing = closing;
+    if reachable && !std::mem::replace(&mut world.windows.polling, true) {
+        world.timers.after(CLOSING_POLL, Timer::Windows);
+    }
+}
+
+/// Ends every window of an engine that is being dropped. One that a peer is still in is leaked.
+pub fn end_all<D: Device>(world: &mut World, devices: &mut [D]) {
+    for id in world.windows.ids() {
+        if let Some(mut window) = world.windows.remove(id)
+            && !conceal(devices, &mut window)
+        {
+            std::mem::forget(window.memory);
+        }
+    }
+}
