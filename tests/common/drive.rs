@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use tickwire::stats::Counters;
 use tickwire::{
-    Address, Buffer, Claimed, Completion, Config, Counters, Engine, Error, Event, Options, Payload,
-    Peer, Plain, Refused, Request, Source, Status,
+    Address, Buffer, Claimed, Completion, Config, Engine, Error, Event, Options, Payload, Peer,
+    Plain, Refused, Request, Source, Status,
 };
 
 /// Who ticks an engine, and how its owner waits.

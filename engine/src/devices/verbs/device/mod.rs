@@ -22,7 +22,7 @@ use tickwire_components::error::{Cause, Fault};
 use tickwire_components::ids::{DeviceIndex, Id, Identity, LinkId, QueuePairId};
 use tickwire_components::link::{Closing, DeviceKind, Dial, PathId};
 use tickwire_components::memory::{Outgoing, Span};
-use tickwire_components::remote::{Domain, Operation, Registration, Rights};
+use tickwire_components::remote::{Atomics, Domain, Operation, Registration, Rights};
 use tickwire_systems::device::{Activity, Device, Rest};
 
 use self::link::{Links, State};
@@ -251,6 +251,10 @@ impl Device for Verbs {
     fn deregister(&mut self, registration: Registration) {
         let domain = domain_of(registration);
         self.stations[domain].cache.deregister(&self.local.sites[domain], registration);
+    }
+
+    fn atomics(&self, domain: Domain, _span: &Span) -> Atomics {
+        self.local.sites[usize::from(domain.0)].adapter.limits().atomics
     }
 
     fn arm(&mut self) -> Rest {
