@@ -59,7 +59,7 @@ impl Pair<'_> {
 
     /// Meets the other end, and returns the leader's `value` at both.
     pub fn agree(&mut self, value: usize) -> Result<usize, Error> {
-        let mut theirs = [0];
+        let mut theirs = [0u64];
         self.engine.send_blocking(self.peer, MEET, &[value as u64])?;
         self.engine.recv_blocking(self.peer, MEET, &mut theirs)?;
         Ok(if self.leads { value } else { theirs[0] as usize })
