@@ -1,6 +1,7 @@
 //! The `tickwire` command.
 
 mod bench;
+mod check;
 mod config;
 mod info;
 mod ranks;
@@ -26,6 +27,8 @@ struct Cli {
 enum Command {
     /// Measure latency, rate, bandwidth and matching
     Bench(bench::Args),
+    /// Send all-to-all traffic and verify every byte and the order
+    Check(check::Args),
     /// List the devices that would be used here, and why not the others
     Info(info::Args),
     /// Measure this machine's thresholds and write a profile
@@ -39,6 +42,7 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Bench(args) => bench::run(args),
+        Command::Check(args) => check::run(args),
         Command::Info(args) => info::run(args),
         Command::Tune(args) => tune::run(args),
         Command::Config(args) => config::run(args),

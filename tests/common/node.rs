@@ -129,13 +129,13 @@ impl Node {
     /// Waits for the next completion.
     #[track_caller]
     pub fn completion(&mut self) -> Completion {
-        self.wait_completion(Some(patience())).expect("no completion came")
+        promptly(|timeout| self.wait_completion(timeout)).expect("no completion came")
     }
 
     /// Waits for the next completion or peer event.
     #[track_caller]
     pub fn event(&mut self) -> Event {
-        self.wait_event(Some(patience())).expect("no event came")
+        promptly(|timeout| self.wait_event(timeout)).expect("no event came")
     }
 
     /// Waits until `peer` has left, passing over other peer events.
@@ -171,6 +171,12 @@ impl Node {
         assert_received(&done, seed, len);
         done.result.unwrap()
     }
+}
+
+/// What is found only when the time is up means that a wake-up was lost.
+fn promptly<T>(wait: impl FnOnce(Option<Duration>) -> Option<T>) -> Option<T> {
+    let start = Instant::now();
+    wait(Some(patience())).filter(|_| start.elapsed() < patience())
 }
 
 /// Ticks an engine, and gives the core away while nothing moves.

@@ -65,7 +65,11 @@ fn past_the_payload_budget_messages_keep_their_order_and_the_last_can_be_receive
             node.expect(peer, Tag(3), 0, 1000);
             for (tag, count) in [(2, 20), (1, scaled(400).max(100))] {
                 for seed in 0..count {
-                    node.expect(peer, Tag(tag), seed, 1000);
+                    node.recv(peer, Tag(tag), vec![0u8; 1000], seed).unwrap();
+                }
+                for _ in 0..count {
+                    let done = node.completion();
+                    assert_received(&done, done.token, 1000);
                 }
             }
         },
