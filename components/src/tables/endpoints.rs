@@ -111,6 +111,8 @@ pub struct Endpoints {
     /// Everything that only a peer in use needs.
     pub session: Vec<Option<Box<Session>>>,
     latest: HashTable<u32>,
+    /// Peers that had not left when a later one took their identity's place in `latest`.
+    superseded: Vec<Peer>,
     departed: VecDeque<Peer>,
 }
 
@@ -118,6 +120,10 @@ impl Endpoints {
     /// Adds a peer, which becomes the one that its identity stands for.
     pub fn insert(&mut self, identity: Identity, address: Box<[u8]>, round: u32) -> Peer {
         self.forget_departed();
+        let mut superseded = std::mem::take(&mut self.superseded);
+        superseded.extend(self.find(identity));
+        superseded.retain(|&peer| self.standing(peer) != Standing::Gone);
+        self.superseded = superseded;
         let peer = self.slots.take();
         let row = peer.row();
         let outbox = Outbox {
@@ -160,6 +166,15 @@ impl Endpoints {
         let row =
             self.latest.find(fold(identity.0), |&row| self.identity[row as usize] == identity)?;
         Some(self.slots.occupant(*row as usize))
+    }
+
+    /// The peer with this identity and round, unless it has left. It need not be the latest: one
+    /// conversation may still be draining when the next begins.
+    pub fn conversation(&self, identity: Identity, round: u32) -> Option<Peer> {
+        self.find(identity).into_iter().chain(self.superseded.iter().copied()).find(|&peer| {
+            self.standing(peer) != Standing::Gone
+                && (self.identity[peer.row()], self.round[peer.row()]) == (identity, round)
+        })
     }
 
     /// Where a peer stands. An id that is stale, or not of this engine, is `Gone`.

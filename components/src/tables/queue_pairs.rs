@@ -120,6 +120,8 @@ pub struct Link {
     pub load: usize,
     /// When the last stripe ended.
     pub last_stripe: Time,
+    /// Whether the device was told to linger over its closing, and not yet to abort that.
+    pub lingering: bool,
 }
 
 /// Frames kept for failover, oldest first.
@@ -200,6 +202,7 @@ impl QueuePairs {
             speed: f64::from(info.megabits_per_second.max(1)) / 8000.0,
             load: 0,
             last_stripe: Time(0),
+            lingering: false,
         });
     }
 

@@ -25,7 +25,8 @@ const EAGER_LIMIT: usize = 16_384;
 pub struct Loopback {
     identity: Identity,
     index: DeviceIndex,
-    dial: Option<Ticket>,
+    /// A conversation that begins while the last is still draining waits for its link to close.
+    dials: VecDeque<Ticket>,
     link: Option<(LinkId, Ticket)>,
     events: Vec<DeviceEvent>,
     /// Frames and their lengths, oldest first: those reported in this tick, then those to come.
@@ -43,7 +44,7 @@ impl Loopback {
         Self {
             identity,
             index,
-            dial: None,
+            dials: VecDeque::new(),
             link: None,
             events: Vec::new(),
             frames: VecDeque::new(),
@@ -109,8 +110,9 @@ impl Device for Loopback {
     }
 
     fn connect(&mut self, dial: Dial<'_>) {
-        if self.link.is_none_or(|(_, ticket)| ticket.round != dial.ticket.round) {
-            self.dial = Some(dial.ticket);
+        let mut known = self.dials.iter().chain(self.link.as_ref().map(|(_, ticket)| ticket));
+        if known.all(|ticket| ticket.round != dial.ticket.round) {
+            self.dials.push_back(dial.ticket);
         }
     }
 
@@ -124,7 +126,7 @@ impl Device for Loopback {
     fn poll(&mut self, completions: &mut Completions) -> Activity {
         completions.events.append(&mut self.events);
         if self.link.is_none()
-            && let Some(ticket) = self.dial.take()
+            && let Some(ticket) = self.dials.pop_front()
         {
             self.links_made += 1;
             self.link = Some((completions.link_up(self.index, self.link_info(ticket)), ticket));
@@ -181,7 +183,7 @@ impl Device for Loopback {
     }
 
     fn arm(&mut self) -> Rest {
-        let dialling = self.dial.is_some() && self.link.is_none();
+        let dialling = !self.dials.is_empty() && self.link.is_none();
         let idle = self.frames.is_empty() && self.events.is_empty() && !dialling;
         if idle { Rest::UntilWoken } else { Rest::Busy }
     }

@@ -35,7 +35,8 @@ pub(crate) fn run<D: Device>(world: &mut World, devices: &mut [D], pool: &mut dy
     }
     world.completions.events = events;
 
-    while let Some(peer) = world.work.dials.pop() {
+    // Oldest first: of two conversations with one engine, the later would shut the earlier out.
+    for peer in std::mem::take(&mut world.work.dials) {
         connect::dial(world, devices, peer);
     }
     deliver::feed_starved(world, pool);

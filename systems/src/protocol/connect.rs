@@ -160,11 +160,7 @@ pub(crate) fn dial_failed<D: Device>(
     (identity, path, ticket): (Identity, PathId, Ticket),
     fault: Fault,
 ) {
-    let current = |peer: &Peer| {
-        world.endpoints.round[peer.row()] == ticket.round
-            && world.endpoints.standing(*peer) != Standing::Gone
-    };
-    let Some(peer) = world.endpoints.find(identity).filter(current) else { return };
+    let Some(peer) = world.endpoints.conversation(identity, ticket.round) else { return };
     let session = world.endpoints.session(peer);
     let Some(failed) = session.paths.iter_mut().find(|known| known.id == path && known.dialling)
     else {
@@ -242,23 +238,17 @@ pub(crate) fn link_up<D: Device>(
 /// The peer whose conversation a link belongs to, which is new if the link starts one.
 fn owner(world: &mut World, kind: DeviceKind, info: &LinkInfo) -> Option<Peer> {
     let Ticket { round, resume } = info.ticket;
+    if let Some(peer) = world.endpoints.conversation(info.peer, round) {
+        return Some(peer);
+    }
     if let Some(known) = world.endpoints.find(info.peer) {
-        let (live, ours) =
-            (world.endpoints.standing(known) != Standing::Gone, world.endpoints.round[known.row()]);
-        if live && round >= ours && !world.endpoints.session(known).joined {
-            if round > ours {
-                world.endpoints.round[known.row()] = round;
-                // Our own dials were of the old round.
-                world
-                    .endpoints
-                    .session(known)
-                    .paths
-                    .iter_mut()
-                    .for_each(|path| path.dialling = false);
-            }
-            return (!resume || round == ours).then_some(known);
-        }
-        if live && round == ours {
+        let live = world.endpoints.standing(known) != Standing::Gone;
+        let behind = round > world.endpoints.round[known.row()];
+        if live && behind && !resume && !world.endpoints.session(known).joined {
+            world.endpoints.round[known.row()] = round;
+            // Our own dials were of the old round.
+            let paths = &mut world.endpoints.session(known).paths;
+            paths.iter_mut().for_each(|path| path.dialling = false);
             return Some(known);
         }
         if round < first_round(world, known) {

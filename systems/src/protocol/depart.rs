@@ -263,8 +263,11 @@ pub(crate) fn stop_waiting<D: Device>(world: &mut World, devices: &mut [D], peer
         return part(world, devices, peer, Cause::Disconnected.into(), Closing::Abort);
     }
     for link in world.endpoints.session(peer).closing.clone() {
-        let device = world.queue_pairs.link(link).device;
-        devices[usize::from(device.0)].close(link, Closing::Abort);
-        world.work.awake.insert(device);
+        if let Some(state) = &mut world.queue_pairs.link[link.row()]
+            && std::mem::take(&mut state.lingering)
+        {
+            devices[usize::from(state.device.0)].close(link, Closing::Abort);
+            world.work.awake.insert(state.device);
+        }
     }
 }

@@ -130,6 +130,9 @@ pub(crate) fn close<D: Device>(world: &mut World, devices: &mut [D], link: LinkI
         (flow.peer, flow.open) = (Peer::NONE, false);
         session.resend.extend(world.queue_pairs.retained[row].frames.drain(..));
     }
+    if let Some(link) = &mut world.queue_pairs.link[link.row()] {
+        link.lingering = how == Closing::Linger;
+    }
     post_sends::post_operations(world, devices);
     devices[usize::from(device.0)].close(link, how);
     world.work.awake.insert(device);

@@ -1,0 +1,290 @@
+//! One engine's application: it posts what it is told to, and checks every completion.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use tickwire::sim::{self, Fabric};
+use tickwire::{
+    Address, Completion, Config, Context, Engine, Error, Event, Options, Payload, Peer, Region,
+    Request, Source, Tag,
+};
+
+use crate::ledger::{Fate, Ledger, Message, Receive, contents};
+use crate::program::{Envelope, Machine, Memory, Mode, Target};
+
+#[derive(Clone, Copy, Debug)]
+pub enum Purpose {
+    Send {
+        message: usize,
+        synchronous: bool,
+    },
+    Receive {
+        receive: usize,
+        capacity: usize,
+        target: Target,
+    },
+    /// A flush or a disconnect, which vouches for the messages before this number.
+    Vouch {
+        peer: Peer,
+        before: usize,
+    },
+}
+
+/// A request whose final completion has yet to come.
+#[derive(Debug)]
+pub struct Open {
+    pub request: Request,
+    pub purpose: Purpose,
+    /// Whether it was cancelled or has a deadline.
+    impatient: bool,
+}
+
+pub struct Actor {
+    pub engine: Engine,
+    pub index: usize,
+    /// By token.
+    pub open: BTreeMap<u64, Open>,
+    pub peers: Vec<Peer>,
+    /// Peers that have joined and not left.
+    pub present: Vec<Peer>,
+    /// Peers that refused a send, and owe word of room.
+    pub crowded: Vec<Peer>,
+    pub paused: u32,
+    partings: bool,
+    tokens: u64,
+}
+
+fn payload(bytes: Vec<u8>, memory: Memory) -> Payload {
+    match memory {
+        Memory::Heap => bytes.into(),
+        Memory::Region => Region::from_vec(bytes).into_buffer().into(),
+        Memory::Vectored => {
+            Payload::vectored(bytes.chunks(bytes.len() / 3 + 1).map(<[u8]>::to_vec))
+        }
+    }
+}
+
+fn options(envelope: Envelope, timeout: Option<Duration>) -> Options {
+    let options = Options::new(Tag(envelope.tag)).context(Context(envelope.context));
+    timeout.map_or(options, |timeout| options.timeout(timeout))
+}
+
+impl Actor {
+    pub fn new(fabric: &Fabric, index: usize, machine: &Machine, partings: bool) -> Self {
+        let set = |config: Config, &(name, value)| config.set(name, value).unwrap();
+        let config = machine.parameters.iter().fold(Config::new(), set);
+        let engine = sim::engine(fabric, &config, machine.model.clone()).unwrap();
+        let (open, peers, present, crowded) = Default::default();
+        Self { engine, index, open, peers, present, crowded, paused: 0, partings, tokens: 0 }
+    }
+
+    pub fn peer(&mut self, address: &Address) -> Peer {
+        let peer = self.engine.connect(address);
+        if !self.peers.contains(&peer) {
+            self.peers.push(peer);
+        }
+        peer
+    }
+
+    /// Notes a request, or checks the reason for its refusal.
+    fn posted(
+        &mut self,
+        result: Result<Request, Error>,
+        purpose: Purpose,
+        impatient: bool,
+    ) -> bool {
+        let Some(request) = self.accepted(result) else { return false };
+        self.open.insert(self.tokens, Open { request, purpose, impatient });
+        self.tokens += 1;
+        true
+    }
+
+    fn accepted<T>(&mut self, result: Result<T, Error>) -> Option<T> {
+        match &result {
+            Ok(_) | Err(Error::PoolFull(_)) => {}
+            Err(Error::TryAgain(peer)) => self.crowded.push(*peer),
+            Err(Error::PeerGone(..)) if self.partings => {}
+            Err(error) => panic!("engine {} was refused: {error}", self.index),
+        }
+        result.ok()
+    }
+
+    pub fn send(
+        &mut self,
+        ledger: &mut Ledger,
+        message: Message,
+        mode: Mode,
+        timeout: Option<Duration>,
+    ) {
+        let (number, peer) = (ledger.messages.len(), message.conversation.1);
+        let bytes = contents(number, message.len);
+        let accepted = match mode {
+            Mode::Buffered => {
+                let result =
+                    self.engine.send_buffered(peer, options(message.envelope, None), &bytes);
+                self.accepted(result).is_some()
+            }
+            Mode::Standard(memory) | Mode::Synchronous(memory) => {
+                let (synchronous, plain) =
+                    (mode == Mode::Synchronous(memory), options(message.envelope, timeout));
+                let options = if synchronous { plain.synchronous() } else { plain };
+                let result = self.engine.send(peer, options, payload(bytes, memory), self.tokens);
+                let purpose = Purpose::Send { message: number, synchronous };
+                self.posted(result.map_err(Error::from), purpose, timeout.is_some())
+            }
+        };
+        if accepted {
+            ledger.sent(message);
+        }
+    }
+
+    /// Says whether the receive was posted.
+    pub fn receive(
+        &mut self,
+        ledger: &mut Ledger,
+        (source, envelope, mask): (Option<Peer>, Envelope, u64),
+        (capacity, target): (usize, Target),
+        timeout: Option<Duration>,
+    ) -> bool {
+        let (from, options) =
+            (source.map_or(Source::Any, Source::Peer), options(envelope, timeout).mask(mask));
+        let (token, buffer) = (self.tokens, |memory| payload(vec![0; capacity], memory));
+        let result = match target {
+            Target::Buffer(memory) => {
+                self.engine.recv(from, options, buffer(memory), token).map_err(Error::from)
+            }
+            Target::Sized => self.engine.recv_sized(from, options, capacity, token),
+            Target::Many => self.engine.recv_many(from, options, capacity, token),
+            Target::Claimed => {
+                let (probed, claimed) =
+                    (self.engine.probe(from, options), self.engine.claim(from, options));
+                let Some(claimed) = self.accepted(claimed).flatten() else { return false };
+                assert_eq!(probed, Ok(Some(claimed.status())));
+                self.engine.recv_claimed(claimed, buffer(Memory::Heap), token).map_err(Error::from)
+            }
+        };
+        let purpose = Purpose::Receive { receive: ledger.receives.len(), capacity, target };
+        let posted = self.posted(result, purpose, timeout.is_some());
+        if posted {
+            // A deadline or the source's leaving can end it at any moment.
+            let fragile = timeout.is_some() || source.is_some() && self.partings;
+            let (engine, many, given_up) =
+                (self.index, target == Target::Many, fragile.then_some(0));
+            let (got, spoiled) = (Vec::new(), 0);
+            ledger.receives.push(Receive {
+                engine,
+                source,
+                envelope,
+                mask,
+                many,
+                got,
+                spoiled,
+                given_up,
+            });
+        }
+        posted
+    }
+
+    pub fn flush(&mut self, ledger: &Ledger, peer: Peer) -> bool {
+        let result = self.engine.flush(peer, self.tokens);
+        self.posted(result, Purpose::Vouch { peer, before: ledger.messages.len() }, false)
+    }
+
+    pub fn disconnect(&mut self, ledger: &Ledger, peer: Peer) {
+        let result = self.engine.disconnect(peer, self.tokens);
+        self.posted(result, Purpose::Vouch { peer, before: ledger.messages.len() }, true);
+    }
+
+    /// From now on, peers may leave.
+    pub fn expect_partings(&mut self) {
+        self.partings = true;
+    }
+
+    pub fn cancel(&mut self, ledger: &mut Ledger, token: u64) {
+        let open = self.open.get_mut(&token).unwrap();
+        match self.engine.cancel(open.request) {
+            Ok(()) => open.impatient = true,
+            Err(error) => return assert_eq!(error, Error::TooLate),
+        }
+        if let Purpose::Receive { receive, .. } = open.purpose {
+            ledger.receives[receive].given_up.get_or_insert(ledger.clock);
+        }
+    }
+
+    /// Takes every event, and says whether there was any.
+    pub fn take_events(&mut self, ledger: &mut Ledger, trace: bool) -> bool {
+        let mut any = false;
+        while let Some(event) = self.engine.next_event() {
+            any = true;
+            if trace {
+                println!("engine {}: {event:?}", self.index);
+            }
+            match event {
+                Event::Completed(completion) => self.complete(ledger, completion),
+                Event::Joined(peer) => {
+                    assert!(!self.present.contains(&peer), "{peer:?} joined twice");
+                    self.present.push(peer);
+                }
+                Event::Left(peer, fault) => {
+                    assert!(self.partings, "engine {} lost {peer:?}: {fault}", self.index);
+                    assert_ne!(fault.cause(), tickwire::Cause::Protocol, "{fault}");
+                    self.present.retain(|other| *other != peer);
+                    self.crowded.retain(|other| *other != peer);
+                }
+                Event::Room(peer) => self.crowded.retain(|other| *other != peer),
+                _ => {}
+            }
+        }
+        any
+    }
+
+    fn complete(&mut self, ledger: &mut Ledger, completion: Completion) {
+        let Completion { request, token, result, buffer, more, .. } = completion;
+        let open = self.open.get(&token).expect("a request completed twice");
+        assert_eq!(open.request, request);
+        match &result {
+            Ok(_) | Err(Error::Truncated(_)) => {}
+            Err(Error::Cancelled | Error::TimedOut | Error::Abandoned(_)) if open.impatient => {}
+            Err(Error::PeerGone(..) | Error::TimedOut) if self.partings => {}
+            Err(error) => panic!("engine {}: {open:?} failed: {error}", self.index),
+        }
+        let kept =
+            buffer.is_empty() && matches!(result, Err(Error::Abandoned(_) | Error::PeerGone(..)));
+        let copy = buffer.duplicate();
+        let bytes = copy.bytes().unwrap();
+        // The application reuses its buffer at once, and the fabric notices if it is still in flight.
+        for mut part in buffer.into_parts() {
+            part.bytes_mut().unwrap().fill(0xAB);
+        }
+        match open.purpose {
+            Purpose::Send { message: number, synchronous } => {
+                let (receives, message) = (ledger.receives.len(), &mut ledger.messages[number]);
+                assert!(kept || bytes == contents(number, message.len), "a send's buffer changed");
+                match result {
+                    Ok(_) if synchronous => {
+                        (message.fate, message.matched_before) = (Fate::Confirmed, Some(receives));
+                    }
+                    Ok(status) => {
+                        assert_eq!((status.len, status.tag.0), (message.len, message.envelope.tag))
+                    }
+                    Err(Error::Cancelled | Error::TimedOut) => message.fate = Fate::Withdrawn,
+                    Err(_) => message.fate = Fate::Doubtful,
+                }
+            }
+            Purpose::Receive { receive, capacity, target } => {
+                let own = matches!(target, Target::Buffer(_) | Target::Claimed);
+                assert!(!own || kept || bytes.len() == capacity, "a receive lost its buffer");
+                if target != Target::Many || more {
+                    ledger.received(receive, &result, bytes, capacity);
+                }
+            }
+            Purpose::Vouch { peer, before } if result.is_ok() => {
+                ledger.confirm((self.index, peer), before)
+            }
+            Purpose::Vouch { .. } => {}
+        }
+        if !more {
+            self.open.remove(&token);
+        }
+    }
+}

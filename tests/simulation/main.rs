@@ -1,0 +1,67 @@
+//! Seeded simulation: programs over several engines on the strict fabric, checked against a plain
+//! reference matcher.
+//!
+//! | Variable | Effect |
+//! |---|---|
+//! | `SIMULATION_RUNS` | How many seeds each random test tries |
+//! | `SIMULATION_SEED` | The first of them; alone, the only one |
+//! | `SIMULATION_TRACE` | Prints every step and event |
+
+mod actor;
+mod faults;
+mod ledger;
+mod program;
+mod rails;
+mod run;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use program::{Hazards, Scenario};
+use rand::SeedableRng;
+use rand::rngs::SmallRng;
+use run::Run;
+
+const QUICK_RUNS: u64 = 100;
+
+fn variable(name: &str) -> Option<u64> {
+    std::env::var(name)
+        .ok()
+        .map(|text| text.parse().unwrap_or_else(|_| panic!("{name} is no number")))
+}
+
+fn explore(hazards: Hazards) {
+    let first = variable("SIMULATION_SEED");
+    let runs = variable("SIMULATION_RUNS").unwrap_or(if first.is_some() { 1 } else { QUICK_RUNS });
+    let fails = |&seed: &u64| {
+        let scenario = Scenario::random(seed, &mut SmallRng::seed_from_u64(seed), hazards);
+        let failed =
+            catch_unwind(AssertUnwindSafe(|| Run::new(&scenario).play(&scenario.steps))).is_err();
+        if failed {
+            println!("that was SIMULATION_SEED={seed}");
+        }
+        failed
+    };
+    let seeds = (first.unwrap_or(0)..).take(runs as usize);
+    let failed: Vec<u64> = seeds.filter(fails).take(8).collect();
+    assert!(failed.is_empty(), "to replay, set SIMULATION_SEED to one of {failed:?}");
+}
+
+#[test]
+fn random_messages() {
+    explore(Hazards::default());
+}
+
+#[test]
+fn random_cancels_and_deadlines() {
+    explore(Hazards { impatience: true, ..Hazards::default() });
+}
+
+#[test]
+fn random_failovers() {
+    explore(Hazards { impatience: true, failovers: true, partings: false });
+}
+
+#[test]
+fn random_partings_and_deaths() {
+    explore(Hazards { impatience: true, failovers: false, partings: true });
+}

@@ -1,0 +1,223 @@
+//! What the engines of a run are like, and what they are told to do.
+
+use std::time::Duration;
+
+use rand::Rng;
+use rand::rngs::SmallRng;
+use rand::seq::IndexedRandom;
+use tickwire::sim::Model;
+
+/// Messages use the contexts below this.
+pub const CONTEXTS: u32 = 2;
+/// No message is longer.
+pub const LONGEST: usize = 16_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Memory {
+    Heap,
+    Region,
+    Vectored,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    Standard(Memory),
+    Synchronous(Memory),
+    Buffered,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Target {
+    Buffer(Memory),
+    Sized,
+    Many,
+    /// Through a matched probe.
+    Claimed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Envelope {
+    pub context: u32,
+    pub tag: u64,
+}
+
+/// Engines are named by their place in the scenario.
+#[derive(Clone, Copy, Debug)]
+pub enum Action {
+    Send {
+        to: usize,
+        envelope: Envelope,
+        len: usize,
+        mode: Mode,
+    },
+    Receive {
+        from: Option<usize>,
+        envelope: Envelope,
+        mask: u64,
+        capacity: usize,
+        target: Target,
+    },
+    Flush(usize),
+    /// Cancels the open request that is this many before the newest.
+    Cancel(usize),
+    Disconnect(usize),
+    Abort(usize),
+    Die,
+    Cut(u8),
+    Restore(u8),
+    /// Stops ticking for this many rounds.
+    Pause(u32),
+    /// Lets this many rounds pass for everyone.
+    Run(u32),
+    /// Moves the clock on at a stroke.
+    Skip(Duration),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Step {
+    pub engine: usize,
+    pub action: Action,
+    pub timeout: Option<Duration>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Machine {
+    pub model: Model,
+    pub parameters: Vec<(&'static str, &'static str)>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Scenario {
+    pub seed: u64,
+    pub machines: Vec<Machine>,
+    pub steps: Vec<Step>,
+    /// Whether anything in it may make a peer leave. If not, none may.
+    pub partings: bool,
+}
+
+/// What a random scenario has in it besides messages.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Hazards {
+    /// Cancels and deadlines.
+    pub impatience: bool,
+    /// Cuts and repairs that always leave a rail.
+    pub failovers: bool,
+    /// Disconnects, aborts, reconnects, deaths, and cuts of any rail.
+    pub partings: bool,
+}
+
+fn pick<T: Copy>(random: &mut SmallRng, choices: &[T]) -> T {
+    *choices.choose(random).unwrap()
+}
+
+/// The first value of each is the smallest that is legal.
+const PARAMETERS: &[(&str, &[&str])] = &[
+    ("requests.initial", &["1"]),
+    ("requests.increment", &["1", "3"]),
+    ("vbuf.size", &["64", "300"]),
+    ("vbuf.initial", &["10"]),
+    ("vbuf.increment", &["1"]),
+    ("vbuf.max", &["10", "16"]),
+    ("pool.initial", &["4K"]),
+    ("pool.increment", &["4K"]),
+    ("pool.max", &["16K", "40K"]),
+    ("peer.max_queued", &["1", "4"]),
+    ("peer.max_copied", &["1", "2K"]),
+    ("peer.cancel_timeout", &["1ms"]),
+    ("unexpected.budget", &["0", "500", "8K"]),
+    ("unexpected.max_envelopes", &["1", "2", "7"]),
+    ("coalesce.max_messages", &["1", "3"]),
+    ("coalesce.budget", &["1", "600"]),
+    ("rendezvous.protocol", &["rget", "rput", "r3"]),
+    ("rendezvous.copy_threshold", &["0", "0", "300"]),
+    ("rendezvous.unregistered_threshold", &["0", "0", "1000"]),
+    ("rendezvous.pipeline_threshold", &["1", "2000"]),
+    ("rendezvous.pipeline_copy", &["0", "1", "500"]),
+    ("rendezvous.piece_size", &["64", "1000", "4K"]),
+    ("rails.max", &["1", "2"]),
+    ("rails.policy", &["round_robin", "binding"]),
+    ("rails.stripe_threshold", &["1", "1000"]),
+];
+
+fn machine(random: &mut SmallRng, rails: usize, hazards: Hazards) -> Machine {
+    let share = pick(random, &[0.2, 0.5, 0.9]);
+    let mut parameters = Vec::new();
+    for &(name, values) in PARAMETERS {
+        if random.random_bool(share) {
+            parameters.push((name, pick(random, values)));
+        }
+    }
+    if hazards.partings && random.random_bool(0.2) {
+        parameters.push(pick(random, &[("rails.failover", "no"), ("peer.close_timeout", "1ms")]));
+    }
+    Machine { model: Model::random(random, rails), parameters }
+}
+
+fn length(random: &mut SmallRng) -> usize {
+    let longest = pick(random, &[2, 40, 40, 130, 600, 3000, LONGEST / 2]);
+    random.random_range(0..longest)
+}
+
+fn action(random: &mut SmallRng, engines: usize, rails: usize, hazards: Hazards) -> Action {
+    let other = random.random_range(0..engines);
+    let envelope =
+        Envelope { context: random.random_bool(0.15).into(), tag: random.random_range(0..4) };
+    let memory = pick(random, &[Memory::Heap, Memory::Heap, Memory::Region, Memory::Vectored]);
+    // Rail 0 is spared unless peers may part.
+    let rail = (random.random_range(0..rails) as u8).max((!hazards.partings).into());
+    let faulty = hazards.failovers || hazards.partings;
+    match random.random_range(0..200) {
+        0..70 => {
+            let standard = Mode::Standard(memory);
+            let mode =
+                pick(random, &[standard, standard, Mode::Synchronous(memory), Mode::Buffered]);
+            Action::Send { to: other, envelope, len: length(random), mode }
+        }
+        70..125 => Action::Receive {
+            from: random.random_bool(0.6).then_some(other),
+            envelope,
+            mask: pick(random, &[u64::MAX, u64::MAX, 1, 2, 0]),
+            capacity: if random.random_bool(0.8) { LONGEST } else { length(random) },
+            target: match random.random_range(0..20) {
+                0 => Target::Many,
+                1..4 => Target::Sized,
+                4..7 => Target::Claimed,
+                _ => Target::Buffer(memory),
+            },
+        },
+        125..131 => Action::Flush(other),
+        131..134 => Action::Pause(random.random_range(0..60)),
+        134..148 if hazards.impatience => Action::Cancel(pick(random, &[0, 0, 1, 2, 5, 20])),
+        148..152 if faulty => Action::Cut(rail),
+        152..160 if faulty => Action::Restore(rail),
+        160..164 if hazards.partings => Action::Disconnect(other),
+        164..166 if hazards.partings => Action::Abort(other),
+        166 if hazards.partings && random.random() => Action::Die,
+        167..171 => Action::Skip(Duration::from_millis(pick(random, &[1, 120, 600]))),
+        _ => Action::Run(pick(random, &[1, 1, 2, 5, 20])),
+    }
+}
+
+impl Scenario {
+    pub fn random(seed: u64, random: &mut SmallRng, hazards: Hazards) -> Self {
+        let engines = pick(random, &[2, 2, 3, 4]);
+        let rails = random.random_range(1 + usize::from(hazards.failovers)..=3);
+        let mut machines: Vec<_> = (0..engines).map(|_| machine(random, rails, hazards)).collect();
+        // Two engines whose tables are full of sends to each other could never post a receive.
+        let limited = random.random_bool(0.3);
+        if limited {
+            machines[0].parameters.push(("requests.max", pick(random, &["1", "3", "12"])));
+        }
+        let mut steps = Vec::new();
+        for _ in 0..pick(random, &[10, 30, 100, 300]) {
+            let (engine, action) =
+                (random.random_range(0..engines), action(random, engines, rails, hazards));
+            let timeout = Duration::from_micros(pick(random, &[0, 3, 20, 100, 2000]));
+            let timeout = (hazards.impatience && random.random_bool(0.15)).then_some(timeout);
+            if !(limited && engine == 0 && matches!(action, Action::Send { to: 0, .. })) {
+                steps.push(Step { engine, action, timeout });
+            }
+        }
+        Self { seed, machines, steps, partings: hazards.partings }
+    }
+}

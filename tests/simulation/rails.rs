@@ -1,0 +1,96 @@
+//! What the fabric's clock and counts say of several rails.
+
+use std::time::Duration;
+
+use tickwire::sim::{self, Fabric, Mishap, Model};
+use tickwire::{Config, Engine, Event, Source, Tag};
+
+const MIB: usize = 1 << 20;
+
+fn pair(fabric: &Fabric, config: &Config, model: &Model) -> [Engine; 2] {
+    [(); 2].map(|()| sim::engine(fabric, config, model.clone()).unwrap())
+}
+
+/// Simulated megabits a second, over a stream of 1 MiB messages.
+fn throughput(rails: &[u32]) -> f64 {
+    let (fabric, model) = (Fabric::new(1), Model { rails: rails.to_vec(), ..Model::default() });
+    let [mut sender, mut receiver] = pair(&fabric, &Config::new(), &model);
+    let peer = sender.connect(&receiver.address());
+    for token in 0..8 {
+        receiver.recv(Source::Any, Tag(0), vec![0u8; MIB], token).unwrap();
+        sender.send(peer, Tag(0), vec![1u8; MIB], token).unwrap();
+    }
+    let mut received = 0;
+    while received < 8 {
+        assert!(fabric.now().0 < 1_000_000_000, "the stream is stuck");
+        fabric.advance(Duration::from_micros(1));
+        sender.tick();
+        receiver.tick();
+        while let Some(done) = receiver.next_completion() {
+            assert!(done.result.is_ok() && done.buffer.bytes() == Some(&[1; MIB]));
+            received += 1;
+        }
+    }
+    (8 * MIB * 8000) as f64 / fabric.now().0 as f64
+}
+
+#[test]
+fn rails_add_up() {
+    let [one, equal, unequal] = [&[10_000][..], &[10_000; 2], &[10_000, 40_000]].map(throughput);
+    println!(
+        "simulated Mb/s: one rail {one:.0}, two equal {equal:.0}, speeds 1 and 4 {unequal:.0}"
+    );
+    assert!(equal >= 1.9 * one && unequal >= 0.9 * 50_000.0);
+}
+
+#[test]
+fn a_hundred_cuts_and_repairs_lose_repeat_and_reorder_nothing() {
+    let jitter = Duration::from_micros(5);
+    let (fabric, model) =
+        (Fabric::new(2), Model { rails: vec![10_000; 2], jitter, ..Model::default() });
+    let config = Config::new().set("rails.policy", "round_robin").unwrap();
+    let [mut sender, mut receiver] = pair(&fabric, &config, &model);
+    let peer = sender.connect(&receiver.address());
+    sender.dial(peer).unwrap();
+    for _ in 0..3 {
+        sender.tick();
+        fabric.advance(Duration::from_millis(1));
+    }
+    let message = |number: u64| vec![number; [1, 40, 3000, 1, 20_000][number as usize % 5]];
+    let (mut sent, mut received, mut downs, mut ups) = (0, 0, 0, 0);
+    for cut in 0..100 {
+        for number in sent..sent + 5 {
+            receiver.recv(Source::Any, Tag(0), vec![0u64; message(number).len()], number).unwrap();
+            sender.send(peer, Tag(0), message(number), number).unwrap();
+        }
+        sent += 5;
+        let (identity, rail) = (sim::identity(&sender), cut % 2);
+        fabric.inflict_at(fabric.steps() + 3 + u64::from(cut % 17), Mishap::Cut(identity, rail));
+        while received < sent || ups <= cut {
+            assert!(fabric.now().0 < 1_000_000_000_000, "stuck at cut {cut}");
+            let repairing = received == sent && downs > cut;
+            if repairing {
+                fabric.inflict(Mishap::Restore(identity, rail));
+            }
+            let idle = fabric.next_arrival().is_none()
+                && sim::would_sleep(&mut sender)
+                && sim::would_sleep(&mut receiver);
+            fabric.advance(Duration::from_micros(if idle { 20_000 } else { 2 }));
+            sender.tick();
+            receiver.tick();
+            while let Some(done) = receiver.next_completion() {
+                assert!(done.result.is_ok() && done.buffer.into_vec() == Some(message(done.token)));
+                received += 1;
+            }
+            while let Some(event) = sender.next_event() {
+                match event {
+                    Event::Completed(done) => assert!(done.result.is_ok()),
+                    Event::RailDown(..) => downs += 1,
+                    Event::RailUp(_) => ups += 1,
+                    event => assert!(matches!(event, Event::Joined(_)), "{event:?}"),
+                }
+            }
+        }
+    }
+    assert!(sender.counters().coalesce.resent > 0 && receiver.counters().matching.duplicates > 0);
+}
