@@ -4,7 +4,7 @@
 //! `endpoints` here; other events wait until the frames that came before them are matched.
 
 use tickwire_components::completions::DeviceEvent;
-use tickwire_components::ids::DeviceSet;
+use tickwire_components::ids::{DeviceSet, Id};
 use tickwire_components::time::Time;
 
 use crate::device::{Activity, Device};
@@ -47,6 +47,13 @@ fn admit_links<D: Device>(world: &mut World, devices: &mut [D]) {
         DeviceEvent::Up(link, device, info) => {
             connect::link_up(world, devices, *link, *device, info);
             false
+        }
+        DeviceEvent::Closed(link) => {
+            // A timer that fires before the event's turn must not abort a link that has ended.
+            if let Some(link) = &mut world.queue_pairs.link[link.row()] {
+                link.lingering = false;
+            }
+            true
         }
         _ => true,
     });
