@@ -133,9 +133,10 @@ pub(crate) fn advance<D: Device>(world: &mut World, devices: &mut [D], request: 
     if !sending && of(world, row).ending.is_none() {
         receiver::advance(world, devices, row);
     }
-    let Transfer { ending: Some(_), offered, .. } = *of(world, row) else { return };
+    let Transfer { ending: Some(ref ending), offered, .. } = *of(world, row) else { return };
     // A peer that has answered has done reading. One that is gone may read until its link is closed.
-    if let Some((piece, _)) = offered.filter(|_| world.endpoints.standing(peer) != Standing::Gone) {
+    let answered = ending.is_ok() || world.endpoints.standing(peer) != Standing::Gone;
+    if let Some((piece, _)) = offered.filter(|_| answered) {
         retire(world, devices, piece);
     }
     let Some(transfer) = world.requests.transfer[row].take_if(|transfer| transfer.pieces == 0)
