@@ -1,6 +1,7 @@
 //! Engines on different hosts. `.ci/network` runs these tests.
 
 mod hosts;
+mod job;
 mod traffic;
 
 use std::time::{Duration, Instant};
