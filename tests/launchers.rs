@@ -1,7 +1,9 @@
 //! Jobs under the launchers of real clusters. `.ci/launchers` installs them and runs these tests.
+#![cfg(feature = "cli")]
 
 mod job_support;
 
+use std::process::Command;
 use std::time::Duration;
 
 use job_support::{as_rank, rank_command, text};
@@ -59,6 +61,14 @@ fn try_launcher(launcher: &str, abort_status: Option<i32>) {
             "{output:?}"
         );
     }
+
+    let mut check = Command::new("timeout");
+    check.arg("120").args(launcher.split(' ')).args(["-n", "3", env!("CARGO_BIN_EXE_tickwire")]);
+    let output =
+        check.args(["check", "--device", "shm", "--seconds", "1", "--json"]).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert!(report["ranks"] == 3 && report["errors"] == 0, "{report}");
 
     let output = launch(3, "drop").output().unwrap();
     assert!(output.status.success(), "{output:?}");
