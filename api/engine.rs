@@ -1,9 +1,10 @@
 //! The inline engine: making one, its peers, and taking its completions.
 
-mod blocking;
+pub(crate) mod blocking;
+mod descriptor;
 mod observe;
 mod one_sided;
-mod post;
+pub(crate) mod post;
 
 use std::fmt;
 

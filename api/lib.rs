@@ -3,17 +3,23 @@
 mod collective;
 mod engine;
 mod event;
+mod future;
+mod handle;
 mod job;
 mod listen;
 mod options;
+mod progress;
 #[doc(hidden)]
 pub mod sim;
 mod window;
 
 pub use engine::Engine;
 pub use event::{Claimed, Event, Refused};
+pub use future::{AsyncHandle, Operation};
+pub use handle::Handle;
 pub use job::{Job, Ranks};
 pub use options::{Options, Source};
+pub use progress::Progress;
 pub use tickwire_components::envelope::{Context, Status, Tag};
 pub use tickwire_components::error::{Cause, Error, Fault};
 pub use tickwire_components::ids::{Peer, Request};

@@ -125,6 +125,17 @@ impl Options {
         Ok((peer, self.context, self.tag))
     }
 
+    /// The same, for a send that has no completion.
+    #[inline(always)]
+    pub(crate) fn copy_envelope(&self, peer: Peer) -> Result<(Peer, Context, Tag), Error> {
+        if self.synchronous || self.timeout.is_some() {
+            return Err(Error::Invalid(
+                "a copied send has no completion, so it can be neither synchronous nor timed",
+            ));
+        }
+        self.envelope(peer)
+    }
+
     /// The pattern of a receive or probe.
     #[inline(always)]
     pub(crate) fn pattern(&self, source: Source) -> Result<Pattern, Error> {

@@ -38,7 +38,7 @@ fn passes(line: &str, variables: &[(&str, &str)], ranks: u64, device: &str) -> V
 #[test]
 fn it_passes_on_each_device_and_drive() {
     for device in ["shm", "udp"] {
-        for drive in ["inline", "sleep"] {
+        for drive in ["inline", "sleep", "thread", "async"] {
             let line = format!("check --ranks 3 --seconds 0.1 --device {device} --drive {drive}");
             passes(&line, &[], 3, device);
         }

@@ -1,5 +1,6 @@
 //! `tickwire check`: all-to-all traffic, with every byte and the order verified.
 
+mod awaiting;
 mod driver;
 mod script;
 mod traffic;

@@ -98,14 +98,7 @@ impl Engine {
         let done = self.outlast(|engine| {
             Ok(engine.post_receive(source, options, buffer, Report::Private, 0)?)
         })?;
-        if options.timeout.is_some()
-            && let Ok(status) | Err(Error::Truncated(status)) = &done.result
-            && let Some(bytes) = done.buffer.bytes()
-        {
-            let len = status.len.min(bytes.len());
-            data[..len].copy_from_slice(&bytes[..len]);
-        }
-        done.result
+        if options.timeout.is_some() { copy_out(done, data) } else { done.result }
     }
 
     /// A [`flush`](Self::flush) that waits.
@@ -153,6 +146,17 @@ impl Engine {
 }
 
 #[inline]
-fn deadline(timeout: Option<Duration>) -> Option<Instant> {
+pub(crate) fn deadline(timeout: Option<Duration>) -> Option<Instant> {
     timeout.and_then(|timeout| Instant::now().checked_add(timeout))
+}
+
+/// Copies what a receive took into a buffer as long as `data`.
+pub(crate) fn copy_out(done: Completion, data: &mut [u8]) -> Result<Status, Error> {
+    if let Ok(status) | Err(Error::Truncated(status)) = &done.result
+        && let Some(bytes) = done.buffer.bytes()
+    {
+        let len = status.len.min(bytes.len());
+        data[..len].copy_from_slice(&bytes[..len]);
+    }
+    done.result
 }

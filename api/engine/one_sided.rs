@@ -194,7 +194,7 @@ impl Engine {
         Ok(())
     }
 
-    fn atomic(
+    pub(crate) fn atomic(
         &mut self,
         window: &RemoteWindow,
         offset: usize,

@@ -50,13 +50,8 @@ impl Engine {
         options: impl Into<Options>,
         data: &[T],
     ) -> Result<(), Error> {
-        let options = options.into();
-        if options.synchronous || options.timeout.is_some() {
-            return Err(Error::Invalid(
-                "a copied send has no completion, so it can be neither synchronous nor timed",
-            ));
-        }
-        operations::send_copy(&mut self.core.world, options.envelope(peer)?, data.as_bytes())
+        let to = options.into().copy_envelope(peer)?;
+        operations::send_copy(&mut self.core.world, to, data.as_bytes())
     }
 
     /// The most bytes that [`send_copy`](Self::send_copy) takes: the parameter `vbuf.size`.
@@ -239,7 +234,7 @@ impl Engine {
 }
 
 #[inline(always)]
-fn writable(buffer: &Payload) -> Result<(), Error> {
+pub(crate) fn writable(buffer: &Payload) -> Result<(), Error> {
     if buffer.is_writable() {
         Ok(())
     } else {

@@ -126,6 +126,9 @@ pub enum Error {
     /// The request's final completion was taken already, or it is another engine's request.
     #[error("stale request: its completion was already taken, or it is not this engine's")]
     StaleRequest,
+    /// The progress thread has ended. An operation that fails so may have taken effect.
+    #[error("the progress thread has stopped: it was closed, or it panicked")]
+    Stopped,
     /// The message is longer than the call allows.
     #[error("{len} bytes are more than this call's limit of {limit}")]
     TooLong {

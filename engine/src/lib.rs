@@ -12,8 +12,10 @@ pub mod housekeeping;
 pub mod key;
 pub mod memory;
 pub mod net;
+pub mod progress;
+pub mod rings;
 pub mod stats;
 pub mod sync;
 pub mod wake;
 
-pub use self::core::{Clock, Core, Unused};
+pub use self::core::{Clock, Core, Patience, Unused};

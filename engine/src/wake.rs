@@ -2,11 +2,15 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::task::{Wake, Waker};
 use std::time::Duration;
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, epoll, eventfd, poll};
+use rustix::time::{
+    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime,
+};
 use tickwire_components::ids::{DeviceIndex, DeviceSet};
 
 /// An eventfd: readable from when it is rung until it is quieted.
@@ -52,13 +56,30 @@ struct Shared {
     raised: AtomicU32,
     epoll: OwnedFd,
     bell: Bell,
+    /// A timerfd, made when a caller that sleeps by its own means first needs one.
+    alarm: OnceLock<OwnedFd>,
+}
+
+impl Wake for Shared {
+    fn wake(self: Arc<Self>) {
+        self.bell.ring();
+    }
+}
+
+/// Makes a timerfd unreadable until `span` has passed, or for good if that is zero.
+fn set_timer(timer: &OwnedFd, span: Duration) -> io::Result<()> {
+    let never = Timespec::default();
+    let setting = Itimerspec { it_interval: never, it_value: span.try_into().unwrap_or(never) };
+    timerfd_settime(timer, TimerfdTimerFlags::empty(), &setting)?;
+    Ok(())
 }
 
 impl WakeSet {
     /// A set with no device's descriptors in it.
     pub fn new() -> io::Result<Self> {
         let (epoll, bell) = (epoll::create(epoll::CreateFlags::CLOEXEC)?, Bell::new()?);
-        let set = Self(Arc::new(Shared { raised: AtomicU32::new(0), epoll, bell }));
+        let (raised, alarm) = (AtomicU32::new(0), OnceLock::new());
+        let set = Self(Arc::new(Shared { raised, epoll, bell, alarm }));
         set.watch(&set.0.bell)?;
         Ok(set)
     }
@@ -84,6 +105,24 @@ impl WakeSet {
         self.0.bell.ring();
     }
 
+    /// A waker that does what [`wake`](Self::wake) does.
+    pub fn waker(&self) -> Waker {
+        self.0.clone().into()
+    }
+
+    /// Makes the set readable once `span` has passed, unless it is [quieted](Self::quiet) first.
+    pub fn set_alarm(&self, span: Duration) -> io::Result<()> {
+        let alarm = match self.0.alarm.get() {
+            Some(alarm) => alarm,
+            None => {
+                let alarm = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
+                self.watch(&alarm)?;
+                self.0.alarm.get_or_init(|| alarm)
+            }
+        };
+        set_timer(alarm, span.max(Duration::from_nanos(1)))
+    }
+
     /// The devices whose signals were raised since the last call: one load if there is none.
     #[inline]
     pub fn take_raised(&self) -> DeviceSet {
@@ -96,6 +135,9 @@ impl WakeSet {
     /// Forgets earlier wake-ups, and says whether a signal is still waiting to be taken.
     pub fn quiet(&self) -> bool {
         self.0.bell.quiet();
+        if let Some(alarm) = self.0.alarm.get() {
+            let _ = set_timer(alarm, Duration::ZERO);
+        }
         self.0.raised.load(Ordering::SeqCst) != 0
     }
 

@@ -36,6 +36,18 @@ impl Completion {
         let word = self.buffer.bytes().and_then(|bytes| bytes.try_into().ok());
         word.map(u64::from_ne_bytes).ok_or(Error::Invalid("the completion's buffer is no word"))
     }
+
+    /// A final completion, for an operation that ends outside the tables.
+    #[doc(hidden)]
+    #[inline]
+    pub fn new(
+        request: Request,
+        token: u64,
+        result: Result<Status, Error>,
+        buffer: Payload,
+    ) -> Self {
+        Self { request, token, result, buffer, more: false }
+    }
 }
 
 /// Checks that a send or flush to `peer` can be accepted now.

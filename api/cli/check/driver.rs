@@ -3,9 +3,11 @@
 use std::time::Duration;
 
 use tickwire::{
-    Buffer, Completion, Config, Engine, Error, Job, Options, Payload, Peer, Request, Source,
+    Buffer, Completion, Config, Engine, Error, Handle, Job, Options, Payload, Peer, Progress,
+    Request, Source,
 };
 
+use super::awaiting::Awaiting;
 use super::traffic::{Ending, Traffic};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -14,23 +16,34 @@ pub enum Drive {
     Inline,
     /// The same, but it sleeps whenever it is idle
     Sleep,
+    /// A progress thread ticks, and the rank uses a handle
+    Thread,
+    /// A progress thread ticks, and each operation is a future
+    Async,
 }
 
 impl Drive {
     /// Adds the parameters that the drive needs.
     pub fn configure(self, config: Config) -> Result<Config, Error> {
         Ok(match self {
-            Self::Inline => config,
+            Self::Inline | Self::Thread | Self::Async => config,
             Self::Sleep => config.set("wait.sleep", true)?.set("wait.spin", "0s")?,
         })
     }
 
     /// Runs the traffic on the job's engine, and gives the job back.
     pub fn run(self, mut job: Job, traffic: Traffic) -> Result<(Job, Ending), Error> {
+        if matches!(self, Self::Inline | Self::Sleep) {
+            let ending = traffic.run(&mut *job);
+            return Ok((job, ending));
+        }
+        let (engine, ranks) = job.into_parts()?;
+        let progress = Progress::start(engine)?;
         let ending = match self {
-            Self::Inline | Self::Sleep => traffic.run(&mut *job),
+            Self::Async => traffic.run(&mut Awaiting::new(progress.async_handle())),
+            _ => traffic.run(&mut progress.handle()),
         };
-        Ok((job, ending))
+        Ok((Job::from_parts(progress.into_engine()?, ranks)?, ending))
     }
 }
 
@@ -56,17 +69,29 @@ pub trait Driver {
     fn device(&mut self, peer: Peer) -> Option<&'static str>;
 }
 
+/// Engines and handles post by the same names.
+macro_rules! post {
+    () => {
+        fn post(
+            &mut self,
+            post: Post,
+            options: Options,
+            token: u64,
+        ) -> Result<Option<Request>, Error> {
+            Ok(Some(match post {
+                Post::Send(peer, buffer) => self.send(peer, options, buffer, token)?,
+                Post::Copy(peer, bytes) => {
+                    return self.send_buffered(peer, options, bytes).map(|()| None);
+                }
+                Post::Receive(source, buffer) => self.recv(source, options, buffer, token)?,
+                Post::ReceiveSized(source, len) => self.recv_sized(source, options, len, token)?,
+            }))
+        }
+    };
+}
+
 impl Driver for Engine {
-    fn post(&mut self, post: Post, options: Options, token: u64) -> Result<Option<Request>, Error> {
-        Ok(Some(match post {
-            Post::Send(peer, buffer) => self.send(peer, options, buffer, token)?,
-            Post::Copy(peer, bytes) => {
-                return self.send_buffered(peer, options, bytes).map(|()| None);
-            }
-            Post::Receive(source, buffer) => self.recv(source, options, buffer, token)?,
-            Post::ReceiveSized(source, len) => self.recv_sized(source, options, len, token)?,
-        }))
-    }
+    post!();
 
     fn wait_completion(&mut self, timeout: Duration) -> Option<Completion> {
         Engine::wait_completion(self, Some(timeout))
@@ -78,5 +103,21 @@ impl Driver for Engine {
 
     fn device(&mut self, peer: Peer) -> Option<&'static str> {
         Engine::device(self, peer)
+    }
+}
+
+impl Driver for Handle {
+    post!();
+
+    fn wait_completion(&mut self, timeout: Duration) -> Option<Completion> {
+        Handle::wait_completion(self, Some(timeout)).ok()
+    }
+
+    fn allocate(&mut self, len: usize) -> Result<Buffer, Error> {
+        Handle::allocate(self, len)
+    }
+
+    fn device(&mut self, peer: Peer) -> Option<&'static str> {
+        Handle::device(self, peer).ok()?
     }
 }

@@ -16,6 +16,7 @@ use tickwire_systems::world::World;
 use tickwire_systems::{coalesce, credit_update, matching, poll_cq, post_sends, refill_srq};
 
 pub use self::open::Unused;
+pub use self::wait::Patience;
 use crate::address::Address;
 use crate::bootstrap::Offer;
 use crate::config::Settings;

@@ -69,6 +69,7 @@ impl Core {
                 ));
             }
         }
+        crate::progress::confine_housekeeper(&core)?;
         Ok(core.started())
     }
 

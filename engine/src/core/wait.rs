@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use tickwire_systems::device::{Device, Rest};
 
 use super::Core;
+use crate::config::sections::wait::WaitSettings;
 
 /// Ticks between looks at the clock, which costs as much as several idle ticks.
 const TICKS_PER_LOOK: u32 = 128;
@@ -15,8 +16,25 @@ const YIELD_AFTER: Duration = Duration::from_micros(10);
 /// A dropped pool buffer wakes nobody, so receives that wait for one are retried this often.
 const POOL_RETRY: Duration = Duration::from_millis(1);
 
-/// Since when nothing has happened, and the count of activity that it has stayed at.
-type Lull = Option<(Instant, u64)>;
+/// Decides when a waiter stops spinning.
+#[derive(Clone, Copy, Default)]
+pub struct Patience {
+    /// Since when nothing has happened, and the count of activity that it has stayed at.
+    lull: Option<(Instant, u64)>,
+}
+
+impl Patience {
+    /// Whether it is time to sleep. Before that, it may yield the core. `activity` is any count that
+    /// changes when something happens.
+    pub fn is_spent(&mut self, settings: &WaitSettings, now: Instant, activity: u64) -> bool {
+        let lull = self.lull.filter(|&(_, seen)| seen == activity).unwrap_or((now, activity));
+        let idle = now - self.lull.insert(lull).0;
+        if settings.sleep && (YIELD_AFTER..settings.spin).contains(&idle) {
+            std::thread::yield_now();
+        }
+        settings.sleep && idle >= settings.spin
+    }
+}
 
 impl Core {
     /// Ticks until `done` gives a value, or until `deadline` on the real clock.
@@ -26,13 +44,13 @@ impl Core {
         deadline: Option<Instant>,
         mut done: impl FnMut(&mut Self) -> Option<T>,
     ) -> Option<T> {
-        let (mut ticks, mut lull) = (0, None);
+        let (mut ticks, mut patience) = (0, Patience::default());
         loop {
             if let Some(value) = done(self) {
                 return Some(value);
             }
             if ticks == TICKS_PER_LOOK {
-                ticks = self.pace(deadline, &mut lull)?;
+                ticks = self.pace(deadline, &mut patience)?;
             }
             ticks += 1;
             self.tick();
@@ -42,29 +60,35 @@ impl Core {
     /// Yields or sleeps if the engine has been idle for long enough. Returns where to resume the
     /// count of ticks, or nothing if the deadline has passed.
     #[inline(never)]
-    fn pace(&mut self, deadline: Option<Instant>, lull: &mut Lull) -> Option<u32> {
-        let (now, counters) = (Instant::now(), &self.world.counters);
+    fn pace(&mut self, deadline: Option<Instant>, patience: &mut Patience) -> Option<u32> {
+        let now = Instant::now();
         let left = deadline.map(|deadline| deadline.saturating_duration_since(now));
         if left == Some(Duration::ZERO) {
             return None;
         }
-        let activity = counters.poll.frames + counters.poll.events + counters.post.batches;
-        let (since, _) =
-            *lull.insert(lull.filter(|&(_, seen)| seen == activity).unwrap_or((now, activity)));
-        if self.settings.wait.sleep && now - since >= self.settings.wait.spin {
+        if patience.is_spent(&self.settings.wait, now, self.activity()) {
             self.sleep(left);
             // If the wake-up brought nothing, a few ticks show that.
             return Some(TICKS_PER_LOOK - 4);
         }
-        if self.settings.wait.sleep && now - since >= YIELD_AFTER {
-            std::thread::yield_now();
-        }
         Some(0)
+    }
+
+    /// A count that changes whenever a tick does something.
+    pub fn activity(&self) -> u64 {
+        let counters = &self.world.counters;
+        counters.poll.frames + counters.poll.events + counters.post.batches
     }
 
     /// Sleeps until a tick may have something to do, or for `limit` at most.
     pub fn sleep(&mut self, limit: Option<Duration>) {
-        match self.arm().min(limit.map_or(Rest::UntilWoken, Rest::For)) {
+        let rest = self.arm().min(limit.map_or(Rest::UntilWoken, Rest::For));
+        self.rest(rest);
+    }
+
+    /// Sleeps as [`arm`](Self::arm) has allowed.
+    pub fn rest(&self, rest: Rest) {
+        match rest {
             Rest::Busy => {}
             Rest::For(span) => self.wake.sleep(Some(span)),
             Rest::UntilWoken => self.wake.sleep(None),

@@ -27,6 +27,7 @@ sections! {
     device: DeviceSettings,
     peer: PeerSettings,
     wait: WaitSettings,
+    thread: ThreadSettings,
     requests: RequestsSettings,
     vbuf: VbufSettings,
     pool: PoolSettings,

@@ -1,0 +1,219 @@
+//! Operations as futures. The progress thread wakes them, so they need nothing of their executor.
+
+mod one_sided;
+
+use std::fmt;
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use tickwire_engine::rings::{Taker, promise};
+
+use crate::engine::blocking::deadline;
+use crate::engine::post::writable;
+use crate::progress::protocol::bufferless;
+use crate::progress::{Awaited, Errand, Hub, Intent, PostOnce, Receive};
+use crate::{
+    Address, Claimed, Completion, Engine, Error, Handle, Options, Payload, Peer, Request, Source,
+};
+
+/// Tasks' use of an engine that a [`Progress`](crate::Progress) thread drives, on any executor.
+///
+/// Each call posts its operation at once, so operations start in the order of the calls, and not of
+/// the polls. No call blocks or is told to try again: a send waits in its peer's queue. Clones are
+/// cheap, and any number of tasks may share one.
+///
+/// ```
+/// use tickwire::{Config, Engine, Progress, Tag};
+///
+/// let engine = Engine::with_config(&Config::new().set("device.include", "shm")?)?;
+/// let progress = Progress::start(engine)?;
+/// let wire = progress.async_handle();
+/// tokio::runtime::Runtime::new()?.block_on(async {
+///     let me = wire.connect(&wire.address()).await?;
+///     wire.send(me, Tag(7), vec![10u32, 20]).await.result?;
+///     let done = wire.recv(me, Tag(7), vec![0u32; 2]).await;
+///     assert_eq!(done.result?.len, 8);
+///     assert_eq!(done.buffer.into_vec::<u32>(), Some(vec![10, 20]));
+///     Ok::<(), tickwire::Error>(())
+/// })?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone)]
+pub struct AsyncHandle {
+    hub: Arc<Hub>,
+}
+
+impl AsyncHandle {
+    pub(crate) fn new(hub: Arc<Hub>) -> Self {
+        Self { hub }
+    }
+
+    /// As [`Engine::address`].
+    pub fn address(&self) -> Address {
+        self.hub.address.clone()
+    }
+
+    /// A new [`Handle`]. Its [`event`](Handle::event) awaits peer events, and the messages of a
+    /// [`recv_many`](Handle::recv_many).
+    pub fn handle(&self) -> Handle {
+        self.hub.handle()
+    }
+
+    /// As [`Handle::with`]. `work` is called even if the future is dropped.
+    pub fn with<T, F>(&self, work: F) -> impl Future<Output = Result<T, Error>> + use<T, F>
+    where
+        T: Send + 'static,
+        F: FnOnce(&mut Engine) -> T + Send + 'static,
+    {
+        let (giver, mut taker) = promise();
+        self.hub.run(|server| giver.give(work(&mut server.engine)));
+        poll_fn(move |task| taker.poll(task.waker()).map(|value| value.ok_or(Error::Stopped)))
+    }
+
+    /// As [`Engine::connect`].
+    pub fn connect(&self, address: &Address) -> impl Future<Output = Result<Peer, Error>> + use<> {
+        let address = address.clone();
+        self.with(move |engine| engine.connect(&address))
+    }
+
+    /// As [`Engine::send`].
+    pub fn send(
+        &self,
+        peer: Peer,
+        options: impl Into<Options>,
+        buffer: impl Into<Payload>,
+    ) -> Operation {
+        let options = options.into();
+        self.defer(buffer.into(), move |engine, buffer, token| {
+            engine.send(peer, options, buffer, token)
+        })
+    }
+
+    /// As [`Engine::recv`].
+    pub fn recv(
+        &self,
+        source: impl Into<Source>,
+        options: impl Into<Options>,
+        buffer: impl Into<Payload>,
+    ) -> Operation {
+        self.receive(source.into(), options.into(), buffer.into(), None)
+    }
+
+    /// As [`Engine::recv_sized`].
+    pub fn recv_sized(
+        &self,
+        source: impl Into<Source>,
+        options: impl Into<Options>,
+        max_len: usize,
+    ) -> Operation {
+        self.receive(source.into(), options.into(), Payload::default(), Some(max_len))
+    }
+
+    /// As [`Engine::recv_claimed`], for a message claimed in [`with`](Self::with).
+    pub fn recv_claimed(&self, message: Claimed, buffer: impl Into<Payload>) -> Operation {
+        let status = message.status;
+        let options = Options::new(status.tag).context(status.context);
+        let receive =
+            Receive { source: status.source.into(), options, deadline: None, max_len: None };
+        self.start(Intent::Claimed(message, receive), buffer.into(), Ok(()))
+    }
+
+    /// As [`Engine::flush`].
+    pub fn flush(&self, peer: Peer) -> Operation {
+        self.defer(Payload::default(), bufferless(move |engine, token| engine.flush(peer, token)))
+    }
+
+    /// As [`Engine::disconnect`].
+    pub fn disconnect(&self, peer: Peer) -> Operation {
+        let post = bufferless(move |engine, token| engine.disconnect(peer, token));
+        self.defer(Payload::default(), post)
+    }
+
+    fn receive(
+        &self,
+        source: Source,
+        options: Options,
+        buffer: Payload,
+        max_len: Option<usize>,
+    ) -> Operation {
+        let checked = writable(&buffer).and(options.pattern(source).map(drop));
+        let receive = Receive { source, options, deadline: deadline(options.timeout), max_len };
+        self.start(Intent::Receive(receive), buffer, checked)
+    }
+
+    fn defer(&self, buffer: Payload, post: impl PostOnce) -> Operation {
+        self.start(Intent::Other(Box::new(post)), buffer, Ok(()))
+    }
+
+    fn start(&self, intent: Intent, buffer: Payload, checked: Result<(), Error>) -> Operation {
+        let (serial, receives) = (self.hub.serial(), !matches!(intent, Intent::Other(_)));
+        let (giver, taker) = promise();
+        let operation = Awaited { serial, intent, buffer, giver };
+        match checked {
+            Ok(()) => self.hub.submit(Errand::Start(operation)),
+            Err(error) => operation.refuse(error),
+        }
+        Operation { hub: self.hub.clone(), serial, receives, taker: Some(taker) }
+    }
+}
+
+impl fmt::Debug for AsyncHandle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("AsyncHandle").field(&self.hub.address).finish()
+    }
+}
+
+/// An operation that an [`AsyncHandle`] has posted. It ends in a [`Completion`], even if it was
+/// refused; that has token 0, and a request that names nothing.
+///
+/// Dropping it cancels the operation, and frees the buffer once the engine has done with it. A send
+/// may have left already. If a receive has matched already, its message goes to the next receive
+/// future of this engine that matches it, in its place among its sender's messages. So a receive
+/// can lose a `select!` or a time-out again and again, and no message is lost or reordered.
+#[must_use = "dropping an operation cancels it"]
+pub struct Operation {
+    hub: Arc<Hub>,
+    serial: u64,
+    receives: bool,
+    /// There until the completion has been returned.
+    taker: Option<Taker<Completion>>,
+}
+
+impl Operation {
+    /// As [`Engine::cancel`], without waiting. The completion says what happened, and has the buffer.
+    pub fn cancel(&self) {
+        let serial = self.serial;
+        self.hub.run(move |server| server.futures.cancel(&mut server.engine, serial));
+    }
+}
+
+impl Future for Operation {
+    type Output = Completion;
+
+    fn poll(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Completion> {
+        let taker = self.taker.as_mut().expect("an operation was polled after it completed");
+        let (result, buffer) = match ready!(taker.poll(task.waker())) {
+            Some(done) => (done.result, done.buffer),
+            None => (Err(Error::Stopped), Payload::default()),
+        };
+        self.taker = None;
+        Poll::Ready(Completion::new(Request::NONE, 0, result, buffer))
+    }
+}
+
+impl Drop for Operation {
+    fn drop(&mut self) {
+        if let Some(taker) = self.taker.take() {
+            let (serial, taker) = (self.serial, self.receives.then_some(taker));
+            self.hub.run(move |server| server.futures.forsake(&mut server.engine, serial, taker));
+        }
+    }
+}
+
+impl fmt::Debug for Operation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Operation").field(&self.serial).finish()
+    }
+}

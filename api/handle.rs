@@ -1,0 +1,263 @@
+//! One thread's way to an engine on a progress thread: its peers, and taking its completions.
+
+mod blocking;
+mod ledger;
+mod one_sided;
+mod post;
+
+use std::any::Any;
+use std::fmt;
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::Poll;
+
+use hashbrown::HashMap;
+use tickwire_components::ids::Id;
+use tickwire_components::tables::reports::Notice;
+use tickwire_engine::progress::Client;
+
+use self::ledger::Ledger;
+use crate::progress::protocol::{Bars, Command, Rare, Reply};
+use crate::progress::{Hub, Server};
+use crate::stats::Counters;
+use crate::{Address, Buffer, Completion, Engine, Error, Event, Peer, Request, Status};
+
+/// How many peer events wait for a handle that takes none. Older ones are dropped.
+pub(crate) const EVENTS_KEPT: usize = 1 << 16;
+
+/// How many departed peers a handle remembers, to refuse sends to them without asking the thread.
+const DEPARTED_KEPT: usize = 1024;
+
+/// One thread's use of an engine that a [`Progress`](crate::Progress) thread drives.
+///
+/// It has the methods of [`Engine`], less `tick`, and they mean the same, with these differences.
+///
+/// - A completion goes to the handle that posted the operation, and a [`Request`] is good for that
+///   handle only. Peer events go to every handle, and [`Event::Room`] to those that were refused.
+/// - Posting returns once the command is in the handle's ring, and waits while that is full. Bad
+///   arguments are refused at once. A refusal that only the engine can give, such as for a peer
+///   that has just left, comes as the operation's completion.
+/// - A peer's queue can pass `peer.max_queued` by one ring of commands for each handle.
+/// - Any call can fail with [`Error::Stopped`].
+///
+/// A clone is a new handle, with nothing posted. Dropping a handle cancels its receives; its sends
+/// carry on.
+pub struct Handle {
+    line: Client<Command, Reply>,
+    ledger: Ledger,
+    hub: Arc<Hub>,
+    bars: Arc<Bars>,
+    /// The peers that sends are refused for, and with what.
+    barred: HashMap<Peer, Error>,
+    answer: Option<Box<dyn Any + Send>>,
+    /// Whether the thread has ended, and every operation has its completion in the ledger.
+    stopped: bool,
+}
+
+impl Handle {
+    pub(crate) fn new(hub: Arc<Hub>, line: Client<Command, Reply>, bars: Arc<Bars>) -> Self {
+        let (ledger, barred) = Default::default();
+        Self { line, ledger, hub, bars, barred, answer: None, stopped: false }
+    }
+
+    /// Calls `work` on the progress thread, after this handle's earlier commands, and waits for its
+    /// result. It reaches whatever an [`Engine`] offers and a handle does not.
+    ///
+    /// Nothing moves meanwhile, so `work` should be brief. It must not use a handle of this engine,
+    /// take completions or post operations that have them. If it panics, the thread ends.
+    pub fn with<T: Send + 'static>(
+        &mut self,
+        work: impl FnOnce(&mut Engine) -> T + Send + 'static,
+    ) -> Result<T, Error> {
+        self.run(|server, desk| {
+            let (desk, engine) = server.at(desk);
+            desk.answer(work(engine));
+        })?;
+        self.await_answer(None)
+    }
+
+    /// As [`Engine::address`].
+    pub fn address(&self) -> Address {
+        self.hub.address.clone()
+    }
+
+    /// As [`Engine::connect`]. Every handle of the engine can use the peer.
+    pub fn connect(&mut self, address: &Address) -> Result<Peer, Error> {
+        let address = address.clone();
+        self.with(move |engine| engine.connect(&address))
+    }
+
+    /// As [`Engine::dial`].
+    pub fn dial(&mut self, peer: Peer) -> Result<(), Error> {
+        self.with(move |engine| engine.dial(peer))?
+    }
+
+    /// As [`Engine::abort_peer`].
+    pub fn abort_peer(&mut self, peer: Peer) -> Result<(), Error> {
+        self.with(move |engine| engine.abort_peer(peer))?
+    }
+
+    /// As [`Engine::allocate`].
+    pub fn allocate(&mut self, len: usize) -> Result<Buffer, Error> {
+        self.with(move |engine| engine.allocate(len))?
+    }
+
+    /// As [`Engine::device`].
+    pub fn device(&mut self, peer: Peer) -> Result<Option<&'static str>, Error> {
+        self.with(move |engine| engine.device(peer))
+    }
+
+    /// A copy of [`Engine::counters`].
+    pub fn counters(&mut self) -> Result<Counters, Error> {
+        self.with(|engine| engine.counters().clone())
+    }
+
+    /// As [`Engine::cancel`].
+    pub fn cancel(&mut self, request: Request) -> Result<(), Error> {
+        if self.ledger.is_done(request)? {
+            return Err(Error::TooLate);
+        }
+        self.run(move |server, desk| {
+            let (desk, engine) = server.at(desk);
+            let result = desk.cancel(engine, request.row() as u32);
+            desk.answer(result);
+        })?;
+        self.await_answer(None)?
+    }
+
+    /// Takes this handle's oldest completion, leaving peers' events queued.
+    #[inline(always)]
+    pub fn next_completion(&mut self) -> Option<Completion> {
+        loop {
+            if self.ledger.has_completions() {
+                return self.ledger.next_completion();
+            }
+            match self.line.receive() {
+                Some((row, Reply::Done { source, context, tag, len, buffer })) => {
+                    let status = Status::new(source, context, tag, len as usize);
+                    return Some(self.ledger.close(row, status, buffer));
+                }
+                Some((row, reply)) => self.file(row, reply),
+                None if self.notice_stop() => {}
+                None => return None,
+            }
+        }
+    }
+
+    /// Takes this handle's oldest completion or peer event.
+    #[inline]
+    pub fn next_event(&mut self) -> Option<Event> {
+        loop {
+            if let Some(event) = self.ledger.next_event() {
+                return Some(event);
+            }
+            if !self.absorb() {
+                return None;
+            }
+        }
+    }
+
+    /// Waits for the next completion or peer event, on any executor. Dropping the future loses nothing.
+    pub async fn event(&mut self) -> Result<Event, Error> {
+        poll_fn(|task| {
+            let event = self.next_event().or_else(|| {
+                self.line.sleeper().register(task.waker());
+                self.next_event()
+            });
+            match event {
+                None if !self.stopped => Poll::Pending,
+                event => Poll::Ready(event.ok_or(Error::Stopped)),
+            }
+        })
+        .await
+    }
+
+    /// Takes a request's final completion, if it has come.
+    #[inline]
+    pub fn test(&mut self, request: Request) -> Result<Option<Completion>, Error> {
+        while !self.ledger.is_done(request)? {
+            if !self.absorb() {
+                return Ok(None);
+            }
+        }
+        Ok(self.ledger.take(request))
+    }
+
+    /// Files one reply, or the thread's end, and says whether there was any.
+    #[inline(always)]
+    fn absorb(&mut self) -> bool {
+        match self.line.receive() {
+            Some((row, reply)) => self.file(row, reply),
+            None => return self.notice_stop(),
+        }
+        true
+    }
+
+    fn file(&mut self, row: u32, reply: Reply) {
+        match reply {
+            Reply::Done { source, context, tag, len, buffer } => {
+                self.ledger.end(row, Ok(Status::new(source, context, tag, len as usize)), buffer);
+            }
+            Reply::Rare(rare) => match *rare {
+                Rare::Completed(done) => self.ledger.file(row, done),
+                Rare::Answer(answer) => self.answer = Some(answer),
+                Rare::Notice(peer, notice) => {
+                    if let Notice::Left(fault) = &notice {
+                        self.bar(peer, Error::PeerGone(peer, fault.clone()));
+                    }
+                    self.ledger.note(Event::from_notice((peer, notice)));
+                }
+            },
+        }
+    }
+
+    fn bar(&mut self, peer: Peer, error: Error) {
+        if self.barred.len().is_multiple_of(DEPARTED_KEPT) {
+            self.barred.retain(|_, error| matches!(error, Error::TryAgain(_)));
+        }
+        self.barred.insert(peer, error);
+    }
+
+    /// Says, once, that the thread has ended.
+    #[inline(always)]
+    fn notice_stop(&mut self) -> bool {
+        let news = self.line.is_closed() && !self.stopped;
+        if news {
+            self.wind_up();
+        }
+        news
+    }
+
+    /// Completes every operation: as the thread did if it got that far, and else with an error.
+    #[cold]
+    fn wind_up(&mut self) {
+        self.stopped = true;
+        let remains = self.line.remains().expect("a closed line has remains");
+        remains.replies.into_iter().for_each(|(row, reply)| self.file(row, reply));
+        for (row, command) in remains.commands {
+            if let Some(buffer) = command.into_buffer() {
+                self.ledger.end(row, Err(Error::Stopped), buffer);
+            }
+        }
+        self.ledger.end_all(&Error::Stopped);
+    }
+
+    /// Has the thread call `work` with this handle's desk.
+    fn run(&mut self, work: impl FnOnce(&mut Server, usize) + Send + 'static) -> Result<(), Error> {
+        self.make_room()?;
+        self.line.send(0, Command::Run(Box::new(work)));
+        Ok(())
+    }
+}
+
+impl Clone for Handle {
+    fn clone(&self) -> Self {
+        self.hub.handle()
+    }
+}
+
+impl fmt::Debug for Handle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Handle").field(&self.hub.address).finish()
+    }
+}

@@ -1,0 +1,193 @@
+//! A handle's own table of requests, and the replies that were read before they were asked for.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use tickwire_components::ids::Id;
+
+use super::EVENTS_KEPT;
+use crate::{Completion, Error, Event, Payload, Request, Status};
+
+struct Row {
+    /// Odd while the row is in use.
+    generation: u32,
+    /// Whether its final completion is in `outcomes`.
+    done: bool,
+    token: u64,
+}
+
+enum Entry {
+    /// A final completion, which stays in its row. It is stale once that has been taken by its id.
+    Final(Request),
+    OneOfMany(Box<Completion>),
+}
+
+pub struct Ledger {
+    rows: Vec<Row>,
+    outcomes: Vec<Option<(Result<Status, Error>, Payload)>>,
+    free: Vec<u32>,
+    first_generation: u32,
+    /// Both queues are numbered from `arrivals`, which gives their common order.
+    completions: VecDeque<(u64, Entry)>,
+    events: VecDeque<(u64, Event)>,
+    arrivals: u64,
+    /// How many entries of `completions` are not stale.
+    waiting: usize,
+}
+
+impl Default for Ledger {
+    fn default() -> Self {
+        // Generations start far apart, so that another handle's request is seen to be stale.
+        static LEDGERS: AtomicU32 = AtomicU32::new(1);
+        let first_generation = LEDGERS.fetch_add(1, Ordering::Relaxed).wrapping_mul(0x9e37_79ba);
+        let (rows, outcomes, free, completions, events) = Default::default();
+        Self {
+            rows,
+            outcomes,
+            free,
+            first_generation,
+            completions,
+            events,
+            arrivals: 0,
+            waiting: 0,
+        }
+    }
+}
+
+impl Ledger {
+    #[inline(always)]
+    pub fn open(&mut self, token: u64) -> Request {
+        let index = self.free.pop().unwrap_or_else(|| self.grow());
+        let row = &mut self.rows[index as usize];
+        (row.generation, row.token) = (row.generation.wrapping_add(1), token);
+        Request::new(index, row.generation)
+    }
+
+    #[cold]
+    fn grow(&mut self) -> u32 {
+        self.rows.push(Row { generation: self.first_generation, done: false, token: 0 });
+        self.outcomes.push(None);
+        (self.rows.len() - 1) as u32
+    }
+
+    /// Frees a row whose success goes straight to the caller.
+    #[inline(always)]
+    pub fn close(&mut self, index: u32, status: Status, buffer: Payload) -> Completion {
+        let (request, token) = self.release(index);
+        Completion::new(request, token, Ok(status), buffer)
+    }
+
+    #[inline(always)]
+    fn release(&mut self, index: u32) -> (Request, u64) {
+        let row = &mut self.rows[index as usize];
+        let request = Request::new(index, row.generation);
+        (row.generation, row.done) = (row.generation.wrapping_add(1), false);
+        self.free.push(index);
+        (request, row.token)
+    }
+
+    /// Keeps a completion of the engine's for later.
+    pub fn file(&mut self, index: u32, mut done: Completion) {
+        if !done.more {
+            return self.end(index, done.result, done.buffer);
+        }
+        let row = &self.rows[index as usize];
+        (done.request, done.token) = (Request::new(index, row.generation), row.token);
+        self.queue(Entry::OneOfMany(Box::new(done)));
+    }
+
+    /// Keeps a final completion for later.
+    pub fn end(&mut self, index: u32, result: Result<Status, Error>, buffer: Payload) {
+        let row = &mut self.rows[index as usize];
+        row.done = true;
+        let request = Request::new(index, row.generation);
+        self.outcomes[index as usize] = Some((result, buffer));
+        self.queue(Entry::Final(request));
+    }
+
+    /// Makes a request that has failed already.
+    pub fn fail_at_once(&mut self, token: u64, error: Error) -> Request {
+        let request = self.open(token);
+        self.end(request.row() as u32, Err(error), Payload::default());
+        request
+    }
+
+    /// Fails every operation that has no final completion.
+    pub fn end_all(&mut self, error: &Error) {
+        for index in 0..self.rows.len() {
+            if self.rows[index].generation % 2 == 1 && !self.rows[index].done {
+                self.end(index as u32, Err(error.clone()), Payload::default());
+            }
+        }
+    }
+
+    fn queue(&mut self, entry: Entry) {
+        self.completions.push_back((self.arrivals, entry));
+        self.arrivals += 1;
+        self.waiting += 1;
+    }
+
+    /// Keeps a peer event for later.
+    pub fn note(&mut self, event: Event) {
+        if self.events.len() == EVENTS_KEPT {
+            self.events.pop_front();
+        }
+        self.events.push_back((self.arrivals, event));
+        self.arrivals += 1;
+    }
+
+    /// Whether a request's final completion is here.
+    #[inline]
+    pub fn is_done(&self, request: Request) -> Result<bool, Error> {
+        live(&self.rows, request).map(|row| row.done).ok_or(Error::StaleRequest)
+    }
+
+    /// Takes the final completion of a live request, if it is here.
+    pub fn take(&mut self, request: Request) -> Option<Completion> {
+        let (result, buffer) = self.outcomes[request.row()].take()?;
+        let (request, token) = self.release(request.row() as u32);
+        self.waiting -= 1;
+        self.sweep();
+        Some(Completion::new(request, token, result, buffer))
+    }
+
+    /// Leaves a current entry at the front, and bounds the stale ones behind it.
+    fn sweep(&mut self) {
+        let current = |(_, entry): &(u64, Entry)| match entry {
+            Entry::Final(request) => live(&self.rows, *request).is_some(),
+            Entry::OneOfMany(_) => true,
+        };
+        while self.completions.pop_front_if(|entry| !current(entry)).is_some() {}
+        if self.completions.len() > 64 + 2 * self.waiting {
+            self.completions.retain(current);
+        }
+    }
+
+    #[inline(always)]
+    pub fn has_completions(&self) -> bool {
+        self.waiting > 0
+    }
+
+    pub fn next_completion(&mut self) -> Option<Completion> {
+        match self.completions.pop_front()?.1 {
+            Entry::Final(request) => self.take(request),
+            Entry::OneOfMany(done) => {
+                self.waiting -= 1;
+                self.sweep();
+                Some(*done)
+            }
+        }
+    }
+
+    pub fn next_event(&mut self) -> Option<Event> {
+        let first = self.completions.front().map_or(u64::MAX, |(arrival, _)| *arrival);
+        let event = self.events.pop_front_if(|(arrival, _)| *arrival < first);
+        event.map(|(_, event)| event).or_else(|| self.next_completion().map(Event::Completed))
+    }
+}
+
+#[inline]
+fn live(rows: &[Row], request: Request) -> Option<&Row> {
+    rows.get(request.row())
+        .filter(|row| row.generation == request.generation() && row.generation % 2 == 1)
+}

@@ -1,0 +1,273 @@
+//! Posting operations through a handle.
+
+use tickwire_components::ids::Id;
+use zerocopy::IntoBytes;
+
+use crate::engine::post::writable;
+use crate::progress::protocol::{
+    COPY_PIECE, COPY_TAIL, Command, Deferred, Owner, Post, bufferless,
+};
+use crate::progress::{Desk, Server};
+use crate::{
+    Claimed, Context, Engine, Error, Handle, Options, Payload, Peer, Plain, Refused, Request,
+    Source, Status,
+};
+
+impl Handle {
+    /// As [`Engine::send`].
+    #[inline(always)]
+    pub fn send(
+        &mut self,
+        peer: Peer,
+        options: impl Into<Options>,
+        buffer: impl Into<Payload>,
+        token: u64,
+    ) -> Result<Request, Refused> {
+        let (options, buffer) = (options.into(), buffer.into());
+        if let Err(error) = options.envelope(peer).and_then(|_| self.admit(Some(peer))) {
+            return Err(Refused { error, buffer });
+        }
+        if !is_compact(&options) {
+            return self.defer(Some(peer), buffer, token, move |engine, buffer, token| {
+                engine.send(peer, options, buffer, token)
+            });
+        }
+        let Options { context, tag, synchronous, .. } = options;
+        Ok(self.issue(token, Command::Send { peer, context, tag, synchronous, buffer }))
+    }
+
+    /// As [`Engine::send_copy`]. The bytes travel in the ring.
+    #[inline(always)]
+    pub fn send_copy<T: Plain>(
+        &mut self,
+        peer: Peer,
+        options: impl Into<Options>,
+        data: &[T],
+    ) -> Result<(), Error> {
+        let (len, limit) = (size_of_val(data), self.copy_limit());
+        if len > limit {
+            return Err(Error::TooLong { len, limit });
+        }
+        let (peer, context, tag) = options.into().copy_envelope(peer)?;
+        self.admit(Some(peer))?;
+        let (pieces, tail) = data.as_bytes().split_at(len.saturating_sub(COPY_TAIL));
+        for piece in pieces.chunks(COPY_PIECE) {
+            self.line.send(0, Command::Piece { len: piece.len() as u8, bytes: padded(piece) });
+            self.make_room()?;
+        }
+        let (len, bytes) = (tail.len() as u8, padded(tail));
+        self.line.send(0, Command::Copy { peer, context, tag, len, bytes });
+        Ok(())
+    }
+
+    /// As [`Engine::send_buffered`].
+    pub fn send_buffered<T: Plain>(
+        &mut self,
+        peer: Peer,
+        options: impl Into<Options>,
+        data: &[T],
+    ) -> Result<(), Error> {
+        if size_of_val(data) <= self.copy_limit() {
+            return self.send_copy(peer, options, data);
+        }
+        let to = options.into().copy_envelope(peer)?;
+        self.admit(Some(peer))?;
+        let bytes = data.as_bytes().to_vec();
+        self.run(move |server, desk| {
+            let (desk, engine) = server.at(desk);
+            desk.copy(engine, to, &bytes);
+        })
+    }
+
+    /// As [`Engine::copy_limit`].
+    #[inline]
+    pub fn copy_limit(&self) -> usize {
+        self.hub.copy_limit
+    }
+
+    /// As [`Engine::flush`]. Of other handles' sends, it covers those that the thread has taken.
+    pub fn flush(&mut self, peer: Peer, token: u64) -> Result<Request, Error> {
+        // A flush to a peer that has left succeeds if that peer had everything.
+        if let Err(error @ (Error::TryAgain(_) | Error::Stopped)) = self.admit(Some(peer)) {
+            return Err(error);
+        }
+        self.post_at_desk(token, move |desk, engine, token| {
+            desk.take_loss(peer)
+                .and_then(|()| desk.insist(engine, |engine| engine.flush(peer, token)))
+        })
+    }
+
+    /// As [`Engine::disconnect`].
+    pub fn disconnect(&mut self, peer: Peer, token: u64) -> Result<Request, Error> {
+        let post = bufferless(move |engine, token| engine.disconnect(peer, token));
+        Ok(self.defer(None, Payload::default(), token, post)?)
+    }
+
+    /// As [`Engine::recv`].
+    #[inline(always)]
+    pub fn recv(
+        &mut self,
+        source: impl Into<Source>,
+        options: impl Into<Options>,
+        buffer: impl Into<Payload>,
+        token: u64,
+    ) -> Result<Request, Refused> {
+        let (source, options, buffer) = (source.into(), options.into(), buffer.into());
+        let checked = writable(&buffer).and_then(|()| self.make_room());
+        let pattern = match checked.and_then(|()| options.pattern(source)) {
+            Ok(pattern) => pattern,
+            Err(error) => return Err(Refused { error, buffer }),
+        };
+        if !is_compact(&options) {
+            return self.defer(None, buffer, token, move |engine, buffer, token| {
+                engine.recv(source, options, buffer, token)
+            });
+        }
+        let (source, context, tag) = (pattern.source, pattern.context, pattern.tag);
+        let any_tag = pattern.mask == 0;
+        Ok(self.issue(token, Command::Receive { source, context, tag, any_tag, buffer }))
+    }
+
+    /// As [`Engine::recv_sized`].
+    pub fn recv_sized(
+        &mut self,
+        source: impl Into<Source>,
+        options: impl Into<Options>,
+        max_len: usize,
+        token: u64,
+    ) -> Result<Request, Error> {
+        let (source, options) = (source.into(), options.into());
+        options.pattern(source)?;
+        let post =
+            bufferless(move |engine, token| engine.recv_sized(source, options, max_len, token));
+        Ok(self.defer(None, Payload::default(), token, post)?)
+    }
+
+    /// As [`Engine::recv_many`].
+    pub fn recv_many(
+        &mut self,
+        source: impl Into<Source>,
+        options: impl Into<Options>,
+        max_len: usize,
+        token: u64,
+    ) -> Result<Request, Error> {
+        let (source, options) = (source.into(), options.into());
+        options.pattern(source)?;
+        let post =
+            bufferless(move |engine, token| engine.recv_many(source, options, max_len, token));
+        Ok(self.defer(None, Payload::default(), token, post)?)
+    }
+
+    /// As [`Engine::probe`].
+    pub fn probe(
+        &mut self,
+        source: impl Into<Source>,
+        options: impl Into<Options>,
+    ) -> Result<Option<Status>, Error> {
+        let (source, options) = (source.into(), options.into());
+        self.with(move |engine| engine.probe(source, options))?
+    }
+
+    /// As [`Engine::claim`]. Any handle of the engine can receive the message.
+    pub fn claim(
+        &mut self,
+        source: impl Into<Source>,
+        options: impl Into<Options>,
+    ) -> Result<Option<Claimed>, Error> {
+        let (source, options) = (source.into(), options.into());
+        self.with(move |engine| engine.claim(source, options))?
+    }
+
+    /// As [`Engine::recv_claimed`].
+    pub fn recv_claimed(
+        &mut self,
+        message: Claimed,
+        buffer: impl Into<Payload>,
+        token: u64,
+    ) -> Result<Request, Refused> {
+        let buffer = buffer.into();
+        if let Err(error) = writable(&buffer) {
+            return Err(Refused { error, buffer });
+        }
+        self.defer(None, buffer, token, move |engine, buffer, token| {
+            engine.recv_claimed(message, buffer, token)
+        })
+    }
+
+    /// Has the thread make a call that posts. `queue` is the peer in whose queue the operation waits.
+    #[inline(never)]
+    pub(super) fn defer(
+        &mut self,
+        queue: Option<Peer>,
+        buffer: Payload,
+        token: u64,
+        post: impl Post,
+    ) -> Result<Request, Refused> {
+        match self.admit(queue) {
+            Ok(()) => Ok(self.issue(token, Command::Post(Box::new(Deferred { buffer, post })))),
+            Err(error) => Err(Refused { error, buffer }),
+        }
+    }
+
+    /// Like [`defer`](Self::defer), for a call that takes no buffer and needs the handle's desk.
+    pub(super) fn post_at_desk(
+        &mut self,
+        token: u64,
+        post: impl FnOnce(&mut Desk, &mut Engine, u64) -> Result<Request, Error> + Send + 'static,
+    ) -> Result<Request, Error> {
+        self.make_room()?;
+        let request = self.ledger.open(token);
+        let call = move |server: &mut Server, index| {
+            let ((desk, engine), row) = (server.at(index), request.row() as u32);
+            let posted = post(desk, engine, Owner::Handle { desk: index, row }.token());
+            desk.record(row, posted.map_err(|error| Refused { error, buffer: Payload::default() }));
+        };
+        self.line.send(0, Command::Run(Box::new(call)));
+        Ok(request)
+    }
+
+    #[inline(always)]
+    fn issue(&mut self, token: u64, command: Command) -> Request {
+        let request = self.ledger.open(token);
+        self.line.send(request.row() as u32, command);
+        request
+    }
+
+    /// Makes room for a command, and checks that the queue that it is for takes more.
+    #[inline(always)]
+    pub(super) fn admit(&mut self, queue: Option<Peer>) -> Result<(), Error> {
+        self.make_room()?;
+        match queue {
+            Some(peer) if self.bars.has_mail() || !self.barred.is_empty() => self.check_bars(peer),
+            _ => Ok(()),
+        }
+    }
+
+    #[inline(never)]
+    pub(super) fn check_bars(&mut self, peer: Peer) -> Result<(), Error> {
+        if self.bars.has_mail() {
+            for (peer, error) in self.bars.collect() {
+                match error {
+                    Some(error) => self.bar(peer, error),
+                    None => _ = self.barred.remove(&peer),
+                }
+            }
+        }
+        self.barred.get(&peer).cloned().map_or(Ok(()), Err)
+    }
+}
+
+/// Whether a command of one cache line can carry the options.
+#[inline(always)]
+fn is_compact(options: &Options) -> bool {
+    options.timeout.is_none()
+        && matches!(options.mask, 0 | u64::MAX)
+        && options.context < Context::FIRST_RESERVED
+}
+
+#[inline(always)]
+fn padded<const LEN: usize>(bytes: &[u8]) -> [u8; LEN] {
+    let mut padded = [0; LEN];
+    padded[..bytes.len()].copy_from_slice(bytes);
+    padded
+}

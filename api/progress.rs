@@ -1,0 +1,208 @@
+//! An engine on a thread of its own.
+
+mod awaited;
+mod desk;
+pub(crate) mod protocol;
+mod server;
+
+use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use tickwire_engine::config::sections::wait::WaitSettings;
+use tickwire_engine::progress::{Seat, line};
+use tickwire_engine::rings::{Mailbox, Sleeper};
+use tickwire_engine::sync::lock;
+
+pub(crate) use self::awaited::{Awaited, Intent, PostOnce, Receive};
+pub(crate) use self::desk::Desk;
+pub(crate) use self::server::Server;
+use crate::{Address, AsyncHandle, Engine, Error, Handle};
+
+/// An engine that a pinned thread drives, so that transfers go on while the application computes.
+///
+/// Any number of threads use it, each through a [`Handle`] of its own, and any number of tasks through
+/// an [`AsyncHandle`]. The `thread.*` parameters place the thread, and `wait.*` say when it sleeps.
+///
+/// ```
+/// use tickwire::{Config, Engine, Progress, Tag};
+///
+/// let engine = Engine::with_config(&Config::new().set("device.include", "shm")?)?;
+/// let progress = Progress::start(engine)?;
+/// let (mut ours, mut theirs) = (progress.handle(), progress.handle());
+/// let me = ours.connect(&ours.address())?;
+/// let sender = std::thread::spawn(move || theirs.send_blocking(me, Tag(7), &[42u32]));
+/// let mut answer = [0u32];
+/// ours.recv_blocking(me, Tag(7), &mut answer)?;
+/// assert_eq!(answer, [42]);
+/// sender.join().unwrap()?;
+/// progress.close()?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
+/// Dropping it stops the thread, and drops the engine. Whenever the thread ends, even by a panic,
+/// every unfinished operation completes with an error, and later calls fail with [`Error::Stopped`].
+pub struct Progress {
+    hub: Arc<Hub>,
+    /// Made before the thread started, so that it has missed no peer event.
+    first: Mutex<Option<Handle>>,
+    core: Option<usize>,
+    thread: Option<JoinHandle<Option<Ended>>>,
+}
+
+/// The engine, and how closing it went.
+type Ended = (Engine, Result<(), Error>);
+
+impl Progress {
+    /// Moves an engine to a new thread. For a [`Job`](crate::Job), see
+    /// [`into_parts`](crate::Job::into_parts).
+    ///
+    /// Fails, dropping the engine, if `thread.core` is not among the cores that the calling thread
+    /// may use, or if a completion of the engine's has yet to be taken.
+    pub fn start(engine: Engine) -> Result<Self, Error> {
+        if engine.core.owed().next().is_some() {
+            return Err(Error::Invalid(
+                "an engine moves to a progress thread only once every completion has been taken",
+            ));
+        }
+        let seat = Seat::claim(&engine.core)?;
+        let (hub, core) = (Arc::new(Hub::new(&engine)), seat.as_ref().map(Seat::core));
+        let first = Mutex::new(Some(hub.handle()));
+        let (server, (report, pinned)) = (Server::new(engine, hub.clone()), mpsc::channel());
+        let serve = move || {
+            let result = seat.as_ref().map_or(Ok(()), Seat::occupy);
+            report.send(result.clone()).ok().and(result.ok()).map(|()| server.run())
+        };
+        let thread = (thread::Builder::new().name("tickwire-engine".into()).spawn(serve))
+            .map_err(|error| Error::system("starting the progress thread", error))?;
+        let progress = Self { hub, first, core, thread: Some(thread) };
+        pinned.recv().unwrap_or(Err(Error::Stopped)).map(|()| progress)
+    }
+
+    /// A handle for one thread. The first gets every peer event that the engine had not yet given
+    /// out, and each later one those that happen once it is made.
+    pub fn handle(&self) -> Handle {
+        lock(&self.first).take().unwrap_or_else(|| self.hub.handle())
+    }
+
+    /// A handle whose operations are futures.
+    pub fn async_handle(&self) -> AsyncHandle {
+        AsyncHandle::new(self.hub.clone())
+    }
+
+    /// The core that the thread is pinned to.
+    pub fn core(&self) -> Option<usize> {
+        self.core
+    }
+
+    /// Serves what handles have posted so far, [closes](Engine::close) the engine and stops the
+    /// thread. Fails with [`Error::Stopped`] if the thread has panicked.
+    pub fn close(mut self) -> Result<(), Error> {
+        self.stop(Ending::Close(self.hub.close_timeout))?.1
+    }
+
+    /// Stops the thread and gives the engine back, with its peers still connected. Operations that
+    /// are unfinished are given up, as at a deadline. Copied sends stay queued.
+    pub fn into_engine(mut self) -> Result<Engine, Error> {
+        Ok(self.stop(Ending::Keep)?.0)
+    }
+
+    fn stop(&mut self, ending: Ending) -> Result<Ended, Error> {
+        self.hub.run(move |server| server.ending = Some(ending));
+        // A closure on the thread itself may be the last owner.
+        let other = self.thread.take().filter(|ours| ours.thread().id() != thread::current().id());
+        other.and_then(|thread| thread.join().ok()?).ok_or(Error::Stopped)
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        let _ = self.stop(Ending::Close(self.hub.cancel_timeout));
+    }
+}
+
+impl fmt::Debug for Progress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut f = f.debug_struct("Progress");
+        f.field("address", &self.hub.address).field("core", &self.core).finish_non_exhaustive()
+    }
+}
+
+/// What becomes of the engine when its thread stops.
+#[derive(Clone, Copy)]
+pub(crate) enum Ending {
+    /// It is closed, with this long to deliver.
+    Close(Duration),
+    Keep,
+}
+
+/// Work that reaches the thread by no ring.
+pub(crate) enum Errand {
+    Run(Box<dyn FnOnce(&mut Server) + Send>),
+    Start(Awaited),
+}
+
+/// What the thread shares with all its handles.
+pub(crate) struct Hub {
+    pub address: Address,
+    pub copy_limit: usize,
+    pub wait: WaitSettings,
+    ring: u32,
+    close_timeout: Duration,
+    cancel_timeout: Duration,
+    errands: Mailbox<Errand>,
+    sleeper: Arc<Sleeper>,
+    serials: AtomicU64,
+}
+
+impl Hub {
+    fn new(engine: &Engine) -> Self {
+        let settings = &engine.core.settings;
+        Self {
+            address: engine.address(),
+            copy_limit: engine.copy_limit(),
+            wait: settings.wait.clone(),
+            ring: settings.thread.ring,
+            close_timeout: settings.peer.close_timeout,
+            cancel_timeout: settings.peer.cancel_timeout,
+            errands: Mailbox::default(),
+            sleeper: Arc::new(Sleeper::seldom()),
+            serials: AtomicU64::new(0),
+        }
+    }
+
+    pub fn handle(self: &Arc<Self>) -> Handle {
+        let (client, service) = line(self.ring, self.sleeper.clone());
+        let bars = Arc::new(Mailbox::default());
+        let desk = Desk::new(service, bars.clone());
+        self.run(|server| server.attach(desk));
+        Handle::new(self.clone(), client, bars)
+    }
+
+    /// Has the thread call `work`, or drops that if the thread has ended.
+    pub fn run(&self, work: impl FnOnce(&mut Server) + Send + 'static) {
+        self.submit(Errand::Run(Box::new(work)));
+    }
+
+    pub fn submit(&self, errand: Errand) {
+        match self.errands.post(errand) {
+            Ok(()) => self.sleeper.wake(),
+            Err(errand) => errand.refuse(),
+        }
+    }
+
+    /// A number that is higher than those of all earlier futures.
+    pub fn serial(&self) -> u64 {
+        self.serials.fetch_add(1, Ordering::Relaxed)
+    }
+}
+
+impl Errand {
+    fn refuse(self) {
+        if let Self::Start(operation) = self {
+            operation.refuse(Error::Stopped);
+        }
+    }
+}

@@ -1,0 +1,273 @@
+//! The progress thread's side of one handle: it turns commands into operations, and completions
+//! and peer events into replies.
+
+use std::any::Any;
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use tickwire_components::envelope::{ANY_SOURCE, Pattern};
+use tickwire_components::tables::reports::Notice;
+use tickwire_components::tables::requests::{Phase, Report};
+use tickwire_engine::progress::Service;
+use tickwire_systems::operations;
+
+use super::protocol::{Bars, Call, Command, Owner, Rare, Reply};
+use crate::handle::EVENTS_KEPT;
+use crate::{
+    Completion, Context, Engine, Error, Options, Peer, Refused, Request, Source, Status, Tag,
+};
+
+/// How many peers that missed a copy are remembered: as many as the engine remembers of those that left.
+const LOSSES_KEPT: usize = 1024;
+
+pub struct Desk {
+    pub line: Service<Command, Reply>,
+    bars: Arc<Bars>,
+    /// The engine's request for each row of the handle's ledger.
+    requests: Vec<Request>,
+    /// The pieces of a copied message so far.
+    pieces: Vec<u8>,
+    /// The peers that the handle has been told to try again for.
+    crowded: Vec<Peer>,
+    /// The peers for which the engine refused a copy, so that a flush must fail.
+    losses: VecDeque<(Peer, Error)>,
+    /// The blocking probe that the handle waits in.
+    pub probe: Option<Pattern>,
+    notices: usize,
+}
+
+impl Desk {
+    pub fn new(line: Service<Command, Reply>, bars: Arc<Bars>) -> Self {
+        let (requests, pieces, crowded, losses) = Default::default();
+        Self { line, bars, requests, pieces, crowded, losses, probe: None, notices: 0 }
+    }
+
+    /// Serves commands until `budget` is spent, none is left or one is a call.
+    #[inline(always)]
+    pub fn serve(&mut self, engine: &mut Engine, desk: usize, budget: &mut u32) -> Option<Call> {
+        while *budget > 0 {
+            let (row, command) = self.line.receive()?;
+            *budget -= 1;
+            let token = Owner::Handle { desk, row }.token();
+            let posted = match command {
+                Command::Send { peer, context, tag, synchronous, buffer } => {
+                    let mut options = Options::new(tag).context(context);
+                    options.synchronous = synchronous;
+                    let post = |engine: &mut Engine, buffer| {
+                        engine.post_send(peer, options, buffer, Report::Queue, token)
+                    };
+                    match post(engine, buffer) {
+                        Err(Refused { error: Error::TryAgain(_), buffer }) => {
+                            self.overdraw(engine, peer, |engine| post(engine, buffer))
+                        }
+                        posted => posted,
+                    }
+                }
+                Command::Receive { source, context, tag, any_tag, buffer } => {
+                    let options = if any_tag { Options::any_tag() } else { Options::new(tag) };
+                    let source = if source == ANY_SOURCE { Source::Any } else { source.into() };
+                    engine.recv(source, options.context(context), buffer, token)
+                }
+                Command::Piece { len, bytes } => {
+                    self.pieces.extend_from_slice(&bytes[..len.into()]);
+                    continue;
+                }
+                Command::Copy { peer, context, tag, len, bytes } if self.pieces.is_empty() => {
+                    self.copy(engine, (peer, context, tag), &bytes[..len.into()]);
+                    continue;
+                }
+                Command::Copy { peer, context, tag, len, bytes } => {
+                    let mut whole = std::mem::take(&mut self.pieces);
+                    whole.extend_from_slice(&bytes[..len.into()]);
+                    self.copy(engine, (peer, context, tag), &whole);
+                    whole.clear();
+                    self.pieces = whole;
+                    continue;
+                }
+                Command::Post(mut deferred) => {
+                    match (deferred.post)(engine, std::mem::take(&mut deferred.buffer), token) {
+                        Err(Refused { error: Error::TryAgain(peer), buffer }) => {
+                            self.overdraw(engine, peer, |engine| {
+                                (deferred.post)(engine, buffer, token)
+                            })
+                        }
+                        posted => posted,
+                    }
+                }
+                Command::Run(call) => return Some(call),
+            };
+            self.record(row, posted);
+        }
+        None
+    }
+
+    /// Notes an operation's request, or completes it with its refusal.
+    #[inline(always)]
+    pub fn record(&mut self, row: u32, posted: Result<Request, Refused>) {
+        if row as usize >= self.requests.len() {
+            self.requests.resize(row as usize + 1, Request::NONE);
+        }
+        self.requests[row as usize] = posted.unwrap_or_else(|refused| self.refuse(row, refused));
+    }
+
+    #[cold]
+    fn refuse(&mut self, row: u32, Refused { error, buffer }: Refused) -> Request {
+        self.line.reply(row, Completion::new(Request::NONE, 0, Err(error), buffer).into());
+        Request::NONE
+    }
+
+    /// The handle has accepted the operation, so it goes past the limit, and the next is refused.
+    #[cold]
+    fn overdraw<T>(
+        &mut self,
+        engine: &mut Engine,
+        peer: Peer,
+        post: impl FnOnce(&mut Engine) -> T,
+    ) -> T {
+        self.crowd(peer);
+        engine.unbounded(post)
+    }
+
+    /// Makes a call that takes no buffer, overdrawing if it is told to try again.
+    pub fn insist<T>(
+        &mut self,
+        engine: &mut Engine,
+        post: impl Fn(&mut Engine) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        match post(engine) {
+            Err(Error::TryAgain(peer)) => self.overdraw(engine, peer, post),
+            posted => posted,
+        }
+    }
+
+    fn crowd(&mut self, peer: Peer) {
+        if !self.crowded.contains(&peer) {
+            self.crowded.push(peer);
+            self.bar(peer, Some(Error::TryAgain(peer)));
+        }
+    }
+
+    fn bar(&self, peer: Peer, error: Option<Error>) {
+        self.bars.post((peer, error)).expect("it is never closed");
+    }
+
+    /// Sends a copy, which can no longer be refused unless its peer has gone.
+    #[inline(always)]
+    pub fn copy(&mut self, engine: &mut Engine, to: (Peer, Context, Tag), bytes: &[u8]) {
+        if let Err(error) = operations::send_copy(&mut engine.core.world, to, bytes) {
+            self.copy_anyway(engine, to, bytes, error);
+        }
+    }
+
+    #[cold]
+    fn copy_anyway(
+        &mut self,
+        engine: &mut Engine,
+        to: (Peer, Context, Tag),
+        bytes: &[u8],
+        error: Error,
+    ) {
+        if matches!(error, Error::TryAgain(_) | Error::PoolFull(_)) {
+            self.crowd(to.0);
+            engine.core.force_copy(to, bytes);
+        } else {
+            self.lose(to.0, error);
+        }
+    }
+
+    /// Notes the failure of a copy, for the next flush.
+    pub fn lose(&mut self, peer: Peer, error: Error) {
+        if self.losses.iter().all(|(lost, _)| *lost != peer) {
+            if matches!(error, Error::PeerGone(..)) {
+                self.bar(peer, Some(error.clone()));
+            }
+            self.losses.drain(..self.losses.len().saturating_sub(LOSSES_KEPT));
+            self.losses.push_back((peer, error));
+        }
+    }
+
+    /// Fails if a copy for `peer` has: once or, if the peer has gone, for good.
+    pub fn take_loss(&mut self, peer: Peer) -> Result<(), Error> {
+        let Some(place) = self.losses.iter().position(|(lost, _)| *lost == peer) else {
+            return Ok(());
+        };
+        let error = self.losses[place].1.clone();
+        if !matches!(error, Error::PeerGone(..)) {
+            self.losses.remove(place);
+        }
+        Err(error)
+    }
+
+    /// Cancels an operation whose final completion the handle has not seen.
+    pub fn cancel(&self, engine: &mut Engine, row: u32) -> Result<(), Error> {
+        engine.cancel(self.requests[row as usize]).map_err(|_| Error::TooLate)
+    }
+
+    /// Passes a completion on, unless it is for an earlier handle at this desk.
+    #[inline(always)]
+    pub fn complete(&mut self, row: u32, done: Completion) {
+        if self.requests.get(row as usize) == Some(&done.request) {
+            self.line.reply(row, done.into());
+        }
+    }
+
+    /// Passes a peer event on, and returns how many old ones were dropped for a handle that takes none.
+    pub fn notify(&mut self, peer: Peer, notice: &Notice) -> usize {
+        let place = self.crowded.iter().position(|&crowded| crowded == peer);
+        match (notice, place) {
+            (Notice::Room, None) => return 0,
+            (Notice::Room, Some(place)) => {
+                self.crowded.swap_remove(place);
+                self.bar(peer, None);
+            }
+            (Notice::Left(fault), Some(place)) => {
+                self.crowded.swap_remove(place);
+                self.bar(peer, Some(Error::PeerGone(peer, fault.clone())));
+            }
+            _ => {}
+        }
+        self.line.reply(0, Rare::Notice(peer, notice.clone()).into());
+        self.notices += 1;
+        if !self.notices.is_multiple_of(EVENTS_KEPT / 4) {
+            return 0;
+        }
+        self.line.shed(
+            EVENTS_KEPT,
+            |reply| matches!(reply, Reply::Rare(rare) if matches!(**rare, Rare::Notice(..))),
+        )
+    }
+
+    /// Ends the call that the handle waits in.
+    pub fn answer(&mut self, answer: impl Any + Send) {
+        self.line.reply(0, Rare::Answer(Box::new(answer)).into());
+    }
+
+    /// Ends the blocking probe, if there is one.
+    pub fn end_probe(&mut self, result: Result<Status, Error>) {
+        if self.probe.take().is_some() {
+            self.answer(result);
+        }
+    }
+
+    /// Ends it if its message has come, or never can.
+    #[inline(always)]
+    pub fn try_probe(&mut self, engine: &mut Engine) {
+        let world = &mut engine.core.world;
+        if let Some(pattern) = self.probe
+            && let Some(found) = operations::find(world, pattern).transpose()
+        {
+            self.end_probe(found.map(|message| world.unexpected.status(message)));
+        }
+    }
+
+    /// Withdraws the receives of a handle that has gone. Its sends carry on.
+    #[cold]
+    pub fn vacate(self, engine: &mut Engine) {
+        for request in self.requests {
+            let state = engine.core.world.requests.get(request);
+            if state.is_some_and(|state| state.phase == Phase::Posted) {
+                let _ = engine.cancel(request);
+            }
+        }
+    }
+}

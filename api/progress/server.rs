@@ -1,0 +1,199 @@
+//! The progress thread's loop: commands in, one tick, completions and events out.
+
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use tickwire_engine::Patience;
+use tickwire_systems::operations;
+
+use super::awaited::Futures;
+use super::desk::Desk;
+use super::protocol::Owner;
+use super::{Ended, Ending, Errand, Hub};
+use crate::{Completion, Engine, Error};
+
+/// The most commands of one handle between two ticks, so that it holds up no other.
+const BATCH: u32 = 256;
+
+/// Idle turns between looks at the clock.
+const TURNS_PER_LOOK: u32 = 128;
+
+/// Its fields are dropped in order, so after a panic every waiter hears before the engine goes.
+pub struct Server {
+    hub: Open,
+    desks: Vec<Option<Desk>>,
+    pub futures: Futures,
+    pub(super) ending: Option<Ending>,
+    pub engine: Engine,
+}
+
+/// A hub that takes errands until this is dropped.
+struct Open(Arc<Hub>);
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        self.0.errands.close().into_iter().for_each(Errand::refuse);
+    }
+}
+
+impl Server {
+    pub(super) fn new(engine: Engine, hub: Arc<Hub>) -> Self {
+        let (desks, futures) = Default::default();
+        Self { hub: Open(hub), desks, futures, ending: None, engine }
+    }
+
+    pub(super) fn run(mut self) -> Ended {
+        let waker = self.engine.core.wake.waker();
+        let (mut idle_turns, mut busy_turns, mut patience) = (0, 0, Patience::default());
+        loop {
+            if self.turn(BATCH) {
+                (idle_turns, busy_turns) = (0, busy_turns + 1);
+            } else if idle_turns < TURNS_PER_LOOK {
+                idle_turns += 1;
+            } else {
+                let activity = self.engine.core.activity() + busy_turns;
+                idle_turns = 0;
+                if patience.is_spent(&self.hub.0.wait, Instant::now(), activity) {
+                    self.sleep(&waker);
+                    // If the wake-up brought nothing, a few turns show that.
+                    idle_turns = TURNS_PER_LOOK - 4;
+                }
+            }
+            if let Some(ending) = self.ending {
+                return self.end(ending);
+            }
+        }
+    }
+
+    /// Says whether a command or errand came.
+    #[inline(never)]
+    fn turn(&mut self, batch: u32) -> bool {
+        let mut busy = self.hub.0.errands.has_mail();
+        if busy {
+            self.run_errands();
+        }
+        for index in 0..self.desks.len() {
+            let mut budget = batch;
+            while let Some(desk) = &mut self.desks[index]
+                && let Some(call) = desk.serve(&mut self.engine, index, &mut budget)
+            {
+                call(self, index);
+            }
+            busy |= budget < batch;
+        }
+        self.engine.tick();
+        self.report(|done| done);
+        for place in &mut self.desks {
+            let Some(desk) = place else { continue };
+            desk.try_probe(&mut self.engine);
+            desk.line.flush();
+            if let Some(desk) = place.take_if(|desk| desk.line.is_finished()) {
+                desk.vacate(&mut self.engine);
+            }
+        }
+        busy
+    }
+
+    #[inline(never)]
+    fn run_errands(&mut self) {
+        for errand in self.hub.0.errands.collect() {
+            match errand {
+                Errand::Run(work) => work(self),
+                Errand::Start(operation) => self.futures.start(&mut self.engine, operation),
+            }
+        }
+    }
+
+    /// Gives each completion to whoever posted it, and each peer event to every handle.
+    #[inline(always)]
+    fn report(&mut self, amend: impl Fn(Completion) -> Completion) {
+        loop {
+            let world = &mut self.engine.core.world;
+            if world.reports.notices() > 0
+                && let Some((peer, notice)) = world.reports.next_notice(&world.requests)
+            {
+                for desk in self.desks.iter_mut().flatten() {
+                    world.counters.poll.events_dropped += desk.notify(peer, &notice) as u64;
+                }
+                continue;
+            }
+            let Some(done) = operations::next_completion(world).map(&amend) else { return };
+            match Owner::of(done.token) {
+                Owner::Handle { desk, row } => {
+                    if let Some(Some(desk)) = self.desks.get_mut(desk) {
+                        desk.complete(row, done);
+                    }
+                }
+                Owner::Future { serial } => self.futures.complete(&mut self.engine, serial, done),
+            }
+        }
+    }
+
+    fn sleep(&mut self, waker: &Waker) {
+        let Self { hub: Open(hub), desks, engine, .. } = self;
+        // Arming forgets earlier wake-ups, so it comes before any is asked for.
+        let rest = engine.core.arm();
+        hub.sleeper.register(waker);
+        let work = hub.errands.has_mail()
+            || desks.iter_mut().flatten().any(|desk| desk.line.has_work())
+            || engine.core.world.reports.completions() > 0;
+        if !work {
+            engine.core.rest(rest);
+        }
+        hub.sleeper.withdraw();
+    }
+
+    fn end(mut self, ending: Ending) -> Ended {
+        // One lap of each ring holds all that was posted before the call to stop.
+        self.turn(self.hub.0.ring);
+        let mut result = Ok(());
+        if let Ending::Close(timeout) = ending {
+            result = self.engine.core.close(timeout);
+            self.engine.core.abort();
+        }
+        self.report(|done| done);
+        let stopped = |mut done: Completion| {
+            if matches!(done.result, Err(Error::TimedOut)) {
+                done.result = Err(Error::Stopped);
+            }
+            done
+        };
+        // A round may start new operations, such as the messages of a receive that stays posted.
+        while let owed @ [_, ..] = &self.engine.core.owed().collect::<Vec<_>>()[..] {
+            let core = &mut self.engine.core;
+            owed.iter().for_each(|&request| core.set_timeout(request, Duration::ZERO));
+            let mut waiting = owed.to_vec();
+            core.block(None, |core| {
+                while waiting.pop_if(|last| operations::is_settled(&core.world, *last)).is_some() {}
+                waiting.is_empty().then_some(())
+            });
+            self.report(stopped);
+        }
+        (self.engine, result)
+    }
+
+    pub(super) fn attach(&mut self, desk: Desk) {
+        match self.desks.iter_mut().find(|place| place.is_none()) {
+            Some(place) => *place = Some(desk),
+            None => self.desks.push(Some(desk)),
+        }
+    }
+
+    /// The desk whose command is being served, and the engine.
+    pub fn at(&mut self, desk: usize) -> (&mut Desk, &mut Engine) {
+        (self.desks[desk].as_mut().expect("a desk outlasts its commands"), &mut self.engine)
+    }
+}
+
+impl Engine {
+    /// Posts without regard to the limits on a peer's queue, for a caller that pushes back by other means.
+    pub(super) fn unbounded<T>(&mut self, post: impl FnOnce(&mut Self) -> T) -> T {
+        let tuning = &mut self.core.world.tuning;
+        let limits = (tuning.max_queued, tuning.max_copied);
+        (tuning.max_queued, tuning.max_copied) = (usize::MAX, usize::MAX);
+        let posted = post(self);
+        (self.core.world.tuning.max_queued, self.core.world.tuning.max_copied) = limits;
+        posted
+    }
+}

@@ -1,0 +1,8 @@
+//! The parts of a progress thread that know nothing of what its commands mean.
+
+mod line;
+mod placement;
+mod tables;
+
+pub use line::{Client, Remains, Service, line};
+pub use placement::{Seat, confine_housekeeper};

@@ -1,0 +1,27 @@
+//! What a progress thread needs of the tables beyond the public operations.
+
+use tickwire_components::envelope::{Context, Tag};
+use tickwire_components::ids::{Id, Peer, Request};
+use tickwire_components::tables::requests::{Kind, Report};
+use tickwire_systems::operations;
+
+use crate::Core;
+
+impl Core {
+    /// The requests whose completions are on the queue or will be. This visits the whole table.
+    pub fn owed(&self) -> impl Iterator<Item = Request> + '_ {
+        let requests = &self.world.requests;
+        let owed =
+            |&row: &usize| matches!(requests.state[row].report, Report::Queue | Report::Queued);
+        (0..requests.rows()).filter(owed).map(|row| requests.id(row))
+    }
+
+    /// Queues a copy on the heap, for a live peer whose queue or pools have no room for it. An event
+    /// follows once there is room.
+    pub fn force_copy(&mut self, to: (Peer, Context, Tag), bytes: &[u8]) {
+        let outbox = &mut self.world.endpoints.outbox[to.0.row()];
+        (outbox.copied, outbox.refused) = (outbox.copied + bytes.len(), true);
+        let copy = bytes.to_vec().into();
+        operations::send(&mut self.world, to, (Kind::SendCopy, Report::Nobody), copy, 0);
+    }
+}

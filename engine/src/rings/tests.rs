@@ -1,0 +1,37 @@
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+
+use super::ring;
+
+#[test]
+fn a_ring_behaves_as_a_bounded_queue_and_drops_each_value_once() {
+    for seed in 0..200 {
+        let mut random = SmallRng::seed_from_u64(seed);
+        let capacity = 1u32 << random.random_range(0..6);
+        let (mut producer, mut consumer) = ring(capacity);
+        let (witness, mut model) = (Rc::new(()), VecDeque::new());
+        for step in 0..500 {
+            if random.random() {
+                let label = random.random();
+                if producer.has_room() {
+                    producer.push(label, (step, witness.clone()));
+                    model.push_back((label, step));
+                } else {
+                    assert!(model.len() as u32 > capacity - capacity.div_ceil(4), "seed {seed}");
+                }
+                assert!(model.len() as u32 <= capacity, "seed {seed}");
+            } else {
+                assert_eq!(consumer.is_empty(), model.is_empty(), "seed {seed}");
+                let taken = consumer.pop().map(|(label, (step, _))| (label, step));
+                assert_eq!(taken, model.pop_front(), "seed {seed}");
+                consumer.release();
+            }
+        }
+        assert_eq!(Rc::strong_count(&witness), 1 + model.len(), "seed {seed}");
+        drop((producer, consumer));
+        assert_eq!(Rc::strong_count(&witness), 1, "seed {seed}");
+    }
+}

@@ -1,0 +1,93 @@
+//! Which cores the threads run on. Each case has a process of its own, since a process's progress
+//! threads share the cores out among themselves.
+
+use std::process::Command;
+
+use rustix::process::Pid;
+use rustix::thread::{CpuSet, sched_getaffinity};
+use tickwire::{Engine, Error, Progress};
+
+use crate::{alone, config, engine, until};
+
+fn isolated(case: fn()) {
+    const VARIABLE: &str = "TICKWIRE_TEST_ISOLATED";
+    if std::env::var_os(VARIABLE).is_some() {
+        return case();
+    }
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args([std::thread::current().name().unwrap(), "--exact"]).env(VARIABLE, "1");
+    let output = command.output().unwrap();
+    let text = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success() && text.contains("1 passed"), "{text}");
+}
+
+fn cores_of(thread: Option<Pid>) -> Vec<usize> {
+    let set = sched_getaffinity(thread).unwrap();
+    (0..CpuSet::MAX_CPU).filter(|&core| set.is_set(core)).collect()
+}
+
+fn cores_of_progress(progress: &Progress) -> Vec<usize> {
+    progress.handle().with(|_| cores_of(None)).unwrap()
+}
+
+fn await_housekeeper_on(cores: &[usize]) {
+    until(|| {
+        let mut tasks = std::fs::read_dir("/proc/self/task").unwrap().map(Result::unwrap);
+        let keeper = tasks.find(|task| {
+            std::fs::read_to_string(task.path().join("comm"))
+                .is_ok_and(|name| name.contains("keeper"))
+        })?;
+        let keeper = Pid::from_raw(keeper.file_name().to_str()?.parse().ok()?);
+        (cores_of(keeper) == cores).then_some(())
+    });
+}
+
+#[test]
+fn each_engine_takes_a_core_of_its_own_while_there_is_one() {
+    isolated(|| {
+        let allowed = cores_of(None);
+        let mut engines: Vec<_> = allowed.iter().map(|_| alone(&[]).0).collect();
+        for (progress, &core) in engines.iter().zip(allowed.iter().rev()) {
+            assert_eq!((progress.core(), cores_of_progress(progress)), (Some(core), vec![core]));
+        }
+        let extra = alone(&[]).0;
+        assert_eq!((extra.core(), cores_of_progress(&extra)), (None, allowed.clone()));
+        drop(engines.remove(0));
+        assert_eq!(alone(&[]).0.core(), allowed.last().copied());
+    });
+}
+
+#[test]
+fn a_named_core_is_used_and_the_housekeeper_leaves_it() {
+    isolated(|| {
+        let allowed = cores_of(None);
+        let (progress, _) = alone(&[("thread.core", &allowed[0].to_string())]);
+        assert_eq!(cores_of_progress(&progress), allowed[..1]);
+        await_housekeeper_on(if allowed.len() > 1 { &allowed[1..] } else { &allowed });
+    });
+}
+
+#[test]
+fn pinning_can_be_turned_off_and_the_housekeeper_placed() {
+    isolated(|| {
+        let allowed = cores_of(None);
+        let first = allowed[0].to_string();
+        let (progress, _) = alone(&[("thread.pin", "no"), ("thread.housekeeping_cores", &first)]);
+        assert_eq!((progress.core(), cores_of_progress(&progress)), (None, allowed.clone()));
+        await_housekeeper_on(&allowed[..1]);
+    });
+}
+
+#[test]
+fn a_core_outside_the_allowed_set_is_an_error_that_lists_the_set() {
+    let allowed = cores_of(None);
+    let outside = (allowed.last().unwrap() + 1).to_string();
+    let errors = [
+        Progress::start(engine(&[("thread.core", &outside)])).unwrap_err(),
+        Engine::with_config(&config(&[("thread.housekeeping_cores", &outside)])).unwrap_err(),
+    ];
+    for error in errors {
+        let expected = format!("names core {outside}, but the allowed cores are {allowed:?}");
+        assert!(matches!(&error, Error::Config(text) if text.ends_with(&expected)), "{error}");
+    }
+}
