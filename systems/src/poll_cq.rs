@@ -8,7 +8,7 @@ use tickwire_components::ids::{DeviceSet, Id};
 use tickwire_components::time::Time;
 
 use crate::device::{Activity, Device};
-use crate::protocol::{connect, timers};
+use crate::protocol::{connect, depart, timers};
 use crate::world::World;
 
 /// `raised` has the devices whose signals are up. `now` is there if the world needs the time.
@@ -47,6 +47,10 @@ fn admit_links<D: Device>(world: &mut World, devices: &mut [D]) {
         DeviceEvent::Up(link, device, info) => {
             connect::link_up(world, devices, *link, *device, info);
             false
+        }
+        DeviceEvent::Down(link, fault) => {
+            depart::linger_failed(world, *link, fault);
+            true
         }
         DeviceEvent::Closed(link) => {
             // A timer that fires before the event's turn must not abort a link that has ended.

@@ -27,6 +27,7 @@ pub enum Purpose {
     Vouch {
         peer: Peer,
         before: usize,
+        fate: Fate,
     },
 }
 
@@ -187,12 +188,20 @@ impl Actor {
 
     pub fn flush(&mut self, ledger: &Ledger, peer: Peer) -> bool {
         let result = self.engine.flush(peer, self.tokens);
-        self.posted(result, Purpose::Vouch { peer, before: ledger.messages.len() }, false)
+        self.posted(
+            result,
+            Purpose::Vouch { peer, before: ledger.messages.len(), fate: Fate::Confirmed },
+            false,
+        )
     }
 
     pub fn disconnect(&mut self, ledger: &Ledger, peer: Peer) {
         let result = self.engine.disconnect(peer, self.tokens);
-        self.posted(result, Purpose::Vouch { peer, before: ledger.messages.len() }, true);
+        self.posted(
+            result,
+            Purpose::Vouch { peer, before: ledger.messages.len(), fate: Fate::HandedOver },
+            true,
+        );
     }
 
     /// From now on, peers may leave.
@@ -278,8 +287,8 @@ impl Actor {
                     ledger.received(receive, &result, bytes, capacity);
                 }
             }
-            Purpose::Vouch { peer, before } if result.is_ok() => {
-                ledger.confirm((self.index, peer), before)
+            Purpose::Vouch { peer, before, fate } if result.is_ok() => {
+                ledger.confirm((self.index, peer), before, fate)
             }
             Purpose::Vouch { .. } => {}
         }

@@ -13,7 +13,9 @@ use crate::program::Envelope;
 pub enum Fate {
     /// It arrives, unless the two engines part.
     Accepted,
-    /// A flush or a disconnect has vouched for it, or it was synchronous.
+    /// A disconnect has vouched for it. It arrives, unless the receiver hangs up first.
+    HandedOver,
+    /// A flush has vouched for it, or it was synchronous.
     Confirmed,
     /// It failed or was abandoned, and may or may not arrive.
     Doubtful,
@@ -66,6 +68,8 @@ pub struct Ledger {
     pub receives: Vec<Receive>,
     /// Pairs of engines, lower first, that have parted at some time.
     pub parted: Vec<[usize; 2]>,
+    /// Who has disconnected or aborted whom.
+    pub hang_ups: Vec<[usize; 2]>,
     dead: Vec<usize>,
     /// Ticks whenever anything is recorded.
     pub clock: u64,
@@ -98,10 +102,10 @@ impl Ledger {
     }
 
     /// Notes that the conversation's messages before number `before` have all arrived.
-    pub fn confirm(&mut self, conversation: Conversation, before: usize) {
+    pub fn confirm(&mut self, conversation: Conversation, before: usize, fate: Fate) {
         for message in &mut self.messages[..before] {
             if message.conversation == conversation && message.fate == Fate::Accepted {
-                message.fate = Fate::Confirmed;
+                message.fate = fate;
             }
         }
     }
@@ -156,6 +160,7 @@ impl Ledger {
                 Fate::Accepted => {
                     self.parted.contains(&ends) || self.dead.contains(&message.conversation.0)
                 }
+                Fate::HandedOver => self.hang_ups.contains(&[message.to, message.conversation.0]),
                 Fate::Confirmed => false,
                 Fate::Doubtful | Fate::Withdrawn => true,
             }

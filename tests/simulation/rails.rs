@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tickwire::sim::{self, Fabric, Mishap, Model};
-use tickwire::{Config, Engine, Event, Source, Tag};
+use tickwire::{Cause, Config, Engine, Error, Event, Source, Tag};
 
 const MIB: usize = 1 << 20;
 
@@ -41,6 +41,23 @@ fn rails_add_up() {
         "simulated Mb/s: one rail {one:.0}, two equal {equal:.0}, speeds 1 and 4 {unequal:.0}"
     );
     assert!(equal >= 1.9 * one && unequal >= 0.9 * 50_000.0);
+}
+
+#[test]
+fn a_disconnect_says_so_if_its_only_rail_fails_under_the_last_frames() {
+    let fabric = Fabric::new(3);
+    let [mut sender, receiver] = pair(&fabric, &Config::new(), &Model::default());
+    let peer = sender.connect(&receiver.address());
+    sender.send_copy(peer, Tag(0), b"last words").unwrap();
+    let disconnect = sender.disconnect(peer, 0).unwrap();
+    sender.tick();
+    fabric.advance(Duration::from_millis(1));
+    (0..10).for_each(|_| sender.tick());
+    fabric.inflict(Mishap::Cut(sim::identity(&receiver), 0));
+    fabric.advance(Duration::from_millis(1));
+    sender.tick();
+    let result = sender.test(disconnect).unwrap().unwrap().result;
+    assert_eq!(result, Err(Error::PeerGone(peer, Cause::LinkFailed.into())));
 }
 
 #[test]

@@ -100,6 +100,7 @@ impl Run {
             Action::Disconnect(other) | Action::Abort(other) => {
                 let peer = actor.peer(&addresses[other]);
                 ledger.parted.push([engine.min(other), engine.max(other)]);
+                ledger.hang_ups.push([engine, other]);
                 match action {
                     Action::Abort(_) => _ = actor.engine.abort_peer(peer),
                     _ => actor.disconnect(ledger, peer),

@@ -177,6 +177,7 @@ fn part<D: Device>(world: &mut World, devices: &mut [D], peer: Peer, fault: Faul
     let old = std::mem::take(world.endpoints.session(peer));
     old.resend.into_iter().for_each(|frame| world.vbufs.unstage(frame));
     *world.endpoints.session(peer) = Session {
+        paths: old.paths,
         closing: old.closing,
         disconnects: old.disconnects,
         spent_round: old.spent_round,
@@ -222,6 +223,22 @@ fn fail_requests(world: &mut World, peer: Peer, error: &Error) {
     }
     let result = if left_with_everything(world, peer) { Ok(()) } else { Err(error.clone()) };
     flushes.into_iter().for_each(|row| complete::end(world, row, result.clone()));
+}
+
+/// Notes a possible loss, if this link failed while it was delivering a disconnect's last frames.
+pub(crate) fn linger_failed(world: &mut World, link: LinkId, fault: &Fault) {
+    let (peer, lingering) =
+        (world.queue_pairs.link(link).peer, world.queue_pairs.link(link).lingering);
+    // A peer that has our farewell hangs up, perhaps before its acknowledgement is here.
+    if !lingering || matches!(fault.cause(), Cause::Closed | Cause::Died) {
+        return;
+    }
+    let sent = world.endpoints.outbox[peer.row()].messages > 0;
+    let session = world.endpoints.session(peer);
+    // With several paths, the peer confirmed everything before the farewell.
+    if sent && session.paths.len() == 1 {
+        session.loss = Some(Error::PeerGone(peer, fault.clone()));
+    }
 }
 
 /// Frees a link that its device has finished with.

@@ -95,6 +95,7 @@ impl<C: Carrier> DatagramDevice<C> {
             destination,
             connection: Connection::new(&terms),
             phase: Phase::Open,
+            undelivered: None,
             listed: Default::default(),
         });
         if let Some(fault) = fault {
@@ -109,6 +110,8 @@ impl<C: Carrier> DatagramDevice<C> {
         if matches!(link.phase, Phase::Open) {
             link.phase = Phase::Failing(fault, now + FAILING_SPAN);
             self.ending.push(link.id);
+        } else if matches!(link.phase, Phase::Lingering(_)) && !link.connection.is_drained() {
+            link.undelivered = Some(fault);
         }
     }
 
@@ -240,6 +243,9 @@ impl<C: Carrier> Device for DatagramDevice<C> {
         let Some(link) = self.links.get(id) else { return };
         if matches!(link.phase, Phase::Open | Phase::Down) {
             self.ending.push(id);
+        }
+        if let (Phase::Failing(fault, _), Closing::Linger) = (&link.phase, how) {
+            link.undelivered = (!link.connection.is_drained()).then(|| fault.clone());
         }
         match how {
             Closing::Linger if link.destination.is_some() && !link.connection.is_drained() => {

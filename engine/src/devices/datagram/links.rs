@@ -37,6 +37,8 @@ pub struct Link<R> {
     pub destination: Option<R>,
     pub connection: Connection,
     pub phase: Phase,
+    /// Why a lingering close left frames undelivered, to report before `Closed`.
+    pub undelivered: Option<Fault>,
     pub listed: Listed,
 }
 
@@ -112,6 +114,9 @@ impl<C: Carrier> Links<C> {
     /// Drops a link, and reports it closed.
     pub fn remove(&mut self, id: LinkId, completions: &mut Completions) {
         if let Some(link) = self.rows[id.row()].take() {
+            if let Some(fault) = link.undelivered.clone() {
+                completions.event(DeviceEvent::Down(id, fault));
+            }
             self.by_token.remove(&link.receive_token);
             self.by_name.remove(&link.name);
             completions.event(DeviceEvent::Closed(id));

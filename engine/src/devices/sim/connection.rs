@@ -74,6 +74,8 @@ pub struct Connection {
     pub speed: u32,
     /// Nothing that is sent from now on gets through.
     pub severed: bool,
+    /// Why, if so.
+    pub cause: Cause,
 }
 
 impl Network {
@@ -159,7 +161,8 @@ impl Network {
                 (0..queues).map(|index| Lane { queue: queue(side, index), ..Lane::default() });
             End { node, route, phase: Phase::Open, lanes: lanes.collect(), operations: 0 }
         });
-        self.connections.insert(name, Connection { ends, rail, speed, severed: false });
+        self.connections
+            .insert(name, Connection { ends, rail, speed, severed: false, cause: Cause::Died });
         self.step();
     }
 
@@ -237,6 +240,7 @@ impl Network {
         if std::mem::replace(&mut connection.severed, true) {
             return;
         }
+        connection.cause = cause;
         for lane in connection.ends.iter_mut().flat_map(|end| &mut end.lanes) {
             lane.wire.truncate(self.random.random_range(0..=lane.wire.len()));
         }
@@ -280,6 +284,9 @@ impl Network {
         if connection.ends[id.side].phase == Phase::Lingering && (connection.severed || drained()) {
             connection.ends[id.side].phase = Phase::Closing;
             let node = connection.ends[id.side].node;
+            if connection.severed {
+                self.nodes[node].inbox.push_back(Item::Undelivered(id, connection.cause));
+            }
             self.sever(id.name, Cause::Died);
             self.soon(node, Action::Fence(id));
         }

@@ -131,6 +131,14 @@ impl Sim {
             Item::Down(end, cause) => {
                 self.listening(end).map(|(id, _)| DeviceEvent::Down(id, cause.into()))
             }
+            Item::Undelivered(end, cause) => {
+                let lingering = |id: &LinkId| self.links[id].closing == Some(Closing::Linger);
+                self.ids
+                    .get(&end)
+                    .copied()
+                    .filter(lingering)
+                    .map(|id| DeviceEvent::Down(id, cause.into()))
+            }
             Item::Closed(end) => self.ids.remove(&end).map(|id| {
                 self.links.remove(&id);
                 network.forget(end);

@@ -25,6 +25,8 @@ pub enum Item {
     Room(EndId, usize),
     Gate(EndId, usize),
     Down(EndId, Cause),
+    /// The link broke before its closing had ended.
+    Undelivered(EndId, Cause),
     Closed(EndId),
     Event(DeviceEvent),
 }

@@ -74,6 +74,7 @@ impl Verbs {
             id,
             serial,
             state: State::Starting,
+            undelivered: None,
             domain,
             port: near.path.near.into(),
             queue,
@@ -155,7 +156,11 @@ impl Verbs {
                 self.links[row].state = State::Ending(fault, self.mark(row));
                 self.ending.push(row);
             }
-            State::Lingering => self.halt(row, fault.cause()),
+            State::Lingering => {
+                self.halt(row, fault.cause());
+                let link = &mut self.links[row];
+                link.undelivered = (!link.is_drained()).then_some(fault);
+            }
             _ => {}
         }
     }
@@ -166,6 +171,9 @@ impl Verbs {
             self.ending.push(row);
         }
         let link = &mut self.links[row];
+        if let (State::Ending(fault, _), Closing::Linger) = (&link.state, how) {
+            link.undelivered = Some(fault.clone());
+        }
         match (&link.state, how) {
             (State::Up, Closing::Linger) => {
                 link.state = State::Lingering;
@@ -226,6 +234,9 @@ impl Verbs {
                 self.room_made = true;
             }
             State::Destroyed(mark) if queue.has_passed(mark) => {
+                if let Some(fault) = link.undelivered.take() {
+                    completions.event(DeviceEvent::Down(link.id, fault));
+                }
                 completions.event(DeviceEvent::Closed(link.id));
                 self.forget(row);
                 return false;

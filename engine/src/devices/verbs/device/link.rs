@@ -38,6 +38,8 @@ pub struct Link {
     pub id: LinkId,
     pub serial: Serial,
     pub state: State,
+    /// Why a lingering close left frames undelivered, to report before `Closed`.
+    pub undelivered: Option<Fault>,
     /// Its adapter's index.
     pub domain: usize,
     /// Its port's index.
