@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use tickwire::sim::{self, Fabric};
 use tickwire::{
-    Address, Completion, Config, Context, Engine, Error, Event, Options, Payload, Peer, Region,
-    Request, Source, Tag,
+    Address, Cause, Completion, Config, Context, Engine, Error, Event, Options, Payload, Peer,
+    Region, Request, Source, Tag,
 };
 
 use crate::ledger::{Fate, Ledger, Message, Receive, contents};
@@ -52,6 +52,7 @@ pub struct Actor {
     pub crowded: Vec<Peer>,
     pub paused: u32,
     partings: bool,
+    nonsense: bool,
     tokens: u64,
 }
 
@@ -76,7 +77,18 @@ impl Actor {
         let config = machine.parameters.iter().fold(Config::new(), set);
         let engine = sim::engine(fabric, &config, machine.model.clone()).unwrap();
         let (open, peers, present, crowded) = Default::default();
-        Self { engine, index, open, peers, present, crowded, paused: 0, partings, tokens: 0 }
+        Self {
+            engine,
+            index,
+            open,
+            peers,
+            present,
+            crowded,
+            paused: 0,
+            partings,
+            nonsense: false,
+            tokens: 0,
+        }
     }
 
     pub fn peer(&mut self, address: &Address) -> Peer {
@@ -209,6 +221,11 @@ impl Actor {
         self.partings = true;
     }
 
+    /// From now on, peers may break the protocol, and messages prove nothing.
+    pub fn expect_nonsense(&mut self) {
+        (self.partings, self.nonsense) = (true, true);
+    }
+
     pub fn cancel(&mut self, ledger: &mut Ledger, token: u64) {
         let open = self.open.get_mut(&token).unwrap();
         match self.engine.cancel(open.request) {
@@ -236,7 +253,7 @@ impl Actor {
                 }
                 Event::Left(peer, fault) => {
                     assert!(self.partings, "engine {} lost {peer:?}: {fault}", self.index);
-                    assert_ne!(fault.cause(), tickwire::Cause::Protocol, "{fault}");
+                    assert!(self.nonsense || fault.cause() != Cause::Protocol, "{fault}");
                     self.present.retain(|other| *other != peer);
                     self.crowded.retain(|other| *other != peer);
                 }
@@ -251,6 +268,9 @@ impl Actor {
         let Completion { request, token, result, buffer, more, .. } = completion;
         let open = self.open.get(&token).expect("a request completed twice");
         assert_eq!(open.request, request);
+        if self.nonsense {
+            return self.open.retain(|&other, _| more || other != token);
+        }
         match &result {
             Ok(_) | Err(Error::Truncated(_)) => {}
             Err(Error::Cancelled | Error::TimedOut | Error::Abandoned(_)) if open.impatient => {}

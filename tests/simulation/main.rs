@@ -16,7 +16,7 @@ mod run;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use program::{Hazards, Scenario};
+use program::{Hazards, Scenario, Step};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 use run::Run;
@@ -29,13 +29,14 @@ fn variable(name: &str) -> Option<u64> {
         .map(|text| text.parse().unwrap_or_else(|_| panic!("{name} is no number")))
 }
 
-fn explore(hazards: Hazards) {
+fn explore<T>(hazards: Hazards, play: fn(&mut Run, &[Step]) -> T) {
     let first = variable("SIMULATION_SEED");
     let runs = variable("SIMULATION_RUNS").unwrap_or(if first.is_some() { 1 } else { QUICK_RUNS });
     let fails = |&seed: &u64| {
         let scenario = Scenario::random(seed, &mut SmallRng::seed_from_u64(seed), hazards);
         let failed =
-            catch_unwind(AssertUnwindSafe(|| Run::new(&scenario).play(&scenario.steps))).is_err();
+            catch_unwind(AssertUnwindSafe(|| play(&mut Run::new(&scenario), &scenario.steps)))
+                .is_err();
         if failed {
             println!("that was SIMULATION_SEED={seed}");
         }
@@ -48,20 +49,25 @@ fn explore(hazards: Hazards) {
 
 #[test]
 fn random_messages() {
-    explore(Hazards::default());
+    explore(Hazards::default(), Run::play);
 }
 
 #[test]
 fn random_cancels_and_deadlines() {
-    explore(Hazards { impatience: true, ..Hazards::default() });
+    explore(Hazards { impatience: true, ..Hazards::default() }, Run::play);
 }
 
 #[test]
 fn random_failovers() {
-    explore(Hazards { impatience: true, failovers: true, partings: false });
+    explore(Hazards { impatience: true, failovers: true, partings: false }, Run::play);
 }
 
 #[test]
 fn random_partings_and_deaths() {
-    explore(Hazards { impatience: true, failovers: false, partings: true });
+    explore(Hazards { impatience: true, failovers: false, partings: true }, Run::play);
+}
+
+#[test]
+fn random_damage_to_frames() {
+    explore(Hazards { impatience: true, failovers: true, partings: false }, Run::play_garbled);
 }

@@ -69,6 +69,27 @@ impl Run {
         self.actors.iter().flatten().map(|actor| actor.engine.counters().clone()).collect()
     }
 
+    /// Plays the steps with damaged frames. Anything may be delivered, but no engine may panic or
+    /// spin, and each must be able to part from its peers and end every request.
+    pub fn play_garbled(&mut self, steps: &[Step]) {
+        self.fabric.garble(0.03);
+        self.each(|actor, _| actor.expect_nonsense());
+        steps.iter().for_each(|step| self.step(step));
+        self.each(|actor, ledger| {
+            let pattern = (None, Envelope { context: 0, tag: 0 }, 0);
+            actor.receive(ledger, pattern, (LONGEST, Target::Many), None);
+        });
+        self.settle();
+        self.cancel_receives();
+        self.each(|actor, _| {
+            for &peer in actor.peers.iter().chain(&actor.present) {
+                let _ = actor.engine.abort_peer(peer);
+            }
+        });
+        self.settle_fully();
+        assert!(self.open() == 0, "stuck: {}", self.describe());
+    }
+
     fn step(&mut self, &Step { engine, action, timeout }: &Step) {
         if self.trace {
             println!("{:?} engine {engine}: {action:?} {timeout:?}", self.fabric.now());
@@ -180,6 +201,18 @@ impl Run {
         self.actors.iter_mut().flatten().for_each(|actor| act(actor, &mut self.ledger));
     }
 
+    fn cancel_receives(&mut self) {
+        self.each(|actor, ledger| {
+            let receives = actor
+                .open
+                .iter()
+                .filter(|(_, open)| matches!(open.purpose, Purpose::Receive { .. }));
+            for token in receives.map(|(&token, _)| token).collect::<Vec<_>>() {
+                actor.cancel(ledger, token);
+            }
+        });
+    }
+
     /// Receives every message that is left, and expects every request to end.
     fn drain(&mut self) {
         if self.trace {
@@ -195,15 +228,7 @@ impl Run {
             });
             self.settle_fully();
             let open = self.open();
-            self.each(|actor, ledger| {
-                let receives = actor
-                    .open
-                    .iter()
-                    .filter(|(_, open)| matches!(open.purpose, Purpose::Receive { .. }));
-                for token in receives.map(|(&token, _)| token).collect::<Vec<_>>() {
-                    actor.cancel(ledger, token);
-                }
-            });
+            self.cancel_receives();
             self.settle();
             let usual = self.actors.iter().flatten().count();
             let idle = self.ledger.clock == before && open - self.open() == usual;

@@ -166,7 +166,11 @@ impl Network {
         self.step();
     }
 
-    pub fn send(&mut self, from: EndId, queue: usize, frame: Vec<u8>) {
+    pub fn send(&mut self, from: EndId, queue: usize, mut frame: Vec<u8>) {
+        let misled = self.garbling > 0.0;
+        if self.chance(self.garbling) {
+            self.damage(&mut frame);
+        }
         let connection = &self.connections[&from.name];
         let (node, rail, speed) =
             (connection.ends[from.side].node, connection.rail, connection.speed);
@@ -181,6 +185,7 @@ impl Network {
         lane.outstanding += 1;
         if lane.outstanding > kind.limits().credits + kind.limits().reserve {
             match kind {
+                _ if misled => return self.sever(from.name, Cause::Protocol),
                 Queue::PerPeer(_) => panic!("sim: no receive buffer is posted on queue {queue}"),
                 _ => panic!("sim: queue {queue} was overrun"),
             }
@@ -193,6 +198,20 @@ impl Network {
             self.tell(from, Item::Gate(from, 0));
         }
         self.step();
+    }
+
+    /// Most of the damage goes to the headers and records at a frame's start.
+    fn damage(&mut self, frame: &mut Vec<u8>) {
+        let at = self.random.random_range(0..frame.len().min(80));
+        // The low byte of the 64-bit field there, if it is in a record.
+        let field = (at.saturating_sub(4) / 8 * 8 + 4).min(frame.len() - 1);
+        match self.random.random_range(0..6) {
+            0 => frame.truncate(at),
+            1 => frame[at] ^= 1 << self.random.random_range(0..8),
+            2 => frame[field..].iter_mut().take(8).for_each(|byte| *byte = 0xff),
+            3 => frame[field] = frame[field].wrapping_add(1),
+            _ => frame[field] = self.random.random_range(0..32),
+        }
     }
 
     pub fn deliver(&mut self, id: EndId, queue: usize) {

@@ -97,6 +97,12 @@ impl Fabric {
         self.lock().planned.entry(step).or_default().push(mishap);
     }
 
+    /// Damages this share of the frames from now on, as a faulty peer would. What an engine can be
+    /// misled into, such as a bad key or an overrun, then fails the link and no longer panics.
+    pub fn garble(&self, share: f64) {
+        self.lock().garbling = share;
+    }
+
     /// Whether the engine has a device here that was neither killed nor dropped.
     pub fn is_alive(&self, identity: Identity) -> bool {
         self.lock().living(identity).is_some()

@@ -85,6 +85,8 @@ pub struct Network {
     pub now: Time,
     pub random: SmallRng,
     pub steps: u64,
+    /// The share of frames that are damaged.
+    pub garbling: f64,
     pub planned: BTreeMap<u64, Vec<Mishap>>,
     pub nodes: Vec<Node>,
     pub connections: HashMap<u64, Connection>,
@@ -102,6 +104,7 @@ impl Network {
             now: Time(0),
             random: SmallRng::seed_from_u64(seed),
             steps: 0,
+            garbling: 0.0,
             planned: BTreeMap::new(),
             nodes: Vec::new(),
             connections: HashMap::new(),

@@ -42,7 +42,11 @@ impl Network {
         let (len, needs) =
             (operation.local.size(), if read { Rights::READ } else { Rights::WRITE });
         let bytes = node.memory.resolve(operation.remote, len, Domain(connection.rail), needs);
-        Some(bytes.unwrap_or_else(|| panic!("sim: a bad or deregistered key in {operation:?}")))
+        assert!(
+            bytes.is_some() || self.garbling > 0.0,
+            "sim: a bad or deregistered key in {operation:?}"
+        );
+        bytes
     }
 
     pub fn post(&mut self, from: EndId, operation: Operation) {
@@ -89,7 +93,10 @@ impl Network {
             let untouched = local.read().iter().all(|&byte| byte == UNREAD);
             assert!(untouched, "sim: the destination of a read changed in flight");
             if let Some(source) = self.target(flight.from, &flight.operation) {
-                assert!(source.read() == bytes, "sim: the source of a read changed in flight");
+                assert!(
+                    source.read() == bytes || self.garbling > 0.0,
+                    "sim: the source of a read changed in flight"
+                );
                 flight.outcome = Outcome::Done;
             }
             let some = self.random.random_range(0..=bytes.len());
