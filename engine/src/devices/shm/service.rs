@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
 use rustix::event::epoll::EventFlags;
+use rustix::io::Errno;
 use rustix::process::{PidfdFlags, pidfd_open};
 use tickwire_components::completions::DeviceEvent;
 use tickwire_components::error::{Cause, Fault};
@@ -229,9 +230,12 @@ impl Switchboard {
             Ok(Step::Next(stage)) => drop(self.calls.insert(slot, Call { stage, ..call })),
             Ok(Step::Linked(link, gone)) => {
                 let Call { socket, route, .. } = call;
-                let process = socket.peer_process();
-                let pidfd = process.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
-                let pidfd = pidfd.filter(|fd| self.port.watch(fd, slot.0, EventFlags::IN).is_ok());
+                let pidfd = socket.peer_process().map(|pid| pidfd_open(pid, PidfdFlags::empty()));
+                // A peer that has exited and been reaped already may have left a child with the socket.
+                gone.store(matches!(pidfd, Some(Err(Errno::SRCH))), Ordering::Release);
+                let pidfd = pidfd
+                    .and_then(Result::ok)
+                    .filter(|fd| self.port.watch(fd, slot.0, EventFlags::IN).is_ok());
                 if let Some(route) = route {
                     self.arbiter.linked(route);
                     self.wishes.remove(&route);

@@ -1,4 +1,5 @@
 use std::os::fd::AsFd;
+use std::process::Stdio;
 
 use rand::rngs::SmallRng;
 use rand::{Rng, RngCore, SeedableRng};
@@ -381,4 +382,32 @@ fn a_scribbling_peer_can_break_only_its_link() {
         causes.extend(server.rig.seen.drain(..).filter(is_down));
     }
     assert!(causes.len() == 40 && causes.contains(&Seen::Down(Cause::Protocol)));
+}
+
+#[test]
+fn an_exit_is_noticed_though_a_forked_child_holds_the_socket() {
+    const PEER: &str = "SHM_TEST_PEER";
+    let mut host = Host::new(&[("job.key", "fork")]);
+    if let Ok(peer) = std::env::var(PEER) {
+        host.dial(Identity(peer.parse().unwrap()));
+        host.rig.tick_until(|rig| !rig.links.is_empty());
+        host.rig.send(0, b"last words");
+        // SAFETY: the child makes only system calls: it waits for its input to close, and exits.
+        unsafe {
+            if libc::fork() == 0 {
+                libc::read(0, [0u8].as_mut_ptr().cast(), 1);
+            }
+            libc::_exit(0);
+        }
+    }
+    let mut peer = std::process::Command::new(std::env::current_exe().unwrap())
+        .arg("an_exit_is_noticed_though_a_forked_child_holds_the_socket")
+        .env(PEER, host.rig.identity.0.to_string())
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null())
+        .spawn()
+        .unwrap();
+    assert_eq!(host.rig.next(), Seen::Down(Cause::Died));
+    assert_eq!(host.rig.frames, [b"last words"]);
+    assert!(peer.wait().unwrap().success());
 }
