@@ -1,5 +1,6 @@
 //! `tickwire bench`: measures through the public API.
 
+mod one_sided;
 pub mod pair;
 mod plot;
 pub mod report;
@@ -41,6 +42,12 @@ pub enum Workload {
     Match,
     /// Every other rank sends to rank 0, in GB/s in all
     Incast,
+    /// Half a round trip of puts into windows that are being watched, in ns
+    Put,
+    /// A get from a window, in ns
+    Get,
+    /// A fetch-and-add on a word of a window, in ns
+    Atomic,
 }
 
 impl Workload {
@@ -50,7 +57,7 @@ impl Workload {
 
     fn usual_sizes(self) -> &'static [usize] {
         match self {
-            Self::Latency => &[8, 1 << 10, 16 << 10],
+            Self::Latency | Self::Put | Self::Get => &[8, 1 << 10, 16 << 10],
             Self::Bandwidth | Self::Bibandwidth | Self::Incast => &[4 << 10, 64 << 10, 1 << 20],
             _ => &[8],
         }
@@ -105,7 +112,8 @@ impl Args {
     fn tasks(&self) -> Vec<Task> {
         let mut tasks = Vec::new();
         for &workload in &self.workloads {
-            for &size in if self.size.is_empty() { workload.usual_sizes() } else { &self.size } {
+            let usual = self.size.is_empty() || workload == Workload::Atomic;
+            for &size in if usual { workload.usual_sizes() } else { &self.size } {
                 match workload {
                     Workload::Match => tasks.extend(self.depth.iter().map(|&depth| Task {
                         workload,
@@ -216,6 +224,9 @@ fn measure(
             (tagged::deep_match(&mut pair, size, depth.unwrap_or(1))? * 1e9, "ns/msg")
         }
         Workload::Incast => gigabytes(tagged::incast(job, memory, size, SPAN)?),
+        Workload::Put => (one_sided::put(&mut pair, size)? * 1e9, "ns"),
+        Workload::Get => (one_sided::get(&mut pair, size)? * 1e9, "ns"),
+        Workload::Atomic => (one_sided::atomic(&mut pair)? * 1e9, "ns"),
     };
     let device = job.device(peer).unwrap_or("none");
     Ok(Some(Figure { workload, device, memory, size, depth, ranks, value, unit, spread }))

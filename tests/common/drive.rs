@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use tickwire::stats::Counters;
 use tickwire::{
-    Address, Buffer, Claimed, Completion, Config, Engine, Error, Event, Options, Payload, Peer,
-    Plain, Refused, Request, Source, Status,
+    Address, Allow, Buffer, Claimed, Completion, Config, Engine, Error, Event, ForeignWindow,
+    Options, Payload, Peer, Plain, Refused, RemoteWindow, Request, Source, Status, Window,
 };
 
 /// Who ticks an engine, and how its owner waits.
@@ -84,6 +84,17 @@ impl Driver {
         fn recv_many(source: impl Into<Source>, options: impl Into<Options>, max_len: usize, token: u64) -> Result<Request, Error>;
         fn recv_claimed(message: Claimed, buffer: impl Into<Payload>, token: u64) -> Result<Request, Refused>;
         fn recv_blocking<T>(source: impl Into<Source>, options: impl Into<Options>, data: &mut [T]) -> Result<Status, Error>;
+        fn open_window(buffer: Buffer, allow: Allow) -> Result<Window, Refused>;
+        fn close_window(window: Window, token: u64) -> Result<Request, ForeignWindow>;
+        fn put(window: &RemoteWindow, offset: usize, buffer: impl Into<Payload>, token: u64) -> Result<Request, Refused>;
+        fn put_copy<T>(window: &RemoteWindow, offset: usize, data: &[T]) -> Result<(), Error>;
+        fn put_notify(window: &RemoteWindow, offset: usize, buffer: impl Into<Payload>, notification: impl Into<Options>, token: u64) -> Result<Request, Refused>;
+        fn get(window: &RemoteWindow, offset: usize, buffer: impl Into<Payload>, token: u64) -> Result<Request, Refused>;
+        fn fetch_add(window: &RemoteWindow, offset: usize, addend: u64, token: u64) -> Result<Request, Error>;
+        fn swap(window: &RemoteWindow, offset: usize, new: u64, token: u64) -> Result<Request, Error>;
+        fn compare_swap(window: &RemoteWindow, offset: usize, expected: u64, new: u64, token: u64) -> Result<Request, Error>;
+        fn fence(peer: Peer) -> Result<(), Error>;
+        fn flush_windows(peer: Peer, token: u64) -> Result<Request, Error>;
         fn probe(source: impl Into<Source>, options: impl Into<Options>) -> Result<Option<Status>, Error>;
         fn probe_blocking(source: impl Into<Source>, options: impl Into<Options>) -> Result<Status, Error>;
         fn claim(source: impl Into<Source>, options: impl Into<Options>) -> Result<Option<Claimed>, Error>;

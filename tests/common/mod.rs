@@ -10,6 +10,7 @@ pub mod drive;
 mod node;
 mod plan;
 mod shape;
+pub mod windows;
 
 use std::sync::LazyLock;
 use std::time::Duration;

@@ -9,6 +9,8 @@ mod completion;
 mod giving_up;
 mod limits;
 mod matching;
+mod one_sided;
 mod peers;
 mod sends;
 mod sized;
+mod windows;

@@ -71,6 +71,8 @@ fn operation(world: &World, row: usize) -> Pending {
     let whom = peer.map_or("any peer".into(), |peer| format!("{peer:?}"));
     let what = match state.kind {
         kind if kind.is_send() => format!("a send of {} to {whom}", describe(&status)),
+        Kind::Access => format!("an access to {} bytes of a window of {whom}", status.len),
+        Kind::CloseWindow => "the closing of a window".into(),
         Kind::Claim => format!("a claimed message of {} from {whom}", describe(&status)),
         _ if state.phase == Phase::Posted && state.marked => {
             format!(
@@ -101,6 +103,12 @@ fn waits_for(world: &World, row: usize, peer: Option<Peer>) -> &'static str {
     let paused = session.flatten().is_some_and(|session| session.admitted.1 == Admission::Nothing);
     match (state.kind, state.phase) {
         (Kind::Claim, _) => "`recv_claimed`",
+        (Kind::CloseWindow, _) => {
+            "peers to tick until their accesses to it have ended, or to leave"
+        }
+        (Kind::Access, _) if connected => {
+            "the accesses before a fence, its device, or the peer to tick"
+        }
         (_, Phase::Starved) => "a pool buffer to be dropped, since the pool is at `pool.max`",
         (_, Phase::Ending) => "the messages that it has matched",
         _ if session.flatten().is_some_and(|session| !session.closing.is_empty()) && !connected => {

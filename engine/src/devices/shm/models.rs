@@ -5,6 +5,7 @@ use loom::sync::Arc;
 use loom::thread;
 use tickwire_components::remote::RemoteKey;
 
+use super::guard::{Directory, Presence};
 use super::job::{Job, Order, Progress};
 use super::ring::{Consumer, LINE, Producer, Shape, Storage};
 use super::signals::{Apart, Doorbell, Gate, Watch};
@@ -154,6 +155,32 @@ fn loom_memory_behind_a_closed_and_clear_gate_is_left_alone() {
         shared.1.set(2);
         visitor.join().unwrap();
         assert_eq!(shared.1.get(), 2);
+    });
+}
+
+#[test]
+fn loom_a_window_that_is_shut_and_empty_is_left_alone() {
+    const KEY: u64 = 7;
+    model(|| {
+        let directory = Directory([KEY.into()]);
+        let shared = Arc::new((directory, Presence::default(), Gate::default(), Plain::default()));
+        let visitor = thread::spawn({
+            let shared = shared.clone();
+            move || {
+                let (directory, presence, gate, memory) = &*shared;
+                presence.announce(KEY);
+                gate.pass(|| directory.admits(KEY).then(|| memory.set(1)));
+                presence.leave();
+            }
+        });
+        let (directory, presence, _, memory) = &*shared;
+        directory.shut(KEY);
+        while presence.is_in(KEY) {
+            thread::yield_now();
+        }
+        memory.set(2);
+        visitor.join().unwrap();
+        assert_eq!(memory.get(), 2);
     });
 }
 
