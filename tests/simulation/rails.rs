@@ -1,4 +1,4 @@
-//! What the fabric's clock and counts say of several rails.
+//! Scripted runs that concern links: striping, failover, and the ends of conversations.
 
 use std::time::Duration;
 
@@ -58,6 +58,27 @@ fn a_disconnect_says_so_if_its_only_rail_fails_under_the_last_frames() {
     sender.tick();
     let result = sender.test(disconnect).unwrap().unwrap().result;
     assert_eq!(result, Err(Error::PeerGone(peer, Cause::LinkFailed.into())));
+}
+
+#[test]
+fn a_new_conversation_does_not_overtake_one_that_is_draining() {
+    for seed in 0..20 {
+        let model = Model { jitter: Duration::from_micros(50), ..Model::default() };
+        let fabric = Fabric::new(seed);
+        let [mut sender, mut receiver] = pair(&fabric, &Config::new(), &model);
+        for token in 0..2 {
+            let peer = sender.connect(&receiver.address());
+            sender.send_copy(peer, Tag(token), b"words").unwrap();
+            sender.disconnect(peer, token).unwrap();
+            receiver.recv(Source::Any, Tag(token), vec![0u8; 5], token).unwrap();
+        }
+        for _ in 0..100 {
+            fabric.advance(Duration::from_micros(10));
+            sender.tick();
+            receiver.tick();
+        }
+        assert_eq!(std::iter::from_fn(|| receiver.next_completion()).count(), 2, "seed {seed}");
+    }
 }
 
 #[test]

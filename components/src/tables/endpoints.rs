@@ -177,6 +177,17 @@ impl Endpoints {
         })
     }
 
+    /// Whether an earlier conversation with a peer's engine is still waiting for its first link.
+    pub fn has_unjoined_predecessor(&self, peer: Peer) -> bool {
+        let joined = |row: usize| self.session[row].as_ref().is_some_and(|session| session.joined);
+        self.superseded.iter().any(|&other| {
+            self.standing(other) == Standing::Draining
+                && self.identity[other.row()] == self.identity[peer.row()]
+                && self.round[other.row()] < self.round[peer.row()]
+                && !joined(other.row())
+        })
+    }
+
     /// Where a peer stands. An id that is stale, or not of this engine, is `Gone`.
     #[inline]
     pub fn standing(&self, peer: Peer) -> Standing {

@@ -37,7 +37,11 @@ pub(crate) fn run<D: Device>(world: &mut World, devices: &mut [D], pool: &mut dy
 
     // Oldest first: of two conversations with one engine, the later would shut the earlier out.
     for peer in std::mem::take(&mut world.work.dials) {
-        connect::dial(world, devices, peer);
+        if world.endpoints.has_unjoined_predecessor(peer) {
+            world.work.dials.push(peer);
+        } else {
+            connect::dial(world, devices, peer);
+        }
     }
     deliver::feed_starved(world, pool);
     // A step may ask for another, which then waits for the next tick.

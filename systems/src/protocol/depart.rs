@@ -191,6 +191,8 @@ fn part<D: Device>(world: &mut World, devices: &mut [D], peer: Peer, fault: Faul
         transfer::peer_left(world, devices, peer);
         deliver::drop_announcements(world, peer);
     }
+    // A later conversation's dial may have been waiting for this one.
+    world.work.chores |= !world.work.dials.is_empty();
     world.counters.poll.peers_left += 1;
     world.notify(peer, Notice::Left(fault));
     retire_if_closed(world, peer);
