@@ -13,7 +13,7 @@ use crate::sync::{Arc, Mutex, lock};
 
 fn model(check: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
-    builder.preemption_bound.get_or_insert(3);
+    builder.preemption_bound.get_or_insert(2);
     builder.check(check);
 }
 

@@ -13,6 +13,7 @@ use crate::sync::{AtomicBool, Mutex, Ordering, fence, lock};
 
 /// Where one thread or task leaves word that it is asleep.
 pub struct Sleeper {
+    /// Only ever swapped: loom does not order a plain store against another thread's swap.
     asleep: AtomicBool,
     /// Whether the sleeper has the kernel run the wakers' fences for them.
     fences_for_wakers: bool,
@@ -43,7 +44,7 @@ impl Sleeper {
     pub fn register(&self, waker: &Waker) {
         // The old waker is dropped outside the lock, since that can run any code.
         let _old = lock(&self.waker).replace(waker.clone());
-        self.asleep.store(true, Ordering::Release);
+        self.asleep.swap(true, Ordering::Release);
         fence(Ordering::SeqCst);
         if self.fences_for_wakers && membarrier(MembarrierCommand::PrivateExpedited).is_err() {
             // A wake-up could be missed, so the sleep must not last.
@@ -53,7 +54,7 @@ impl Sleeper {
 
     /// Spares wakers the work of waking one that is awake again.
     pub fn withdraw(&self) {
-        self.asleep.store(false, Ordering::Relaxed);
+        self.asleep.swap(false, Ordering::Relaxed);
     }
 
     /// Wakes the sleeper, if there is one. Call it after publishing work.
