@@ -1,4 +1,8 @@
 //! Tagged messages and one-sided operations over shared memory, RDMA verbs and UDP.
+//!
+//! Start with [`Job`] for ranks that a launcher started, or with [`Engine`] for peers that come and
+//! go. An operation owns its buffer and gives it back in its [`Completion`]. [`Config`] sets the
+//! parameters.
 
 mod collective;
 mod engine;
@@ -35,3 +39,7 @@ pub mod stats {
     pub use tickwire_components::counters::*;
     pub use tickwire_engine::stats::{DeviceStats, PeerStats, Pending, Stats, Usage};
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct ReadmeCompiles;
