@@ -14,7 +14,8 @@ struct Two(Fabric, [(Engine, Peer); 2]);
 impl Two {
     fn new() -> Self {
         let fabric = Fabric::new(1);
-        let [mut one, mut other] = [(); 2].map(|()| sim::engine(&fabric, &Config::new(), Model::default()).unwrap());
+        let [mut one, mut other] =
+            [(); 2].map(|()| sim::engine(&fabric, &Config::new(), Model::default()).unwrap());
         let peers = (one.connect(&other.address()), other.connect(&one.address()));
         Self(fabric, [(one, peers.0), (other, peers.1)])
     }
@@ -55,8 +56,14 @@ fn prometheus_text_declares_each_family_once_before_its_samples() {
     let stats = two.1[1].0.stats();
     let (text, mut families, mut current) = (stats.to_prometheus(), HashSet::new(), "");
     for line in text.lines().filter(|line| !line.starts_with("# HELP ")) {
-        if let Some((name, kind)) = line.strip_prefix("# TYPE ").and_then(|rest| rest.split_once(' ')) {
-            assert!(families.insert(name) && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_'), "{line}");
+        if let Some((name, kind)) =
+            line.strip_prefix("# TYPE ").and_then(|rest| rest.split_once(' '))
+        {
+            assert!(
+                families.insert(name)
+                    && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_'),
+                "{line}"
+            );
             assert_eq!(kind == "counter", name.ends_with("_total"), "{line}");
             current = name;
         } else {
@@ -64,7 +71,12 @@ fn prometheus_text_declares_each_family_once_before_its_samples() {
             line.rsplit(' ').next().unwrap().parse::<u64>().unwrap();
         }
     }
-    assert!(text.contains(&format!("tickwire_matching_messages_total{{engine=\"{}\"}} 2\n", stats.engine)));
+    assert!(
+        text.contains(&format!(
+            "tickwire_matching_messages_total{{engine=\"{}\"}} 2\n",
+            stats.engine
+        ))
+    );
 }
 
 #[test]
@@ -93,15 +105,23 @@ fn the_dump_says_what_each_request_waits_for() {
 
 fn tickwire(line: &str, variables: &[(&str, &str)]) -> Output {
     let mut command = Command::new("timeout");
-    command.args(["--kill-after=5", "600", env!("CARGO_BIN_EXE_tickwire")]).args(line.split_whitespace());
-    command.env("TICKWIRE_NET_INCLUDE", "lo").env("TICKWIRE_PROFILES", "").envs(variables.iter().copied()).output().unwrap()
+    command
+        .args(["--kill-after=5", "600", env!("CARGO_BIN_EXE_tickwire")])
+        .args(line.split_whitespace());
+    command
+        .env("TICKWIRE_NET_INCLUDE", "lo")
+        .env("TICKWIRE_PROFILES", "")
+        .envs(variables.iter().copied())
+        .output()
+        .unwrap()
 }
 
 /// Standard output and standard error of a command that must succeed.
 #[track_caller]
 fn printed(line: &str, variables: &[(&str, &str)]) -> (String, String) {
     let output = tickwire(line, variables);
-    let [out, errors] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    let [out, errors] =
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     assert!(output.status.success(), "{line}: {errors}");
     (out, errors)
 }
@@ -110,14 +130,26 @@ fn printed(line: &str, variables: &[(&str, &str)]) -> (String, String) {
 fn bench_prints_each_workload_as_json_and_plots_it() {
     let folder = tempfile::tempdir().unwrap();
     let plot = folder.path().join("plot.svg");
-    let workloads = [("latency", "ns"), ("rate", "Mmsg/s"), ("bandwidth", "GB/s"), ("bibandwidth", "GB/s"), ("match", "ns/msg"), ("incast", "GB/s")];
+    let workloads = [
+        ("latency", "ns"),
+        ("rate", "Mmsg/s"),
+        ("bandwidth", "GB/s"),
+        ("bibandwidth", "GB/s"),
+        ("match", "ns/msg"),
+        ("incast", "GB/s"),
+    ];
     let names = workloads.map(|workload| workload.0).join(" ");
-    let line = format!("bench {names} --size 8,128K --depth 4 --ranks 3 --json --plot {}", plot.display());
-    let rows: Vec<Value> = printed(&line, &[]).0.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let line =
+        format!("bench {names} --size 8,128K --depth 4 --ranks 3 --json --plot {}", plot.display());
+    let rows: Vec<Value> =
+        printed(&line, &[]).0.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     assert_eq!(rows.len(), 2 * workloads.len());
     let svg = std::fs::read_to_string(plot).unwrap();
     for (rows, (workload, unit)) in rows.chunks(2).zip(workloads) {
-        assert_eq!([&rows[1]["workload"], &rows[1]["unit"], &rows[1]["device"]], [workload, unit, "shm"]);
+        assert_eq!(
+            [&rows[1]["workload"], &rows[1]["unit"], &rows[1]["device"]],
+            [workload, unit, "shm"]
+        );
         assert_eq!([&rows[0]["size"], &rows[1]["size"]], [8, 128 << 10]);
         assert!(rows[0]["value"].as_f64().unwrap() > 0.0);
         assert!(svg.contains(&format!("{workload} over shm")));
@@ -128,9 +160,16 @@ fn bench_prints_each_workload_as_json_and_plots_it() {
 
 #[test]
 fn bench_names_what_is_wrong_with_its_arguments() {
-    for (line, cause) in [("bench --size 9G", "longest"), ("bench --device warp", "warp"), ("bench match --size 1G", "depth")] {
+    for (line, cause) in [
+        ("bench --size 9G", "longest"),
+        ("bench --device warp", "warp"),
+        ("bench match --size 1G", "depth"),
+    ] {
         let output = tickwire(line, &[]);
-        assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains(cause), "{output:?}");
+        assert!(
+            !output.status.success() && String::from_utf8_lossy(&output.stderr).contains(cause),
+            "{output:?}"
+        );
     }
 }
 
@@ -139,9 +178,13 @@ fn periodic_reports_count_from_the_start_or_from_the_last() {
     let ticks_ever_fall = |relative| {
         let variables = [("TICKWIRE_STATS_PERIOD", "2ms"), ("TICKWIRE_STATS_RELATIVE", relative)];
         let errors = printed("bench latency --size 8 --memory pool", &variables).1;
-        let reports: Vec<_> = errors.lines().filter_map(|line| line.strip_prefix("tickwire engine ")?.split_once(": ")).collect();
+        let reports: Vec<_> = errors
+            .lines()
+            .filter_map(|line| line.strip_prefix("tickwire engine ")?.split_once(": "))
+            .collect();
         let of_one = reports.iter().filter(|report| report.0 == reports[0].0);
-        let ticks: Vec<u64> = of_one.map(|report| report.1.split(' ').next().unwrap().parse().unwrap()).collect();
+        let ticks: Vec<u64> =
+            of_one.map(|report| report.1.split(' ').next().unwrap().parse().unwrap()).collect();
         assert!(ticks.len() > 2, "{errors}");
         !ticks.is_sorted()
     };
@@ -150,8 +193,12 @@ fn periodic_reports_count_from_the_start_or_from_the_last() {
 
 #[test]
 fn info_says_why_a_device_is_not_used() {
-    let info: Value = serde_json::from_str(&printed("info --json", &[("TICKWIRE_DEVICE_EXCLUDE", "udp")]).0).unwrap();
-    let device = |name| info["devices"].as_array().unwrap().iter().find(|device| device["name"] == name).unwrap();
+    let info: Value =
+        serde_json::from_str(&printed("info --json", &[("TICKWIRE_DEVICE_EXCLUDE", "udp")]).0)
+            .unwrap();
+    let device = |name| {
+        info["devices"].as_array().unwrap().iter().find(|device| device["name"] == name).unwrap()
+    };
     assert_eq!([&device("shm")["used"], &device("udp")["used"]], [true, false]);
     assert!(device("udp")["details"][0].as_str().unwrap().contains("device.exclude"));
 }
@@ -162,6 +209,7 @@ fn tune_writes_a_profile_that_engines_load() {
     let profile = folder.path().join("tuned.toml").display().to_string();
     printed(&format!("tune --output {profile}"), &[("TICKWIRE_SHM_EAGER_LIMIT", "0")]);
     let shown = printed("config show", &[("TICKWIRE_PROFILES", &profile)]).0;
-    let line = shown.lines().find(|line| line.contains("eager_limit") && line.contains("tuned shm"));
+    let line =
+        shown.lines().find(|line| line.contains("eager_limit") && line.contains("tuned shm"));
     assert!(line.is_some(), "{shown}");
 }

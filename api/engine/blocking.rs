@@ -25,7 +25,7 @@ impl Engine {
     /// [`timeout`](Options::timeout).
     #[inline(always)]
     pub fn wait(&mut self, request: Request) -> Result<Completion, Error> {
-        self.core.block(None, |core| operations::is_settled(&core.world, request).then_some(()));
+        self.core.block_on(request);
         self.test(request)?.ok_or(Error::StaleRequest)
     }
 
@@ -44,9 +44,18 @@ impl Engine {
     }
 
     /// Waits for the next completion, for `timeout` at most if there is one.
-    #[inline]
+    #[inline(always)]
     pub fn wait_completion(&mut self, timeout: Option<Duration>) -> Option<Completion> {
-        self.core.block(deadline(timeout), |core| operations::next_completion(&mut core.world))
+        let request = match operations::next_ready(&mut self.core.world) {
+            Some(request) => request,
+            None => self.wait_for_ready(timeout)?,
+        };
+        Some(operations::take(&mut self.core.world, request))
+    }
+
+    #[inline(never)]
+    fn wait_for_ready(&mut self, timeout: Option<Duration>) -> Option<Request> {
+        self.core.block(deadline(timeout), |core| operations::next_ready(&mut core.world))
     }
 
     /// Waits for the next completion or peer event, for `timeout` at most if there is one.
@@ -75,9 +84,12 @@ impl Engine {
             // comes only once every access has ended.
             None => unsafe { Payload::borrow(data.as_bytes()) },
         };
-        self.outlast(|engine| Ok(engine.post_send(peer, options, buffer, Report::Private, 0)?))?
-            .result
-            .map(drop)
+        let post = |engine: &mut Self| {
+            let request = engine.post_send(peer, options, buffer, Report::Private, 0)?;
+            engine.core.send_now();
+            Ok(request)
+        };
+        self.outlast(post)?.result.map(drop)
     }
 
     /// Receives into a slice. With a timeout it receives into a buffer of its own first, so that it
@@ -128,9 +140,14 @@ impl Engine {
         post: impl FnOnce(&mut Self) -> Result<Request, Error>,
     ) -> Result<Completion, Error> {
         let guard = Outlast;
-        let done = post(self).and_then(|request| self.wait(request));
+        let request = post(self);
+        if let Ok(request) = request
+            && !operations::is_settled(&self.core.world, request)
+        {
+            self.core.block_on(request);
+        }
         std::mem::forget(guard);
-        done
+        Ok(operations::take(&mut self.core.world, request?))
     }
 
     /// Takes the time that it waits off the options' timeout.

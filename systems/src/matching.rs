@@ -4,9 +4,10 @@
 //! `unexpected`, `requests` and `reports`. Records that are not whole messages go to the protocol.
 
 use tickwire_components::completions::Arrival;
-use tickwire_components::envelope::Status;
+use tickwire_components::envelope::{ANY_SOURCE, Status};
 use tickwire_components::ids::{Id, Peer};
 use tickwire_components::memory::{BufferSource, Incoming};
+use tickwire_components::tables::requests::Kind;
 use tickwire_components::wire::{FrameHeader, Lane, Run};
 
 use crate::device::Device;
@@ -16,6 +17,16 @@ use crate::world::World;
 /// `pool` gives buffers to receives that size themselves.
 #[inline(always)]
 pub fn run<D: Device>(world: &mut World, devices: &mut [D], pool: &mut dyn BufferSource) {
+    if !world.completions.arrivals.is_empty() {
+        take_frames(world, devices, pool);
+    }
+    if world.work.chores || !world.work.starved.is_empty() {
+        chores::run(world, devices, pool);
+    }
+}
+
+#[inline(never)]
+fn take_frames<D: Device>(world: &mut World, devices: &mut [D], pool: &mut dyn BufferSource) {
     let mut next = 0;
     while let Some(&Arrival { queue_pair, frame }) = world.completions.arrivals.get(next) {
         next += 1;
@@ -25,9 +36,6 @@ pub fn run<D: Device>(world: &mut World, devices: &mut [D], pool: &mut dyn Buffe
         {
             depart::violation(world, devices, peer, violation);
         }
-    }
-    if world.work.chores || !world.work.starved.is_empty() {
-        chores::run(world, devices, pool);
     }
 }
 
@@ -67,18 +75,45 @@ pub(crate) fn take_ordered<D: Device>(
         };
         let status = Status::new(peer, run.context, run.tag, usize::from(run.len));
         deliver::count(world, &status, run.count)?;
-        for _ in 0..run.count {
-            let bytes =
-                frame.split(status.len).ok_or(Violation("a message past its frame's end"))?;
-            match world.posted.take_next(&world.requests, &status) {
-                Some(row) => {
-                    world.requests.payload[row].scatter(0, bytes);
-                    world.requests.status[row] = status;
-                    complete::plainly(world, row);
-                }
-                None => deliver::eager(world, pool, status, bytes),
-            }
+        let mut left = usize::from(run.count);
+        let mut payloads =
+            frame.split(left * status.len).ok_or(Violation("a message past its frame's end"))?;
+        loop {
+            left -= deliver_in_order(world, &status, left, &mut payloads);
+            let Some(bytes) = payloads.split(status.len).filter(|_| left > 0) else { break };
+            deliver::eager(world, pool, status, bytes);
+            left -= 1;
         }
     }
     Ok(())
+}
+
+/// Delivers up to `count` like messages for as long as the oldest receive is a plain one that takes
+/// them. Returns how many that was.
+#[inline(always)]
+fn deliver_in_order(
+    world: &mut World,
+    message: &Status,
+    count: usize,
+    payloads: &mut Incoming<'_>,
+) -> usize {
+    let (requests, mut delivered) = (world.requests.hot(), 0);
+    for &row in world.posted.in_order().iter().take(count) {
+        let at = row as usize;
+        let (state, wanted) = (&mut requests.state[at], &mut requests.status[at]);
+        if state.kind != Kind::Receive
+            || state.marked
+            || (wanted.tag, wanted.context) != (message.tag, message.context)
+            || wanted.source != message.source && wanted.source != ANY_SOURCE
+        {
+            break;
+        }
+        let Some(bytes) = payloads.split(message.len) else { break };
+        (wanted.source, wanted.len) = (message.source, message.len);
+        requests.payload[at].scatter(0, bytes);
+        complete::plainly(state, row, &mut world.reports);
+        delivered += 1;
+    }
+    world.posted.skip(delivered);
+    delivered
 }

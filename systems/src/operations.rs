@@ -53,9 +53,10 @@ impl Completion {
 /// Checks that a send or flush to `peer` can be accepted now.
 #[inline(always)]
 pub fn admit_send(world: &mut World, peer: Peer) -> Result<(), Error> {
-    let open = world.endpoints.standing(peer) == Standing::Connected
-        && world.endpoints.outbox[peer.row()].queue.len() < world.tuning.max_queued;
-    if open && world.requests.has_room() { Ok(()) } else { admit_slowly(world, peer) }
+    let open = world.endpoints.outbox_of(peer).is_some_and(|outbox| {
+        outbox.standing == Standing::Connected && outbox.queue.len() < world.tuning.max_queued
+    });
+    if open && world.requests.has_free_row() { Ok(()) } else { admit_slowly(world, peer) }
 }
 
 #[cold]
@@ -84,8 +85,9 @@ pub fn send(
 ) -> Request {
     let status = Status::new(peer, context, tag, payload.len());
     let request = world.requests.insert((kind, Phase::Queued, report), status, payload, token);
-    world.endpoints.outbox[peer.row()].queue.push_back(request.row() as u32);
-    world.schedule(peer);
+    let outbox = &mut world.endpoints.outbox[peer.row()];
+    outbox.queue.push_back(request.row() as u32);
+    world.work.schedule(outbox);
     request
 }
 
@@ -136,12 +138,17 @@ pub(crate) fn wait_on(
 /// Checks that a receive can be accepted now, and finds the message that it would take.
 #[inline(always)]
 pub fn admit_receive(world: &mut World, pattern: &Pattern) -> Result<Option<u32>, Error> {
-    if !world.requests.has_room() {
-        return Err(REQUESTS_FULL);
-    }
     let open = pattern.source == ANY_SOURCE
         || world.endpoints.standing(pattern.source) == Standing::Connected;
-    if open && world.unexpected.is_empty() { Ok(None) } else { find(world, *pattern) }
+    if open && world.unexpected.is_empty() && world.requests.has_free_row() {
+        return Ok(None);
+    }
+    admit_receive_slowly(world, *pattern)
+}
+
+#[cold]
+fn admit_receive_slowly(world: &mut World, pattern: Pattern) -> Result<Option<u32>, Error> {
+    if world.requests.has_room() { find(world, pattern) } else { Err(REQUESTS_FULL) }
 }
 
 /// The oldest kept message that matches. With none, a peer that can send no more is an error.
@@ -207,8 +214,8 @@ pub fn redeem(world: &mut World, claim: Request) -> Result<(Pattern, Option<u32>
 /// Takes the oldest queued completion.
 #[inline(always)]
 pub fn next_completion(world: &mut World) -> Option<Completion> {
-    let request = world.reports.next_completion(&world.requests)?;
-    Some(complete::take(world, request))
+    let request = next_ready(world)?;
+    Some(take(world, request))
 }
 
 /// Takes a request's final completion, if it has come.
@@ -243,6 +250,20 @@ pub fn is_settled(world: &World, request: Request) -> bool {
 /// Whether a send to `peer` would be told to try again.
 #[inline(always)]
 pub fn is_full(world: &World, peer: Peer) -> bool {
-    world.endpoints.slots.contains(peer)
-        && world.endpoints.outbox[peer.row()].queue.len() >= world.tuning.max_queued
+    world
+        .endpoints
+        .outbox_of(peer)
+        .is_some_and(|outbox| outbox.queue.len() >= world.tuning.max_queued)
+}
+
+/// Takes the oldest queued completion's place in the queue, for [`take`].
+#[inline(always)]
+pub fn next_ready(world: &mut World) -> Option<Request> {
+    world.reports.next_completion(&world.requests)
+}
+
+/// Takes the completion of a request that [`next_ready`] gave, or of a private one that is settled.
+#[inline(always)]
+pub fn take(world: &mut World, request: Request) -> Completion {
+    complete::take(world, request)
 }

@@ -13,10 +13,14 @@ use crate::world::World;
 /// rings are topped up by their device's `refill`.
 #[inline(always)]
 pub fn run<D: Device>(world: &mut World, devices: &mut [D]) {
-    let World { completions, endpoints, queue_pairs, work, counters, .. } = world;
-    if completions.arrivals.is_empty() {
-        return;
+    if !world.completions.arrivals.is_empty() {
+        repost(world, devices);
     }
+}
+
+#[inline(never)]
+fn repost<D: Device>(world: &mut World, devices: &mut [D]) {
+    let World { completions, endpoints, queue_pairs, work, counters, .. } = world;
     counters.poll.frames += completions.arrivals.len() as u64;
     counters.poll.batches += 1;
 
@@ -40,8 +44,8 @@ pub fn run<D: Device>(world: &mut World, devices: &mut [D]) {
             reserve.earned = reserve.earned.wrapping_add(1);
             // A stalled sender must say that the reserve is free, or its credits may never come.
             let outbox = &mut endpoints.outbox[flow.peer.row()];
-            if outbox.stalled && !std::mem::replace(&mut outbox.scheduled, true) {
-                work.ready.push(flow.peer.row() as u32);
+            if outbox.stalled {
+                work.schedule(outbox);
             }
             1
         } else {

@@ -7,7 +7,7 @@ use tickwire_components::counters::Counters;
 use tickwire_components::ids::{DeviceIndex, DeviceSet, Id, Identity, Peer, QueuePairId, Request};
 use tickwire_components::memory::Vbufs;
 use tickwire_components::remote::Operation;
-use tickwire_components::tables::endpoints::Endpoints;
+use tickwire_components::tables::endpoints::{Endpoints, Outbox};
 use tickwire_components::tables::pieces::Pieces;
 use tickwire_components::tables::posted::Posted;
 use tickwire_components::tables::queue_pairs::QueuePairs;
@@ -46,6 +46,17 @@ pub struct Work {
     pub draining: Vec<Peer>,
     /// Peers that may not send freely.
     pub throttled: Vec<Peer>,
+}
+
+impl Work {
+    /// Puts an outbox's peer on the list of those with something to pack.
+    #[inline(always)]
+    pub(crate) fn schedule(&mut self, outbox: &mut Outbox) {
+        if !outbox.scheduled {
+            outbox.scheduled = true;
+            self.ready.push(outbox.peer.row() as u32);
+        }
+    }
 }
 
 /// The state of one engine.
@@ -108,9 +119,7 @@ impl World {
     /// Puts a peer on the list of those with something to pack.
     #[inline(always)]
     pub(crate) fn schedule(&mut self, peer: Peer) {
-        if !std::mem::replace(&mut self.endpoints.outbox[peer.row()].scheduled, true) {
-            self.work.ready.push(peer.row() as u32);
-        }
+        self.work.schedule(&mut self.endpoints.outbox[peer.row()]);
     }
 
     /// Schedules a peer whose session has something to say.

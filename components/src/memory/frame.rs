@@ -37,7 +37,7 @@ pub struct Incoming<'a> {
 unsafe impl Send for Incoming<'_> {}
 
 impl<'a> From<&'a [u8]> for Incoming<'a> {
-    #[inline]
+    #[inline(always)]
     fn from(bytes: &'a [u8]) -> Self {
         Self { start: bytes.as_ptr(), len: bytes.len(), memory: PhantomData }
     }
@@ -49,25 +49,25 @@ impl<'a> Incoming<'a> {
     /// # Safety
     /// The `len` bytes at `start` are initialised, and stay readable while the view is in use. For
     /// an arrival, that is until the device's next `repost` or `refill`.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn new(start: *const u8, len: usize) -> Self {
         Self { start, len, memory: PhantomData }
     }
 
     /// How many bytes are left.
-    #[inline]
+    #[inline(always)]
     pub fn len(&self) -> usize {
         self.len
     }
 
     /// Whether no byte is left.
-    #[inline]
+    #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
 
     /// Splits off the next `len` bytes, if there are that many.
-    #[inline]
+    #[inline(always)]
     pub fn split(&mut self, len: usize) -> Option<Incoming<'a>> {
         let rest = self.len.checked_sub(len)?;
         let front = Self { len, ..*self };
@@ -76,7 +76,7 @@ impl<'a> Incoming<'a> {
     }
 
     /// Copies out the next value, if it is all there.
-    #[inline]
+    #[inline(always)]
     pub fn read<T: FromBytes>(&mut self) -> Option<T> {
         let bytes = self.split(size_of::<T>())?;
         // SAFETY: the bytes are readable, and any bytes are a valid `T`.
@@ -110,7 +110,7 @@ pub struct Outgoing<'a> {
 }
 
 impl<'a> From<&'a mut [u8]> for Outgoing<'a> {
-    #[inline]
+    #[inline(always)]
     fn from(bytes: &'a mut [u8]) -> Self {
         Self { start: bytes.as_mut_ptr(), len: 0, capacity: bytes.len(), memory: PhantomData }
     }
@@ -122,32 +122,32 @@ impl Outgoing<'_> {
     /// # Safety
     /// The `capacity` bytes at `start` stay writable while the value lives, and no reference to
     /// them exists.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn new(start: *mut u8, capacity: usize) -> Self {
         Self { start, len: 0, capacity, memory: PhantomData }
     }
 
     /// How many bytes have been written.
-    #[inline]
+    #[inline(always)]
     pub fn written(&self) -> usize {
         self.len
     }
 
     /// How many more bytes fit.
-    #[inline]
+    #[inline(always)]
     pub fn room(&self) -> usize {
         self.capacity - self.len
     }
 
     /// Appends a value.
-    #[inline]
+    #[inline(always)]
     pub fn write<T: IntoBytes + Immutable>(&mut self, value: T) {
         // SAFETY: `advance` checked that the space is inside the frame.
         unsafe { self.advance(size_of::<T>()).cast::<T>().write_unaligned(value) }
     }
 
     /// Replaces bytes that were written before.
-    #[inline]
+    #[inline(always)]
     pub fn rewrite<T: IntoBytes + Immutable>(&mut self, offset: usize, value: T) {
         assert!(offset <= self.len && size_of::<T>() <= self.len - offset);
         // SAFETY: the range was just checked to be inside the written part.
@@ -155,19 +155,35 @@ impl Outgoing<'_> {
     }
 
     /// Appends bytes.
-    #[inline]
+    #[inline(always)]
     pub fn append(&mut self, bytes: Incoming<'_>) {
         // SAFETY: `advance` checked the space, and nothing else refers to it, so the two are apart.
         unsafe { copy(bytes.start, self.advance(bytes.len), bytes.len) }
     }
 
+    /// Counts the next `len` bytes as written, and gives them as space of their own.
+    #[inline(always)]
+    pub(super) fn split(&mut self, len: usize) -> Outgoing<'_> {
+        Outgoing { start: self.advance(len), len: 0, capacity: len, memory: PhantomData }
+    }
+
+    /// Lets a function that is not inlined write. It works on a copy of the cursor, so that the
+    /// original can stay in registers.
+    #[inline(always)]
+    pub fn lend<T>(&mut self, write: impl FnOnce(&mut Outgoing<'_>) -> T) -> T {
+        let mut copy = Outgoing { ..*self };
+        let result = write(&mut copy);
+        self.len = copy.len.min(self.capacity);
+        result
+    }
+
     /// What has been written.
-    #[inline]
+    #[inline(always)]
     pub fn view(&self) -> Incoming<'_> {
         Incoming { start: self.start, len: self.len, memory: PhantomData }
     }
 
-    #[inline]
+    #[inline(always)]
     fn advance(&mut self, len: usize) -> *mut u8 {
         assert!(len <= self.room(), "frame overflow");
         self.len += len;

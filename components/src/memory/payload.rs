@@ -111,7 +111,7 @@ impl Default for Payload {
 }
 
 impl Drop for Payload {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if let Some(drop) = self.kind.drop {
             // SAFETY: the function is the one made for these parts, which are not used again.
@@ -308,24 +308,39 @@ impl Payload {
     }
 
     /// Appends `len` bytes from `offset` to a frame.
-    #[inline]
+    #[inline(always)]
     pub fn gather(&self, offset: usize, len: usize, frame: &mut Outgoing<'_>) {
         assert!(offset <= self.len && len <= self.len - offset);
         // SAFETY: each piece lies inside the payload.
-        self.pieces(offset, len, |start, len| frame.append(unsafe { Incoming::new(start, len) }));
+        let append = |frame: &mut Outgoing<'_>, start, len| {
+            frame.append(unsafe { Incoming::new(start, len) })
+        };
+        if self.start.is_null() {
+            // Passing the frame by value keeps its cursor in registers on the other path.
+            let mut space = frame.split(len);
+            self.pieces(offset, len, move |start, len| append(&mut space, start, len));
+        } else {
+            append(frame, self.start.wrapping_add(offset), len);
+        }
     }
 
     /// Copies `bytes` in at `offset`, leaving out what does not fit.
-    #[inline]
+    #[inline(always)]
     pub fn scatter(&mut self, offset: usize, bytes: Incoming<'_>) {
         assert!(self.kind.writable);
-        let mut from = bytes.start;
+        let (mut from, len) = (bytes.start, bytes.len().min(self.len.saturating_sub(offset)));
         // SAFETY: each piece lies inside this writable payload, and together they are no longer than
         // `bytes`, which cannot overlap a payload that is borrowed uniquely.
-        self.pieces(offset, bytes.len().min(self.len.saturating_sub(offset)), |to, len| unsafe {
-            copy(from, to, len);
-            from = from.add(len);
-        });
+        unsafe {
+            if self.start.is_null() {
+                self.pieces(offset, len, move |to, len| {
+                    copy(from, to, len);
+                    from = from.add(len);
+                });
+            } else {
+                copy(from, self.start.wrapping_add(offset), len);
+            }
+        }
     }
 
     /// A copy of the bytes on the heap.
@@ -335,13 +350,11 @@ impl Payload {
         bytes.into()
     }
 
-    /// Visits the contiguous pieces of a range that is empty or lies inside the payload.
-    #[inline(always)]
+    /// Visits the contiguous pieces of a range that is empty or lies inside a vectored payload.
+    #[cold]
+    #[inline(never)]
     fn pieces(&self, offset: usize, len: usize, mut visit: impl FnMut(*mut u8, usize)) {
-        if !self.start.is_null() {
-            return visit(self.start.wrapping_add(offset), len);
-        }
-        std::hint::cold_path();
+        assert!(self.start.is_null());
         // SAFETY: a vectored payload owns its parts.
         let parts = unsafe { &(*self.owner.cast::<Parts>()).0 };
         let (mut at, stop) = (offset, offset + len);

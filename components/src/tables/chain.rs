@@ -13,7 +13,7 @@ pub(super) struct Neighbours {
 }
 
 /// Puts `row` last in the circle that starts at `head`. A row that is its own head starts a circle.
-#[inline]
+#[inline(always)]
 pub(super) fn link(neighbours: &mut [Neighbours], head: u32, row: u32) {
     let last = if head == row { row } else { neighbours[head as usize].previous };
     neighbours[row as usize] = Neighbours { previous: last, next: head };
@@ -22,7 +22,7 @@ pub(super) fn link(neighbours: &mut [Neighbours], head: u32, row: u32) {
 }
 
 /// Takes `row` out of its circle, and returns the row after it unless it was alone.
-#[inline]
+#[inline(always)]
 pub(super) fn unlink(neighbours: &mut [Neighbours], row: u32) -> Option<u32> {
     let Neighbours { previous, next } = neighbours[row as usize];
     neighbours[previous as usize].next = next;
@@ -38,12 +38,12 @@ pub(super) struct Chains {
 }
 
 impl Chains {
-    #[inline]
+    #[inline(always)]
     pub(super) fn oldest(&self, pattern: &Pattern, key: impl Fn(u32) -> Pattern) -> Option<u32> {
         self.heads.find(pattern.hash(), |&head| key(head) == *pattern).copied()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn append(&mut self, row: u32, key: impl Fn(u32) -> Pattern) {
         let pattern = key(row);
         let found = |&head: &u32| key(head) == pattern;
@@ -54,7 +54,7 @@ impl Chains {
         link(&mut self.neighbours, head, row);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn remove(&mut self, row: u32, pattern: &Pattern) {
         let next = unlink(&mut self.neighbours, row);
         if let Ok(mut entry) = self.heads.find_entry(pattern.hash(), |&head| head == row) {

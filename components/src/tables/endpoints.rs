@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use hashbrown::HashTable;
 
+use super::fifo::Fifo;
 use super::session::Session;
 use super::set;
 use crate::envelope::fold;
@@ -47,7 +48,9 @@ pub enum Admission {
 #[derive(Debug)]
 pub struct Outbox {
     /// Rows of the sends and flushes that have yet to leave, oldest first.
-    pub queue: VecDeque<u32>,
+    pub queue: Fifo<u32>,
+    /// The row's latest occupant, so that one column can vet an id.
+    pub peer: Peer,
     /// The bytes of the copied sends among them.
     pub copied: usize,
     /// The vbuf that copies go to.
@@ -127,7 +130,8 @@ impl Endpoints {
         let peer = self.slots.take();
         let row = peer.row();
         let outbox = Outbox {
-            queue: VecDeque::new(),
+            queue: Fifo::default(),
+            peer,
             copied: 0,
             staging: Staging::default(),
             only: QueuePairId::NONE,
@@ -189,9 +193,15 @@ impl Endpoints {
     }
 
     /// Where a peer stands. An id that is stale, or not of this engine, is `Gone`.
-    #[inline]
+    #[inline(always)]
     pub fn standing(&self, peer: Peer) -> Standing {
-        if self.slots.contains(peer) { self.outbox[peer.row()].standing } else { Standing::Gone }
+        self.outbox_of(peer).map_or(Standing::Gone, |outbox| outbox.standing)
+    }
+
+    /// A peer's outbox, unless its row has gone to another.
+    #[inline(always)]
+    pub fn outbox_of(&self, peer: Peer) -> Option<&Outbox> {
+        self.outbox.get(peer.row()).filter(|outbox| outbox.peer == peer)
     }
 
     /// A peer's session, made on first use.
@@ -225,7 +235,7 @@ impl Endpoints {
 
     /// Notes that a peer has gone and that its links are closed, so that its row can be reused.
     pub fn retire(&mut self, peer: Peer) {
-        self.outbox[peer.row()].queue = VecDeque::new();
+        self.outbox[peer.row()].queue = Fifo::default();
         self.address[peer.row()] = Box::default();
         self.departed.push_back(peer);
     }

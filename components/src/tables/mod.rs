@@ -2,6 +2,7 @@
 
 mod chain;
 pub mod endpoints;
+pub mod fifo;
 pub mod pieces;
 pub mod posted;
 pub mod queue_pairs;

@@ -4,11 +4,8 @@
 //! that a message passes over are hashed, each once. Every hashed receive is therefore older than
 //! every queued one.
 
-use std::collections::VecDeque;
-
-use smallvec::SmallVec;
-
 use super::chain::Chains;
+use super::fifo::Fifo;
 use super::requests::{Kind, Requests};
 use crate::envelope::{ANY_SOURCE, Pattern, Status};
 
@@ -22,50 +19,57 @@ struct Class {
 /// The posted receives, by their rows in the request table.
 #[derive(Default)]
 pub struct Posted {
-    fresh: VecDeque<u32>,
+    fresh: Fifo<u32>,
     chains: Chains,
-    classes: SmallVec<[Class; 2]>,
+    classes: Vec<Class>,
     age: Vec<u64>,
     next_age: u64,
 }
 
 impl Posted {
     /// Adds the newest receive.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, row: usize) {
         self.fresh.push_back(row as u32);
     }
 
-    /// Takes the oldest receive if it is a plain one that matches. This is the whole of matching
-    /// for a program that receives in order.
+    /// The oldest receives in order, or none if some are hashed. For a program that receives in
+    /// order, matching is a walk along these.
     #[inline(always)]
-    pub fn take_next(&mut self, requests: &Requests, message: &Status) -> Option<usize> {
-        let row = *self.fresh.front()? as usize;
-        let plain = self.classes.is_empty() && requests.state[row].kind == Kind::Receive;
-        (plain && requests.pattern(row).matches(message)).then(|| {
-            self.fresh.pop_front();
-            row
-        })
+    pub fn in_order(&self) -> &[u32] {
+        if self.classes.is_empty() { &self.fresh } else { &[] }
+    }
+
+    /// Takes out the first `count` of the receives [in order](Self::in_order).
+    #[inline(always)]
+    pub fn skip(&mut self, count: usize) {
+        self.fresh.skip(count);
     }
 
     /// Finds the oldest receive that matches, and takes it out unless it is one that stays.
+    #[inline(always)]
     pub fn take(&mut self, requests: &Requests, message: &Status) -> Option<usize> {
         let stays = |row: usize| requests.state[row].kind == Kind::ReceiveMany;
-        let candidates = self.classes.iter().filter_map(|class| {
+        let mut oldest: Option<u32> = None;
+        for class in &self.classes {
             let source = if class.any_source { ANY_SOURCE } else { message.source };
             let pattern = Pattern::new(source, message.context, message.tag, class.mask);
-            self.chains.oldest(&pattern, |row| requests.pattern(row as usize))
-        });
-        let older =
-            |one: u32, other: u32| std::cmp::min_by_key(one, other, |&row| self.age[row as usize]);
-        if let Some(row) = candidates.reduce(older) {
+            let found = self.chains.oldest(&pattern, |row| requests.pattern(row as usize));
+            oldest = match (oldest, found) {
+                (Some(one), Some(other)) if self.age[other as usize] < self.age[one as usize] => {
+                    found
+                }
+                _ => oldest.or(found),
+            };
+        }
+        if let Some(row) = oldest {
             if !stays(row as usize) {
                 self.unhash(requests, row as usize);
             }
             return Some(row as usize);
         }
         loop {
-            let row = *self.fresh.front()? as usize;
+            let row = *self.fresh.first()? as usize;
             if requests.pattern(row).matches(message) {
                 if !stays(row) {
                     self.fresh.pop_front();
@@ -78,7 +82,9 @@ impl Posted {
 
     /// Takes out a posted receive.
     pub fn remove(&mut self, requests: &Requests, row: usize) {
-        if self.fresh.pop_back_if(|newest| *newest as usize == row).is_none() {
+        if self.fresh.last() == Some(&(row as u32)) {
+            self.fresh.remove(self.fresh.len() - 1);
+        } else {
             while !self.fresh.is_empty() {
                 self.hash_oldest(requests);
             }
@@ -91,7 +97,7 @@ impl Posted {
         self.fresh.len() + self.classes.iter().map(|class| class.receives as usize).sum::<usize>()
     }
 
-    #[inline]
+    #[inline(always)]
     fn hash_oldest(&mut self, requests: &Requests) {
         let Some(row) = self.fresh.pop_front() else { return };
         if self.age.len() < requests.rows() {
@@ -111,7 +117,7 @@ impl Posted {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn unhash(&mut self, requests: &Requests, row: usize) {
         let pattern = requests.pattern(row);
         self.chains.remove(row as u32, &pattern);
@@ -122,7 +128,7 @@ impl Posted {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn class_of(&self, pattern: &Pattern) -> Option<usize> {
         let key = (pattern.mask, pattern.source == ANY_SOURCE);
         self.classes.iter().position(|class| (class.mask, class.any_source) == key)

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use super::fifo::Fifo;
 use super::requests::{Report, Requests};
 use crate::error::Fault;
 use crate::ids::{Peer, Request};
@@ -27,7 +28,7 @@ const NOTICE: Request = Request::NONE;
 /// Completions are queued by id. One that is taken by its id leaves a stale entry behind.
 #[derive(Default)]
 pub struct Reports {
-    queue: VecDeque<Request>,
+    queue: Fifo<Request>,
     stale: usize,
     notices: VecDeque<(Peer, Notice)>,
     /// Notices whose places in the queue have been passed.
@@ -36,7 +37,7 @@ pub struct Reports {
 
 impl Reports {
     /// Queues a completion.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, request: Request) {
         self.queue.push_back(request);
     }
@@ -101,6 +102,7 @@ impl Reports {
         self.notices.len()
     }
 
+    #[cold]
     fn skip(&mut self, entry: Request) {
         if entry == NOTICE { self.passed += 1 } else { self.stale -= 1 }
     }

@@ -1,5 +1,7 @@
 //! The request table: one row for each operation, from its acceptance until its completion is taken.
 
+use std::ops::{Deref, DerefMut};
+
 use crate::envelope::{Context, Pattern, Status, Tag};
 use crate::error::Error;
 use crate::ids::{Id, Peer, Request};
@@ -109,17 +111,52 @@ pub struct Failure {
     pub buffer: Option<Payload>,
 }
 
+/// A column of the request table. Only the table can resize it, so all have the same length.
+pub struct Column<T>(Vec<T>);
+
+impl<T> Default for Column<T> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<T> Deref for Column<T> {
+    type Target = [T];
+
+    #[inline(always)]
+    fn deref(&self) -> &[T] {
+        &self.0
+    }
+}
+
+impl<T> DerefMut for Column<T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut [T] {
+        &mut self.0
+    }
+}
+
+/// The columns that every message touches, as slices that the compiler knows to be equally long:
+/// one bounds check serves a row, and a loop keeps them in registers.
+#[allow(missing_docs, reason = "each is the table's column of that name")]
+pub struct Hot<'a> {
+    pub state: &'a mut [State],
+    pub status: &'a mut [Status],
+    pub payload: &'a mut [Payload],
+    pub token: &'a mut [u64],
+}
+
 /// The columns. A row is freed once it is `Done` and `Nobody` is left to tell.
 pub struct Requests {
     /// Where each operation stands.
-    pub state: Vec<State>,
+    pub state: Column<State>,
     /// A send's destination, envelope and length. A receive's pattern and capacity until it
     /// matches, and its message's status from then on.
-    pub status: Vec<Status>,
+    pub status: Column<Status>,
     /// The buffer.
-    pub payload: Vec<Payload>,
+    pub payload: Column<Payload>,
     /// The caller's token.
-    pub token: Vec<u64>,
+    pub token: Column<u64>,
     /// A receive's mask, where its state is `marked`.
     pub mask: Vec<u64>,
     /// A `ReceiveMany`'s unfinished messages, a `OneOfMany`'s parent, or a claim's message.
@@ -143,10 +180,30 @@ impl Requests {
         table
     }
 
+    /// The columns that every message touches.
+    #[inline(always)]
+    pub fn hot(&mut self) -> Hot<'_> {
+        let rows = self.state.len();
+        // SAFETY: `grow` alone resizes these columns, and grows `state` last.
+        unsafe {
+            Hot {
+                state: &mut self.state,
+                status: self.status.get_unchecked_mut(..rows),
+                payload: self.payload.get_unchecked_mut(..rows),
+                token: self.token.get_unchecked_mut(..rows),
+            }
+        }
+    }
+
+    /// Whether a row is free without growing the table.
+    #[inline(always)]
+    pub fn has_free_row(&self) -> bool {
+        !self.free.is_empty()
+    }
+
     /// Whether a caller may have a row, after growing the table if need be.
-    #[inline]
     pub fn has_room(&mut self) -> bool {
-        !self.free.is_empty() || self.grow(self.limits.step(self.rows()))
+        self.has_free_row() || self.grow(self.limits.step(self.rows()))
     }
 
     /// Fills a row. The engine's own rows are exempt from the maximum, so that it never blocks itself.
@@ -164,28 +221,31 @@ impl Requests {
                 None => _ = self.grow(1),
             }
         };
-        let state = &mut self.state[row as usize];
-        *state = State { generation: state.generation, kind, phase, report, marked: false };
-        let request = Request::new(row, state.generation);
-        self.status[row as usize] = status;
-        self.token[row as usize] = token;
+        let (hot, at) = (self.hot(), row as usize);
+        let generation = hot.state[at].generation;
+        hot.state[at] = State { generation, kind, phase, report, marked: false };
+        (hot.status[at], hot.token[at]) = (status, token);
         // A free row's payload is empty, so there is nothing to drop.
-        std::mem::forget(std::mem::replace(&mut self.payload[row as usize], payload));
-        request
+        std::mem::forget(std::mem::replace(&mut hot.payload[at], payload));
+        Request::new(row, generation)
     }
 
     /// Frees a row that is `Done`, and returns its payload.
     #[inline(always)]
     pub fn remove(&mut self, row: usize) -> Payload {
-        let state = &mut self.state[row];
-        state.generation = state.generation.wrapping_add(1);
-        state.report = Report::Nobody;
-        self.free.push(row as u32);
-        std::mem::take(&mut self.payload[row])
+        let hot = self.hot();
+        let state = &mut hot.state[row];
+        (state.generation, state.report) = (state.generation.wrapping_add(1), Report::Nobody);
+        let payload = std::mem::take(&mut hot.payload[row]);
+        // The list has room for every row. Saying so spares the push a call that could unwind.
+        if self.free.len() < self.free.capacity() {
+            self.free.push(row as u32);
+        }
+        payload
     }
 
     /// The state of a request, unless its row has been freed since.
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, request: Request) -> Option<State> {
         self.state
             .get(request.row())
@@ -226,14 +286,14 @@ impl Requests {
     fn grow(&mut self, count: usize) -> bool {
         let (first, rows) = (self.rows(), self.rows() + count);
         let (kind, phase, report) = (Kind::Send, Phase::Done, Report::Nobody);
-        self.state.resize(rows, State { generation: 0, kind, phase, report, marked: false });
-        self.status.resize(rows, Status::new(Peer::NONE, Context(0), Tag(0), 0));
-        self.payload.resize_with(rows, Payload::default);
-        self.token.resize(rows, 0);
+        self.status.0.resize(rows, Status::new(Peer::NONE, Context(0), Tag(0), 0));
+        self.payload.0.resize_with(rows, Payload::default);
+        self.token.0.resize(rows, 0);
         self.mask.resize(rows, 0);
         self.related.resize(rows, 0);
         self.failure.resize_with(rows, || None);
         self.transfer.resize_with(rows, || None);
+        self.state.0.resize(rows, State { generation: 0, kind, phase, report, marked: false });
         self.free.reserve(rows);
         self.free.extend((first..rows).rev().map(|row| row as u32));
         count > 0

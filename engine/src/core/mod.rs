@@ -6,14 +6,16 @@ mod wait;
 
 use std::time::{Duration, Instant};
 
-use tickwire_components::ids::{Id, Peer, Request};
+use tickwire_components::ids::{DeviceSet, Id, Peer, Request};
 use tickwire_components::link::DeviceKind;
 use tickwire_components::time::Time;
 use tickwire_systems::device::Device;
 use tickwire_systems::protocol::connect;
 use tickwire_systems::protocol::timers::Timer;
 use tickwire_systems::world::World;
-use tickwire_systems::{coalesce, credit_update, matching, poll_cq, post_sends, refill_srq};
+use tickwire_systems::{
+    coalesce, credit_update, matching, operations, poll_cq, post_sends, refill_srq,
+};
 
 pub use self::open::Unused;
 pub use self::wait::Patience;
@@ -60,6 +62,10 @@ pub struct Core {
     pub clock: Clock,
     /// Whether the devices were told that it would sleep.
     armed: bool,
+    /// Whether the next tick must first disarm them, or run the second half of the last one.
+    interrupted: bool,
+    /// The shared-memory device, if it is open.
+    shared_memory: DeviceSet,
     /// The last periodic report, if the next counts from it.
     pub(crate) reported: Option<Box<Stats>>,
     /// Its address.
@@ -78,23 +84,72 @@ impl Core {
     /// Runs the six systems once.
     #[inline(never)]
     pub fn tick(&mut self) {
-        if self.armed {
-            self.disarm();
-        }
-        let mut raised = self.wake.take_raised();
-        if raised.remove(Reporter::SIGNAL) {
-            self.report();
+        self.take_in();
+        self.give_out();
+    }
+
+    /// The first half of a tick.
+    #[inline(always)]
+    fn take_in(&mut self) {
+        let (mut raised, mut now) = (self.wake.take_raised(), None);
+        if self.interrupted || !raised.is_empty() || self.world.needs_time() {
+            (raised, now) = self.catch_up(raised);
         }
         let (world, devices) = (&mut self.world, &mut self.devices[..]);
-        let now = world.needs_time().then(|| self.clock.now());
         world.counters.ticks += 1;
-
         poll_cq::run(world, devices, raised, now);
         matching::run(world, devices, &mut self.pool);
+    }
+
+    /// The second half of a tick. A blocking send runs it alone, to get its message out first.
+    #[inline(always)]
+    fn give_out(&mut self) {
+        let (world, devices) = (&mut self.world, &mut self.devices[..]);
         credit_update::run(world);
         coalesce::run(world, devices);
         post_sends::run(world, devices);
         refill_srq::run(world, devices);
+    }
+
+    /// Sends what is queued without polling first.
+    #[inline(never)]
+    pub fn send_now(&mut self) {
+        if self.armed {
+            self.disarm();
+        }
+        self.interrupted = false;
+        self.give_out();
+    }
+
+    /// A tick for a caller that waits for `request`. Once that has completed, a second half with
+    /// nothing to do but recycle shared-memory frames is left to the next call, which is often a
+    /// send: the reply then leaves before the bookkeeping is done.
+    #[inline(always)]
+    fn tick_for(&mut self, request: Request) {
+        self.take_in();
+        if !self.world.completions.arrivals.is_empty()
+            && operations::is_settled(&self.world, request)
+            && !self.world.has_work()
+            && self.world.work.submit.is_empty()
+            && self.world.work.operations.is_empty()
+            && self.world.work.awake == self.shared_memory
+        {
+            self.interrupted = true;
+        } else {
+            self.give_out();
+        }
+    }
+
+    /// What few ticks need before they start. Returns the devices to attend to, and the time.
+    #[inline(never)]
+    fn catch_up(&mut self, mut raised: DeviceSet) -> (DeviceSet, Option<Time>) {
+        if self.interrupted {
+            self.send_now();
+        }
+        if raised.remove(Reporter::SIGNAL) {
+            self.report();
+        }
+        (raised, self.world.needs_time().then(|| self.clock.now()))
     }
 
     /// The peer at an address. Nothing is dialled until it is used.

@@ -104,6 +104,8 @@ impl Core {
                 .map_err(|error| Error::system("making the engine's descriptors", error))?,
             clock,
             armed: false,
+            interrupted: false,
+            shared_memory: DeviceSet::default(),
             reported: None,
             address: Address::new(identity, std::iter::empty()),
             settings: Box::new(settings),
@@ -116,6 +118,8 @@ impl Core {
     fn started(mut self) -> Self {
         let sections = self.devices.iter().map(|device| (device.kind(), device.address()));
         self.address = Address::new(self.world.identity, sections);
+        let shm = self.devices.iter().position(|device| device.kind() == DeviceKind::Shm);
+        self.shared_memory = DeviceSet(shm.map_or(0, |index| 1 << index));
         self.wake_devices();
         self
     }

@@ -2,7 +2,9 @@
 
 use std::time::{Duration, Instant};
 
+use tickwire_components::ids::Request;
 use tickwire_systems::device::{Device, Rest};
+use tickwire_systems::operations;
 
 use super::Core;
 use crate::config::sections::wait::WaitSettings;
@@ -42,7 +44,24 @@ impl Core {
     pub fn block<T>(
         &mut self,
         deadline: Option<Instant>,
+        done: impl FnMut(&mut Self) -> Option<T>,
+    ) -> Option<T> {
+        self.block_with(deadline, done, Self::tick)
+    }
+
+    /// Ticks until a request has completed, or turns out to be stale.
+    #[inline(never)]
+    pub fn block_on(&mut self, request: Request) {
+        let settled = |core: &mut Self| operations::is_settled(&core.world, request).then_some(());
+        self.block_with(None, settled, |core| core.tick_for(request));
+    }
+
+    #[inline(always)]
+    fn block_with<T>(
+        &mut self,
+        deadline: Option<Instant>,
         mut done: impl FnMut(&mut Self) -> Option<T>,
+        tick: impl Fn(&mut Self),
     ) -> Option<T> {
         let (mut ticks, mut patience) = (0, Patience::default());
         loop {
@@ -53,7 +72,7 @@ impl Core {
                 ticks = self.pace(deadline, &mut patience)?;
             }
             ticks += 1;
-            self.tick();
+            tick(self);
         }
     }
 
@@ -97,13 +116,13 @@ impl Core {
 
     /// Prepares to wait on [`Core::wake`], and says for how long. The next tick undoes it.
     pub fn arm(&mut self) -> Rest {
-        if self.armed {
-            self.disarm();
+        if self.interrupted {
+            self.send_now();
         }
         if self.world.has_work() || self.wake.quiet() {
             return Rest::Busy;
         }
-        self.armed = true;
+        (self.armed, self.interrupted) = (true, true);
         let timer = self.world.timers.next().map(|due| due - self.clock.now());
         let pool = (!self.world.work.starved.is_empty()).then_some(POOL_RETRY);
         let own = timer

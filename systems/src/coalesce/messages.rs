@@ -1,9 +1,12 @@
 //! Packing an ordered frame from a peer's records and outbox.
 
+use std::ops::Range;
+
+use tickwire_components::envelope::Status;
 use tickwire_components::ids::{Id, Peer};
 use tickwire_components::memory::Outgoing;
 use tickwire_components::tables::endpoints::{Admission, Outbox};
-use tickwire_components::tables::requests::{Kind, Phase};
+use tickwire_components::tables::requests::{Kind, Phase, Report, State};
 use tickwire_components::wire::{HEADER_BYTES, Lane, Record, Run};
 
 use super::{Stall, frame, route};
@@ -14,10 +17,14 @@ use crate::world::World;
 /// Whether a queued request is an eager message that has not begun to leave.
 #[inline(always)]
 pub(super) fn is_plain(world: &World, outbox: &Outbox, row: usize) -> bool {
-    let state = world.requests.state[row];
+    goes_whole(&world.requests.state[row], world.requests.status[row].len, outbox.eager_below)
+}
+
+#[inline(always)]
+fn goes_whole(state: &State, len: usize, eager_below: u32) -> bool {
     state.phase == Phase::Queued
         && matches!(state.kind, Kind::Send | Kind::SendCopy)
-        && world.requests.status[row].len < outbox.eager_below as usize
+        && len < eager_below as usize
 }
 
 /// Sends one frame, with the session's records first if `records` says that it has some.
@@ -31,7 +38,7 @@ pub(super) fn send_frame<D: Device>(
     records: bool,
 ) -> Result<usize, Stall> {
     let outbox = &world.endpoints.outbox[peer.row()];
-    let plain = outbox.queue.front().is_some_and(|&row| is_plain(world, outbox, row as usize));
+    let plain = outbox.queue.first().is_some_and(|&row| is_plain(world, outbox, row as usize));
     let sequence = outbox.sequence;
     if !plain && !prepare(world, devices, peer) && !records {
         return Err(Stall::Shut);
@@ -47,15 +54,13 @@ pub(super) fn send_frame<D: Device>(
         #[inline(always)]
         |world, frame| {
             if records {
-                pack_records(world, peer, frame);
+                frame.lend(|frame| pack_records(world, peer, frame));
             }
+            let end =
+                world.endpoints.outbox[peer.row()].queue.len().min(world.tuning.coalesce_messages);
             loop {
-                packed = pack_runs(world, peer, frame, packed);
-                let more = packed < world.endpoints.outbox[peer.row()].queue.len();
-                if !more
-                    || packed >= world.tuning.coalesce_messages
-                    || !pack_other(world, peer, frame, packed)
-                {
+                packed = pack_runs(world, peer, frame, packed..end);
+                if packed == end || !frame.lend(|frame| pack_other(world, peer, frame, packed)) {
                     break;
                 }
                 packed += 1;
@@ -67,66 +72,75 @@ pub(super) fn send_frame<D: Device>(
     Ok(written)
 }
 
-/// Packs whole eager messages from position `next` of the outbox on, and returns where it stopped.
+/// Packs whole eager messages from these positions of the outbox, and returns where it stopped.
 #[inline(always)]
-fn pack_runs(world: &World, peer: Peer, frame: &mut Outgoing<'_>, mut next: usize) -> usize {
-    let outbox = &world.endpoints.outbox[peer.row()];
-    let end = outbox.queue.len().min(world.tuning.coalesce_messages);
-    let mut open: Option<(usize, Run)> = None;
-    while next < end {
-        let row = outbox.queue[next] as usize;
-        if !is_plain(world, outbox, row) {
+fn pack_runs(
+    world: &mut World,
+    peer: Peer,
+    frame: &mut Outgoing<'_>,
+    positions: Range<usize>,
+) -> usize {
+    let (outbox, requests) = (&world.endpoints.outbox[peer.row()], world.requests.hot());
+    let (mut rows, eager_below) = (&outbox.queue[positions.clone()], outbox.eager_below);
+    while let [first, rest @ ..] = rows {
+        let first = *first as usize;
+        let (state, Status { context, tag, len, .. }) =
+            (&requests.state[first], requests.status[first]);
+        if !goes_whole(state, len, eager_below) || Run::BYTES + len > frame.room() {
             break;
         }
-        let status = &world.requests.status[row];
-        match &mut open {
-            Some((offset, run))
-                if (usize::from(run.len), run.context, run.tag)
-                    == (status.len, status.context, status.tag)
-                    && run.count < u8::MAX
-                    && status.len <= frame.room() =>
-            {
-                run.count += 1;
-                frame.rewrite(*offset + Run::COUNT_OFFSET, run.count);
+        let start = frame.written();
+        Run { count: 1, len: len as u16, context, tag }.write(frame);
+        requests.payload[first].gather(0, len, frame);
+        let mut count = 1;
+        for &row in rest.iter().take(usize::from(u8::MAX) - 1) {
+            let (state, status) = (&requests.state[row as usize], &requests.status[row as usize]);
+            let alike = (status.len, status.tag, status.context) == (len, tag, context);
+            if !alike || !goes_whole(state, len, eager_below) || len > frame.room() {
+                break;
             }
-            _ if Run::BYTES + status.len <= frame.room() => {
-                let run = Run {
-                    count: 1,
-                    len: status.len as u16,
-                    context: status.context,
-                    tag: status.tag,
-                };
-                open = Some((frame.written(), run));
-                run.write(frame);
-            }
-            _ => break,
+            requests.payload[row as usize].gather(0, len, frame);
+            count += 1;
         }
-        world.requests.payload[row].gather(0, status.len, frame);
-        next += 1;
+        if count > 1 {
+            frame.rewrite(start + Run::COUNT_OFFSET, count as u8);
+        }
+        rows = &rows[count..];
     }
-    next
+    positions.end - rows.len()
 }
 
 /// Takes the first `count` requests off the outbox, and completes those whose data has left.
 #[inline(always)]
 fn settle(world: &mut World, peer: Peer, count: usize) {
-    let (mut messages, mut bytes) = (0, 0);
-    for _ in 0..count {
-        let outbox = &mut world.endpoints.outbox[peer.row()];
-        let Some(row) = outbox.queue.pop_front().map(|row| row as usize) else { break };
-        let (state, len) = (world.requests.state[row], world.requests.status[row].len);
-        if state.kind == Kind::SendCopy {
-            outbox.copied -= len;
+    let (mut left, mut messages, mut bytes) = (count, count as u64, 0);
+    let outbox = loop {
+        let (outbox, requests) = (&mut world.endpoints.outbox[peer.row()], world.requests.hot());
+        let mut plain = 0;
+        for &row in &outbox.queue[..left] {
+            let state = &mut requests.state[row as usize];
+            if state.phase != Phase::Queued || state.report == Report::Nobody {
+                break;
+            }
+            bytes += requests.status[row as usize].len as u64;
+            complete::plainly(state, row, &mut world.reports);
+            plain += 1;
         }
-        messages += u64::from(state.kind != Kind::Flush);
-        bytes += len as u64;
-        match state.phase {
-            Phase::Queued => complete::plainly(world, row),
-            Phase::Sending => complete::succeed(world, row),
-            _ => {}
+        outbox.queue.skip(plain);
+        left -= plain;
+        if left == 0 {
+            break outbox;
         }
-    }
-    let outbox = &mut world.endpoints.outbox[peer.row()];
+        let row = outbox.queue[0] as usize;
+        let (state, len) = (requests.state[row], requests.status[row].len);
+        outbox.queue.skip(1);
+        outbox.copied -= if state.kind == Kind::SendCopy { len } else { 0 };
+        (left, messages, bytes) =
+            (left - 1, messages - u64::from(state.kind == Kind::Flush), bytes + len as u64);
+        if matches!(state.phase, Phase::Queued | Phase::Sending) {
+            complete::succeed(world, row);
+        }
+    };
     outbox.messages += messages;
     outbox.bytes += bytes;
     world.counters.coalesce.messages += messages;
@@ -143,7 +157,7 @@ fn prepare<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> bool 
     let session = world.endpoints.session(peer);
     let (connected, admitted) =
         (!session.rails.is_empty(), session.admitted.1 != Admission::Nothing);
-    let Some(&first) = world.endpoints.outbox[peer.row()].queue.front() else { return false };
+    let Some(&first) = world.endpoints.outbox[peer.row()].queue.first() else { return false };
     let state = world.requests.state[first as usize];
     if !connected || !admitted || state.phase != Phase::Queued {
         return connected

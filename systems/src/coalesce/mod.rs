@@ -10,6 +10,7 @@ mod messages;
 mod route;
 
 use tickwire_components::ids::{Id, Peer};
+use tickwire_components::tables::endpoints::Outbox;
 
 use crate::device::Device;
 use crate::world::World;
@@ -28,11 +29,18 @@ enum Stall {
 /// A peer stays on the list only if the budget cut it short.
 #[inline(always)]
 pub fn run<D: Device>(world: &mut World, devices: &mut [D]) {
+    if !world.work.ready.is_empty() {
+        serve_ready(world, devices);
+    }
+}
+
+#[inline(never)]
+fn serve_ready<D: Device>(world: &mut World, devices: &mut [D]) {
     let (mut next, mut kept) = (0, 0);
     while let Some(&row) = world.work.ready.get(next) {
         next += 1;
-        let peer = world.endpoints.slots.occupant(row as usize);
-        let more = if world.endpoints.outbox[row as usize].extras {
+        let Outbox { peer, extras, .. } = world.endpoints.outbox[row as usize];
+        let more = if extras {
             extras::serve(world, devices, peer)
         } else {
             serve_messages(world, devices, peer)

@@ -3,23 +3,21 @@
 use tickwire_components::error::Error;
 use tickwire_components::ids::{Id, Request};
 use tickwire_components::memory::Payload;
-use tickwire_components::tables::requests::{Failure, Kind, Phase, Report};
+use tickwire_components::tables::reports::Reports;
+use tickwire_components::tables::requests::{Failure, Kind, Phase, Report, State};
 
 use crate::operations::Completion;
 use crate::world::World;
 
-/// Ends a send or plain receive that went straight from its queue to success.
+/// Ends a send or plain receive that went straight from its queue to success, and has a completion.
 #[inline(always)]
-pub(crate) fn plainly(world: &mut World, row: usize) {
-    let state = &mut world.requests.state[row];
-    (state.phase, state.marked) = (Phase::Done, false);
-    match state.report {
-        Report::Queue => {
-            state.report = Report::Queued;
-            world.reports.push(Request::new(row as u32, state.generation));
-        }
-        Report::Private => state.report = Report::Ready,
-        _ => world.vbufs.unstage(world.requests.remove(row)),
+pub(crate) fn plainly(state: &mut State, row: u32, reports: &mut Reports) {
+    state.phase = Phase::Done;
+    if state.report == Report::Queue {
+        state.report = Report::Queued;
+        reports.push(Request::new(row, state.generation));
+    } else {
+        state.report = Report::Ready;
     }
 }
 
@@ -98,6 +96,19 @@ fn report(world: &mut World, row: usize) {
 /// Hands a reported request over to the application.
 #[inline(always)]
 pub(crate) fn take(world: &mut World, request: Request) -> Completion {
+    let (hot, row) = (world.requests.hot(), request.row());
+    let state = &hot.state[row];
+    if state.marked || state.kind == Kind::OneOfMany || hot.status[row].len > hot.payload[row].len()
+    {
+        return take_unusual(world, request);
+    }
+    let (result, token) = (Ok(hot.status[row]), hot.token[row]);
+    Completion { request, token, result, buffer: world.requests.remove(row), more: false }
+}
+
+#[cold]
+#[inline(never)]
+fn take_unusual(world: &mut World, request: Request) -> Completion {
     let (requests, row) = (&mut world.requests, request.row());
     let (state, status, token) = (requests.state[row], requests.status[row], requests.token[row]);
     let more = state.kind == Kind::OneOfMany;
@@ -112,7 +123,6 @@ pub(crate) fn take(world: &mut World, request: Request) -> Completion {
     Completion { request, token, result, buffer, more }
 }
 
-#[cold]
 fn take_failure(world: &mut World, row: usize) -> (Error, Payload) {
     let failure = world.requests.failure[row].take().expect("a marked request has a failure");
     let state = &mut world.requests.state[row];

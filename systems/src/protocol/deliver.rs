@@ -170,7 +170,7 @@ pub(crate) fn remove(world: &mut World, message: u32) -> Body {
     body
 }
 
-#[inline(always)]
+#[inline]
 fn find(world: &mut World, pool: &mut dyn BufferSource, status: &Status) -> Found {
     let Some(posted) = world.posted.take(&world.requests, status) else { return Found::Nothing };
     let row = bind(world, posted, status);

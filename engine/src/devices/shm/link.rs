@@ -103,7 +103,7 @@ impl Link {
     }
 
     /// Reports frames while there are any and they fit. Returns false if the ring is corrupt.
-    #[inline]
+    #[inline(always)]
     pub fn receive(&mut self, completions: &mut Completions) -> bool {
         while completions.room() > 0
             && let Some(len) = self.consumer.peek()
@@ -117,7 +117,7 @@ impl Link {
     }
 
     /// Tells a peer that is not polling the ring to look at it.
-    #[inline]
+    #[inline(always)]
     pub fn announce(&self) {
         if self.producer.storage().reader.unpolled.0.trip() {
             self.knocker.knock();
@@ -212,7 +212,7 @@ impl Link {
     }
 
     /// Makes a whole put into a window of the peer's, or nothing.
-    #[inline]
+    #[inline(always)]
     pub fn put_now(&mut self, remote: RemoteKey, bytes: &[u8]) -> bool {
         let theirs = &self.producer.storage().reader;
         self.visits.put_now(&mut self.transfers.reach, theirs, remote, bytes)

@@ -55,7 +55,7 @@ const DROP_WAIT: Duration = Duration::from_secs(1);
 struct Links(Vec<Option<Box<Link>>>);
 
 impl Links {
-    #[inline]
+    #[inline(always)]
     fn at(&mut self, row: usize) -> &mut Link {
         self.0[row].as_mut().expect("the link is this device's")
     }
@@ -226,7 +226,7 @@ impl Shm {
     }
 
     /// Polls one ring, and says whether it had no frame.
-    #[inline]
+    #[inline(always)]
     fn poll_ring(&mut self, row: usize, completions: &mut Completions) -> bool {
         let link = self.links.at(row);
         if link.consumer.peek().is_none() {
@@ -344,7 +344,7 @@ impl Device for Shm {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll(&mut self, completions: &mut Completions) -> Activity {
         if self.eventful | self.doorbell.is_rung() {
             self.see_to_chores(completions);
@@ -358,7 +358,7 @@ impl Device for Shm {
         Activity::Awake
     }
 
-    #[inline]
+    #[inline(always)]
     fn lend(&mut self, queue_pair: QueuePairId, len: usize) -> Option<Outgoing<'_>> {
         let row = queue_pair.link().row();
         if !self.links.at(row).producer.has_room(len) && !self.find_room(row, len) {
@@ -367,7 +367,7 @@ impl Device for Shm {
         self.links.at(row).producer.lend(len)
     }
 
-    #[inline]
+    #[inline(always)]
     fn commit(&mut self, queue_pair: QueuePairId, len: usize) {
         let row = queue_pair.link().row();
         let link = self.links.at(row);
@@ -395,7 +395,7 @@ impl Device for Shm {
         self.list(row);
     }
 
-    #[inline]
+    #[inline(always)]
     fn submit(&mut self) {
         while let Some(row) = self.unsubmitted.pop() {
             let link = self.links.at(row);
@@ -404,7 +404,7 @@ impl Device for Shm {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn refill(&mut self) {
         if !self.unreleased.is_empty() {
             self.release_rings();
@@ -439,7 +439,7 @@ impl Device for Shm {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn put_now(&mut self, link: LinkId, remote: RemoteKey, bytes: &[u8]) -> bool {
         self.links.at(link.row()).put_now(remote, bytes)
     }

@@ -57,13 +57,13 @@ impl Shape {
         (self.lines() + lines_for(self.frame_bytes)) as usize * LINE
     }
 
-    #[inline]
+    #[inline(always)]
     fn lines(self) -> u64 {
         self.mask + 1
     }
 }
 
-#[inline]
+#[inline(always)]
 fn lines_for(len: usize) -> u64 {
     ((HEADER + LINE - 1 + len) / LINE) as u64
 }
@@ -80,12 +80,12 @@ struct Place {
 impl Place {
     const START: Self = Self { position: 0, stamp: (FIRST_LAP as u32) << LENGTH_BITS };
 
-    #[inline]
+    #[inline(always)]
     fn line(self, shape: Shape) -> usize {
         (self.position & shape.mask) as usize
     }
 
-    #[inline]
+    #[inline(always)]
     fn after(self, len: usize, shape: Shape) -> Self {
         let (position, last) = (self.position + lines_for(len), self.position | shape.mask);
         if position <= last {
@@ -96,7 +96,7 @@ impl Place {
     }
 
     /// The length that `header` gives, if it belongs to this lap.
-    #[inline]
+    #[inline(always)]
     fn length(self, header: u32) -> Option<usize> {
         let len = header ^ self.stamp;
         (len >> LENGTH_BITS == 0).then_some(len as usize)
@@ -120,13 +120,13 @@ impl<S: Storage> Producer<S> {
     }
 
     /// The ring's memory.
-    #[inline]
+    #[inline(always)]
     pub fn storage(&self) -> &S {
         &self.storage
     }
 
     /// Whether there is known to be room for a frame of `len` bytes.
-    #[inline]
+    #[inline(always)]
     pub fn has_room(&self, len: usize) -> bool {
         // One more line than the frame takes must be free: `commit` may write the next header.
         self.place.position + lines_for(len) < self.limit
@@ -134,7 +134,7 @@ impl<S: Storage> Producer<S> {
 
     /// The line where a frame of `len` bytes may be written, if there is known to be room. The
     /// frame then lies within the ring's footprint. Panics if `len` is above the frame limit.
-    #[inline]
+    #[inline(always)]
     pub fn reserve(&self, len: usize) -> Option<usize> {
         let shape = self.storage.shape();
         assert!(len <= shape.frame_bytes, "a frame is above the ring's limit");
@@ -153,7 +153,7 @@ impl<S: Storage> Producer<S> {
     }
 
     /// Publishes a frame no longer than what was just reserved. Nothing was written beyond it.
-    #[inline]
+    #[inline(always)]
     pub fn commit(&mut self, len: usize) {
         let (shape, place) = (self.storage.shape(), self.place);
         let next = place.after(len, shape);
@@ -191,13 +191,13 @@ impl<S: Storage> Consumer<S> {
     }
 
     /// The ring's memory.
-    #[inline]
+    #[inline(always)]
     pub fn storage(&self) -> &S {
         &self.storage
     }
 
     /// The length that the next frame claims, if there is one.
-    #[inline]
+    #[inline(always)]
     pub fn peek(&self) -> Option<usize> {
         // SAFETY: `line` masks the position.
         let header = unsafe { self.storage.header(self.place.line(self.storage.shape())) };
@@ -206,7 +206,7 @@ impl<S: Storage> Consumer<S> {
 
     /// Steps over the frame of `len` bytes that `peek` found, and returns its line. The frame lies
     /// within the ring's footprint, and stays as it is until `release`.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, len: usize) -> Result<usize, Corrupt> {
         let (shape, place) = (self.storage.shape(), self.place);
         if len > shape.frame_bytes {
@@ -217,7 +217,7 @@ impl<S: Storage> Consumer<S> {
     }
 
     /// Whether a quarter of the ring waits to be released. A producer never stalls on less.
-    #[inline]
+    #[inline(always)]
     pub fn release_is_due(&self) -> bool {
         self.place.position >= self.release_at
     }
