@@ -89,7 +89,8 @@ impl Engine {
             engine.core.send_now();
             Ok(request)
         };
-        self.outlast(post)?.result.map(drop)
+        let request = self.outlast(post)?;
+        operations::take(&mut self.core.world, request).result.map(drop)
     }
 
     /// Receives into a slice. With a timeout it receives into a buffer of its own first, so that it
@@ -107,9 +108,10 @@ impl Engine {
             // SAFETY: as in `send_blocking`.
             None => unsafe { Payload::borrow_mut(data) },
         };
-        let done = self.outlast(|engine| {
+        let request = self.outlast(|engine| {
             Ok(engine.post_receive(source, options, buffer, Report::Private, 0)?)
         })?;
+        let done = operations::take(&mut self.core.world, request);
         if options.timeout.is_some() { copy_out(done, data) } else { done.result }
     }
 
@@ -138,7 +140,7 @@ impl Engine {
     fn outlast(
         &mut self,
         post: impl FnOnce(&mut Self) -> Result<Request, Error>,
-    ) -> Result<Completion, Error> {
+    ) -> Result<Request, Error> {
         let guard = Outlast;
         let request = post(self);
         if let Ok(request) = request
@@ -147,7 +149,7 @@ impl Engine {
             self.core.block_on(request);
         }
         std::mem::forget(guard);
-        Ok(operations::take(&mut self.core.world, request?))
+        request
     }
 
     /// Takes the time that it waits off the options' timeout.

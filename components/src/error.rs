@@ -89,6 +89,8 @@ impl std::error::Error for Fault {}
 /// Why a call was refused or an operation failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
+// With a one-byte tag, every completion would be moved in unaligned scraps that stall the processor.
+#[repr(u64)]
 pub enum Error {
     /// Too much is queued for this peer. An event says when there is room; other peers are unaffected.
     #[error("the queue for {0:?} is full: tick, and try again once there is room")]

@@ -215,7 +215,7 @@ pub fn redeem(world: &mut World, claim: Request) -> Result<(Pattern, Option<u32>
 #[inline(always)]
 pub fn next_completion(world: &mut World) -> Option<Completion> {
     let request = next_ready(world)?;
-    Some(take(world, request))
+    Some(complete::take(world, request))
 }
 
 /// Takes a request's final completion, if it has come.

@@ -97,38 +97,33 @@ fn report(world: &mut World, row: usize) {
 #[inline(always)]
 pub(crate) fn take(world: &mut World, request: Request) -> Completion {
     let (hot, row) = (world.requests.hot(), request.row());
-    let state = &hot.state[row];
-    if state.marked || state.kind == Kind::OneOfMany || hot.status[row].len > hot.payload[row].len()
-    {
-        return take_unusual(world, request);
+    let (state, status, token) = (&hot.state[row], hot.status[row], hot.token[row]);
+    let (failed, more) =
+        (state.marked || status.len > hot.payload[row].len(), state.kind == Kind::OneOfMany);
+    let request = if more { Request::from_bits(world.requests.related[row]) } else { request };
+    if failed {
+        let Failure { error, buffer } = *take_failure(world, row);
+        return Completion {
+            request,
+            token,
+            result: Err(error),
+            buffer: buffer.unwrap_or_default(),
+            more,
+        };
     }
-    let (result, token) = (Ok(hot.status[row]), hot.token[row]);
-    Completion { request, token, result, buffer: world.requests.remove(row), more: false }
+    Completion { request, token, result: Ok(status), buffer: world.requests.remove(row), more }
 }
 
+/// The result is boxed so that a successful completion can be built in registers.
 #[cold]
 #[inline(never)]
-fn take_unusual(world: &mut World, request: Request) -> Completion {
-    let (requests, row) = (&mut world.requests, request.row());
-    let (state, status, token) = (requests.state[row], requests.status[row], requests.token[row]);
-    let more = state.kind == Kind::OneOfMany;
-    let request = if more { Request::from_bits(requests.related[row]) } else { request };
-    let (result, buffer) = if state.marked {
-        let (error, buffer) = take_failure(world, row);
-        (Err(error), buffer)
-    } else {
-        let buffer = requests.remove(row);
-        (if status.len > buffer.len() { Err(Error::Truncated(status)) } else { Ok(status) }, buffer)
-    };
-    Completion { request, token, result, buffer, more }
-}
-
-fn take_failure(world: &mut World, row: usize) -> (Error, Payload) {
-    let failure = world.requests.failure[row].take().expect("a marked request has a failure");
+fn take_failure(world: &mut World, row: usize) -> Box<Failure> {
+    let truncated = Failure { error: Error::Truncated(world.requests.status[row]), buffer: None };
+    let mut failure = world.requests.failure[row].take().unwrap_or_else(|| Box::new(truncated));
     let state = &mut world.requests.state[row];
     (state.report, state.marked) = (Report::Nobody, false);
     let own = (state.phase == Phase::Done).then(|| world.requests.remove(row));
     // A buffer that had to be kept at first goes back after all, if the engine has done with it.
-    let substitute = failure.buffer.filter(|buffer| !buffer.is_empty());
-    (failure.error, substitute.or(own).unwrap_or_default())
+    failure.buffer = failure.buffer.take().filter(|buffer| !buffer.is_empty()).or(own);
+    failure
 }
