@@ -1,0 +1,163 @@
+//! Bytes of wire version 1, which every release of that version must read and write.
+//!
+//! If one of these has to change, so does `WIRE_VERSION`.
+
+mod tape;
+
+use tickwire::{Address, Cause, Context, Event, Options, Tag};
+use tickwire_components::ids::Identity;
+use tickwire_components::link::{PathId, Ticket};
+use tickwire_components::memory::{Incoming, Outgoing};
+use tickwire_components::wire::Record;
+use tickwire_engine::handshake::Hello;
+use tickwire_engine::key::JobKey;
+
+use self::tape::{Deck, QUEUE};
+
+/// Hexadecimal bytes, in which `=n` stands for the little-endian 64-bit word `n`.
+fn bytes(text: &str) -> Vec<u8> {
+    let field = |field: &str| match field.strip_prefix('=') {
+        Some(word) => word.parse::<u64>().unwrap().to_le_bytes().to_vec(),
+        None => {
+            let byte = |at| u8::from_str_radix(&field[at..at + 2], 16).unwrap();
+            (0..field.len()).step_by(2).map(byte).collect()
+        }
+    };
+    text.split_whitespace().flat_map(field).collect()
+}
+
+/// Two messages of three bytes in one run, and an empty one in context 2.
+const RUNS: &str = "f0ffffff f0ffffff f0ff 00 00 \
+                    01 02 0300 00000000 =7 616263 646566 \
+                    01 01 0000 02000000 =8";
+
+/// A message of 101 bytes in two frames.
+fn parts() -> [Vec<u8>; 2] {
+    [
+        [bytes("f1ffffff f0ffffff f0ff 00 00 =2 =0 =9 =101 =76"), vec![5; 76]].concat(),
+        [bytes("f2ffffff f0ffffff f0ff 00 00 =3 =25"), vec![5; 25]].concat(),
+    ]
+}
+
+#[test]
+fn an_engine_writes_the_recorded_frames() {
+    let mut deck = Deck::new();
+    deck.engine.send_copy(deck.peer, Tag(7), b"abc").unwrap();
+    deck.engine.send_copy(deck.peer, Tag(7), b"def").unwrap();
+    deck.engine.send_copy(deck.peer, Options::new(Tag(8)).context(Context(2)), b"").unwrap();
+    assert_eq!(deck.recorded(), [bytes(RUNS)]);
+    deck.engine.send_copy(deck.peer, Tag(9), &[5u8; 101]).unwrap();
+    assert_eq!(deck.recorded(), parts());
+}
+
+#[test]
+fn an_engine_understands_a_recorded_conversation() {
+    let mut deck = Deck::new();
+    deck.play(bytes(RUNS));
+    parts().into_iter().for_each(|frame| deck.play(frame));
+    let messages = [(0, 7, &b"abc"[..]), (0, 7, b"def"), (2, 8, b""), (0, 9, &[5; 101])];
+    for (context, tag, expected) in messages {
+        let options = Options::new(Tag(tag)).context(Context(context));
+        let receive = deck.engine.recv(deck.peer, options, vec![0u8; expected.len()], 0).unwrap();
+        let done = deck.engine.test(receive).unwrap().unwrap();
+        assert_eq!(
+            (done.result.unwrap().len, done.buffer.bytes()),
+            (expected.len(), Some(expected))
+        );
+    }
+
+    // A flush is answered, with the credits of the three frames that were reposted before it.
+    deck.play(bytes("f3ffffff f0ffffff f0ff 00 00 =14 =77"));
+    assert_eq!(deck.recorded(), [bytes("f0ffffff f3ffffff f0ff 00 00 =15 =77")]);
+
+    // An announced message is pulled, comes in the loose lane, and is finished.
+    deck.play(bytes("f4ffffff f1ffffff f0ff 00 00 =4 =0 =10 =4 =55"));
+    let receive = deck.engine.recv(deck.peer, Tag(10), vec![0u8; 4], 0).unwrap();
+    let [pull] = &deck.recorded()[..] else { panic!("there is not just one pull") };
+    let piece = &pull[28..36];
+    let head = bytes("f1ffffff f5ffffff f0ff 00 00 =6 =55");
+    assert_eq!(*pull, [&head, piece, &bytes("=0 =4 =9")].concat());
+    let head = bytes("f0ffffff f2ffffff f0ff 00 01 =8");
+    deck.play([&head, piece, &bytes("=0 =4 7778797a")].concat());
+    assert_eq!(deck.recorded(), [bytes("f2ffffff f5ffffff f0ff 00 00 =10 =55")]);
+    assert_eq!(deck.engine.test(receive).unwrap().unwrap().buffer.bytes(), Some(&b"wxyz"[..]));
+
+    deck.play(bytes("f5ffffff f3ffffff f0ff 00 00 =18 =0"));
+    let left = deck.engine.next_event();
+    assert!(
+        matches!(&left, Some(Event::Left(_, fault)) if fault.cause() == Cause::Closed),
+        "{left:?}"
+    );
+}
+
+#[test]
+fn every_record_keeps_its_number_and_the_order_of_its_fields() {
+    let records = [
+        Record::First { context: 1, tag: 2, len: 3, chunk: 4 },
+        Record::More { chunk: 1 },
+        Record::Announce { context: 1, tag: 2, len: 3, send: 4 },
+        Record::Offer { context: 1, tag: 2, len: 3, send: 4, link: 5, address: 6, key: 7 },
+        Record::PullCopy { send: 1, piece: 2, offset: 3, len: 4, link: 5 },
+        Record::PullWrite { send: 1, piece: 2, offset: 3, len: 4, link: 5, address: 6, key: 7 },
+        Record::Data { piece: 1, offset: 2, chunk: 3 },
+        Record::Written { piece: 1 },
+        Record::Finish { send: 1 },
+        Record::Withdraw { context: 1, tag: 2, send: 3 },
+        Record::Withdrawn { send: 1 },
+        Record::Declined { send: 1 },
+        Record::Flush { flush: 1 },
+        Record::Flushed { flush: 1 },
+        Record::Admit { serial: 1, level: 2 },
+        Record::RailDown { link: 1 },
+        Record::Bye { messages: 1 },
+        Record::Put { access: 1, window: 2, offset: 3, len: 4, chunk: 5 },
+        Record::PutMore { chunk: 1 },
+        Record::Get { access: 1, window: 2, offset: 3, len: 4 },
+        Record::Got { access: 1, chunk: 2 },
+        Record::FetchAdd { access: 1, window: 2, offset: 3, addend: 4 },
+        Record::Swap { access: 1, window: 2, offset: 3, new: 4 },
+        Record::CompareSwap { access: 1, window: 2, offset: 3, expected: 4, new: 5 },
+        Record::Seal { access: 1, link: 2 },
+        Record::Accessed { access: 1, answer: 2, value: 3 },
+    ];
+    for (kind, record) in (2u64..).zip(records) {
+        let fields = 1..record.size() as u64 / 8;
+        let recorded: Vec<u8> =
+            [kind].into_iter().chain(fields).flat_map(u64::to_le_bytes).collect();
+        assert_eq!(Record::read(&mut Incoming::from(&recorded[..])), Some(record));
+        let mut written = vec![0; recorded.len()];
+        record.write(&mut Outgoing::from(&mut written[..]));
+        assert_eq!(written, recorded, "{record:?}");
+    }
+}
+
+#[test]
+fn a_hello_and_its_proof_are_as_recorded() {
+    let recorded = bytes(
+        "746b7772 0100 =1 =2 =4 =5 03000000 06000000 0100 02 01 01 \
+         80000000 40000000 20000000 01000000 02000000 0708 09 \
+         b5b0a66ebeae52ffb9891988718d75a3",
+    );
+    let hello = Hello {
+        from: Identity(1),
+        to: Identity(2),
+        ticket: Ticket { round: 3, resume: true },
+        path: PathId(4),
+        name: 5,
+        eager_limit: 6,
+        queues: [QUEUE].into_iter().collect(),
+        address: vec![7, 8],
+        extra: vec![9],
+    };
+    let key = JobKey::new(b"key");
+    assert_eq!(hello.seal(&key, b"challenge"), recorded);
+    assert_eq!(Hello::open(&recorded, &key, b"challenge"), Ok(hello));
+}
+
+#[test]
+fn an_address_is_as_recorded() {
+    const RECORDED: &str = "tw-AQEAAAAAAAAAAQKrzUMgiSI";
+    let address = Deck::new().engine.address();
+    assert_eq!(address.to_string(), RECORDED);
+    assert_eq!(RECORDED.parse::<Address>(), Ok(address));
+}
