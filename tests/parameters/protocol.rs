@@ -1,0 +1,99 @@
+//! `device.*`, `coalesce.*`, `rendezvous.*` and `peer.cancel_timeout`.
+
+use std::time::Duration;
+
+use tickwire::sim::Model;
+use tickwire::{Engine, Error, Options, Tag};
+
+use crate::common::pattern;
+use crate::duo::{Duo, Parameters, config};
+
+#[test]
+fn include_and_exclude_choose_the_devices() {
+    let device = |parameters: Parameters| {
+        let duo = Duo::shm(parameters);
+        duo.sender.device(duo.to).unwrap()
+    };
+    assert_eq!(device(&[("device.include", "udp,shm")]), "shm");
+    assert_eq!(device(&[("device.include", "udp")]), "udp");
+    assert_eq!(device(&[("device.include", ""), ("device.exclude", "verbs")]), "shm");
+    assert_eq!(device(&[("device.include", ""), ("device.exclude", "verbs,shm")]), "udp");
+
+    let open = |device| Engine::with_config(&config(&[("device.include", device)])).unwrap();
+    let (mut one, other) = (open("shm"), open("udp"));
+    let peer = one.connect(&other.address());
+    let error = one.send_blocking(peer, Tag(1), b"x").unwrap_err();
+    assert!(error.to_string().contains("no device reaches it"), "{error}");
+}
+
+#[test]
+fn max_messages_bounds_a_frame() {
+    for (most, frames) in [("255", 1), ("10", 6), ("1", 60)] {
+        assert_eq!(Duo::shm(&[("coalesce.max_messages", most)]).stream(60, 8).frames(), frames);
+    }
+}
+
+#[test]
+fn the_budget_bounds_a_tick() {
+    for (budget, messages) in [("64K", 10), ("10K", 3), ("1", 1)] {
+        let mut duo = Duo::shm(&[("coalesce.budget", budget)]);
+        (0..10).for_each(|_| _ = duo.post(pattern(1, 4000).into()));
+        duo.sender.tick();
+        assert_eq!(duo.sender.counters().coalesce.messages, messages);
+    }
+}
+
+/// The pieces read, written and copied for one message, on an adapter where registering is costly.
+fn pieces(parameters: Parameters, len: usize) -> [u64; 3] {
+    Duo::sim(1, &Model { eager_limit: 0, ..Model::default() }, parameters).stream(1, len).pieces()
+}
+
+#[test]
+fn a_forced_protocol_is_used() {
+    for (protocol, expected) in [("rget", [1, 0, 0]), ("rput", [0, 1, 0]), ("r3", [0, 0, 1])] {
+        let parameters = [("rendezvous.protocol", protocol)];
+        assert_eq!(pieces(&parameters, 100_000), expected);
+        assert_eq!(Duo::shm(&parameters).stream(1, 100_000).pieces(), expected);
+    }
+}
+
+#[test]
+fn messages_under_either_threshold_are_copied() {
+    for name in ["rendezvous.copy_threshold", "rendezvous.unregistered_threshold"] {
+        assert_eq!(pieces(&[(name, "50000")], 49_999), [0, 0, 1]);
+        assert_eq!(pieces(&[(name, "50000")], 50_000), [1, 0, 0]);
+    }
+}
+
+#[test]
+fn a_pipeline_has_its_threshold_first_copy_and_piece_size() {
+    let pipeline = |copy, size, len| {
+        let parameters = [
+            ("rendezvous.pipeline_threshold", "400000"),
+            ("rendezvous.pipeline_copy", copy),
+            ("rendezvous.piece_size", size),
+        ];
+        pieces(&parameters, len)
+    };
+    assert_eq!(pipeline("0", "100000", 399_999), [1, 0, 0]);
+    assert_eq!(pipeline("0", "100000", 400_000), [0, 4, 0]);
+    assert_eq!(pipeline("0", "50000", 400_000), [0, 8, 0]);
+    assert_eq!(pipeline("100000", "50000", 400_000), [0, 6, 1]);
+}
+
+#[test]
+fn cancel_timeout_is_how_long_a_silent_peer_is_waited_for() {
+    for (text, millis) in [("5ms", 5), ("40ms", 40)] {
+        let mut duo = Duo::sim(1, &Model::default(), &[("peer.cancel_timeout", text)]);
+        let send =
+            duo.sender.send(duo.to, Options::new(Tag(1)).synchronous(), vec![1u8], 0).unwrap();
+        duo.settle();
+        duo.sender.cancel(send).unwrap();
+        let ended = (0..100).find_map(|waited| {
+            duo.sender.tick();
+            duo.fabric.as_ref().unwrap().advance(Duration::from_millis(1));
+            Some((waited, duo.sender.test(send).unwrap()?.result))
+        });
+        assert_eq!(ended, Some((millis, Err(Error::Abandoned(duo.to)))));
+    }
+}

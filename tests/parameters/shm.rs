@@ -1,0 +1,50 @@
+//! `shm.*`.
+
+use tickwire::Engine;
+
+use crate::common::pattern;
+use crate::duo::{Duo, Parameters, config};
+
+/// The receiver's limits are the ones that count, so only it is given the parameters.
+fn receiver_with(parameters: Parameters) -> Duo {
+    Duo::join([&[], parameters].map(|own| Engine::with_config(&config(own)).unwrap()), None)
+}
+
+/// How many messages of 1,000 bytes leave while the receiver does not tick.
+fn capacity(parameters: Parameters) -> u64 {
+    let mut duo = receiver_with(parameters);
+    for _ in 0..1000 {
+        duo.post(pattern(1, 1000).into());
+        duo.sender.tick();
+    }
+    duo.sender.counters().coalesce.messages
+}
+
+#[test]
+fn longer_messages_than_the_eager_limit_are_announced() {
+    for (len, announced) in [(5000, 0), (5001, 1)] {
+        let duo = receiver_with(&[("shm.eager_limit", "5000")]).stream(1, len);
+        assert_eq!(duo.sender.counters().coalesce.announced, announced);
+    }
+}
+
+#[test]
+fn the_ring_and_the_credits_bound_what_is_in_flight() {
+    assert!((24..=36).contains(&capacity(&[("shm.ring_size", "32K")])));
+    assert!((110..=130).contains(&capacity(&[("shm.ring_size", "128K")])));
+    assert_eq!(capacity(&[("shm.credits", "7")]), 7);
+}
+
+#[test]
+fn a_message_goes_in_frames_of_the_frame_size() {
+    for (size, frames) in [("16K", 1), ("4K", 3), ("1K", 11)] {
+        assert_eq!(receiver_with(&[("shm.frame_size", size)]).stream(1, 10_000).frames(), frames);
+    }
+}
+
+#[test]
+fn without_single_copy_long_messages_take_the_ring() {
+    assert_eq!(receiver_with(&[]).stream(1, 100_000).pieces(), [1, 0, 0]);
+    let ring = receiver_with(&[("shm.single_copy", "false")]);
+    assert_eq!(ring.stream(1, 100_000).pieces(), [0, 0, 1]);
+}
