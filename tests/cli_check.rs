@@ -1,4 +1,5 @@
 //! `tickwire check`, as a script uses it.
+#![cfg(feature = "cli")]
 
 use std::process::{Command, Output};
 

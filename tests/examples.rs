@@ -1,5 +1,6 @@
 //! The examples, run as their documentation says. `cargo test` builds them; before
 //! `cargo test --test examples`, run `cargo build --examples`.
+#![cfg(feature = "cli")]
 
 use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};

@@ -15,6 +15,34 @@ impl Engine {
     ///
     /// The completion means that the buffer is free, not that the peer has the message: for that,
     /// [`flush`](Self::flush) or make the send [`synchronous`](Options::synchronous).
+    ///
+    /// The engine owns the buffer until then, so it cannot be touched in flight:
+    ///
+    /// ```compile_fail,E0382
+    /// # fn change(engine: &mut tickwire::Engine, peer: tickwire::Peer) {
+    /// let mut data = vec![0u8; 8];
+    /// let request = engine.send(peer, tickwire::Tag(1), data, 0);
+    /// data[0] = 1;
+    /// # }
+    /// ```
+    ///
+    /// Nor is a borrowed slice a buffer: [`send_blocking`](Self::send_blocking) takes those.
+    ///
+    /// ```compile_fail,E0277
+    /// # fn lend(engine: &mut tickwire::Engine, peer: tickwire::Peer, data: &[u8]) {
+    /// let request = engine.send(peer, tickwire::Tag(1), data, 0);
+    /// # }
+    /// ```
+    ///
+    /// A shared buffer stays in the caller's hands, but only to be read:
+    ///
+    /// ```compile_fail,E0594
+    /// # fn change(engine: &mut tickwire::Engine, peer: tickwire::Peer) {
+    /// let mut shared = tickwire::Region::new(8).into_buffer().into_shared();
+    /// let request = engine.send(peer, tickwire::Tag(1), shared.clone(), 0);
+    /// shared[0] = 1;
+    /// # }
+    /// ```
     #[inline(always)]
     pub fn send(
         &mut self,
@@ -69,6 +97,25 @@ impl Engine {
 
     /// Receives the oldest matching message into a buffer, filling up to its length. A longer
     /// message fills it and completes with [`Error::Truncated`].
+    ///
+    /// No view of the buffer survives the call:
+    ///
+    /// ```compile_fail,E0505
+    /// # fn peek(engine: &mut tickwire::Engine, peer: tickwire::Peer) -> u8 {
+    /// let buffer = tickwire::Region::new(8).into_buffer();
+    /// let view = &buffer[..];
+    /// let request = engine.recv(peer, tickwire::Tag(1), buffer, 0);
+    /// view[0]
+    /// # }
+    /// ```
+    ///
+    /// The elements must be [`Plain`], since a peer may send any bytes:
+    ///
+    /// ```compile_fail,E0277
+    /// # fn flags(engine: &mut tickwire::Engine, peer: tickwire::Peer) {
+    /// let request = engine.recv(peer, tickwire::Tag(1), vec![false; 8], 0);
+    /// # }
+    /// ```
     #[inline(always)]
     pub fn recv(
         &mut self,

@@ -5,6 +5,7 @@
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Seek, Write};
 use std::net::Shutdown;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
@@ -32,7 +33,7 @@ struct Rank {
 
 pub struct Conductor {
     label: String,
-    victim: Option<usize>,
+    victims: Range<usize>,
     ranks: Vec<Rank>,
     heard: (Sender<Heard>, Receiver<Heard>),
 }
@@ -41,8 +42,8 @@ pub struct Conductor {
 type Heard = (usize, Option<String>);
 
 impl Conductor {
-    pub fn new(label: String, victim: Option<usize>) -> Self {
-        Self { label, victim, ranks: Vec::new(), heard: channel() }
+    pub fn new(label: String, victims: Range<usize>) -> Self {
+        Self { label, victims, ranks: Vec::new(), heard: channel() }
     }
 
     pub fn add_thread(&mut self, body: impl FnOnce(UnixStream) + Send + 'static) {
@@ -92,7 +93,7 @@ impl Conductor {
             let rank = &mut self.ranks[index];
             match text {
                 Some(text) if text == PASSED => {
-                    assert_ne!(self.victim, Some(index), "{label}: the victim lived");
+                    assert!(!self.victims.contains(&index), "{label}: rank {index} lived");
                     rank.ended = true;
                 }
                 Some(text) => rank.said = Some(text),
@@ -101,7 +102,7 @@ impl Conductor {
                     let status = rank.process.as_mut().map(|(child, _)| child.wait().unwrap());
                     let killed = status.and_then(|status| status.signal());
                     let expected =
-                        self.victim == Some(index) && killed == Some(Signal::KILL.as_raw());
+                        self.victims.contains(&index) && killed == Some(Signal::KILL.as_raw());
                     assert!(expected, "{label}: rank {index} failed ({status:?})");
                     rank.ended = true;
                 }

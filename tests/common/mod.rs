@@ -7,6 +7,7 @@
 
 mod conductor;
 pub mod drive;
+pub mod heap;
 mod node;
 mod plan;
 mod shape;

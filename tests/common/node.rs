@@ -6,6 +6,7 @@ use std::ops::{Deref, DerefMut};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
+use rustix::process::Pid;
 use tickwire::{
     Address, Completion, Config, Event, Fault, Job, Options, Peer, Source, Status, Tag,
 };
@@ -105,6 +106,13 @@ impl Node {
         }
         let text = text.strip_suffix('\n').expect("another rank has failed");
         text.split('\t').map(String::from).collect()
+    }
+
+    /// Every rank's process id. Every rank calls it. The ids stay theirs until the run ends, or, for a
+    /// victim, until it is killed.
+    pub fn processes(&mut self) -> Vec<Pid> {
+        let ids = self.share(std::process::id());
+        ids.iter().map(|id| Pid::from_raw(id.parse().unwrap()).unwrap()).collect()
     }
 
     /// Ticks until `found` gives something.

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::fmt::Display;
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -28,7 +29,7 @@ pub struct Plan {
     drives: &'static [Drive],
     ranks: usize,
     parameters: Vec<(Option<usize>, &'static str, String)>,
-    victim: Option<usize>,
+    victims: Range<usize>,
 }
 
 impl Plan {
@@ -40,7 +41,7 @@ impl Plan {
             drives: &[],
             ranks: 2,
             parameters: Vec::new(),
-            victim: None,
+            victims: 0..0,
         }
     }
 
@@ -88,9 +89,9 @@ impl Plan {
         self
     }
 
-    /// Expects this rank to be killed.
-    pub fn victim(self, rank: usize) -> Self {
-        Self { victim: Some(rank), ..self }
+    /// Expects these ranks to be killed.
+    pub fn victims(self, victims: Range<usize>) -> Self {
+        Self { victims, ..self }
     }
 
     /// Runs `first` as rank 0 and `second` as every other. They are given ranks 1 and 0.
@@ -118,7 +119,7 @@ impl Plan {
             let run = RUNS.replace(RUNS.get() + 1);
             let role_of = |rank| format!("{run} {rank}");
             if role.is_none() {
-                let mut conductor = Conductor::new(format!("{variant:?}"), self.victim);
+                let mut conductor = Conductor::new(format!("{variant:?}"), self.victims.clone());
                 let fabric = (variant.device == "sim").then(|| Fabric::in_real_time(run as u64));
                 for rank in 0..self.ranks {
                     if fabric.is_some() {

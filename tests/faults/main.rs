@@ -1,0 +1,15 @@
+//! What happens when things go wrong between real processes.
+//!
+//! Truncation, cancelling and stale requests need no misbehaving peer: the conformance suite has them.
+
+#[path = "../common/mod.rs"]
+pub mod common;
+
+mod denied;
+mod floods;
+mod kills;
+mod stalls;
+mod strangers;
+
+#[global_allocator]
+static HEAP: common::heap::Counting = common::heap::Counting;
