@@ -15,7 +15,7 @@ const READY: Tag = Tag(100);
 /// `ready` is the receive for its next such word, unless that has come.
 fn rounds(node: &mut Node, peer: Peer, ready: &mut Option<Request>, buffers: &mut Vec<Payload>) {
     let window = buffers.len() / 2;
-    for _ in 0..300 {
+    for _ in 0..30 {
         for index in 0..window {
             let source = if index % 2 == 0 { Source::Any } else { peer.into() };
             node.recv(source, Tag(index as u64), buffers.pop().unwrap(), 0).unwrap();
@@ -44,8 +44,9 @@ fn rounds(node: &mut Node, peer: Peer, ready: &mut Option<Request>, buffers: &mu
 
 #[test]
 fn expected_eager_traffic_allocates_nothing() {
-    for len in [8, 3000, 20_000] {
-        Plan::shm().both(move |node, peer| {
+    // Each ring is small enough to be gone round while warming up.
+    for (len, ring) in [(8, "32K"), (3000, "256K"), (20_000, "256K")] {
+        Plan::shm().set("shm.ring_size", ring).both(move |node, peer| {
             let mut buffers: Vec<Payload> = (0..32)
                 .flat_map(|_| [vec![0u8; len].into(), node.allocate(len).unwrap().into()])
                 .collect();

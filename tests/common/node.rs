@@ -95,6 +95,13 @@ impl Node {
         self.driver = driver;
     }
 
+    /// Two meetings, after which no rank is ticking. The first is for what is still on its way: a
+    /// datagram device repairs a loss only while its sender ticks.
+    pub fn pause(&mut self) {
+        self.meet();
+        self.meet_idle();
+    }
+
     /// A [`meet`](Self::meet) that gives every rank's word.
     pub fn share(&mut self, word: impl Display) -> Vec<String> {
         writeln!(self.line.get_ref(), "{word}").unwrap();

@@ -180,7 +180,7 @@ fn dropping_an_engine_in_flight_gives_the_peer_the_message_or_an_error() {
             node.send(peer, Tag(1), pattern(1, LONG), 0).unwrap();
             node.recv(peer, Tag(2), vec![0u8; LONG], 0).unwrap();
             node.greet(peer);
-            node.meet();
+            node.pause();
             drop(node.take());
             // Memory that was freed too early would be reused, and be read or written by the peer.
             let reused = [vec![0x55u8; LONG], vec![0x55u8; LONG]];
@@ -189,7 +189,7 @@ fn dropping_an_engine_in_flight_gives_the_peer_the_message_or_an_error() {
         },
         |node, peer| {
             node.greet(peer);
-            node.meet_idle();
+            node.pause();
             let receive = node.recv(peer, Tag(1), vec![0u8; LONG], 0);
             let send = node.send(peer, Tag(2), pattern(2, LONG), 0);
             if let Ok(receive) = receive {

@@ -188,10 +188,14 @@ fn blocking_calls_borrow_slices_of_every_length() {
 fn a_blocking_send_has_left_when_it_returns() {
     Plan::everywhere().pair(
         |node, peer| {
+            node.greet(peer);
+            node.meet();
             node.send_blocking(peer, Tag(1), &pattern(1, SHORT)).unwrap();
             node.meet_idle();
         },
         |node, peer| {
+            node.greet(peer);
+            node.meet();
             node.expect(peer, Tag(1), 1, SHORT);
             node.meet();
         },

@@ -151,7 +151,7 @@ fn a_peer_killed_in_mid_rendezvous_gives_every_buffer_back() {
         let mut doomed = vec![node.send(peer, Tag(2), helpless, 0).unwrap()];
         doomed.push(node.send(peer, Tag(3), pattern(3, LONG + 1), 0).unwrap());
         node.greet(peer);
-        node.meet_idle();
+        node.pause();
         if node.rank == 1 {
             node.meet_idle();
         }

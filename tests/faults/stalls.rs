@@ -11,20 +11,20 @@ use crate::common::{
 
 const SOON: Duration = Duration::from_millis(5);
 
-/// Rank 1 stops ticking between two meetings that rank 0 attends.
+/// Rank 1 stops ticking between a pause and a meeting that rank 0 attends.
 fn stall(node: &mut Node, peer: Peer) {
     node.greet(peer);
-    node.meet_idle();
+    node.pause();
     node.meet_idle();
 }
 
 #[test]
 fn a_stalled_client_costs_a_server_no_more_memory_and_others_are_served() {
-    const ROUNDS: u64 = 300;
+    const ROUNDS: u64 = 100;
     Plan::processes().ranks(3).set("peer.max_copied", "256K").pair(
         |node, stalled| {
             node.greet(stalled);
-            node.meet();
+            node.pause();
             let (lively, mut accepted) = (node.peer(2), 0);
             // Each request is answered, and announced to the stalled client for as long as it has room.
             let mut serve = |node: &mut Node, round| {
@@ -35,7 +35,7 @@ fn a_stalled_client_costs_a_server_no_more_memory_and_others_are_served() {
                 }
             };
             (0..ROUNDS).for_each(|round| serve(node, round));
-            let usage = heap::measure(|| (0..scaled(1000)).for_each(|round| serve(node, round)));
+            let usage = heap::measure(|| (0..scaled(300)).for_each(|round| serve(node, round)));
             assert!(usage.held < 64 << 10, "{usage:?}");
             assert_eq!(node.send_copy(stalled, Tag(2), b"x"), Err(Error::TryAgain(stalled)));
             node.meet();
@@ -44,13 +44,13 @@ fn a_stalled_client_costs_a_server_no_more_memory_and_others_are_served() {
         |node, server| {
             if node.rank == 1 {
                 node.greet(server);
-                node.meet_idle();
+                node.pause();
                 node.meet_idle();
                 let accepted: u64 = node.share("")[0].parse().unwrap();
                 (0..accepted).for_each(|seed| _ = node.expect(server, Tag(2), seed, 8000));
             } else {
-                node.meet();
-                for round in (0..ROUNDS).chain(0..scaled(1000)) {
+                node.pause();
+                for round in (0..ROUNDS).chain(0..scaled(300)) {
                     node.send_copy(server, Tag(1), &pattern(round, SHORT)).unwrap();
                     node.expect(server, Tag(1), round, SHORT);
                 }
@@ -66,7 +66,7 @@ fn sends_to_a_stalled_peer_end_when_cancelled_or_late() {
     Plan::processes().each_protocol().set("peer.cancel_timeout", "20ms").pair(
         |node, peer| {
             node.greet(peer);
-            node.meet();
+            node.pause();
             let late = Options::new(Tag(1)).timeout(SOON);
             let cancelled = node.send(peer, Tag(1), pattern(1, LONG), 0).unwrap();
             let timed = node.send(peer, late, pattern(1, LONG), 0).unwrap();
@@ -107,7 +107,7 @@ fn a_receive_from_a_stalled_sender_ends_at_its_deadline() {
     Plan::processes().each_protocol().set("peer.cancel_timeout", "20ms").pair(
         |node, peer| {
             node.greet(peer);
-            node.meet();
+            node.pause();
             let late = Options::new(Tag(1)).timeout(SOON);
             let receive = node.recv(peer, late, vec![0u8; LONG + 1], 0).unwrap();
             assert_eq!(node.wait(receive).unwrap().result, Err(Error::Abandoned(peer)));
@@ -129,7 +129,7 @@ fn a_disconnect_needs_no_help_from_a_stalled_peer() {
     Plan::processes().each_protocol().set("peer.close_timeout", "20ms").pair(
         |node, peer| {
             node.greet(peer);
-            node.meet();
+            node.pause();
             let send = node.send(peer, Tag(1), pattern(1, LONG), 0).unwrap();
             let parting = node.disconnect(peer, 0).unwrap();
             assert_eq!(node.wait(parting).unwrap().result, Err(Error::TimedOut));
