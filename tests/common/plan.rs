@@ -89,6 +89,11 @@ impl Plan {
         self
     }
 
+    /// Expects this rank to be killed.
+    pub fn victim(self, rank: usize) -> Self {
+        self.victims(rank..rank + 1)
+    }
+
     /// Expects these ranks to be killed.
     pub fn victims(self, victims: Range<usize>) -> Self {
         Self { victims, ..self }

@@ -142,7 +142,7 @@ fn a_peer_killed_at_any_moment_fails_its_own_requests_and_no_others() {
 
 #[test]
 fn a_peer_killed_in_mid_rendezvous_gives_every_buffer_back() {
-    let plan = Plan::processes().each_protocol().victims(1..2);
+    let plan = Plan::processes().each_protocol().victim(1);
     plan.set("peer.cancel_timeout", "60s").run(|node| {
         let (processes, peer) = (node.processes(), node.peer(1 - node.rank));
         node.send_copy(peer, Tag(1), &pattern(1, SHORT)).unwrap();
@@ -178,7 +178,7 @@ fn a_peer_killed_in_mid_rendezvous_gives_every_buffer_back() {
 
 #[test]
 fn a_collective_fails_on_every_survivor() {
-    Plan::processes().ranks(5).victims(3..4).set("peer.timeout", "3s").run(|node| {
+    Plan::processes().ranks(5).victim(3).set("peer.timeout", "3s").run(|node| {
         let mut job = node.job();
         job.barrier().unwrap();
         if node.rank == 3 {

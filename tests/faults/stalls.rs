@@ -165,7 +165,7 @@ fn a_peer_that_never_ticks_is_connected_to_and_outlasts_the_timeout() {
 
 #[test]
 fn a_stopped_process_cannot_be_connected_to_within_the_timeout() {
-    Plan::processes().victims(1..2).set("peer.timeout", "100ms").run(|node| {
+    Plan::processes().victim(1).set("peer.timeout", "100ms").run(|node| {
         let (process, peer) = (node.processes()[1], node.peer(1));
         if node.rank == 0 {
             kill_process(process, Signal::STOP).unwrap();
