@@ -12,6 +12,9 @@ const WORD: usize = 8;
 /// Looks at a window between ticks, where puts land without them.
 const LOOKS_PER_TICK: usize = 64;
 
+/// After this many ticks without a put, the other end may be waiting for this core.
+const TICKS_BEFORE_YIELDING: usize = 256;
+
 /// Opens a window of `contents` at each end, and swaps their keys.
 fn open(pair: &mut Pair<'_>, contents: &[u8]) -> Result<(Window, RemoteWindow), Error> {
     let mut buffer = pair.engine.allocate(contents.len().max(WORD))?;
@@ -64,6 +67,7 @@ pub fn put(pair: &mut Pair<'_>, size: usize) -> Result<f64, Error> {
 #[inline(always)]
 fn watch(pair: &mut Pair<'_>, window: &Window, offset: usize, round: u64) -> Result<(), Error> {
     let messaged = pair.engine.counters().window.served > 0;
+    let mut ticks = 0;
     loop {
         for _ in 0..if messaged { 1 } else { LOOKS_PER_TICK } {
             if window.load(offset)? == round {
@@ -73,6 +77,10 @@ fn watch(pair: &mut Pair<'_>, window: &Window, offset: usize, round: u64) -> Res
         pair.engine.tick();
         // This does nothing but fail, should the peer have left.
         pair.engine.dial(pair.peer)?;
+        ticks += 1;
+        if ticks > TICKS_BEFORE_YIELDING {
+            std::thread::yield_now();
+        }
     }
 }
 
