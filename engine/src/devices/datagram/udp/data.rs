@@ -3,6 +3,7 @@
 use std::io::{self, IoSlice};
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 
 use arrayvec::ArrayVec;
 use tickwire_components::error::{Cause, Fault};
@@ -28,6 +29,10 @@ const BATCH_BYTES: usize = 256 * 1024;
 /// A socket is looked at in every tick for this many sweeps after its last traffic.
 const BUSY_SWEEPS: u8 = 8;
 
+/// The most links that send through a connected socket of their own, which saves a tenth of a short
+/// message's latency and costs a descriptor.
+const MAX_CONNECTED: usize = 32;
+
 /// One endpoint's socket.
 pub struct Port {
     socket: Socket,
@@ -49,6 +54,8 @@ impl Port {
 pub struct Route {
     port: usize,
     address: SocketAddr,
+    /// Only sends. Receivers know a link by its token, not by where its datagrams come from.
+    connected: Option<(Socket, Arc<()>)>,
 }
 
 /// One port for each of the engine's endpoints.
@@ -58,6 +65,10 @@ pub struct DataSockets {
     /// The port that is read first. They take turns, so that none is starved of slots.
     turn: usize,
     slots: Vec<u8>,
+    /// Each connected socket holds a clone.
+    connected: Arc<()>,
+    /// The size of a connected socket's buffers. Nothing, if only the ports may be bound.
+    connected_buffer_bytes: Option<usize>,
     description: Vec<String>,
     send_calls: u64,
     send_failures: u64,
@@ -66,7 +77,12 @@ pub struct DataSockets {
 }
 
 impl DataSockets {
-    pub fn new(home: Home, ports: Vec<Port>, description: Vec<String>) -> Self {
+    pub fn new(
+        home: Home,
+        ports: Vec<Port>,
+        description: Vec<String>,
+        connected_buffer_bytes: Option<usize>,
+    ) -> Self {
         let slots = vec![0; MAX_MESSAGES * SLOT_BYTES];
         let (send_calls, send_failures, segmented_sends, joined_receives) = (0, 0, 0, 0);
         Self {
@@ -74,6 +90,8 @@ impl DataSockets {
             ports,
             turn: 0,
             slots,
+            connected: Arc::default(),
+            connected_buffer_bytes,
             description,
             send_calls,
             send_failures,
@@ -82,21 +100,34 @@ impl DataSockets {
         }
     }
 
+    fn connect(&self, port: usize, to: SocketAddr) -> Option<(Socket, Arc<()>)> {
+        let allowed = Arc::strong_count(&self.connected) <= MAX_CONNECTED;
+        let buffer_bytes = self.connected_buffer_bytes.filter(|_| allowed)?;
+        let socket =
+            Socket::bind(SocketAddr::new(self.ports[port].socket.address().ip(), 0)).ok()?;
+        socket.set_buffers(buffer_bytes).ok()?;
+        socket.connect(to).ok()?;
+        Some((socket, self.connected.clone()))
+    }
+
     fn send_batch(&mut self, route: &Route, datagrams: &[Datagram<'_>]) -> io::Result<()> {
         let port = &mut self.ports[route.port];
         let parts =
             datagrams.iter().flat_map(|datagram| [datagram.header.as_bytes(), datagram.body]);
         let slices: ArrayVec<_, { 2 * MAX_BURST }> = parts.map(IoSlice::new).collect();
         let runs = runs(datagrams, port.offload);
+        let (socket, to) = match &route.connected {
+            Some((socket, _)) => (socket, None),
+            None => (&port.socket, Some(route.address)),
+        };
         let mut rest = &runs[..];
         while let Some(first) = rest.first() {
             self.send_calls += 1;
-            let count =
-                port.socket.send_runs(&slices, rest, route.address).inspect_err(|error| {
-                    // An interface that cannot compute checksums refuses to cut up runs.
-                    port.offload &=
-                        first.segment_bytes.is_none() || error.raw_os_error() != Some(libc::EIO);
-                })?;
+            let count = socket.send_runs(&slices, rest, to).inspect_err(|error| {
+                // An interface that cannot compute checksums refuses to cut up runs.
+                port.offload &=
+                    first.segment_bytes.is_none() || error.raw_os_error() != Some(libc::EIO);
+            })?;
             let segmented = rest[..count].iter().filter(|run| run.segment_bytes.is_some());
             self.segmented_sends += segmented.count() as u64;
             rest = &rest[count..];
@@ -157,7 +188,8 @@ unsafe impl Carrier for DataSockets {
     ) -> Result<(Route, u32), Fault> {
         let (port, theirs) = self.home.ends(peer, address, path).ok_or(Cause::Protocol)?;
         self.ports[port].busy_sweeps = BUSY_SWEEPS;
-        Ok((Route { port, address: theirs.data() }, self.ports[port].megabits_per_second))
+        let (address, connected) = (theirs.data(), self.connect(port, theirs.data()));
+        Ok((Route { port, address, connected }, self.ports[port].megabits_per_second))
     }
 
     fn send(&mut self, route: &Route, datagrams: &[Datagram<'_>]) -> Sent {
@@ -170,7 +202,10 @@ unsafe impl Carrier for DataSockets {
                     bytes.try_extend_from_slice(part).expect("the datagram is short");
                 }
                 self.send_calls += 1;
-                port.socket.send(&bytes, route.address)
+                match &route.connected {
+                    Some((socket, _)) => socket.send_connected(&bytes),
+                    None => port.socket.send(&bytes, route.address),
+                }
             }
             _ => self.send_batch(route, datagrams),
         };

@@ -70,7 +70,8 @@ fn sockets(setup: &Setup<'_>) -> Result<(DataSockets, ControlSockets), String> {
     let home = Home { identity: setup.identity, section: Section { stack: stack(), endpoints } };
     let mtu = settings.mtu.map(|mtu| mtu.bytes());
     let control = ControlSockets { home: home.clone(), sockets, mtu, buffer_bytes, turn: 0 };
-    Ok((DataSockets::new(home, ports, description), control))
+    let connected_buffer_bytes = settings.ports.is_none().then_some(settings.socket_buffer.bytes());
+    Ok((DataSockets::new(home, ports, description, connected_buffer_bytes), control))
 }
 
 /// The addresses to listen on, and a line for each of the others.

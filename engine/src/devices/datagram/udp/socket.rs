@@ -98,6 +98,16 @@ impl Socket {
         self.set_ip_option([libc::IP_RECVERR, libc::IPV6_RECVERR], 1)
     }
 
+    /// Fixes where datagrams go, so that the kernel need not look up the route for each.
+    pub fn connect(&self, to: SocketAddr) -> io::Result<()> {
+        self.socket.connect(to)
+    }
+
+    /// Sends a datagram to where the socket is connected.
+    pub fn send_connected(&self, bytes: &[u8]) -> io::Result<()> {
+        Ok(rustix::net::send(self, bytes, SendFlags::empty()).map(drop)?)
+    }
+
     pub fn send(&self, bytes: &[u8], to: SocketAddr) -> io::Result<()> {
         Ok(rustix::net::sendto(self, bytes, SendFlags::empty(), &to).map(drop)?)
     }
@@ -107,14 +117,15 @@ impl Socket {
         self.socket.recv_from(buffer)
     }
 
-    /// Sends up to [`MAX_MESSAGES`] runs in one call, and returns how many went.
+    /// Sends up to [`MAX_MESSAGES`] runs in one call, and returns how many went. A connected socket
+    /// needs no address.
     pub fn send_runs(
         &self,
         slices: &[IoSlice<'_>],
         runs: &[Run],
-        to: SocketAddr,
+        to: Option<SocketAddr>,
     ) -> io::Result<usize> {
-        let to = SocketAddrAny::from(to);
+        let to = to.map(SocketAddrAny::from);
         let mut controls = ArrayVec::<Control<u16>, MAX_MESSAGES>::new();
         let mut messages = ArrayVec::<libc::mmsghdr, MAX_MESSAGES>::new();
         for run in runs.iter().take(MAX_MESSAGES) {
@@ -129,7 +140,10 @@ impl Socket {
             // SAFETY: it is a plain C structure, for which zero is valid.
             let mut message: libc::mmsghdr = unsafe { zeroed() };
             let (header, slices) = (&mut message.msg_hdr, &slices[run.slices.clone()]);
-            (header.msg_name, header.msg_namelen) = (to.as_ptr().cast_mut().cast(), to.addr_len());
+            if let Some(to) = &to {
+                (header.msg_name, header.msg_namelen) =
+                    (to.as_ptr().cast_mut().cast(), to.addr_len());
+            }
             (header.msg_iov, header.msg_iovlen) =
                 (slices.as_ptr().cast_mut().cast(), slices.len() as _);
             if run.segment_bytes.is_some() {

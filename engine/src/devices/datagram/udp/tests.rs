@@ -187,9 +187,15 @@ fn ports_come_from_the_range_until_it_is_used_up() {
     // Below the range that the kernel hands out by itself.
     let first = 20_000 + std::process::id() as u16 % 10_000;
     let range = format!("{first}-{}", first + 2);
-    let taker = host(&[("udp.ports", &range)]);
+    let mut taker = host(&[("udp.ports", &range)]);
     let Endpoint { data_port, control_port, .. } = section(&taker).endpoints[0];
     assert!([data_port, control_port].iter().all(|port| (first..=first + 2).contains(port)));
     let error = try_host(&[("udp.ports", &range)]).err().unwrap();
     assert!(error.contains(&format!("every port of udp.ports = {range} is taken")), "{error}");
+
+    let (relay, _far) = Relay::from(&mut taker, &[]);
+    taker.rig.send(0, b"from the range too");
+    taker.rig.tick_until(|_| {
+        relay.socket.peek_from(&mut [0]).is_ok_and(|from| from.1.port() == data_port)
+    });
 }
