@@ -21,8 +21,16 @@ use crate::devices::Setup;
 use crate::handshake::Route;
 use crate::wake::WakeSet;
 
-/// How long a failed link waits for the carrier to run dry, if other links keep it from doing so.
-const FAILING_SPAN: Duration = Duration::from_millis(50);
+/// How many polls a failed link waits for the carrier to run dry, if other links keep it from doing
+/// so. They are enough to read full buffers, however rarely the engine ticks.
+const FAILING_POLLS: u32 = 4096;
+
+/// After this many polls with no sleep, the carrier leaves the wake set, where every arrival would
+/// pay for a notification.
+const POLLS_IN_WAKE_SET: u32 = 4096;
+
+/// How long the engine may sleep if the carrier cannot join the wake set.
+const BLIND_SLEEP: Duration = Duration::from_millis(1);
 
 /// Reliable links over a carrier's datagrams.
 pub struct DatagramDevice<C: Carrier> {
@@ -30,6 +38,8 @@ pub struct DatagramDevice<C: Carrier> {
     carrier: C,
     keeper: Keeper,
     wake: WakeSet,
+    /// Zero while the carrier is out of the wake set.
+    polls_in_wake_set: u32,
     index: DeviceIndex,
     epoch: Instant,
     pace: Pace,
@@ -56,6 +66,7 @@ impl<C: Carrier> DatagramDevice<C> {
             keeper: Keeper::start(setup, control_port, offer).map_err(cannot_watch)?,
             carrier,
             wake: setup.wake.clone(),
+            polls_in_wake_set: 0,
             index: setup.index,
             epoch: Instant::now(),
             pace: Pace::default(),
@@ -65,7 +76,6 @@ impl<C: Carrier> DatagramDevice<C> {
             unsupported: Vec::new(),
         };
         for descriptor in device.carrier.descriptors() {
-            device.wake.watch(descriptor).map_err(cannot_watch)?;
             device.keeper.watch_once(descriptor).map_err(cannot_watch)?;
         }
         Ok(device)
@@ -75,7 +85,7 @@ impl<C: Carrier> DatagramDevice<C> {
         Time(0) + self.epoch.elapsed()
     }
 
-    fn link_up(&mut self, established: Established, now: Time, completions: &mut Completions) {
+    fn link_up(&mut self, established: Established, completions: &mut Completions) {
         let Established { mut info, terms, receive_token } = established;
         let found = self.carrier.route(info.peer, &info.address, info.path);
         let paths = self.carrier.paths(info.peer, &info.address);
@@ -100,15 +110,15 @@ impl<C: Carrier> DatagramDevice<C> {
         });
         if let Some(fault) = fault {
             self.keeper.order(Order::Close(name, Parting::Failed));
-            self.link_down(name, fault, now);
+            self.link_down(name, fault);
         }
     }
 
-    fn link_down(&mut self, name: Name, fault: Fault, now: Time) {
+    fn link_down(&mut self, name: Name, fault: Fault) {
         let Some(link) = self.links.named(name) else { return };
         link.destination = None;
         if matches!(link.phase, Phase::Open) {
-            link.phase = Phase::Failing(fault, now + FAILING_SPAN);
+            link.phase = Phase::Failing(fault, FAILING_POLLS);
             self.ending.push(link.id);
         } else if matches!(link.phase, Phase::Lingering(_)) && !link.connection.is_drained() {
             link.undelivered = Some(fault);
@@ -137,13 +147,15 @@ impl<C: Carrier> DatagramDevice<C> {
     }
 
     /// Moves the links that are ending on by a phase, where they can be.
-    fn finish(&mut self, dry: bool, now: Time, completions: &mut Completions) {
+    fn finish(&mut self, dry: bool, completions: &mut Completions) {
         let mut ending = std::mem::take(&mut self.ending);
         ending.retain(|&id| {
             let Some(link) = self.links.get(id) else { return false };
             match &mut link.phase {
-                Phase::Failing(fault, until) => {
-                    if !dry && now < *until || link.connection.has_frame() {
+                Phase::Failing(fault, polls) => {
+                    *polls = if dry { 0 } else { polls.saturating_sub(1) };
+                    if *polls > 0 || link.connection.has_frame() {
+                        self.pace.alert();
                         return true;
                     }
                     completions.event(DeviceEvent::Down(id, fault.clone()));
@@ -202,6 +214,21 @@ impl<C: Carrier> DatagramDevice<C> {
                 .descriptors()
                 .into_iter()
                 .all(|port| self.keeper.watch_once(port).is_ok())
+    }
+
+    fn join_wake_set(&mut self) -> bool {
+        let joined = self.polls_in_wake_set > 0
+            || self.carrier.descriptors().into_iter().all(|port| self.wake.watch(port).is_ok());
+        self.polls_in_wake_set = POLLS_IN_WAKE_SET;
+        if !joined {
+            self.leave_wake_set();
+        }
+        joined
+    }
+
+    fn leave_wake_set(&mut self) {
+        self.polls_in_wake_set = 0;
+        self.carrier.descriptors().into_iter().for_each(|port| self.wake.unwatch(port));
     }
 
     fn transmit(&mut self) {
@@ -263,9 +290,9 @@ impl<C: Carrier> Device for DatagramDevice<C> {
             match report {
                 Report::Up(established) => {
                     self.pace.traffic(now);
-                    self.link_up(*established, now, completions);
+                    self.link_up(*established, completions);
                 }
-                Report::Down(name, fault) => self.link_down(name, fault, now),
+                Report::Down(name, fault) => self.link_down(name, fault),
                 Report::DialFailed(DialOrder { peer, path, ticket, .. }, fault) => {
                     completions.event(DeviceEvent::DialFailed { peer, path, ticket, fault });
                 }
@@ -275,6 +302,11 @@ impl<C: Carrier> Device for DatagramDevice<C> {
 
     fn poll(&mut self, completions: &mut Completions) -> Activity {
         let (now, frames_before) = (self.now(), completions.arrivals.len());
+        match self.polls_in_wake_set {
+            0 => {}
+            1 => self.leave_wake_set(),
+            _ => self.polls_in_wake_set -= 1,
+        }
         self.links.recycle();
         self.links.report_frames(completions);
         let dry = self.receive(now, completions);
@@ -285,7 +317,7 @@ impl<C: Carrier> Device for DatagramDevice<C> {
             self.links.transmit(&mut self.carrier, now);
         }
         if !self.ending.is_empty() {
-            self.finish(dry, now, completions);
+            self.finish(dry, completions);
         }
         for id in self.unsupported.drain(..) {
             completions.event(DeviceEvent::Finished(id, Outcome::Unsupported));
@@ -338,7 +370,8 @@ impl<C: Carrier> Device for DatagramDevice<C> {
         if self.has_work() || self.carrier.arm() {
             return Rest::Busy;
         }
-        self.links.deadline().map_or(Rest::UntilWoken, |deadline| Rest::For(deadline - now))
+        let longest = if self.join_wake_set() { Rest::UntilWoken } else { Rest::For(BLIND_SLEEP) };
+        self.links.deadline().map_or(longest, |deadline| longest.min(Rest::For(deadline - now)))
     }
 
     fn disarm(&mut self) {
@@ -369,9 +402,7 @@ impl<C: Carrier> Device for DatagramDevice<C> {
 
 impl<C: Carrier> Drop for DatagramDevice<C> {
     fn drop(&mut self) {
-        for descriptor in self.carrier.descriptors() {
-            self.wake.unwatch(descriptor);
-            self.keeper.unwatch(descriptor);
-        }
+        self.leave_wake_set();
+        self.carrier.descriptors().into_iter().for_each(|port| self.keeper.unwatch(port));
     }
 }

@@ -131,6 +131,11 @@ pub fn a_dropped_device_is_down_after_its_last_frame<D: Device>(make: Make<D>) {
     let (mut near, mut far) = linked(make, &[]);
     (0..100).for_each(|index| assert!(near.rig.send(0, &[index])));
     drop(near);
+    // However slowly it ticks.
+    for _ in 0..3 {
+        far.rig.tick();
+        std::thread::sleep(Duration::from_millis(100));
+    }
     assert_eq!(far.rig.next(), Seen::Down(Cause::Died));
     assert_eq!(far.rig.frames.len(), 100);
     assert!(far.rig.send(1, b"swallowed"));

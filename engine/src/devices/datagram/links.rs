@@ -17,8 +17,8 @@ use crate::handshake::Route;
 /// How far a link is on its way out.
 pub enum Phase {
     Open,
-    /// It has ended. `Down` waits for the frames that arrived before, until this time at most.
-    Failing(Fault, Time),
+    /// It has ended. `Down` waits for the frames that arrived before, for this many polls at most.
+    Failing(Fault, u32),
     /// `Down` has been reported.
     Down,
     /// The engine has closed it, and frames are unacknowledged. A dial of its route waits for that.
