@@ -216,15 +216,15 @@ fn sixteen_senders_lose_nothing_to_a_shared_queue_that_is_too_small() {
 #[test]
 #[ignore = "needs the guest"]
 fn memory_that_cannot_be_locked_is_copied() {
-    let mut pair = Pair::new(&[SMALL_QUEUES]);
-    let (limit, powers) = (getrlimit(Resource::Memlock), capabilities(None).unwrap());
-    let mut weaker = powers;
+    // Capabilities belong to the thread, which ends with the test.
+    let (limit, mut weaker) = (getrlimit(Resource::Memlock), capabilities(None).unwrap());
     weaker.effective.remove(CapabilitySet::IPC_LOCK);
     set_capabilities(None, weaker).unwrap();
+    // Soft-RoCE's doorbell refuses a thread whose credentials have changed since it was opened.
+    let mut pair = Pair::new(&[SMALL_QUEUES]);
     setrlimit(Resource::Memlock, Rlimit { current: Some(64 << 10), ..limit }).unwrap();
     pair.transfer(pattern(1 << 20, 3).into(), vec![0u8; 1 << 20].into());
     setrlimit(Resource::Memlock, limit).unwrap();
-    set_capabilities(None, powers).unwrap();
     assert!(matches!(pair.pieces(), [0, 0, copied] if copied > 0), "{:?}", pair.pieces());
 }
 
