@@ -52,7 +52,7 @@ impl Core {
             let setup = Setup { settings, identity, key, index, wake: &core.wake, housekeeper };
             let opened = allowed(settings, kind).and_then(|()| match open {
                 Some(open) => open(&setup).map(AnyDevice::Other),
-                None => Shm::open(&setup, &core.pool).map(|shm| AnyDevice::Shm(Box::new(shm))),
+                None => Shm::open(&setup, &core.pool).map(AnyDevice::Shm),
             });
             match opened {
                 Ok(device) => core.devices.push(device),

@@ -11,9 +11,10 @@ use tickwire_systems::device::{Activity, Device, Rest};
 use super::shm::Shm;
 
 /// An open device.
+#[expect(clippy::large_enum_variant, reason = "a box would add a load to every poll")]
 pub enum AnyDevice {
     /// Shared memory, whose calls are inlined into the tick.
-    Shm(Box<Shm>),
+    Shm(Shm),
     /// Any other.
     Other(Box<dyn Device>),
 }

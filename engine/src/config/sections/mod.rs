@@ -1,11 +1,30 @@
 //! The sections of the parameter table, one to a file.
 
+pub mod coalesce;
+pub mod datagram;
+pub mod device;
+pub mod job;
+pub mod net;
+pub mod peer;
+pub mod pool;
+pub mod rails;
+pub mod rendezvous;
+pub mod requests;
+pub mod shm;
+pub mod stats;
+pub mod thread;
+pub mod ud;
+pub mod udp;
+pub mod unexpected;
+pub mod vbuf;
+pub mod verbs;
+pub mod wait;
+pub mod window;
+
 use super::{Provenance, Section};
 
 macro_rules! sections {
     ($($section:ident: $Struct:ident,)+) => {
-        $(pub mod $section;)+
-
         /// The value of every parameter, typed and checked.
         #[derive(Clone, Debug, Default)]
         pub struct Settings {

@@ -52,7 +52,7 @@ const DROP_WAIT: Duration = Duration::from_secs(1);
 
 /// The links, by the row of their ids.
 #[derive(Default)]
-struct Links(Vec<Option<Box<Link>>>);
+struct Links(Vec<Option<Link>>);
 
 impl Links {
     #[inline(always)]
@@ -328,7 +328,7 @@ impl Device for Shm {
                     let (info, parts) = *established;
                     let (id, slot) = (completions.link_up(self.index, info), parts.slot.0 as usize);
                     self.links.0.resize_with(self.links.0.len().max(id.row() + 1), || None);
-                    self.links.0[id.row()] = Some(Box::new(Link::new(parts, id.queue_pair(0))));
+                    self.links.0[id.row()] = Some(Link::new(parts, id.queue_pair(0)));
                     self.row_of_slot.resize(self.row_of_slot.len().max(slot + 1), None);
                     self.row_of_slot[slot] = Some(id.row());
                     self.open_links += 1;

@@ -137,7 +137,8 @@ impl Value for ReceiveQueues {
     }
 
     fn parse(text: &str) -> Result<Self, String> {
-        let parse = |queue| QueueSpec::parse(queue).map_err(|why| format!("queue {queue:?}: {why}"));
+        let parse =
+            |queue| QueueSpec::parse(queue).map_err(|why| format!("queue {queue:?}: {why}"));
         let queues: Vec<_> = text.split(':').map(parse).collect::<Result<_, _>>()?;
         if queues.len() > MAX_CLASSES {
             return Err(format!("there are {} queues; the most is {MAX_CLASSES}", queues.len()));
