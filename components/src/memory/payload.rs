@@ -311,8 +311,8 @@ impl Payload {
     #[inline(always)]
     pub fn gather(&self, offset: usize, len: usize, frame: &mut Outgoing<'_>) {
         assert!(offset <= self.len && len <= self.len - offset);
-        // SAFETY: each piece lies inside the payload.
         let append = |frame: &mut Outgoing<'_>, start, len| {
+            // SAFETY: each piece lies inside the payload.
             frame.append(unsafe { Incoming::new(start, len) })
         };
         if self.start.is_null() {

@@ -132,6 +132,8 @@ pub struct Session {
     pub epochs: VecDeque<Epoch>,
     /// The number of the first of those.
     pub first_epoch: u64,
+    /// How many last rails in a row have failed with frames to resend and nothing heard on them.
+    pub futile_links: u32,
     /// Times that frames had to wait for a credit.
     pub credit_stalls: u64,
     /// Why an accepted message was not delivered, if one was not.

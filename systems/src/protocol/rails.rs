@@ -7,7 +7,7 @@ use tickwire_components::ids::{Id, LinkId, Peer, QueuePairId};
 use tickwire_components::link::Closing;
 use tickwire_components::tables::pieces::Piece;
 use tickwire_components::tables::reports::Notice;
-use tickwire_components::wire::Record;
+use tickwire_components::wire::{FIRST_COUNT, Record};
 
 use super::timers::Timer;
 use super::{connect, depart};
@@ -21,6 +21,9 @@ const SPEED_MEMORY: f64 = 0.9;
 
 /// How long a peer's other rails get to deliver its farewell, once one has ended without failover.
 const FAREWELL_GRACE: Duration = Duration::from_millis(500);
+
+/// A peer fails once this many links in a row have come up and then carried nothing.
+const FUTILE_LINKS: u32 = 16;
 
 /// The rails that carry traffic, best first. The others stand by.
 pub(crate) fn active(world: &World, peer: Peer) -> &[LinkId] {
@@ -147,8 +150,16 @@ pub(crate) fn down<D: Device>(world: &mut World, devices: &mut [D], link: LinkId
     }
     let (peer, path, name) =
         (flow.peer, world.queue_pairs.link(link).path, world.queue_pairs.link(link).name);
+    let flows = &world.queue_pairs.flow[world.queue_pairs.rows(link)];
+    let heard =
+        flows.iter().any(|flow| flow.spent > 0 || [flow.earned, flow.regained] != [FIRST_COUNT; 2]);
     close(world, devices, link, Closing::Abort);
     let session = world.endpoints.session(peer);
+    let futile = !heard && session.rails.is_empty() && !session.resend.is_empty();
+    session.futile_links = if futile { session.futile_links + 1 } else { 0 };
+    if session.futile_links == FUTILE_LINKS {
+        return depart::leave(world, devices, peer, fault);
+    }
     let (alone, departing) =
         (session.rails.is_empty(), matches!(fault.cause(), Cause::Died | Cause::Closed));
     if fault.cause() == Cause::Protocol
