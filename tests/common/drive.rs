@@ -8,6 +8,8 @@ use tickwire::{
     Options, Payload, Peer, Plain, Refused, RemoteWindow, Request, Source, Status, Window,
 };
 
+use super::threaded::Threaded;
+
 /// Who ticks an engine, and how its owner waits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Drive {
@@ -15,17 +17,25 @@ pub enum Drive {
     Inline,
     /// The same, but blocking calls sleep as soon as they can.
     Sleep,
+    /// A progress thread ticks it, and the owner has a handle.
+    Thread,
+    /// The same, but operations are futures.
+    Async,
 }
 
 impl Drive {
     /// The drives that the conformance suite runs through, besides [`Drive::Inline`].
-    pub const OTHERS: &[Self] = &[Self::Sleep];
+    pub const OTHERS: &[Self] = &[Self::Sleep, Self::Thread, Self::Async];
 
     /// Adds the parameters that the drive needs.
     pub fn configure(self, config: Config) -> Config {
         match self {
             Self::Inline => config,
             Self::Sleep => config.set("wait.spin", "0s").unwrap(),
+            // Every rank's process would choose the same core, and threads outnumber cores.
+            Self::Thread | Self::Async => {
+                config.set("thread.pin", false).unwrap().set("wait.spin", "5us").unwrap()
+            }
         }
     }
 
@@ -33,6 +43,7 @@ impl Drive {
     pub fn start(self, engine: Engine) -> Driver {
         match self {
             Self::Inline | Self::Sleep => Driver::Inline(engine),
+            _ => Driver::Threaded(Box::new(Threaded::new(engine, self == Self::Async))),
         }
     }
 }
@@ -41,6 +52,8 @@ impl Drive {
 pub enum Driver {
     /// The engine itself.
     Inline(Engine),
+    /// A way to its progress thread.
+    Threaded(Box<Threaded>),
 }
 
 macro_rules! forward {
@@ -49,6 +62,7 @@ macro_rules! forward {
         pub fn $name $(<$T: Plain>)? (&mut self $(, $argument: $Type)*) $(-> $Output)? {
             match self {
                 Self::Inline(engine) => engine.$name($($argument),*),
+                Self::Threaded(threaded) => threaded.$name($($argument),*),
             }
         }
     )*};
@@ -100,10 +114,27 @@ impl Driver {
         fn claim(source: impl Into<Source>, options: impl Into<Options>) -> Result<Option<Claimed>, Error>;
     }
 
+    /// Why an operation that must be refused was, and its buffer. A progress thread may give these
+    /// in a completion.
+    #[track_caller]
+    pub fn refusal(
+        &mut self,
+        post: impl FnOnce(&mut Self) -> Result<Request, Refused>,
+    ) -> (Error, Payload) {
+        let request = match post(self) {
+            Err(refused) => return (refused.error, refused.buffer),
+            Ok(request) => request,
+        };
+        assert!(matches!(self, Self::Threaded(_)), "it was accepted");
+        let done = self.wait(request).unwrap();
+        (done.result.unwrap_err(), done.buffer)
+    }
+
     /// As [`Engine::counters`].
     pub fn counters(&mut self) -> Counters {
         match self {
             Self::Inline(engine) => engine.counters().clone(),
+            Self::Threaded(threaded) => threaded.counters(),
         }
     }
 
@@ -111,6 +142,7 @@ impl Driver {
     pub fn close(self) -> Result<(), Error> {
         match self {
             Self::Inline(engine) => engine.close(),
+            Self::Threaded(threaded) => threaded.close(),
         }
     }
 }

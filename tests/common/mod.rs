@@ -11,6 +11,7 @@ pub mod heap;
 mod node;
 mod plan;
 mod shape;
+mod threaded;
 pub mod windows;
 
 use std::sync::LazyLock;

@@ -72,6 +72,16 @@ impl Plan {
         self
     }
 
+    /// Leaves out the drives that have a progress thread.
+    pub fn unthreaded(self) -> Self {
+        self.drives(&[Drive::Sleep])
+    }
+
+    /// Keeps to these drives, besides the inline one.
+    pub fn drives(self, drives: &'static [Drive]) -> Self {
+        Self { drives, ..self }
+    }
+
     /// Uses this many ranks.
     pub fn ranks(self, ranks: usize) -> Self {
         Self { ranks, ..self }

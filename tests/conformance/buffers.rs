@@ -111,8 +111,8 @@ fn a_shared_buffer_fans_out_and_cannot_be_received_into() {
     Plan::everywhere().each_protocol().ranks(3).pair(
         |node, first| {
             let shared = Region::from_vec(pattern(1, LONG)).into_buffer().into_shared();
-            let refused = node.recv(first, Tag(1), shared.clone(), 0).unwrap_err();
-            assert!(matches!(refused.error, Error::Invalid(_)));
+            let (error, _) = node.refusal(|node| node.recv(first, Tag(1), shared.clone(), 0));
+            assert!(matches!(error, Error::Invalid(_)));
             let mut sends = Vec::new();
             for peer in node.others() {
                 sends.push(node.send(peer, Tag(1), shared.clone(), 0).unwrap());

@@ -6,7 +6,7 @@ use crate::common::{LONG, Plan, SHORT, assert_pattern, assert_received, pattern}
 
 #[test]
 fn collectives_give_every_rank_the_same_result() {
-    Plan::everywhere().ranks(3).run(|node| {
+    Plan::everywhere().unthreaded().ranks(3).run(|node| {
         let (mut job, rank) = (node.job(), node.rank);
         for (root, len) in [(0, 0), (1, SHORT), (2, LONG)] {
             let mut bytes = pattern(rank as u64, len);
@@ -30,7 +30,7 @@ fn collectives_give_every_rank_the_same_result() {
 
 #[test]
 fn a_barrier_waits_for_all_and_keeps_clear_of_the_applications_messages() {
-    Plan::everywhere().ranks(3).run(|node| {
+    Plan::everywhere().unthreaded().ranks(3).run(|node| {
         let mut job = node.job();
         let wildcard = job.recv(Source::Any, Options::any_tag(), vec![0u8; SHORT], 7).unwrap();
         job.barrier().unwrap();

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use tickwire::{Error, Options, Source, Tag};
 
+use crate::common::drive::Drive;
 use crate::common::{
     LONG, Plan, SHORT, assert_pattern, assert_received, patience, pattern, scaled,
 };
@@ -34,7 +35,8 @@ fn a_cancelled_receive_returns_its_buffer_and_takes_no_message() {
 
 #[test]
 fn cancelling_a_matched_receive_is_too_late() {
-    Plan::everywhere().each_protocol().both(|node, peer| {
+    // A future's cancel has no result.
+    Plan::everywhere().drives(&[Drive::Sleep, Drive::Thread]).each_protocol().both(|node, peer| {
         for len in [SHORT, LONG] {
             node.send_buffered(peer, Tag(1), &pattern(1, len)).unwrap();
             node.probe_blocking(peer, Tag(1)).unwrap();

@@ -81,12 +81,15 @@ fn a_full_request_table_refuses_until_a_completion_is_taken() {
     let plan = Plan::everywhere().set("requests.initial", 2).set("requests.increment", 4);
     plan.set("requests.max", 7).both(|node, peer| {
         let receives = [(); 7].map(|()| node.recv(peer, Tag(1), vec![0u8; SHORT], 0).unwrap());
-        let refused = node.send(peer, Tag(1), pattern(1, SHORT), 0).unwrap_err();
-        assert_eq!(refused.error, Error::PoolFull("requests.max"));
-        assert_eq!(node.recv_sized(peer, Tag(1), 1, 0), Err(Error::PoolFull("requests.max")));
+        let (error, mut buffer) =
+            node.refusal(|node| node.send(peer, Tag(1), pattern(1, SHORT), 0));
+        assert_eq!(error, Error::PoolFull("requests.max"));
+        let sized = node.recv_sized(peer, Tag(1), 1, 0).and_then(|late| node.wait(late)?.result);
+        assert_eq!(sized, Err(Error::PoolFull("requests.max")));
+        // A progress thread would take a message's completion, and so free its row.
+        node.meet();
         node.cancel(receives[6]).unwrap();
         node.wait(receives[6]).unwrap();
-        let mut buffer = refused.buffer;
         for _ in 0..6 {
             let send = node.send(peer, Tag(1), buffer, 0).unwrap();
             buffer = node.wait(send).unwrap().buffer;
@@ -100,7 +103,8 @@ fn a_full_request_table_refuses_until_a_completion_is_taken() {
 #[test]
 fn full_vbufs_refuse_copies_until_messages_have_left() {
     // With no budget, copies stay at the sender until they are received.
-    let plan = Plan::everywhere().set("unexpected.budget", 0).set("vbuf.initial", 10);
+    // A progress thread puts them on the heap instead.
+    let plan = Plan::everywhere().unthreaded().set("unexpected.budget", 0).set("vbuf.initial", 10);
     plan.set("vbuf.size", "2K").set_on(0, "vbuf.max", 12).pair(
         |node, peer| {
             let mut sent = 0;

@@ -199,8 +199,9 @@ fn a_claimed_message_goes_to_no_other_receive() {
             node.expect(peer, Tag(1), 2, len + 1);
             let receive = node.recv_claimed(claimed, vec![0u8; len], 0).unwrap();
             assert_received(&node.wait(receive).unwrap(), 1, len);
-            let again = node.recv_claimed(claimed, vec![0u8; len], 0).unwrap_err();
-            assert_eq!((again.error, again.buffer.len()), (Error::StaleRequest, len));
+            let (error, buffer) =
+                node.refusal(|node| node.recv_claimed(claimed, vec![0u8; len], 0));
+            assert_eq!((error, buffer.len()), (Error::StaleRequest, len));
         }
     });
 }

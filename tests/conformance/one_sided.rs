@@ -14,63 +14,76 @@ fn lengths() -> impl Iterator<Item = (u64, usize)> {
 #[test]
 fn puts_and_gets_move_every_length_and_touch_nothing_else() {
     for memory in [Memory::Pool, Memory::Region] {
-        Plan::everywhere().set("window.get_threshold", 1000).set("window.put_threshold", 8).pair(
-            move |node, peer| {
-                let window = node.offer(&[peer], memory, LONG + 16, Allow::ALL);
-                for (seed, len) in lengths() {
-                    let offset = seed as usize % 9;
-                    node.meet();
-                    let mut found = vec![0u8; offset + len + 7];
-                    window.read(0, &mut found).unwrap();
-                    assert_pattern(&found[offset..][..len], seed, len);
-                    assert!(
-                        found[..offset].iter().chain(&found[offset + len..]).all(|&byte| byte == 0)
-                    );
-                    window.write(0, &vec![0u8; found.len()]).unwrap();
-                    node.meet();
-                }
-            },
-            |node, peer| {
-                let window = node.attach(peer);
-                for (seed, len) in lengths() {
-                    let offset = seed as usize % 9;
-                    let mut buffer = |bytes: Vec<u8>| -> Payload {
-                        match seed % 3 {
-                            0 => bytes.into(),
-                            1 => Payload::vectored([
-                                bytes[..len / 3].to_vec(),
-                                bytes[len / 3..].to_vec(),
-                            ]),
-                            _ => {
-                                let mut buffer = node.allocate(len).unwrap();
-                                buffer.copy_from_slice(&bytes);
-                                buffer.into()
+        Plan::everywhere()
+            .unthreaded()
+            .set("window.get_threshold", 1000)
+            .set("window.put_threshold", 8)
+            .pair(
+                move |node, peer| {
+                    let window = node.offer(&[peer], memory, LONG + 16, Allow::ALL);
+                    for (seed, len) in lengths() {
+                        let offset = seed as usize % 9;
+                        node.meet();
+                        let mut found = vec![0u8; offset + len + 7];
+                        window.read(0, &mut found).unwrap();
+                        assert_pattern(&found[offset..][..len], seed, len);
+                        assert!(
+                            found[..offset]
+                                .iter()
+                                .chain(&found[offset + len..])
+                                .all(|&byte| byte == 0)
+                        );
+                        window.write(0, &vec![0u8; found.len()]).unwrap();
+                        node.meet();
+                    }
+                },
+                |node, peer| {
+                    let window = node.attach(peer);
+                    for (seed, len) in lengths() {
+                        let offset = seed as usize % 9;
+                        let mut buffer = |bytes: Vec<u8>| -> Payload {
+                            match seed % 3 {
+                                0 => bytes.into(),
+                                1 => Payload::vectored([
+                                    bytes[..len / 3].to_vec(),
+                                    bytes[len / 3..].to_vec(),
+                                ]),
+                                _ => {
+                                    let mut buffer = node.allocate(len).unwrap();
+                                    buffer.copy_from_slice(&bytes);
+                                    buffer.into()
+                                }
                             }
-                        }
-                    };
-                    let (source, destination) = (buffer(pattern(seed, len)), buffer(vec![0; len]));
-                    let put = node.put(&window, offset, source, 7).unwrap();
-                    let done = finish(node, put);
-                    assert_eq!(
-                        (done.token, done.result.unwrap().len, done.buffer.len()),
-                        (7, len, len)
-                    );
-                    let get = node.get(&window, offset, destination, 8).unwrap();
-                    let parts = finish(node, get).buffer.into_parts();
-                    let parts: Vec<_> = parts.iter().map(|part| part.bytes().unwrap()).collect();
-                    assert_pattern(&parts.concat(), seed, len);
-                    node.meet();
-                    node.meet();
-                }
-            },
-        );
+                        };
+                        let (source, destination) =
+                            (buffer(pattern(seed, len)), buffer(vec![0; len]));
+                        let put = node.put(&window, offset, source, 7).unwrap();
+                        let done = finish(node, put);
+                        assert_eq!(
+                            (done.token, done.result.unwrap().len, done.buffer.len()),
+                            (7, len, len)
+                        );
+                        let get = node.get(&window, offset, destination, 8).unwrap();
+                        let parts = finish(node, get).buffer.into_parts();
+                        let parts: Vec<_> =
+                            parts.iter().map(|part| part.bytes().unwrap()).collect();
+                        assert_pattern(&parts.concat(), seed, len);
+                        node.meet();
+                        node.meet();
+                    }
+                },
+            );
     }
 }
 
 #[test]
 fn the_parameters_decide_what_travels_as_a_message() {
-    let thresholds =
-        || Plan::everywhere().set("window.put_threshold", 100).set("window.get_threshold", 200);
+    let thresholds = || {
+        Plan::everywhere()
+            .unthreaded()
+            .set("window.put_threshold", 100)
+            .set("window.get_threshold", 200)
+    };
     for (plan, native) in [
         (thresholds(), true),
         (thresholds().set_on(1, "window.native", false), false),
@@ -103,7 +116,7 @@ fn the_parameters_decide_what_travels_as_a_message() {
 
 #[test]
 fn the_target_need_not_tick_where_a_device_reaches_its_memory() {
-    Plan::everywhere().pair(
+    Plan::everywhere().unthreaded().pair(
         |node, peer| {
             let window =
                 node.offer(&[peer], Memory::Pool, LONG + 8, Allow::ALL | Allow::ADAPTER_ATOMIC);
@@ -140,7 +153,7 @@ fn atomic_operations_return_the_earlier_value() {
         (Memory::Region, Allow::ATOMIC),
         (Memory::Pool, Allow::ADAPTER_ATOMIC),
     ] {
-        Plan::everywhere().pair(
+        Plan::everywhere().unthreaded().pair(
             move |node, peer| {
                 let window = node.offer(&[peer], memory, 24, allow);
                 node.meet();
@@ -195,7 +208,7 @@ fn draw_tickets(plan: Plan, memory: Memory, devices: Option<[&'static str; 3]>) 
 
 #[test]
 fn one_word_stays_atomic_between_peers_and_its_owner() {
-    draw_tickets(Plan::everywhere(), Memory::Pool, None);
+    draw_tickets(Plan::everywhere().unthreaded(), Memory::Pool, None);
 }
 
 #[test]
@@ -214,7 +227,7 @@ fn one_word_stays_atomic_across_devices() {
 
 #[test]
 fn a_fence_orders_accesses_whichever_routes_they_take() {
-    Plan::everywhere().set("window.get_threshold", 64).pair(
+    Plan::everywhere().unthreaded().set("window.get_threshold", 64).pair(
         |node, peer| drop(node.offer(&[peer], Memory::Pool, LONG, Allow::ALL)),
         |node, peer| {
             let (window, mut gets) = (node.attach(peer), Vec::new());
@@ -239,7 +252,7 @@ fn a_fence_orders_accesses_whichever_routes_they_take() {
 fn a_notification_follows_its_data_and_a_flush_covers_both() {
     let places =
         || (0..).zip([LONG, 0, 1, 5000]).map(|(seed, len)| (seed, seed as usize * LONG, len));
-    Plan::everywhere().pair(
+    Plan::everywhere().unthreaded().pair(
         move |node, peer| {
             let window = node.offer(&[peer], Memory::Pool, 5 * LONG, Allow::PUT);
             for (seed, offset, len) in places() {
@@ -268,7 +281,7 @@ fn a_notification_follows_its_data_and_a_flush_covers_both() {
 
 #[test]
 fn a_bad_access_is_refused_with_its_buffer_and_leaves_the_peer_usable() {
-    Plan::everywhere().pair(
+    Plan::everywhere().unthreaded().pair(
         |node, peer| {
             let windows = [Allow::GET, Allow::PUT | Allow::ATOMIC]
                 .map(|allow| node.offer(&[peer], Memory::Pool, 20, allow));
@@ -314,7 +327,7 @@ fn a_bad_access_is_refused_with_its_buffer_and_leaves_the_peer_usable() {
 
 #[test]
 fn a_full_queue_of_accesses_says_try_again_and_then_has_room() {
-    Plan::everywhere().set("peer.max_queued", 8).pair(
+    Plan::everywhere().unthreaded().set("peer.max_queued", 8).pair(
         |node, peer| drop(node.offer(&[peer], Memory::Pool, 8, Allow::ALL)),
         |node, peer| {
             let window = node.attach(peer).timeout(patience());
@@ -336,40 +349,44 @@ fn a_full_queue_of_accesses_says_try_again_and_then_has_room() {
 
 #[test]
 fn an_access_that_is_given_up_says_whether_it_may_take_effect() {
-    Plan::everywhere().set("window.native", false).set("peer.cancel_timeout", "20ms").pair(
-        |node, peer| {
-            let window = node.offer(&[peer], Memory::Pool, 8, Allow::ALL);
-            node.meet();
-            node.meet_idle();
-            node.meet();
-            assert_eq!(window.load(0), Ok(1));
-        },
-        |node, peer| {
-            let window = node.attach(peer);
-            node.meet();
-            // The owner may tick once more on its way out of the meeting.
-            let hasty = window.clone().timeout(Duration::from_millis(20));
-            let unanswered = loop {
-                let get = node.get(&hasty, 0, vec![7u8; 8], 0).unwrap();
-                let done = node.wait(get).unwrap();
-                if done.result.is_err() {
-                    break done;
-                }
-            };
-            assert_eq!(
-                (unanswered.result, unanswered.buffer.len()),
-                (Err(Error::Abandoned(peer)), 8)
-            );
-            node.fence(peer).unwrap();
-            let cancelled = node.fetch_add(&window, 0, 10, 0).unwrap();
-            let late = node.fetch_add(&hasty, 0, 100, 0).unwrap();
-            node.fetch_add(&window, 0, 1, 0).unwrap();
-            node.cancel(cancelled).unwrap();
-            assert_eq!(node.wait(cancelled).unwrap().fetched(), Err(Error::Cancelled));
-            assert_eq!(node.wait(late).unwrap().fetched(), Err(Error::TimedOut));
-            node.meet();
-            node.flush_blocking(peer).unwrap();
-            node.meet();
-        },
-    );
+    Plan::everywhere()
+        .unthreaded()
+        .set("window.native", false)
+        .set("peer.cancel_timeout", "20ms")
+        .pair(
+            |node, peer| {
+                let window = node.offer(&[peer], Memory::Pool, 8, Allow::ALL);
+                node.meet();
+                node.meet_idle();
+                node.meet();
+                assert_eq!(window.load(0), Ok(1));
+            },
+            |node, peer| {
+                let window = node.attach(peer);
+                node.meet();
+                // The owner may tick once more on its way out of the meeting.
+                let hasty = window.clone().timeout(Duration::from_millis(20));
+                let unanswered = loop {
+                    let get = node.get(&hasty, 0, vec![7u8; 8], 0).unwrap();
+                    let done = node.wait(get).unwrap();
+                    if done.result.is_err() {
+                        break done;
+                    }
+                };
+                assert_eq!(
+                    (unanswered.result, unanswered.buffer.len()),
+                    (Err(Error::Abandoned(peer)), 8)
+                );
+                node.fence(peer).unwrap();
+                let cancelled = node.fetch_add(&window, 0, 10, 0).unwrap();
+                let late = node.fetch_add(&hasty, 0, 100, 0).unwrap();
+                node.fetch_add(&window, 0, 1, 0).unwrap();
+                node.cancel(cancelled).unwrap();
+                assert_eq!(node.wait(cancelled).unwrap().fetched(), Err(Error::Cancelled));
+                assert_eq!(node.wait(late).unwrap().fetched(), Err(Error::TimedOut));
+                node.meet();
+                node.flush_blocking(peer).unwrap();
+                node.meet();
+            },
+        );
 }

@@ -117,8 +117,8 @@ fn a_close_delivers_what_was_accepted() {
             for seed in 0..scaled(500) {
                 node.expect(peer, Tag(1), seed, SHORT);
             }
-            let refused = node.recv(peer, Tag(1), vec![0u8], 0).unwrap_err();
-            assert_eq!(cause_of(&refused.error), Cause::Closed);
+            let (error, _) = node.refusal(|node| node.recv(peer, Tag(1), vec![0u8], 0));
+            assert_eq!(cause_of(&error), Cause::Closed);
         },
     );
 }
@@ -176,11 +176,8 @@ fn a_disconnect_drains_and_a_new_conversation_can_follow() {
                 let posted = node.recv(peer, Tag(9), vec![0u8; 3], 0).unwrap();
                 let send = node.send(peer, Tag(1), pattern(round, LONG), 0).unwrap();
                 let parting = node.disconnect(peer, 0).unwrap();
-                let refused = node.send(peer, Tag(1), vec![0u8; 5], 0).unwrap_err();
-                assert_eq!(
-                    (cause_of(&refused.error), refused.buffer.len()),
-                    (Cause::Disconnected, 5)
-                );
+                let (error, buffer) = node.refusal(|node| node.send(peer, Tag(1), vec![0u8; 5], 0));
+                assert_eq!((cause_of(&error), buffer.len()), (Cause::Disconnected, 5));
                 let done = node.wait_all(&[posted, send, parting]).unwrap();
                 assert_eq!(cause_of(done[0].result.as_ref().unwrap_err()), Cause::Disconnected);
                 assert!(done[1].result.is_ok() && done[2].result.is_ok(), "{done:?}");

@@ -252,9 +252,9 @@ fn senseless_arguments_are_refused_with_the_buffer() {
             (node.recv(me, plain.synchronous(), vec![7u16], 0), "synchronous"),
         ];
         for (outcome, word) in refusals {
-            let refused = outcome.unwrap_err();
-            assert!(matches!(refused.error, Error::Invalid(text) if text.contains(word)));
-            assert_eq!(refused.buffer.into_vec::<u16>(), Some(vec![7]));
+            let (error, buffer) = node.refusal(|_| outcome);
+            assert!(matches!(error, Error::Invalid(text) if text.contains(word)));
+            assert_eq!(buffer.into_vec::<u16>(), Some(vec![7]));
         }
         assert!(matches!(node.send_copy(me, plain.synchronous(), b"x"), Err(Error::Invalid(_))));
         node.linger();

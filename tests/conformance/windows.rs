@@ -8,7 +8,7 @@ use crate::common::{LONG, Plan, assert_pattern, cause_of, pattern, scaled};
 
 #[test]
 fn a_buffer_that_cannot_be_a_window_comes_back_and_so_does_a_foreign_window() {
-    Plan::everywhere().ranks(1).run(|node| {
+    Plan::everywhere().unthreaded().ranks(1).run(|node| {
         let odd = Region::new(16).into_buffer().split_off(1);
         for (buffer, len) in [(odd, 15), (Region::new(0).into_buffer(), 0)] {
             let refused = node.open_window(buffer, Allow::ALL).unwrap_err();
@@ -26,7 +26,7 @@ fn a_buffer_that_cannot_be_a_window_comes_back_and_so_does_a_foreign_window() {
 #[test]
 fn an_access_to_a_closed_window_fails_and_leaves_the_peer_usable() {
     for memory in [Memory::Pool, Memory::Region] {
-        Plan::everywhere().pair(
+        Plan::everywhere().unthreaded().pair(
             move |node, peer| {
                 let readable = node.offer(&[peer], memory, 64, Allow::GET);
                 let window = node.offer(&[peer], memory, LONG, Allow::ALL | Allow::ADAPTER_ATOMIC);
@@ -72,7 +72,7 @@ fn an_access_to_a_closed_window_fails_and_leaves_the_peer_usable() {
 fn closing_waits_for_accesses_in_flight() {
     const LEN: usize = 600_000;
     for memory in [Memory::Pool, Memory::Region] {
-        Plan::everywhere().pair(
+        Plan::everywhere().unthreaded().pair(
             move |node, peer| {
                 for _ in 0..scaled(4) {
                     let window = node.offer(&[peer], memory, LEN, Allow::PUT);
@@ -107,7 +107,7 @@ fn closing_waits_for_accesses_in_flight() {
 
 #[test]
 fn a_disconnect_first_finishes_the_accesses() {
-    Plan::everywhere().pair(
+    Plan::everywhere().unthreaded().pair(
         |node, peer| {
             let window = node.offer(&[peer], Memory::Pool, LONG, Allow::ALL);
             node.departure(peer);
