@@ -61,8 +61,13 @@ impl Engine {
         &self.core
     }
 
+    /// The tables and devices, for benchmarks and tests.
+    ///
+    /// # Safety
+    /// Devices and peers reach buffers on the tables' word. The caller changes nothing that says
+    /// which memory is in use, except by running the systems in a tick's order.
     #[doc(hidden)]
-    pub fn core_mut(&mut self) -> &mut Core {
+    pub unsafe fn core_mut(&mut self) -> &mut Core {
         &mut self.core
     }
 

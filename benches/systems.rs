@@ -37,7 +37,8 @@ fn main() {
             for (end, sends) in [(&mut sender, true), (&mut receiver, false)] {
                 for (name, _, system) in SYSTEMS {
                     let start = (name == timed && sends == at_sender).then(Instant::now);
-                    system(end.engine.core_mut());
+                    // SAFETY: this runs the systems, in a tick's order.
+                    system(unsafe { end.engine.core_mut() });
                     spent += start.map_or(Duration::ZERO, |start| start.elapsed());
                 }
             }

@@ -70,7 +70,8 @@ impl Engine {
         self.send_buffered(peer, options, data)
     }
 
-    /// Like [`send_copy`](Self::send_copy), for any size: a long message is copied to the heap.
+    /// Like [`send_copy`](Self::send_copy), for any size: a long message is copied to the heap,
+    /// and counts against `peer.max_copied` until the peer has it.
     #[inline(always)]
     pub fn send_buffered<T: Plain>(
         &mut self,
@@ -129,6 +130,7 @@ impl Engine {
 
     /// Receives one message of up to `max_len` bytes into a pool [`Buffer`](crate::Buffer) of its
     /// own length. If the pool is at its maximum, the message waits until a buffer is dropped.
+    /// One that `pool.max` could never hold is dropped, and completes with [`Error::PoolFull`].
     pub fn recv_sized(
         &mut self,
         source: impl Into<Source>,
@@ -142,7 +144,8 @@ impl Engine {
     /// Like [`recv_sized`](Self::recv_sized), but stays posted until it is cancelled, times out or
     /// loses the peer that it names. Each message has a completion with `more` set; the final one
     /// has the reason for the end. Messages match in order, but a short one may complete before a
-    /// long one that came first.
+    /// long one that came first. After a cancel or a time-out, those that are still on their way
+    /// get `peer.cancel_timeout` to arrive, and then complete with [`Error::Abandoned`].
     pub fn recv_many(
         &mut self,
         source: impl Into<Source>,

@@ -51,7 +51,7 @@ macro_rules! ids {
 
         impl std::fmt::Debug for $name {
             fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                write!(f, "{}({}.{})", stringify!($name), self.row(), self.generation())
+                write!(f, "{}({}.{:x})", stringify!($name), self.row(), self.generation())
             }
         }
     )*};
@@ -105,6 +105,14 @@ impl QueuePairId {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Identity(pub u64);
 
+impl Identity {
+    /// The even generation that the engine's peers and requests start from, so that another
+    /// engine's ids are seen to be stale.
+    pub fn first_generation(self) -> u32 {
+        crate::envelope::fold(self.0) as u32 & !1
+    }
+}
+
 /// A device's position in its engine's list of devices.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct DeviceIndex(pub u8);
@@ -152,20 +160,26 @@ impl Iterator for DeviceSet {
 pub struct Slots<I> {
     generation: Vec<u32>,
     free: Vec<I>,
+    first_generation: u32,
 }
 
 impl<I> Default for Slots<I> {
     fn default() -> Self {
-        Self { generation: Vec::new(), free: Vec::new() }
+        Self { generation: Vec::new(), free: Vec::new(), first_generation: 0 }
     }
 }
 
 impl<I: Id> Slots<I> {
+    /// Slots whose ids are this engine's own.
+    pub fn of(engine: Identity) -> Self {
+        Self { first_generation: engine.first_generation(), ..Self::default() }
+    }
+
     /// Takes a free row, or makes a new one.
     pub fn take(&mut self) -> I {
         let row = self.free.pop().map_or(self.generation.len(), I::row);
         if row == self.generation.len() {
-            self.generation.push(0);
+            self.generation.push(self.first_generation);
         }
         self.generation[row] = self.generation[row].wrapping_add(1);
         I::new(row as u32, self.generation[row])

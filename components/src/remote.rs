@@ -111,6 +111,17 @@ impl Verb {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct OperationId(pub u64);
 
+impl OperationId {
+    /// Set in the id of an access to a window. No piece of a message has a row this high.
+    pub const ACCESS: u64 = 1 << 31;
+
+    /// Whether it names an access to a window, whose key the application may have altered.
+    #[inline]
+    pub fn is_access(self) -> bool {
+        self.0 & Self::ACCESS != 0
+    }
+}
+
 /// One remote operation, of any length but zero: the device splits it if it must.
 #[derive(Clone, Debug)]
 pub struct Operation {

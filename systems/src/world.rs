@@ -88,7 +88,7 @@ impl World {
             tuning,
             identity,
             now: None,
-            endpoints: Endpoints::default(),
+            endpoints: Endpoints::new(identity),
             queue_pairs: QueuePairs::default(),
             vbufs,
             requests,

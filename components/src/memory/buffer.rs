@@ -12,6 +12,9 @@ use super::RegionInfo;
 pub trait BufferSource {
     /// A buffer of exactly `len` bytes, or nothing if the pool is full for now.
     fn take(&mut self, len: usize) -> Option<Buffer>;
+
+    /// Whether the pool's maximum allows `len` bytes, were every buffer dropped.
+    fn could_hold(&self, len: usize) -> bool;
 }
 
 /// A pool that wants its leases back.

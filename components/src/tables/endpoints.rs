@@ -51,7 +51,7 @@ pub struct Outbox {
     pub queue: Fifo<u32>,
     /// The row's latest occupant, so that one column can vet an id.
     pub peer: Peer,
-    /// The bytes of the copied sends among them.
+    /// The bytes of the copied sends among them, and of the long ones that wait to be fetched.
     pub copied: usize,
     /// The vbuf that copies go to.
     pub staging: Staging,
@@ -120,6 +120,11 @@ pub struct Endpoints {
 }
 
 impl Endpoints {
+    /// An engine's table, with no peer yet.
+    pub fn new(engine: Identity) -> Self {
+        Self { slots: Slots::of(engine), ..Self::default() }
+    }
+
     /// Adds a peer, which becomes the one that its identity stands for.
     pub fn insert(&mut self, identity: Identity, address: Box<[u8]>, round: u32) -> Peer {
         self.forget_departed();

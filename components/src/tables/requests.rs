@@ -4,7 +4,7 @@ use std::ops::{Deref, DerefMut};
 
 use crate::envelope::{Context, Pattern, Status, Tag};
 use crate::error::Error;
-use crate::ids::{Id, Peer, Request};
+use crate::ids::{Id, Identity, Peer, Request};
 use crate::memory::{Payload, PoolLimits};
 use crate::tables::pieces::Transfer;
 
@@ -167,15 +167,27 @@ pub struct Requests {
     pub transfer: Vec<Option<Box<Transfer>>>,
     free: Vec<u32>,
     limits: PoolLimits,
+    first_generation: u32,
 }
 
 impl Requests {
     /// A table of the initial size.
-    pub fn new(limits: PoolLimits) -> Self {
+    pub fn new(limits: PoolLimits, engine: Identity) -> Self {
         let (state, status, payload, token, mask, related, failure, transfer, free) =
             Default::default();
-        let mut table =
-            Self { state, status, payload, token, mask, related, failure, transfer, free, limits };
+        let mut table = Self {
+            state,
+            status,
+            payload,
+            token,
+            mask,
+            related,
+            failure,
+            transfer,
+            free,
+            limits,
+            first_generation: engine.first_generation(),
+        };
         table.grow(limits.step(0));
         table
     }
@@ -293,7 +305,8 @@ impl Requests {
         self.related.resize(rows, 0);
         self.failure.resize_with(rows, || None);
         self.transfer.resize_with(rows, || None);
-        self.state.0.resize(rows, State { generation: 0, kind, phase, report, marked: false });
+        let generation = self.first_generation;
+        self.state.0.resize(rows, State { generation, kind, phase, report, marked: false });
         self.free.reserve(rows);
         self.free.extend((first..rows).rev().map(|row| row as u32));
         count > 0

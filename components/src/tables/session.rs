@@ -128,6 +128,10 @@ pub struct Session {
     pub admitted: (u64, Admission),
     /// What we let the peer send, likewise.
     pub admitting: (u64, Admission),
+    /// How many frames have gone against that since, and the sequence number of the last.
+    pub overrun: (u64, u32),
+    /// The most frames that one of its links lets the peer have in flight.
+    pub receive_credits: u32,
     /// The epochs that have yet to end. The last, if it has no flush, is the current one.
     pub epochs: VecDeque<Epoch>,
     /// The number of the first of those.

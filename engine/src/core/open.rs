@@ -94,7 +94,8 @@ impl Core {
             max: requests.max,
         };
         let vbufs = PoolLimits { initial: vbuf.initial, increment: vbuf.increment, max: vbuf.max };
-        let (requests, vbufs) = (Requests::new(requests), Vbufs::new(vbuf.size.bytes(), vbufs));
+        let (requests, vbufs) =
+            (Requests::new(requests, identity), Vbufs::new(vbuf.size.bytes(), vbufs));
         Ok(Self {
             devices: vec![AnyDevice::Other(Box::new(Loopback::new(identity, DeviceIndex(0))))],
             world: World::new(tuning(&settings), identity, requests, vbufs),

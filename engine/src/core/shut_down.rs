@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use tickwire_components::error::Error;
 use tickwire_components::ids::{Id, Peer, Request};
 use tickwire_components::link::Closing;
+use tickwire_components::tables::endpoints::Standing;
 use tickwire_components::tables::requests::Report;
 use tickwire_systems::operations;
 use tickwire_systems::protocol::depart;
@@ -16,10 +17,12 @@ impl Core {
     /// Disconnects every peer in good order, for `timeout` at most. The error is that of the first
     /// peer that may not have had all that was accepted for it.
     pub fn close(&mut self, timeout: Duration) -> Result<(), Error> {
+        let present = self.peers_in_use();
         // Links that the housekeeping thread has accepted deserve a farewell too.
         self.tick();
+        let mut result =
+            present.into_iter().find_map(|peer| self.loss_of(peer)).map_or(Ok(()), Err);
         let mut waiting = self.disconnect_all(Closing::Linger);
-        let mut result = Ok(());
         let closed = self.block(Instant::now().checked_add(timeout), |core| {
             while let Some(&request) = waiting.last() {
                 let completion = operations::test(&mut core.world, request).ok()??;
@@ -45,12 +48,8 @@ impl Core {
 
     /// Messages to the engine itself have nobody left to receive them, so that link is aborted.
     fn disconnect_all(&mut self, how: Closing) -> Vec<Request> {
+        let peers = self.peers_in_use();
         let world = &mut self.world;
-        let in_use = |peer: &Peer| {
-            !world.endpoints.outbox[peer.row()].queue.is_empty()
-                || world.endpoints.session[peer.row()].is_some()
-        };
-        let peers: Vec<Peer> = world.endpoints.slots.iter().filter(in_use).collect();
         let mut requests = Vec::new();
         for peer in peers {
             let own = world.endpoints.identity[peer.row()] == world.identity;
@@ -62,6 +61,28 @@ impl Core {
             requests.extend(request.ok().filter(|_| report == Report::Private));
         }
         requests
+    }
+
+    /// The peers that have been used, and have not left.
+    fn peers_in_use(&self) -> Vec<Peer> {
+        let endpoints = &self.world.endpoints;
+        let in_use = |peer: &Peer| {
+            let outbox = &endpoints.outbox[peer.row()];
+            outbox.standing != Standing::Gone
+                && (!outbox.queue.is_empty() || endpoints.session[peer.row()].is_some())
+        };
+        endpoints.slots.iter().filter(in_use).collect()
+    }
+
+    /// Why a message that was accepted for a peer may not have arrived.
+    fn loss_of(&self, peer: Peer) -> Option<Error> {
+        let endpoints = &self.world.endpoints;
+        endpoints
+            .slots
+            .contains(peer)
+            .then(|| endpoints.session[peer.row()].as_ref())??
+            .loss
+            .clone()
     }
 
     fn has_no_closing_link(&self) -> bool {

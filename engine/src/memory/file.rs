@@ -58,6 +58,19 @@ impl MemoryFile {
         if self.size()?.checked_sub(offset).is_none_or(|rest| rest < len) {
             return Err(io::Error::new(io::ErrorKind::InvalidData, "a memory file is too short"));
         }
+        self.map_anywhere(offset, len)
+    }
+
+    /// Maps `len` bytes from `offset`, and lengthens the file to hold them. The mapping comes first,
+    /// since the file could not shrink again if that failed.
+    pub fn extend(&self, offset: usize, len: usize) -> io::Result<Mapping> {
+        let mapping = self.map_anywhere(offset, len)?;
+        self.grow(offset.saturating_add(len))?;
+        Ok(mapping)
+    }
+
+    /// What lies past the file's end faults when it is touched.
+    fn map_anywhere(&self, offset: usize, len: usize) -> io::Result<Mapping> {
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks an unused address, so no existing memory changes.
         let start = unsafe {

@@ -159,11 +159,9 @@ impl Pool {
         }
         let step = if self.next_offset == 0 { self.initial } else { self.increment };
         let (offset, len) = (self.next_offset, (step.min(room) / LINE * LINE).max(size));
-        let mapping = (self.file.grow(offset.saturating_add(len)))
-            .and_then(|()| self.file.map(offset, len))
-            .map_err(|error| {
-                Error::system(format_args!("growing the pool by {len} bytes"), error)
-            })?;
+        let mapping = self.file.extend(offset, len).map_err(|error| {
+            Error::system(format_args!("growing the pool by {len} bytes"), error)
+        })?;
         let place = Some((self.home.id, offset as u64));
         // SAFETY: this part of the file has never been used, and the mapping lives as long as the region.
         let segment = unsafe { RegionInfo::new(mapping.start(), len, place, mapping) };
@@ -181,5 +179,9 @@ impl BufferSource for Pool {
     #[inline]
     fn take(&mut self, len: usize) -> Option<Buffer> {
         self.allocate(len).ok()
+    }
+
+    fn could_hold(&self, len: usize) -> bool {
+        len.checked_next_multiple_of(LINE).is_some_and(|size| size <= self.max)
     }
 }

@@ -38,7 +38,13 @@ pub(crate) fn give_up(world: &mut World, row: usize, error: Error) {
         _ if state.kind == Kind::Access => return initiator::give_up(world, row, error),
         Phase::Posted => {
             world.posted.remove(&world.requests, row);
-            return complete::fail_unposted(world, row, error);
+            // A disconnect lets matched messages finish, and has a time limit of its own.
+            let impatient = matches!(error, Error::Cancelled | Error::TimedOut);
+            complete::fail_unposted(world, row, error);
+            if impatient && world.requests.state[row].phase == Phase::Ending {
+                abandon_messages_later(world, row);
+            }
+            return;
         }
         Phase::Queued | Phase::Prepared if !concluded => {
             dequeue(world, row);
@@ -53,7 +59,7 @@ pub(crate) fn give_up(world: &mut World, row: usize, error: Error) {
             let (context, send) = (status.context.0.into(), world.requests.id(row).to_bits());
             world.say(status.source, Record::Withdraw { context, tag: status.tag.0, send });
         }
-        Phase::Ending => return,
+        Phase::Ending => return abandon_messages_later(world, row),
         _ => {}
     }
     abandon_later(world, row);
@@ -62,6 +68,19 @@ pub(crate) fn give_up(world: &mut World, row: usize, error: Error) {
 /// Makes sure that a request completes within `peer.cancel_timeout`.
 pub(crate) fn abandon_later(world: &mut World, row: usize) {
     world.timers.after(world.tuning.cancel_timeout, Timer::Abandon(world.requests.id(row)));
+}
+
+/// Does so for each message that a receive of many still waits for. This visits the whole table.
+fn abandon_messages_later(world: &mut World, parent: usize) {
+    let (requests, parent) = (&world.requests, world.requests.id(parent).to_bits());
+    let awaited = requests.unfinished().filter(|&row| {
+        requests.state[row].kind == Kind::OneOfMany
+            && requests.related[row] == parent
+            && complete::is_owed(world, row)
+    });
+    for row in awaited.collect::<Vec<_>>() {
+        abandon_later(world, row);
+    }
 }
 
 fn dequeue(world: &mut World, row: usize) {

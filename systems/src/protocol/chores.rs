@@ -25,7 +25,7 @@ pub(crate) fn run<D: Device>(world: &mut World, devices: &mut [D], pool: &mut dy
                 world.queue_pairs.flow[queue_pair.row()].open = open;
                 retry(world, queue_pair);
             }
-            DeviceEvent::Finished(operation, outcome) if one_sided::owns(operation) => {
+            DeviceEvent::Finished(operation, outcome) if operation.is_access() => {
                 one_sided::finished(world, devices, operation, outcome)
             }
             DeviceEvent::Finished(operation, outcome) => {
@@ -50,6 +50,7 @@ pub(crate) fn run<D: Device>(world: &mut World, devices: &mut [D], pool: &mut dy
         transfer::advance(world, devices, world.work.transfers[position]);
     }
     world.work.transfers.drain(..due);
+    admission::expel(world, devices);
     admission::relax(world);
     depart::drain(world, devices);
     world.work.chores = !world.work.transfers.is_empty();

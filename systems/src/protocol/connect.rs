@@ -224,6 +224,8 @@ pub(crate) fn link_up<D: Device>(
     let session = world.endpoints.session(peer);
     session.frame_bytes = session.frame_bytes.min(frame_bytes);
     session.receive_eager_limit = session.receive_eager_limit.max(info.receive_eager_limit);
+    let credits = info.queues.iter().map(|queue| queue.receive.credits).sum();
+    session.receive_credits = session.receive_credits.max(credits);
     let position =
         session.paths.iter().position(|known| known.id == info.path).unwrap_or_else(|| {
             session.paths.push(new_path(info.path));

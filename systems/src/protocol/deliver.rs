@@ -1,6 +1,7 @@
 //! Bringing a message and its receive together, whichever came first.
 
 use tickwire_components::envelope::{ANY_SOURCE, Status};
+use tickwire_components::error::Error;
 use tickwire_components::ids::{Id, Peer, Request};
 use tickwire_components::memory::{BufferSource, Incoming, Payload};
 use tickwire_components::tables::endpoints::Standing;
@@ -203,13 +204,19 @@ fn bind(world: &mut World, posted: usize, status: &Status) -> usize {
     row
 }
 
+/// Returns whether the receive can go on. With no buffer, it drops its message and frees the sender.
 fn give_buffer(world: &mut World, pool: &mut dyn BufferSource, row: usize) -> bool {
     // A receive that was given up while it waited needs no buffer.
     if !complete::is_owed(world, row) {
         return true;
     }
     let len = world.requests.status[row].len.min(world.requests.mask[row] as usize);
-    pool.take(len).map(|buffer| world.requests.payload[row] = buffer.into()).is_some()
+    match pool.take(len) {
+        Some(buffer) => world.requests.payload[row] = buffer.into(),
+        None if pool.could_hold(len) => return false,
+        None => complete::early(world, row, Error::PoolFull("pool.max"), Payload::default()),
+    }
+    true
 }
 
 fn place(world: &mut World, found: Found, status: Status, body: Body) {
@@ -222,6 +229,7 @@ fn place(world: &mut World, found: Found, status: Status, body: Body) {
             world.say(peer, Record::Declined { send: send.to_bits() });
         }
         (found, body) => {
+            admission::watch_message(world, peer, matches!(body, Body::Bytes(_)));
             let message = world.unexpected.insert(status, body);
             world.endpoints.inbox[peer.row()].unexpected += 1;
             if let Found::Starved(row) = found {

@@ -5,13 +5,16 @@ use tickwire_components::ids::{Id, Peer};
 use tickwire_components::memory::{BufferSource, Incoming};
 use tickwire_components::wire::{FIRST_COUNT, FrameHeader, Lane};
 
-use super::{Violation, admission, records};
+use super::{Violation, admission, rails, records};
 use crate::device::Device;
 use crate::matching;
 use crate::world::World;
 
 /// What holding a frame costs beyond its bytes.
 const HELD_OVERHEAD: usize = 64;
+
+/// The most loose frames beyond a missing one, where frames travel in single file and none should be.
+const MAX_LOOSE_EARLY: usize = 1 << 14;
 
 /// Acts on a frame now, later or, if it is a duplicate, never.
 #[inline(never)]
@@ -27,6 +30,11 @@ pub(crate) fn take_frame<D: Device>(
     match header.lane().ok_or(Violation("an unknown lane"))? {
         Lane::Credit => Ok(()),
         Lane::Loose if is_new_loose(world, peer, sequence) => {
+            if world.endpoints.session(peer).loose_early.len() > MAX_LOOSE_EARLY
+                && rails::is_single_file(world, peer)
+            {
+                return Err(Violation("frames after one that it skipped"));
+            }
             records::take_loose(world, devices, peer, frame)
         }
         Lane::Loose => {
@@ -68,6 +76,7 @@ fn hold(world: &mut World, peer: Peer, sequence: u32, frame: Incoming<'_>) {
     session.early_bytes += frame.len() + HELD_OVERHEAD;
     world.endpoints.inbox[peer.row()].holding = true;
     world.counters.matching.reordered += 1;
+    admission::watch_early(world, peer, sequence);
     admission::tighten(world, peer);
 }
 

@@ -32,6 +32,14 @@ pub(crate) fn active(world: &World, peer: Peer) -> &[LinkId] {
     &rails[..rails.len().min(world.tuning.max_rails)]
 }
 
+/// Whether all of a peer's frames take one queue pair that nothing can replace, so that none is
+/// ever overtaken, in either direction.
+pub(crate) fn is_single_file(world: &mut World, peer: Peer) -> bool {
+    let only = world.endpoints.outbox[peer.row()].only;
+    world.queue_pairs.flow.get(only.row()).is_some_and(|flow| !flow.retain)
+        && world.endpoints.session(peer).paths.len() == 1
+}
+
 /// The rail for the next frame or unstriped transfer.
 pub(crate) fn for_frame(world: &mut World, peer: Peer) -> Option<LinkId> {
     let turn = match world.tuning.rail_policy {

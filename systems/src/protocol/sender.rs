@@ -5,7 +5,7 @@ use tickwire_components::ids::{Id, Peer, Request};
 use tickwire_components::remote::{RemoteKey, Rights, Verb};
 use tickwire_components::tables::pieces::Motion;
 use tickwire_components::tables::reports::Notice;
-use tickwire_components::tables::requests::Phase;
+use tickwire_components::tables::requests::{Kind, Phase};
 use tickwire_components::tables::session::Pull;
 use tickwire_components::tables::unexpected::Offer;
 use tickwire_components::wire::Record;
@@ -15,6 +15,10 @@ use super::{Violation, flush, rails};
 use crate::device::Device;
 use crate::settings::Protocol;
 use crate::world::World;
+
+/// A receiver asks for three pieces of a message on each of 16 rails at most, and after a failover
+/// asks for each once more. The pulls that may wait for one send are well above that.
+const PULLS_PER_SEND: usize = 128;
 
 /// The receiver's last word on an announcement.
 pub(crate) enum Answer {
@@ -60,6 +64,7 @@ pub(crate) fn announce(world: &mut World, row: usize) -> Record {
     let (context, tag, len) = (status.context.0.into(), status.tag.0, status.len as u64);
     world.requests.state[row].phase = Phase::Announced;
     world.counters.coalesce.announced += 1;
+    world.endpoints.outbox[status.source.row()].copied += long_copy(world, row);
     let epoch = flush::send_began(world, status.source);
     let transfer = transfer::of(world, row);
     transfer.epoch = Some(epoch);
@@ -69,6 +74,13 @@ pub(crate) fn announce(world: &mut World, row: usize) -> Record {
         }
         None => Record::Announce { context, tag, len, send },
     }
+}
+
+/// The bytes that an announced send counts against `peer.max_copied` until its transfer ends. Short
+/// copies do not count, or a flood of them that is received out of order would block.
+pub(crate) fn long_copy(world: &World, row: usize) -> usize {
+    let (kind, len) = (world.requests.state[row].kind, world.requests.status[row].len);
+    if kind == Kind::SendCopy && len > world.vbufs.size() { len } else { 0 }
 }
 
 /// Whether a send still serves pulls.
@@ -98,6 +110,7 @@ pub(crate) fn pulled<D: Device>(
     if pull.range.is_empty() || pull.range.end > len {
         return Err(Violation("a pull outside its message"));
     }
+    limit_pulls(world, peer)?;
     world.requests.state[row].phase = Phase::Moving;
     if let Some(key) = key
         && let Some(link) = rails::named(world, peer, pull.link)
@@ -114,6 +127,19 @@ pub(crate) fn pulled<D: Device>(
         copy(world, peer, pull);
     }
     Ok(())
+}
+
+/// Refuses more pulls than there could be pieces. Those of ended sends do not count.
+fn limit_pulls(world: &mut World, peer: Peer) -> Result<(), Violation> {
+    let limit = PULLS_PER_SEND * (world.requests.in_use() + 8);
+    if world.endpoints.session(peer).pulls.len() <= 2 * limit {
+        return Ok(());
+    }
+    let mut pulls = std::mem::take(&mut world.endpoints.session(peer).pulls);
+    pulls.retain(|pull| !pull.range.is_empty() && is_moving(world, pull.send));
+    let within = pulls.len() <= limit;
+    world.endpoints.session(peer).pulls = pulls;
+    within.then_some(()).ok_or(Violation("more pulls than its messages have pieces"))
 }
 
 /// Queues a range to go through frames.

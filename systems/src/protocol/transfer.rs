@@ -143,12 +143,17 @@ pub(crate) fn advance<D: Device>(world: &mut World, devices: &mut [D], request: 
     else {
         return;
     };
+    let copied = sender::long_copy(world, row);
     complete::end(world, row, transfer.ending.unwrap_or(Ok(())));
     if world.endpoints.standing(peer) == Standing::Gone {
         return;
     }
     if let Some(epoch) = transfer.epoch {
         flush::send_ended(world, peer, epoch);
+        if copied > 0 {
+            world.endpoints.outbox[peer.row()].copied -= copied;
+            sender::offer_room(world, peer);
+        }
     }
     world.endpoints.session(peer).receiving -= u32::from(!sending);
 }

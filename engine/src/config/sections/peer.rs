@@ -17,7 +17,8 @@ parameters! {
         cancel_timeout: Duration = "250ms", range "1ms"..="1h", level 5;
         /// How many sends may wait to leave for one peer. Past it, sends are told to try again.
         max_queued: u32 = "131072", range "1"..="1073741824", level 3;
-        /// How many bytes of copied sends may wait to leave for one peer.
+        /// How many bytes of copied sends may wait to leave for one peer. Long ones count until
+        /// fetched.
         max_copied: Size = "128M", range "1"..="1024G", level 3;
     }
 }

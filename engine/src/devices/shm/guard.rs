@@ -4,34 +4,69 @@
 //! strikes the window out, makes a full fence, and looks at every link. So either the visitor stays
 //! out or the owner waits. There is no count for a killed visitor to leave wrong: its link ends.
 
+use tickwire_components::remote::{RemoteKey, Rights, Verb};
+
 use crate::sync::{AtomicU64, Ordering, fence};
 
-/// The keys of an engine's open windows, each in the row that its low bits give.
+const READ: u64 = 1;
+const WRITE: u64 = 2;
+const ATOMIC: u64 = 4;
+
+/// One window. Its key publishes the rest, which stays as it is while any visitor is in.
+#[derive(Default)]
+#[repr(C)]
+pub struct Row {
+    key: AtomicU64,
+    base: AtomicU64,
+    len: AtomicU64,
+    rights: AtomicU64,
+}
+
+/// An engine's open windows, each in the row that its key's low bits give.
 #[repr(transparent)]
-pub struct Directory<const ROWS: usize>(pub(super) [AtomicU64; ROWS]);
+pub struct Directory<const ROWS: usize>(pub(super) [Row; ROWS]);
 
 impl<const ROWS: usize> Directory<ROWS> {
     #[inline]
-    fn row(&self, key: u64) -> &AtomicU64 {
+    fn row(&self, key: u64) -> &Row {
         &self.0[key as usize % ROWS]
     }
 
     /// Lets visitors in. The key is not zero, and its row is free.
-    pub fn open(&self, key: u64) {
-        self.row(key).store(key, Ordering::Release);
+    pub fn open(&self, remote: RemoteKey, len: usize, rights: Rights) {
+        let row = self.row(remote.key);
+        let rights = (u64::from(rights.read) * READ)
+            | (u64::from(rights.write) * WRITE)
+            | (u64::from(rights.atomic) * ATOMIC);
+        row.base.store(remote.address, Ordering::Relaxed);
+        row.len.store(len as u64, Ordering::Relaxed);
+        row.rights.store(rights, Ordering::Relaxed);
+        row.key.store(remote.key, Ordering::Release);
     }
 
     /// Lets no further visit begin.
     pub fn shut(&self, key: u64) {
-        self.row(key).store(0, Ordering::Relaxed);
+        self.row(key).key.store(0, Ordering::Relaxed);
         fence(Ordering::SeqCst);
     }
 
-    /// Whether a visitor may go in. It has [announced](Presence::announce) itself, and made a full
-    /// fence since.
+    /// Whether a visitor may do `verb` to the `len` bytes that an untrusted key names. It has
+    /// [announced](Presence::announce) itself, and made a full fence since. The key is not zero.
     #[inline]
-    pub fn admits(&self, key: u64) -> bool {
-        self.row(key).load(Ordering::Acquire) == key
+    pub fn admits(&self, remote: RemoteKey, len: usize, verb: Verb) -> bool {
+        let row = self.row(remote.key);
+        if row.key.load(Ordering::Acquire) != remote.key {
+            return false;
+        }
+        let needs = match verb {
+            Verb::Read => READ,
+            Verb::Write => WRITE,
+            _ => ATOMIC,
+        };
+        let offset = remote.address.checked_sub(row.base.load(Ordering::Relaxed));
+        let room = offset.and_then(|offset| row.len.load(Ordering::Relaxed).checked_sub(offset));
+        room.is_some_and(|room| len as u64 <= room)
+            && row.rights.load(Ordering::Relaxed) & needs != 0
     }
 }
 

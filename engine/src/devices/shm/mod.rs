@@ -379,7 +379,7 @@ impl Device for Shm {
 
     fn post(&mut self, operation: Operation) {
         let row = operation.link.row();
-        if windows::is_window(operation.remote) {
+        if operation.id.is_access() {
             let link = self.links.at(row);
             if link.visits.post(operation) && link.state == State::Open {
                 link.visit(&mut self.shop);
@@ -428,8 +428,8 @@ impl Device for Shm {
         self.pool_offset(span).map_or(Atomics::None, |_| Atomics::Global)
     }
 
-    fn expose(&mut self, _: Domain, span: &Span, _: Rights) -> Result<Registration, Fault> {
-        self.windows.open(span, self.pool_offset(span))
+    fn expose(&mut self, _: Domain, span: &Span, rights: Rights) -> Result<Registration, Fault> {
+        self.windows.open(span, rights, self.pool_offset(span))
     }
 
     fn conceal(&mut self, registration: Registration) -> bool {
@@ -449,6 +449,7 @@ impl Device for Shm {
         self.hot.retain(|&row| !self.links.at(row).stop_polling());
         let busy = !self.doorbell.fall_asleep()
             || !self.hot.is_empty()
+            || !self.shop.events.is_empty()
             || self.chores.iter().any(|&row| self.links.at(row).can_advance());
         if busy {
             Rest::Busy

@@ -3,9 +3,9 @@
 use loom::cell::UnsafeCell;
 use loom::sync::Arc;
 use loom::thread;
-use tickwire_components::remote::RemoteKey;
+use tickwire_components::remote::{RemoteKey, Rights, Verb};
 
-use super::guard::{Directory, Presence};
+use super::guard::{Directory, Presence, Row};
 use super::job::{Job, Order, Progress};
 use super::ring::{Consumer, LINE, Producer, Shape, Storage};
 use super::signals::{Apart, Doorbell, Gate, Watch};
@@ -161,15 +161,17 @@ fn loom_memory_behind_a_closed_and_clear_gate_is_left_alone() {
 #[test]
 fn loom_a_window_that_is_shut_and_empty_is_left_alone() {
     const KEY: u64 = 7;
+    const START: RemoteKey = RemoteKey { address: 64, key: KEY };
     model(|| {
-        let directory = Directory([KEY.into()]);
+        let directory = Directory([Row::default()]);
+        directory.open(START, 8, Rights::WRITE);
         let shared = Arc::new((directory, Presence::default(), Gate::default(), Plain::default()));
         let visitor = thread::spawn({
             let shared = shared.clone();
             move || {
                 let (directory, presence, gate, memory) = &*shared;
                 presence.announce(KEY);
-                gate.pass(|| directory.admits(KEY).then(|| memory.set(1)));
+                gate.pass(|| directory.admits(START, 8, Verb::Write).then(|| memory.set(1)));
                 presence.leave();
             }
         });

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use tickwire_components::completions::DeviceEvent;
 use tickwire_components::error::{Cause, Fault};
 use tickwire_components::memory::{Span, WORD, apply};
-use tickwire_components::remote::{Operation, Outcome, Registration, RemoteKey, Verb};
+use tickwire_components::remote::{Operation, Outcome, Registration, RemoteKey, Rights, Verb};
 
 use super::job::CHUNK_BYTES;
 use super::layout::{End, Shared, WINDOWS, WindowDirectory};
@@ -22,7 +22,7 @@ const AT_ONCE_BYTES: usize = 4096;
 
 /// Whether a key names a window.
 #[inline]
-pub fn is_window(remote: RemoteKey) -> bool {
+fn is_window(remote: RemoteKey) -> bool {
     remote.key & WINDOW != 0
 }
 
@@ -39,7 +39,12 @@ impl Exposures {
     }
 
     /// Lists a span, which lies at `pool_offset` in the pool's file if that is given.
-    pub fn open(&mut self, span: &Span, pool_offset: Option<u64>) -> Result<Registration, Fault> {
+    pub fn open(
+        &mut self,
+        span: &Span,
+        rights: Rights,
+        pool_offset: Option<u64>,
+    ) -> Result<Registration, Fault> {
         if self.serial == 0 {
             self.free.extend((0..WINDOWS as u64).rev());
         }
@@ -51,7 +56,7 @@ impl Exposures {
             Some(address) => RemoteKey { address, key: key | IN_POOL },
             None => RemoteKey { address: span.start().expose_provenance() as u64, key },
         };
-        self.directory.open(remote.key);
+        self.directory.open(remote, span.size(), rights);
         Ok(Registration { handle: row, remote })
     }
 
@@ -156,7 +161,7 @@ impl Visits {
         let result = gate.pass(|| {
             if reach.is_gone() {
                 Err(Refusal::Gone)
-            } else if part.done == 0 && !self.directory.admits(part.remote.key) {
+            } else if part.done == 0 && !self.admits(part) {
                 Err(Refusal::BadRange)
             } else {
                 // SAFETY: the caller's promise.
@@ -168,6 +173,12 @@ impl Visits {
             presence.leave();
         }
         result
+    }
+
+    /// Whether the whole of an access lies in an open window that allows it.
+    #[inline]
+    fn admits(&self, Part { verb, remote, total, .. }: Part) -> bool {
+        is_window(remote) && self.directory.admits(remote, total, verb)
     }
 
     /// Reports every access as lost.

@@ -16,8 +16,8 @@ use tickwire_components::tables::endpoints::Standing;
 use tickwire_components::tables::requests::Kind;
 use tickwire_components::tables::windows::{Access, Outbound, Stage, Traffic};
 
+pub(crate) use self::native::finished;
 pub use self::native::put_now;
-pub(crate) use self::native::{finished, owns};
 use super::{cancel, complete};
 use crate::device::Device;
 use crate::world::World;

@@ -17,16 +17,8 @@ use crate::device::Device;
 use crate::protocol::rails;
 use crate::world::World;
 
-/// Set in an access's operation id. No piece has a row this high.
-const ACCESS: u64 = 1 << 31;
-
 /// An access that was lost with this many links goes as a message: it may be what kills them.
 const MAX_LOSSES: u8 = 2;
-
-/// Whether an operation is an access, and not a piece of a message.
-pub(crate) fn owns(id: OperationId) -> bool {
-    id.0 & ACCESS != 0
-}
 
 /// The window's first byte as a link names it, if the parameters and both ends let `verb` use it.
 #[inline]
@@ -111,7 +103,7 @@ pub(super) fn start<D: Device>(
     let Ok(registration) = device.register(rail.local_domain, &local, Rights::LOCAL) else {
         return false;
     };
-    let id = OperationId(request.to_bits() | ACCESS);
+    let id = OperationId(request.to_bits() | OperationId::ACCESS);
     let operation = Operation { id, link, verb, local, registration, remote };
     world.work.operations.push((rail.device, operation));
     of(world, row).stage = Stage::Native { link, registration, bounce };
@@ -136,7 +128,7 @@ pub(crate) fn finished<D: Device>(
     id: OperationId,
     outcome: Outcome,
 ) {
-    let request = Request::from_bits(id.0 & !ACCESS);
+    let request = Request::from_bits(id.0 & !OperationId::ACCESS);
     let (row, peer) = (request.row(), world.requests.status[request.row()].source);
     let Stage::Native { link, registration, .. } = of(world, row).stage else {
         unreachable!("an operation has one outcome");
