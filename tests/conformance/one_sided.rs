@@ -358,21 +358,19 @@ fn an_access_that_is_given_up_says_whether_it_may_take_effect() {
                 let window = node.offer(&[peer], Memory::Pool, 8, Allow::ALL);
                 node.meet();
                 node.meet_idle();
+                node.meet_idle();
                 node.meet();
                 assert_eq!(window.load(0), Ok(1));
             },
             |node, peer| {
                 let window = node.attach(peer);
                 node.meet();
-                // The owner may tick once more on its way out of the meeting.
+                node.meet();
                 let hasty = window.clone().timeout(Duration::from_millis(20));
-                let unanswered = loop {
-                    let get = node.get(&hasty, 0, vec![7u8; 8], 0).unwrap();
-                    let done = node.wait(get).unwrap();
-                    if done.result.is_err() {
-                        break done;
-                    }
-                };
+                let get = node.get(&window, 0, vec![7u8; 8], 0).unwrap();
+                node.until(|node| (node.counters().window.messaged == 1).then_some(()));
+                node.cancel(get).unwrap();
+                let unanswered = node.wait(get).unwrap();
                 assert_eq!(
                     (unanswered.result, unanswered.buffer.len()),
                     (Err(Error::Abandoned(peer)), 8)
