@@ -55,7 +55,10 @@ impl Plan {
     /// Two ranks on each device: with the defaults under each drive, and with either end cramped.
     pub fn everywhere() -> Self {
         let shapes = vec![Shape::Default, Shape::Cramped(0), Shape::Cramped(1)];
-        Self { shapes, drives: Drive::OTHERS, ..Self::on(&["sim", "shm", "udp"]) }
+        // Four spinning threads on two emulated cores would take the guest far too long.
+        let emulated = std::env::var_os("TICKWIRE_TEST_SCALE").is_some();
+        let drives = if emulated { &[Drive::Sleep] } else { Drive::OTHERS };
+        Self { shapes, drives, ..Self::on(&["sim", "shm", "udp"]) }
     }
 
     fn on(devices: &[&str]) -> Self {

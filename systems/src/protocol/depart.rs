@@ -154,6 +154,11 @@ pub(crate) fn leave<D: Device>(world: &mut World, devices: &mut [D], peer: Peer,
     if world.endpoints.standing(peer) == Standing::Gone {
         return;
     }
+    // A quick peer hangs up on our `Bye` before our next tick does.
+    let session = world.endpoints.session(peer);
+    let answered = session.farewell == Farewell::Speaking && session.records.is_empty();
+    let fault =
+        if answered && fault.cause() == Cause::Died { Cause::Disconnected.into() } else { fault };
     tracing::info!(?peer, %fault, "a peer is gone");
     let sent = world.endpoints.outbox[peer.row()].messages > 0;
     let session = world.endpoints.session(peer);
