@@ -207,9 +207,9 @@ fn info_says_why_a_device_is_not_used() {
 fn tune_writes_a_profile_that_engines_load() {
     let folder = tempfile::tempdir().unwrap();
     let profile = folder.path().join("tuned.toml").display().to_string();
-    printed(&format!("tune --output {profile}"), &[("TICKWIRE_SHM_EAGER_LIMIT", "0")]);
+    printed(&format!("tune --device udp --output {profile}"), &[("TICKWIRE_UDP_EAGER_LIMIT", "0")]);
     let shown = printed("config show", &[("TICKWIRE_PROFILES", &profile)]).0;
     let line =
-        shown.lines().find(|line| line.contains("eager_limit") && line.contains("tuned shm"));
+        shown.lines().find(|line| line.contains("eager_limit") && line.contains("tuned udp"));
     assert!(line.is_some(), "{shown}");
 }

@@ -60,8 +60,10 @@ impl Pair<'_> {
     /// Meets the other end, and returns the leader's `value` at both.
     pub fn agree(&mut self, value: usize) -> Result<usize, Error> {
         let mut theirs = [0u64];
-        self.engine.send_blocking(self.peer, MEET, &[value as u64])?;
+        // Two blocking sends would wait for each other under an eager limit of zero.
+        let send = self.engine.send(self.peer, MEET, vec![value as u64], 0)?;
         self.engine.recv_blocking(self.peer, MEET, &mut theirs)?;
+        self.engine.wait(send)?.result?;
         Ok(if self.leads { value } else { theirs[0] as usize })
     }
 
