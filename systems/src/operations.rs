@@ -238,7 +238,7 @@ pub fn is_stale(world: &World, request: Request) -> bool {
     world.requests.get(request).is_none_or(|state| state.report == Report::Nobody)
 }
 
-/// Whether [`test`] would give something other than "not yet".
+/// Whether [`test()`] would give something other than "not yet".
 #[inline(always)]
 pub fn is_settled(world: &World, request: Request) -> bool {
     !world

@@ -49,6 +49,7 @@ impl Drive {
 }
 
 /// An engine under some [`Drive`], with the methods of [`Engine`].
+#[allow(clippy::large_enum_variant, reason = "a rank has just one")]
 pub enum Driver {
     /// The engine itself.
     Inline(Engine),
