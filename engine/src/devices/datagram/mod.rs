@@ -10,7 +10,7 @@
 mod carrier;
 mod control;
 mod device;
-#[cfg(test)]
+#[cfg(all(test, not(loom)))]
 mod hosts;
 mod links;
 mod pace;

@@ -5,7 +5,7 @@ mod address;
 mod handles;
 mod ports;
 mod queue;
-#[cfg(test)]
+#[cfg(all(test, not(loom)))]
 mod tests;
 
 use std::sync::Arc;

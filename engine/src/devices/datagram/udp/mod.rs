@@ -4,7 +4,7 @@ mod address;
 mod control;
 mod data;
 mod socket;
-#[cfg(test)]
+#[cfg(all(test, not(loom)))]
 mod tests;
 
 use std::io::{self, ErrorKind};
