@@ -11,9 +11,13 @@ const PANEL: (u32, u32) = (480, 320);
 const INK: RGBColor = RGBColor(0x1f, 0x5f, 0xa8);
 const TAIL: RGBColor = RGBColor(0xc8, 0x5a, 0x17);
 
-/// Draws the figures, which are grouped by workload.
+/// Draws the figures, which are grouped by workload. `match` has a panel for each size.
 pub fn draw(figures: &[Figure]) -> Result<String, Box<dyn Error>> {
-    let groups: Vec<_> = figures.chunk_by(|one, next| one.workload == next.workload).collect();
+    let groups: Vec<_> = figures
+        .chunk_by(|one, next| {
+            one.workload == next.workload && (one.depth.is_none() || one.size == next.size)
+        })
+        .collect();
     let columns = groups.len().clamp(1, 2);
     let rows = groups.len().div_ceil(columns).max(1);
     let mut svg = String::new();
@@ -57,8 +61,12 @@ fn panel(
     };
     let widths = (main[0].0 - 1.0).floor()..(main[main.len() - 1].0 + 1.0).ceil();
 
+    let size = if by_depth { format!(", {}", bytes(first.size)) } else { String::new() };
     let mut chart = ChartBuilder::on(area)
-        .caption(format!("{} over {}", first.workload.name(), first.device), ("sans-serif", 20))
+        .caption(
+            format!("{} over {}{size}", first.workload.name(), first.device),
+            ("sans-serif", 20),
+        )
         .margin(12)
         .margin_right(28)
         .x_label_area_size(42)
@@ -101,7 +109,8 @@ fn panel(
     if logarithmic {
         chart
             .configure_series_labels()
-            .position(SeriesLabelPosition::UpperLeft)
+            .position(SeriesLabelPosition::LowerRight)
+            .background_style(WHITE.mix(0.9))
             .label_font(("sans-serif", 14))
             .draw()?;
     }
