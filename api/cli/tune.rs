@@ -82,13 +82,12 @@ pub fn run(args: Args) -> Outcome {
     if job.size() != 2 {
         return Err("tuning takes exactly two ranks".into());
     }
-    // The trial engines need a key too, and a launcher's job may have none in its parameters.
-    let mut key = bootstrap::random_key().into_bytes();
-    job.broadcast(0, &mut key)?;
+    // The trial engines take the job's own key, which a launcher's job lacks in its parameters.
+    let key = job.core().settings.job.key.clone().ok_or("the job has no key")?;
     let (leads, other) = (job.rank() == 0, 1 - job.rank());
     let peer = job.peer(other);
     let device = job.device(peer).ok_or("the other rank has left")?;
-    let config = bench::config(Some(device))?.set("job.key", String::from_utf8(key)?)?;
+    let config = bench::config(Some(device))?.set("job.key", key.expose())?;
 
     let trials = 2 + choices(device).iter().map(|choice| choice.values.len()).sum::<usize>();
     let mut profile = Profile::new(format!("tuned {device}"), "measured by tickwire tune");
