@@ -40,6 +40,8 @@ impl Engine {
             return Ok(false);
         }
         match self.core.arm() {
+            // Arming sends what is queued, which may complete it.
+            _ if self.core.world.reports.completions() > 0 => Ok(false),
             Rest::Busy => Ok(false),
             Rest::UntilWoken => Ok(true),
             Rest::For(span) => (self.core.wake.set_alarm(span).map(|()| true))

@@ -107,3 +107,12 @@ fn arming_fails_while_there_is_work_or_a_completion() {
     engine.recv(me, Tag(1), vec![0u8], 0).unwrap();
     assert!(!engine.arm().unwrap());
 }
+
+#[test]
+fn arming_fails_if_it_completes_a_send_itself() {
+    let [(mut sender, to_receiver), _receiver] = connected();
+    settle(&mut sender);
+    let send = sender.send(to_receiver, Tag(1), vec![1u8], 0).unwrap();
+    assert!(!sender.arm().unwrap());
+    sender.wait(send).unwrap().result.unwrap();
+}
