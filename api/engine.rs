@@ -3,7 +3,7 @@
 pub(crate) mod blocking;
 mod descriptor;
 mod observe;
-mod one_sided;
+pub(crate) mod one_sided;
 pub(crate) mod post;
 
 use std::fmt;

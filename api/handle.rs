@@ -37,7 +37,8 @@ const DEPARTED_KEPT: usize = 1024;
 /// - Posting returns once the command is in the handle's ring, and waits while that is full. Bad
 ///   arguments are refused at once. A refusal that only the engine can give, such as for a peer
 ///   that has just left, comes as the operation's completion.
-/// - A peer's queue can pass `peer.max_queued` by one ring of commands for each handle.
+/// - A peer's queue can pass `peer.max_queued`, and copies `vbuf.max`, by one ring of commands for
+///   each handle.
 /// - Any call can fail with [`Error::Stopped`].
 ///
 /// A clone is a new handle, with nothing posted. Dropping a handle cancels its receives; its sends
@@ -49,6 +50,8 @@ pub struct Handle {
     bars: Arc<Bars>,
     /// The peers that sends are refused for, and with what.
     barred: HashMap<Peer, Error>,
+    /// What copies are refused with, while the vbufs are used up.
+    copies_barred: Option<Error>,
     answer: Option<Box<dyn Any + Send>>,
     /// Whether the thread has ended, and every operation has its completion in the ledger.
     stopped: bool,
@@ -57,7 +60,7 @@ pub struct Handle {
 impl Handle {
     pub(crate) fn new(hub: Arc<Hub>, line: Client<Command, Reply>, bars: Arc<Bars>) -> Self {
         let (ledger, barred) = Default::default();
-        Self { line, ledger, hub, bars, barred, answer: None, stopped: false }
+        Self { line, ledger, hub, bars, barred, copies_barred: None, answer: None, stopped: false }
     }
 
     /// Calls `work` on the progress thread, after this handle's earlier commands, and waits for its

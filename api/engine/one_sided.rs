@@ -11,8 +11,8 @@ use tickwire_systems::protocol::one_sided::{self, window};
 use zerocopy::IntoBytes;
 
 use crate::{
-    Allow, Buffer, Engine, Error, ForeignWindow, Options, Payload, Peer, Plain, Refused,
-    RemoteWindow, Request, Window,
+    Allow, Buffer, Context, Engine, Error, ForeignWindow, Options, Payload, Peer, Plain, Refused,
+    RemoteWindow, Request, Tag, Window,
 };
 
 impl Engine {
@@ -104,14 +104,9 @@ impl Engine {
         notification: impl Into<Options>,
         token: u64,
     ) -> Result<Request, Refused> {
-        let (options, buffer) = (notification.into(), buffer.into());
-        let envelope = if options.synchronous || options.timeout.is_some() {
-            Err(Error::Invalid("a notification can be neither synchronous nor timed"))
-        } else {
-            options.envelope(window.peer)
-        };
-        let notification = match envelope {
-            Ok((_, context, tag)) => Some((context, tag)),
+        let buffer = buffer.into();
+        let notification = match notification_envelope(window, notification.into()) {
+            Ok(envelope) => Some(envelope),
             Err(error) => return Err(Refused { error, buffer }),
         };
         let order = Order { notification, ..order(window, offset, Verb::Write) };
@@ -127,8 +122,7 @@ impl Engine {
         token: u64,
     ) -> Result<Request, Refused> {
         let buffer = buffer.into();
-        if !buffer.is_writable() {
-            let error = Error::Invalid("a shared buffer cannot be the destination of a get");
+        if let Err(error) = fillable(&buffer) {
             return Err(Refused { error, buffer });
         }
         self.access(window, order(window, offset, Verb::Read), buffer, token)
@@ -221,6 +215,23 @@ impl Engine {
         }
         Ok(request)
     }
+}
+
+/// The envelope of the message that follows a put.
+pub(crate) fn notification_envelope(
+    window: &RemoteWindow,
+    options: Options,
+) -> Result<(Context, Tag), Error> {
+    if options.synchronous || options.timeout.is_some() {
+        return Err(Error::Invalid("a notification can be neither synchronous nor timed"));
+    }
+    options.envelope(window.peer).map(|(_, context, tag)| (context, tag))
+}
+
+/// Checks the destination of a get.
+pub(crate) fn fillable(buffer: &Payload) -> Result<(), Error> {
+    let error = Error::Invalid("a shared buffer cannot be the destination of a get");
+    buffer.is_writable().then_some(()).ok_or(error)
 }
 
 #[inline]

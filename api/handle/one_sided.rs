@@ -1,8 +1,10 @@
 //! Windows, and accesses to peers' windows, through a handle.
 
+use tickwire_components::memory::WORD;
 use tickwire_components::remote::Verb;
 use zerocopy::IntoBytes;
 
+use crate::engine::one_sided::{fillable, notification_envelope};
 use crate::progress::protocol::bufferless;
 use crate::{
     Allow, Buffer, Engine, Error, ForeignWindow, Handle, Options, Payload, Peer, Plain, Refused,
@@ -37,9 +39,10 @@ impl Handle {
         buffer: impl Into<Payload>,
         token: u64,
     ) -> Result<Request, Refused> {
-        let window = window.clone();
-        self.defer(Some(window.peer), buffer.into(), token, move |engine, buffer, token| {
-            engine.put(&window, offset, buffer, token)
+        let buffer = buffer.into();
+        let checked = permitted(window, Verb::Write, offset, buffer.len());
+        self.access(checked, window, buffer, token, move |engine, window, buffer, token| {
+            engine.put(window, offset, buffer, token)
         })
     }
 
@@ -51,11 +54,11 @@ impl Handle {
         offset: usize,
         data: &[T],
     ) -> Result<(), Error> {
-        let (len, limit, key) = (size_of_val(data), self.copy_limit(), window.key());
+        let (len, limit) = (size_of_val(data), self.copy_limit());
         if len > limit {
             return Err(Error::TooLong { len, limit });
         }
-        key.allows().check(key.size(), Verb::Write, (offset, len))?;
+        permitted(window, Verb::Write, offset, len)?;
         self.admit(Some(window.peer))?;
         let (window, bytes) = (window.clone(), data.as_bytes().to_vec());
         self.run(move |server, desk| {
@@ -76,9 +79,15 @@ impl Handle {
         notification: impl Into<Options>,
         token: u64,
     ) -> Result<Request, Refused> {
-        let (window, notification) = (window.clone(), notification.into());
-        self.defer(Some(window.peer), buffer.into(), token, move |engine, buffer, token| {
-            engine.put_notify(&window, offset, buffer, notification, token)
+        let (buffer, notification) = (buffer.into(), notification.into());
+        let checked = notification_envelope(window, notification).and(permitted(
+            window,
+            Verb::Write,
+            offset,
+            buffer.len(),
+        ));
+        self.access(checked, window, buffer, token, move |engine, window, buffer, token| {
+            engine.put_notify(window, offset, buffer, notification, token)
         })
     }
 
@@ -90,9 +99,10 @@ impl Handle {
         buffer: impl Into<Payload>,
         token: u64,
     ) -> Result<Request, Refused> {
-        let window = window.clone();
-        self.defer(Some(window.peer), buffer.into(), token, move |engine, buffer, token| {
-            engine.get(&window, offset, buffer, token)
+        let buffer = buffer.into();
+        let checked = fillable(&buffer).and(permitted(window, Verb::Read, offset, buffer.len()));
+        self.access(checked, window, buffer, token, move |engine, window, buffer, token| {
+            engine.get(window, offset, buffer, token)
         })
     }
 
@@ -147,6 +157,26 @@ impl Handle {
         })
     }
 
+    /// Has the thread post an access, unless its arguments were found to be bad.
+    fn access(
+        &mut self,
+        checked: Result<(), Error>,
+        window: &RemoteWindow,
+        buffer: Payload,
+        token: u64,
+        post: impl Fn(&mut Engine, &RemoteWindow, Payload, u64) -> Result<Request, Refused>
+        + Send
+        + 'static,
+    ) -> Result<Request, Refused> {
+        if let Err(error) = checked {
+            return Err(Refused { error, buffer });
+        }
+        let window = window.clone();
+        self.defer(Some(window.peer), buffer, token, move |engine, buffer, token| {
+            post(engine, &window, buffer, token)
+        })
+    }
+
     fn atomic(
         &mut self,
         window: &RemoteWindow,
@@ -154,8 +184,16 @@ impl Handle {
         verb: Verb,
         token: u64,
     ) -> Result<Request, Error> {
+        permitted(window, verb, offset, WORD)?;
         let (peer, window) = (window.peer, window.clone());
         let post = bufferless(move |engine, token| engine.atomic(&window, offset, verb, token));
         Ok(self.defer(Some(peer), Payload::default(), token, post)?)
     }
+}
+
+/// Checks an access against its window's key.
+fn permitted(window: &RemoteWindow, verb: Verb, offset: usize, len: usize) -> Result<(), Error> {
+    let key = window.key();
+    key.allows().check(key.size(), verb, (offset, len))?;
+    Ok(())
 }

@@ -5,7 +5,7 @@ use zerocopy::IntoBytes;
 
 use crate::engine::post::writable;
 use crate::progress::protocol::{
-    COPY_PIECE, COPY_TAIL, Command, Deferred, Owner, Post, bufferless,
+    Bar, COPY_PIECE, COPY_TAIL, Command, Deferred, Owner, Post, bufferless,
 };
 use crate::progress::{Desk, Server};
 use crate::{
@@ -50,6 +50,9 @@ impl Handle {
         }
         let (peer, context, tag) = options.into().copy_envelope(peer)?;
         self.admit(Some(peer))?;
+        if let Some(error) = &self.copies_barred {
+            return Err(error.clone());
+        }
         let (pieces, tail) = data.as_bytes().split_at(len.saturating_sub(COPY_TAIL));
         for piece in pieces.chunks(COPY_PIECE) {
             self.line.send(0, Command::Piece { len: piece.len() as u8, bytes: padded(piece) });
@@ -246,10 +249,11 @@ impl Handle {
     #[inline(never)]
     pub(super) fn check_bars(&mut self, peer: Peer) -> Result<(), Error> {
         if self.bars.has_mail() {
-            for (peer, error) in self.bars.collect() {
-                match error {
-                    Some(error) => self.bar(peer, error),
-                    None => _ = self.barred.remove(&peer),
+            for bar in self.bars.collect() {
+                match bar {
+                    Bar::Peer(peer, Some(error)) => self.bar(peer, error),
+                    Bar::Peer(peer, None) => _ = self.barred.remove(&peer),
+                    Bar::Copies(error) => self.copies_barred = error,
                 }
             }
         }

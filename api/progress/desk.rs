@@ -11,7 +11,7 @@ use tickwire_components::tables::requests::{Phase, Report};
 use tickwire_engine::progress::Service;
 use tickwire_systems::operations;
 
-use super::protocol::{Bars, Call, Command, Owner, Rare, Reply};
+use super::protocol::{Bar, Bars, Call, Command, Owner, Rare, Reply};
 use crate::handle::EVENTS_KEPT;
 use crate::{
     Completion, Context, Engine, Error, Options, Peer, Refused, Request, Source, Status, Tag,
@@ -31,6 +31,10 @@ pub struct Desk {
     crowded: Vec<Peer>,
     /// The peers for which the engine refused a copy, so that a flush must fail.
     losses: VecDeque<(Peer, Error)>,
+    /// The copies that went to the heap for want of a vbuf, and their lengths.
+    spills: Vec<(Request, usize)>,
+    /// Whether the handle has been told that the vbufs are used up.
+    starved: bool,
     /// The blocking probe that the handle waits in.
     pub probe: Option<Pattern>,
     notices: usize,
@@ -38,8 +42,19 @@ pub struct Desk {
 
 impl Desk {
     pub fn new(line: Service<Command, Reply>, bars: Arc<Bars>) -> Self {
-        let (requests, pieces, crowded, losses) = Default::default();
-        Self { line, bars, requests, pieces, crowded, losses, probe: None, notices: 0 }
+        let (requests, pieces, crowded, losses, spills, starved) = Default::default();
+        Self {
+            line,
+            bars,
+            requests,
+            pieces,
+            crowded,
+            losses,
+            spills,
+            starved,
+            probe: None,
+            notices: 0,
+        }
     }
 
     /// Serves commands until `budget` is spent, none is left or one is a call.
@@ -148,7 +163,11 @@ impl Desk {
     }
 
     fn bar(&self, peer: Peer, error: Option<Error>) {
-        self.bars.post((peer, error)).expect("it is never closed");
+        self.tell(Bar::Peer(peer, error));
+    }
+
+    fn tell(&self, bar: Bar) {
+        assert!(self.bars.post(bar).is_ok(), "it is never closed");
     }
 
     /// Sends a copy, which can no longer be refused unless its peer has gone.
@@ -167,12 +186,44 @@ impl Desk {
         bytes: &[u8],
         error: Error,
     ) {
-        if matches!(error, Error::TryAgain(_) | Error::PoolFull(_)) {
-            self.crowd(to.0);
-            engine.core.force_copy(to, bytes);
-        } else {
-            self.lose(to.0, error);
+        match error {
+            Error::PoolFull("vbuf.max") => {
+                self.spills.push((engine.core.force_copy(to, bytes, false), bytes.len()));
+                if !std::mem::replace(&mut self.starved, true) {
+                    self.tell(Bar::Copies(Some(error)));
+                }
+            }
+            Error::TryAgain(_) | Error::PoolFull(_) => {
+                self.crowd(to.0);
+                engine.core.force_copy(to, bytes, true);
+            }
+            _ => self.lose(to.0, error),
         }
+    }
+
+    /// Lets the handle send copies again, once a vbuf would be free even if the spills were in vbufs.
+    #[cold]
+    fn relieve(&mut self, engine: &Engine) {
+        let world = &engine.core.world;
+        let free = world.vbufs.total() - world.vbufs.in_use();
+        if free > 0 {
+            self.spills.retain(|(copy, _)| world.requests.get(*copy).is_some());
+            let spilled: usize = self.spills.iter().map(|(_, len)| len).sum();
+            if spilled.div_ceil(world.vbufs.size()) < free {
+                self.starved = false;
+                self.tell(Bar::Copies(None));
+            }
+        }
+    }
+
+    /// Follows up on a tick.
+    #[inline(always)]
+    pub fn review(&mut self, engine: &mut Engine) {
+        self.try_probe(engine);
+        if self.starved {
+            self.relieve(engine);
+        }
+        self.line.flush();
     }
 
     /// Notes the failure of a copy, for the next flush.

@@ -127,9 +127,16 @@ impl From<Completion> for Reply {
     }
 }
 
-/// Tells a handle to refuse sends to a peer with an error, or to take them again. It bypasses the
-/// ring, since a handle that only sends copies reads no reply.
-pub type Bars = Mailbox<(Peer, Option<Error>)>;
+/// Tells a handle to refuse some sends with an error, or to take them again.
+pub enum Bar {
+    /// Those to one peer.
+    Peer(Peer, Option<Error>),
+    /// Those that need a vbuf.
+    Copies(Option<Error>),
+}
+
+/// Bars bypass the ring, since a handle that only sends copies reads no reply.
+pub type Bars = Mailbox<Bar>;
 
 /// Whose operation it is, as the engine's token.
 #[derive(Clone, Copy)]

@@ -86,8 +86,7 @@ impl Server {
         self.report(|done| done);
         for place in &mut self.desks {
             let Some(desk) = place else { continue };
-            desk.try_probe(&mut self.engine);
-            desk.line.flush();
+            desk.review(&mut self.engine);
             if let Some(desk) = place.take_if(|desk| desk.line.is_finished()) {
                 desk.vacate(&mut self.engine);
             }

@@ -1,5 +1,6 @@
 //! The ways of driving an engine, behind one type, so that a case is written once for them all.
 
+use std::sync::mpsc::Sender;
 use std::time::Duration;
 
 use tickwire::stats::Counters;
@@ -129,6 +130,36 @@ impl Driver {
         assert!(matches!(self, Self::Threaded(_)), "it was accepted");
         let done = self.wait(request).unwrap();
         (done.result.unwrap_err(), done.buffer)
+    }
+
+    /// The same, for a call that has no buffer to give back.
+    #[track_caller]
+    pub fn error_of(&mut self, post: impl FnOnce(&mut Self) -> Result<Request, Error>) -> Error {
+        match post(self) {
+            Ok(request) => self.refusal(|_| Ok(request)).0,
+            Err(error) => error,
+        }
+    }
+
+    /// The same, for a copy to `peer`. A progress thread may give the error in the next flush.
+    #[track_caller]
+    pub fn copy_error(
+        &mut self,
+        peer: Peer,
+        post: impl FnOnce(&mut Self) -> Result<(), Error>,
+    ) -> Error {
+        post(self).err().unwrap_or_else(|| {
+            assert!(matches!(self, Self::Threaded(_)), "it was accepted");
+            self.flush_blocking(peer).unwrap_err()
+        })
+    }
+
+    /// Keeps a progress thread, if there is one, from ticking until the result is dropped.
+    pub fn hold(&self) -> Option<Sender<()>> {
+        match self {
+            Self::Inline(_) => None,
+            Self::Threaded(threaded) => Some(threaded.hold()),
+        }
     }
 
     /// As [`Engine::counters`].

@@ -12,7 +12,7 @@ use tickwire::{
 };
 
 use super::conductor::PASSED;
-use super::drive::Driver;
+use super::drive::{Drive, Driver};
 use super::shape::Recipe;
 use super::{assert_received, patience};
 
@@ -58,6 +58,11 @@ impl Node {
     /// The name of the device under test.
     pub fn device_name(&self) -> String {
         self.recipe.variant.device.clone()
+    }
+
+    /// The drive under test.
+    pub fn drive(&self) -> Drive {
+        self.recipe.variant.drive
     }
 
     /// This rank's parameters.

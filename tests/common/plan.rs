@@ -75,7 +75,7 @@ impl Plan {
         self
     }
 
-    /// Leaves out the drives that have a progress thread.
+    /// Leaves out the drives that have a progress thread, for a case that needs a `Job`.
     pub fn unthreaded(self) -> Self {
         self.drives(&[Drive::Sleep])
     }

@@ -140,16 +140,7 @@ impl Threaded {
         fn probe_blocking(source: impl Into<Source>, options: impl Into<Options>) -> Result<Status, Error>;
         fn claim(source: impl Into<Source>, options: impl Into<Options>) -> Result<Option<Claimed>, Error>;
         fn open_window(buffer: Buffer, allow: Allow) -> Result<Window, Refused>;
-        fn close_window(window: Window, token: u64) -> Result<Request, ForeignWindow>;
-        fn put(window: &RemoteWindow, offset: usize, buffer: impl Into<Payload>, token: u64) -> Result<Request, Refused>;
         fn put_copy<T>(window: &RemoteWindow, offset: usize, data: &[T]) -> Result<(), Error>;
-        fn put_notify(window: &RemoteWindow, offset: usize, buffer: impl Into<Payload>, notification: impl Into<Options>, token: u64) -> Result<Request, Refused>;
-        fn get(window: &RemoteWindow, offset: usize, buffer: impl Into<Payload>, token: u64) -> Result<Request, Refused>;
-        fn fetch_add(window: &RemoteWindow, offset: usize, addend: u64, token: u64) -> Result<Request, Error>;
-        fn swap(window: &RemoteWindow, offset: usize, new: u64, token: u64) -> Result<Request, Error>;
-        fn compare_swap(window: &RemoteWindow, offset: usize, expected: u64, new: u64, token: u64) -> Result<Request, Error>;
-        fn fence(peer: Peer) -> Result<(), Error>;
-        fn flush_windows(peer: Peer, token: u64) -> Result<Request, Error>;
     }
 
     by_either! {
@@ -159,6 +150,42 @@ impl Threaded {
         fn recv_claimed(message: Claimed, buffer: impl Into<Payload>) -> Refused;
         fn flush(peer: Peer) -> Error;
         fn disconnect(peer: Peer) -> Error;
+        fn put(window: &RemoteWindow, offset: usize, buffer: impl Into<Payload>) -> Refused;
+        fn put_notify(window: &RemoteWindow, offset: usize, buffer: impl Into<Payload>, notification: impl Into<Options>) -> Refused;
+        fn get(window: &RemoteWindow, offset: usize, buffer: impl Into<Payload>) -> Refused;
+        fn fetch_add(window: &RemoteWindow, offset: usize, addend: u64) -> Error;
+        fn swap(window: &RemoteWindow, offset: usize, new: u64) -> Error;
+        fn compare_swap(window: &RemoteWindow, offset: usize, expected: u64, new: u64) -> Error;
+        fn flush_windows(peer: Peer) -> Error;
+    }
+
+    /// Only a handle gives a foreign window back.
+    pub(super) fn close_window(
+        &mut self,
+        window: Window,
+        token: u64,
+    ) -> Result<Request, ForeignWindow> {
+        match &mut self.futures {
+            Some(futures) if window.key().owner == self.handle.address().identity() => {
+                Ok(futures.start(token, |wire| wire.close_window(window)))
+            }
+            _ => self.handle.close_window(window, token),
+        }
+    }
+
+    pub(super) fn fence(&mut self, peer: Peer) -> Result<(), Error> {
+        match &self.futures {
+            Some(futures) => pollster::block_on(futures.wire.fence(peer)),
+            None => self.handle.fence(peer),
+        }
+    }
+
+    /// Keeps the thread from ticking until the result is dropped.
+    pub(super) fn hold(&self) -> Sender<()> {
+        let ((release, released), (report, held)) = (channel(), channel());
+        drop(self.progress.async_handle().with(move |_| report.send(()).map(|()| released.recv())));
+        held.recv().unwrap();
+        release
     }
 
     /// The thread ticks by itself.

@@ -103,8 +103,7 @@ fn a_full_request_table_refuses_until_a_completion_is_taken() {
 #[test]
 fn full_vbufs_refuse_copies_until_messages_have_left() {
     // With no budget, copies stay at the sender until they are received.
-    // A progress thread puts them on the heap instead.
-    let plan = Plan::everywhere().unthreaded().set("unexpected.budget", 0).set("vbuf.initial", 10);
+    let plan = Plan::everywhere().set("unexpected.budget", 0).set("vbuf.initial", 10);
     plan.set("vbuf.size", "2K").set_on(0, "vbuf.max", 12).pair(
         |node, peer| {
             let mut sent = 0;

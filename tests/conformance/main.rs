@@ -13,4 +13,5 @@ mod one_sided;
 mod peers;
 mod sends;
 mod sized;
+mod waking;
 mod windows;

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use tickwire::{Allow, Denial, Error, Event, Payload, Region, Tag};
 
+use crate::common::drive::Drive;
 use crate::common::windows::{Memory, denial, finish};
 use crate::common::{LENGTHS, LONG, Plan, assert_pattern, patience, pattern, scaled};
 
@@ -14,76 +15,63 @@ fn lengths() -> impl Iterator<Item = (u64, usize)> {
 #[test]
 fn puts_and_gets_move_every_length_and_touch_nothing_else() {
     for memory in [Memory::Pool, Memory::Region] {
-        Plan::everywhere()
-            .unthreaded()
-            .set("window.get_threshold", 1000)
-            .set("window.put_threshold", 8)
-            .pair(
-                move |node, peer| {
-                    let window = node.offer(&[peer], memory, LONG + 16, Allow::ALL);
-                    for (seed, len) in lengths() {
-                        let offset = seed as usize % 9;
-                        node.meet();
-                        let mut found = vec![0u8; offset + len + 7];
-                        window.read(0, &mut found).unwrap();
-                        assert_pattern(&found[offset..][..len], seed, len);
-                        assert!(
-                            found[..offset]
-                                .iter()
-                                .chain(&found[offset + len..])
-                                .all(|&byte| byte == 0)
-                        );
-                        window.write(0, &vec![0u8; found.len()]).unwrap();
-                        node.meet();
-                    }
-                },
-                |node, peer| {
-                    let window = node.attach(peer);
-                    for (seed, len) in lengths() {
-                        let offset = seed as usize % 9;
-                        let mut buffer = |bytes: Vec<u8>| -> Payload {
-                            match seed % 3 {
-                                0 => bytes.into(),
-                                1 => Payload::vectored([
-                                    bytes[..len / 3].to_vec(),
-                                    bytes[len / 3..].to_vec(),
-                                ]),
-                                _ => {
-                                    let mut buffer = node.allocate(len).unwrap();
-                                    buffer.copy_from_slice(&bytes);
-                                    buffer.into()
-                                }
+        Plan::everywhere().set("window.get_threshold", 1000).set("window.put_threshold", 8).pair(
+            move |node, peer| {
+                let window = node.offer(&[peer], memory, LONG + 16, Allow::ALL);
+                for (seed, len) in lengths() {
+                    let offset = seed as usize % 9;
+                    node.meet();
+                    let mut found = vec![0u8; offset + len + 7];
+                    window.read(0, &mut found).unwrap();
+                    assert_pattern(&found[offset..][..len], seed, len);
+                    assert!(
+                        found[..offset].iter().chain(&found[offset + len..]).all(|&byte| byte == 0)
+                    );
+                    window.write(0, &vec![0u8; found.len()]).unwrap();
+                    node.meet();
+                }
+            },
+            |node, peer| {
+                let window = node.attach(peer);
+                for (seed, len) in lengths() {
+                    let offset = seed as usize % 9;
+                    let mut buffer = |bytes: Vec<u8>| -> Payload {
+                        match seed % 3 {
+                            0 => bytes.into(),
+                            1 => Payload::vectored([
+                                bytes[..len / 3].to_vec(),
+                                bytes[len / 3..].to_vec(),
+                            ]),
+                            _ => {
+                                let mut buffer = node.allocate(len).unwrap();
+                                buffer.copy_from_slice(&bytes);
+                                buffer.into()
                             }
-                        };
-                        let (source, destination) =
-                            (buffer(pattern(seed, len)), buffer(vec![0; len]));
-                        let put = node.put(&window, offset, source, 7).unwrap();
-                        let done = finish(node, put);
-                        assert_eq!(
-                            (done.token, done.result.unwrap().len, done.buffer.len()),
-                            (7, len, len)
-                        );
-                        let get = node.get(&window, offset, destination, 8).unwrap();
-                        let parts = finish(node, get).buffer.into_parts();
-                        let parts: Vec<_> =
-                            parts.iter().map(|part| part.bytes().unwrap()).collect();
-                        assert_pattern(&parts.concat(), seed, len);
-                        node.meet();
-                        node.meet();
-                    }
-                },
-            );
+                        }
+                    };
+                    let (source, destination) = (buffer(pattern(seed, len)), buffer(vec![0; len]));
+                    let put = node.put(&window, offset, source, 7).unwrap();
+                    let done = finish(node, put);
+                    assert_eq!(
+                        (done.token, done.result.unwrap().len, done.buffer.len()),
+                        (7, len, len)
+                    );
+                    let get = node.get(&window, offset, destination, 8).unwrap();
+                    let parts = finish(node, get).buffer.into_parts();
+                    let parts: Vec<_> = parts.iter().map(|part| part.bytes().unwrap()).collect();
+                    assert_pattern(&parts.concat(), seed, len);
+                    node.meet();
+                    node.meet();
+                }
+            },
+        );
     }
 }
 
 #[test]
 fn the_parameters_decide_what_travels_as_a_message() {
-    let thresholds = || {
-        Plan::everywhere()
-            .unthreaded()
-            .set("window.put_threshold", 100)
-            .set("window.get_threshold", 200)
-    };
+    let thresholds =
+        || Plan::everywhere().set("window.put_threshold", 100).set("window.get_threshold", 200);
     for (plan, native) in [
         (thresholds(), true),
         (thresholds().set_on(1, "window.native", false), false),
@@ -116,21 +104,25 @@ fn the_parameters_decide_what_travels_as_a_message() {
 
 #[test]
 fn the_target_need_not_tick_where_a_device_reaches_its_memory() {
-    Plan::everywhere().unthreaded().pair(
+    Plan::everywhere().pair(
         |node, peer| {
             let window =
                 node.offer(&[peer], Memory::Pool, LONG + 8, Allow::ALL | Allow::ADAPTER_ATOMIC);
             node.meet();
             if node.reaches_memory() {
-                node.meet_idle()
+                let _held = node.hold();
+                node.meet_idle();
+                node.meet_idle();
             } else {
-                node.meet()
+                node.meet();
+                node.meet();
             }
             assert_eq!(window.load(0), Ok(42));
             assert_eq!(node.counters().window.served == 0, node.reaches_memory());
         },
         |node, peer| {
             let window = node.attach(peer);
+            node.meet();
             node.meet();
             node.put_copy(&window, 0, &[40u64]).unwrap();
             node.put(&window, 8, pattern(1, LONG), 0).unwrap();
@@ -153,7 +145,7 @@ fn atomic_operations_return_the_earlier_value() {
         (Memory::Region, Allow::ATOMIC),
         (Memory::Pool, Allow::ADAPTER_ATOMIC),
     ] {
-        Plan::everywhere().unthreaded().pair(
+        Plan::everywhere().pair(
             move |node, peer| {
                 let window = node.offer(&[peer], memory, 24, allow);
                 node.meet();
@@ -208,7 +200,7 @@ fn draw_tickets(plan: Plan, memory: Memory, devices: Option<[&'static str; 3]>) 
 
 #[test]
 fn one_word_stays_atomic_between_peers_and_its_owner() {
-    draw_tickets(Plan::everywhere().unthreaded(), Memory::Pool, None);
+    draw_tickets(Plan::everywhere(), Memory::Pool, None);
 }
 
 #[test]
@@ -227,7 +219,7 @@ fn one_word_stays_atomic_across_devices() {
 
 #[test]
 fn a_fence_orders_accesses_whichever_routes_they_take() {
-    Plan::everywhere().unthreaded().set("window.get_threshold", 64).pair(
+    Plan::everywhere().set("window.get_threshold", 64).pair(
         |node, peer| drop(node.offer(&[peer], Memory::Pool, LONG, Allow::ALL)),
         |node, peer| {
             let (window, mut gets) = (node.attach(peer), Vec::new());
@@ -252,7 +244,7 @@ fn a_fence_orders_accesses_whichever_routes_they_take() {
 fn a_notification_follows_its_data_and_a_flush_covers_both() {
     let places =
         || (0..).zip([LONG, 0, 1, 5000]).map(|(seed, len)| (seed, seed as usize * LONG, len));
-    Plan::everywhere().unthreaded().pair(
+    Plan::everywhere().pair(
         move |node, peer| {
             let window = node.offer(&[peer], Memory::Pool, 5 * LONG, Allow::PUT);
             for (seed, offset, len) in places() {
@@ -281,7 +273,7 @@ fn a_notification_follows_its_data_and_a_flush_covers_both() {
 
 #[test]
 fn a_bad_access_is_refused_with_its_buffer_and_leaves_the_peer_usable() {
-    Plan::everywhere().unthreaded().pair(
+    Plan::everywhere().pair(
         |node, peer| {
             let windows = [Allow::GET, Allow::PUT | Allow::ATOMIC]
                 .map(|allow| node.offer(&[peer], Memory::Pool, 20, allow));
@@ -298,25 +290,30 @@ fn a_bad_access_is_refused_with_its_buffer_and_leaves_the_peer_usable() {
         },
         |node, peer| {
             let (readable, writable) = (node.attach(peer), node.attach(peer));
-            let refused = node.put(&readable, 0, vec![1u8; 4], 0).unwrap_err();
-            assert_eq!(refused.error, Error::Denied(Denial::NotAllowed));
-            assert_eq!(refused.buffer.into_vec::<u8>(), Some(vec![1; 4]));
+            let (error, buffer) = node.refusal(|node| node.put(&readable, 0, vec![1u8; 4], 0));
+            let forbidden = Error::Denied(Denial::NotAllowed);
+            assert_eq!((&error, buffer.into_vec::<u8>()), (&forbidden, Some(vec![1; 4])));
             assert_eq!(denial(node.put_copy(&readable, 0, &[1u8])), Denial::NotAllowed);
-            assert_eq!(denial(node.swap(&readable, 0, 1, 0)), Denial::NotAllowed);
-            assert_eq!(denial(node.get(&writable, 0, vec![0u8], 0)), Denial::NotAllowed);
+            assert_eq!(node.error_of(|node| node.swap(&readable, 0, 1, 0)), forbidden);
+            assert_eq!(node.refusal(|node| node.get(&writable, 0, vec![0u8], 0)).0, forbidden);
             for offset in [17, 21, usize::MAX] {
                 assert_eq!(denial(node.put_copy(&writable, offset, &[1u32])), Denial::OutOfBounds);
-                assert_eq!(denial(node.get(&readable, offset, vec![0u32], 0)), Denial::OutOfBounds);
+                let (error, _) = node.refusal(|node| node.get(&readable, offset, vec![0u32], 0));
+                assert_eq!(error, Denial::OutOfBounds.into());
             }
-            assert_eq!(denial(node.fetch_add(&writable, 16, 1, 0)), Denial::OutOfBounds);
-            assert_eq!(denial(node.fetch_add(&writable, 1, 1, 0)), Denial::Misaligned);
+            for (offset, denial) in [(16, Denial::OutOfBounds), (1, Denial::Misaligned)] {
+                assert_eq!(
+                    node.error_of(|node| node.fetch_add(&writable, offset, 1, 0)),
+                    denial.into()
+                );
+            }
             let shared = Region::new(4).into_buffer().into_shared();
-            assert!(matches!(
-                node.get(&readable, 0, shared, 0).unwrap_err().error,
-                Error::Invalid(_)
-            ));
+            let (error, _) = node.refusal(|node| node.get(&readable, 0, shared, 0));
+            assert!(matches!(error, Error::Invalid(_)));
             let misdirected = tickwire::RemoteWindow::new(node.peer(1), writable.key().clone());
-            assert!(matches!(node.put_copy(&misdirected, 0, &[1u8]), Err(Error::BadKey(_))));
+            let error =
+                node.copy_error(misdirected.peer(), |node| node.put_copy(&misdirected, 0, &[1u8]));
+            assert!(matches!(error, Error::BadKey(_)));
 
             let get = node.get(&readable, 16, vec![1u32], 0).unwrap();
             assert_eq!(finish(node, get).buffer.into_vec::<u32>(), Some(vec![0]));
@@ -327,19 +324,31 @@ fn a_bad_access_is_refused_with_its_buffer_and_leaves_the_peer_usable() {
 
 #[test]
 fn a_full_queue_of_accesses_says_try_again_and_then_has_room() {
-    Plan::everywhere().unthreaded().set("peer.max_queued", 8).pair(
-        |node, peer| drop(node.offer(&[peer], Memory::Pool, 8, Allow::ALL)),
+    // These accesses need their target, which does not tick until the queue is full.
+    Plan::everywhere().set("peer.max_queued", 8).set("window.native", false).pair(
+        |node, peer| {
+            node.offer(&[peer], Memory::Pool, 8, Allow::ALL);
+            node.meet();
+            let _held = node.hold();
+            node.meet_idle();
+            node.meet_idle();
+        },
         |node, peer| {
             let window = node.attach(peer).timeout(patience());
-            let mut accepted = 0;
-            let refusal = loop {
-                match node.fetch_add(&window, 0, 1, 0) {
-                    Ok(_) => accepted += 1,
-                    Err(error) => break error,
-                }
-            };
-            assert!(refusal == Error::TryAgain(peer) && accepted >= 8);
-            while !matches!(node.event(), Event::Room(_)) {}
+            node.meet();
+            node.meet();
+            let (mut accepted, mut refusal) = (0, None);
+            // A future waits its turn, and is never refused.
+            let limit = if node.drive() == Drive::Async { 100 } else { u64::MAX };
+            while accepted < limit && refusal.is_none() {
+                refusal = node.fetch_add(&window, 0, 1, 0).err();
+                accepted += u64::from(refusal.is_none());
+            }
+            node.meet();
+            if node.drive() != Drive::Async {
+                assert!(refusal == Some(Error::TryAgain(peer)) && accepted >= 8);
+                while !matches!(node.event(), Event::Room(_)) {}
+            }
             node.fence(peer).unwrap();
             let last = node.fetch_add(&window, 0, 1, 0).unwrap();
             assert_eq!(finish(node, last).fetched(), Ok(accepted));
@@ -349,42 +358,40 @@ fn a_full_queue_of_accesses_says_try_again_and_then_has_room() {
 
 #[test]
 fn an_access_that_is_given_up_says_whether_it_may_take_effect() {
-    Plan::everywhere()
-        .unthreaded()
-        .set("window.native", false)
-        .set("peer.cancel_timeout", "20ms")
-        .pair(
-            |node, peer| {
-                let window = node.offer(&[peer], Memory::Pool, 8, Allow::ALL);
-                node.meet();
-                node.meet_idle();
-                node.meet_idle();
-                node.meet();
-                assert_eq!(window.load(0), Ok(1));
-            },
-            |node, peer| {
-                let window = node.attach(peer);
-                node.meet();
-                node.meet();
-                let hasty = window.clone().timeout(Duration::from_millis(20));
-                let get = node.get(&window, 0, vec![7u8; 8], 0).unwrap();
-                node.until(|node| (node.counters().window.messaged == 1).then_some(()));
-                node.cancel(get).unwrap();
-                let unanswered = node.wait(get).unwrap();
-                assert_eq!(
-                    (unanswered.result, unanswered.buffer.len()),
-                    (Err(Error::Abandoned(peer)), 8)
-                );
-                node.fence(peer).unwrap();
-                let cancelled = node.fetch_add(&window, 0, 10, 0).unwrap();
-                let late = node.fetch_add(&hasty, 0, 100, 0).unwrap();
-                node.fetch_add(&window, 0, 1, 0).unwrap();
-                node.cancel(cancelled).unwrap();
-                assert_eq!(node.wait(cancelled).unwrap().fetched(), Err(Error::Cancelled));
-                assert_eq!(node.wait(late).unwrap().fetched(), Err(Error::TimedOut));
-                node.meet();
-                node.flush_blocking(peer).unwrap();
-                node.meet();
-            },
-        );
+    Plan::everywhere().set("window.native", false).set("peer.cancel_timeout", "20ms").pair(
+        |node, peer| {
+            let window = node.offer(&[peer], Memory::Pool, 8, Allow::ALL);
+            node.meet();
+            let held = node.hold();
+            node.meet_idle();
+            node.meet_idle();
+            drop(held);
+            node.meet();
+            assert_eq!(window.load(0), Ok(1));
+        },
+        |node, peer| {
+            let window = node.attach(peer);
+            node.meet();
+            node.meet();
+            let hasty = window.clone().timeout(Duration::from_millis(20));
+            let get = node.get(&window, 0, vec![7u8; 8], 0).unwrap();
+            node.until(|node| (node.counters().window.messaged == 1).then_some(()));
+            node.cancel(get).unwrap();
+            let unanswered = node.wait(get).unwrap();
+            assert_eq!(
+                (unanswered.result, unanswered.buffer.len()),
+                (Err(Error::Abandoned(peer)), 8)
+            );
+            node.fence(peer).unwrap();
+            let cancelled = node.fetch_add(&window, 0, 10, 0).unwrap();
+            let late = node.fetch_add(&hasty, 0, 100, 0).unwrap();
+            node.fetch_add(&window, 0, 1, 0).unwrap();
+            node.cancel(cancelled).unwrap();
+            assert_eq!(node.wait(cancelled).unwrap().fetched(), Err(Error::Cancelled));
+            assert_eq!(node.wait(late).unwrap().fetched(), Err(Error::TimedOut));
+            node.meet();
+            node.flush_blocking(peer).unwrap();
+            node.meet();
+        },
+    );
 }

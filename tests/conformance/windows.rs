@@ -3,12 +3,13 @@
 use rustix::process::{Signal, getpid, kill_process};
 use tickwire::{Allow, Denial, Error, Region, RemoteWindow, Tag};
 
+use crate::common::drive::Drive;
 use crate::common::windows::{Memory, denial, finish};
 use crate::common::{LONG, Plan, assert_pattern, cause_of, pattern, scaled};
 
 #[test]
 fn a_buffer_that_cannot_be_a_window_comes_back_and_so_does_a_foreign_window() {
-    Plan::everywhere().unthreaded().ranks(1).run(|node| {
+    Plan::everywhere().ranks(1).run(|node| {
         let odd = Region::new(16).into_buffer().split_off(1);
         for (buffer, len) in [(odd, 15), (Region::new(0).into_buffer(), 0)] {
             let refused = node.open_window(buffer, Allow::ALL).unwrap_err();
@@ -26,7 +27,7 @@ fn a_buffer_that_cannot_be_a_window_comes_back_and_so_does_a_foreign_window() {
 #[test]
 fn an_access_to_a_closed_window_fails_and_leaves_the_peer_usable() {
     for memory in [Memory::Pool, Memory::Region] {
-        Plan::everywhere().unthreaded().pair(
+        Plan::everywhere().pair(
             move |node, peer| {
                 let readable = node.offer(&[peer], memory, 64, Allow::GET);
                 let window = node.offer(&[peer], memory, LONG, Allow::ALL | Allow::ADAPTER_ATOMIC);
@@ -72,7 +73,7 @@ fn an_access_to_a_closed_window_fails_and_leaves_the_peer_usable() {
 fn closing_waits_for_accesses_in_flight() {
     const LEN: usize = 600_000;
     for memory in [Memory::Pool, Memory::Region] {
-        Plan::everywhere().unthreaded().pair(
+        Plan::everywhere().pair(
             move |node, peer| {
                 for _ in 0..scaled(4) {
                     let window = node.offer(&[peer], memory, LEN, Allow::PUT);
@@ -107,7 +108,7 @@ fn closing_waits_for_accesses_in_flight() {
 
 #[test]
 fn a_disconnect_first_finishes_the_accesses() {
-    Plan::everywhere().unthreaded().pair(
+    Plan::everywhere().pair(
         |node, peer| {
             let window = node.offer(&[peer], Memory::Pool, LONG, Allow::ALL);
             node.departure(peer);
@@ -122,7 +123,8 @@ fn a_disconnect_first_finishes_the_accesses() {
             node.fence(peer).unwrap();
             let put = node.put_notify(&window, 0, pattern(1, LONG), Tag(1), 0).unwrap();
             let disconnect = node.disconnect(peer, 0).unwrap();
-            assert!(matches!(node.put_copy(&window, 0, &[0u8]), Err(Error::PeerGone(..))));
+            let late = node.copy_error(peer, |node| node.put_copy(&window, 0, &[0u8]));
+            assert!(matches!(late, Error::PeerGone(..)));
             finish(node, disconnect);
             finish(node, put);
         },
@@ -158,7 +160,7 @@ fn a_window_closes_though_its_visitor_was_killed_inside_it() {
 
 #[test]
 fn accesses_to_a_killed_owner_fail_with_their_buffers() {
-    Plan::processes().set("peer.timeout", "3s").victim(0).pair(
+    Plan::processes().drives(Drive::OTHERS).set("peer.timeout", "3s").victim(0).pair(
         |node, peer| {
             let window = node.offer(&[peer], Memory::Pool, LONG, Allow::ALL);
             node.until(|_| (window.load(0).unwrap() != 0).then_some(()));
@@ -176,7 +178,7 @@ fn accesses_to_a_killed_owner_fail_with_their_buffers() {
                     break error;
                 }
             };
-            assert_eq!(cause_of(&error), cause_of(&node.fence(peer).unwrap_err()));
+            assert_eq!(cause_of(&error), cause_of(&node.until(|node| node.fence(peer).err())));
         },
     );
 }

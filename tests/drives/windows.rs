@@ -33,8 +33,8 @@ fn a_handle_has_every_access() {
     assert_eq!(done!(get(&remote, 0, vec![0u64; 3])).buffer.into_vec(), Some(vec![11u64, 20, 30]));
 
     let outside = handle.put_copy(&remote, 64, &[1u8]).unwrap_err();
-    let refused = done!(put(&remote, 64, vec![1u8]));
-    assert_eq!((refused.result, refused.buffer.into_vec()), (Err(outside), Some(vec![1u8])));
+    let refused = handle.put(&remote, 64, vec![1u8], 0).unwrap_err();
+    assert_eq!((refused.error, refused.buffer.into_vec()), (outside, Some(vec![1u8])));
     done!(put_notify(&remote, 24, vec![40u64], Tag(1))).result.unwrap();
     let _inline = notified.join().unwrap().unwrap();
     assert_eq!(window.load(24), Ok(40));

@@ -16,12 +16,18 @@ impl Core {
         (0..requests.rows()).filter(owed).map(|row| requests.id(row))
     }
 
-    /// Queues a copy on the heap, for a live peer whose queue or pools have no room for it. An event
-    /// follows once there is room.
-    pub fn force_copy(&mut self, to: (Peer, Context, Tag), bytes: &[u8]) {
+    /// Queues a copy on the heap, for a live peer whose queue or pools have no room for it. If the
+    /// poster is to wait for an event that says that there is room, it `awaits_room`.
+    pub fn force_copy(
+        &mut self,
+        to: (Peer, Context, Tag),
+        bytes: &[u8],
+        awaits_room: bool,
+    ) -> Request {
         let outbox = &mut self.world.endpoints.outbox[to.0.row()];
-        (outbox.copied, outbox.refused) = (outbox.copied + bytes.len(), true);
+        outbox.copied += bytes.len();
+        outbox.refused |= awaits_room;
         let copy = bytes.to_vec().into();
-        operations::send(&mut self.world, to, (Kind::SendCopy, Report::Nobody), copy, 0);
+        operations::send(&mut self.world, to, (Kind::SendCopy, Report::Nobody), copy, 0)
     }
 }
