@@ -10,7 +10,7 @@ use std::time::Duration;
 use indicatif::ProgressBar;
 use tickwire::{Address, Config, Engine, Error, Job, Tag};
 use tickwire_engine::bootstrap;
-use tickwire_engine::config::{Profile, cpu_name};
+use tickwire_engine::config::{Parameter, Profile, cpu_name};
 
 use crate::Outcome;
 use crate::bench::pair::{Memory, Pair};
@@ -18,7 +18,7 @@ use crate::bench::{self, tagged};
 
 const PASSES: usize = 3;
 const SPAN: Duration = Duration::from_millis(2);
-/// A later candidate must beat an earlier one by this factor: less is noise.
+/// A smaller gain than this factor is noise.
 const MARGIN: f64 = 0.97;
 /// The eager limits that can be chosen.
 const EAGER_SIZES: &[usize] =
@@ -40,12 +40,19 @@ struct Choice {
     name: &'static str,
     values: &'static [&'static str],
     sizes: &'static [usize],
+    /// A later value must beat an earlier one by this factor.
+    margin: f64,
 }
 
 fn choices(device: &str) -> &'static [Choice] {
     match device {
         "shm" => &[
-            Choice { name: "shm.single_copy", values: &["true", "false"], sizes: LARGE_SIZES },
+            Choice {
+                name: "shm.single_copy",
+                values: &["true", "false"],
+                sizes: LARGE_SIZES,
+                margin: MARGIN,
+            },
             PROTOCOL,
         ],
         "verbs" => &[
@@ -53,6 +60,7 @@ fn choices(device: &str) -> &'static [Choice] {
                 name: "verbs.inline_size",
                 values: &["128", "0", "64", "256", "512"],
                 sizes: &[8, 96, 200, 448],
+                margin: MARGIN,
             },
             PROTOCOL,
         ],
@@ -60,10 +68,12 @@ fn choices(device: &str) -> &'static [Choice] {
     }
 }
 
+/// A forced protocol holds for every device and size, so it has to be clearly better.
 const PROTOCOL: Choice = Choice {
     name: "rendezvous.protocol",
     values: &["auto", "rget", "rput", "r3"],
     sizes: LARGE_SIZES,
+    margin: 0.9,
 };
 
 struct Tuner {
@@ -85,9 +95,16 @@ pub fn run(args: Args) -> Outcome {
     // The trial engines take the job's own key, which a launcher's job lacks in its parameters.
     let key = job.core().settings.job.key.clone().ok_or("the job has no key")?;
     let (leads, other) = (job.rank() == 0, 1 - job.rank());
+    // A peer has a device only once it has been spoken to.
+    job.barrier()?;
     let peer = job.peer(other);
     let device = job.device(peer).ok_or("the other rank has left")?;
-    let config = bench::config(Some(device))?.set("job.key", key.expose())?;
+    let mut config = bench::config(Some(device))?.set("job.key", key.expose())?;
+    // A bad value of one parameter would hide the effect of another.
+    let eager_limit = format!("{device}.eager_limit");
+    for name in choices(device).iter().map(|choice| choice.name).chain([&*eager_limit]) {
+        config = config.set(name, Parameter::find(name)?.default)?;
+    }
 
     let trials = 2 + choices(device).iter().map(|choice| choice.values.len()).sum::<usize>();
     let mut profile = Profile::new(format!("tuned {device}"), "measured by tickwire tune");
@@ -96,7 +113,7 @@ pub fn run(args: Args) -> Outcome {
     for choice in choices(device) {
         tuner.choose(choice)?;
     }
-    tuner.find_eager_limit(&format!("{device}.eager_limit"))?;
+    tuner.find_eager_limit(&eager_limit)?;
     tuner.bar.finish_and_clear();
     tuner.job.finish()?;
     if leads {
@@ -122,7 +139,7 @@ impl Tuner {
         let costs = self.compare(choice.name, choice.values, choice.sizes)?;
         let best = cheapest(
             costs.iter().map(|costs| costs.iter().sum::<f64>() / costs.len() as f64),
-            MARGIN,
+            choice.margin,
         );
         self.adopt(choice.name, best, |best| choice.values[best].into())
     }
