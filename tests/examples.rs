@@ -58,6 +58,16 @@ fn the_stencil_equals_its_serial_result_on_any_number_of_ranks() {
     }
 }
 
+#[test]
+fn the_hash_table_holds_each_key_once() {
+    for (ranks, device) in [(1, "shm"), (4, "shm"), (2, "udp")] {
+        let text = printed(launch(ranks, device, "hash_table", &[]));
+        let held = |line: &str| line.rsplit(' ').next().unwrap().parse::<usize>().unwrap();
+        assert_eq!(text.matches("found all 2000").count(), ranks, "{text}");
+        assert_eq!(text.lines().map(held).sum::<usize>(), 2000 * ranks, "{text}");
+    }
+}
+
 /// A process that does not outlive its test.
 struct Running(Child, BufReader<std::process::ChildStdout>);
 

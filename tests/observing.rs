@@ -1,7 +1,8 @@
 //! Statistics, the dump of what is pending, and the commands that measure and report.
 
 use std::collections::HashSet;
-use std::process::{Command, Output};
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Output, Stdio};
 use std::time::Duration;
 
 use serde_json::Value;
@@ -45,6 +46,8 @@ fn a_snapshot_counts_by_system_and_peer_and_subtracts() {
     let change = receiver.since(&before);
     assert_eq!((change.systems.matching.unexpected, change.peers[0].messages_received), (3, 3));
     assert_eq!(change.usage.unexpected, 8);
+    assert_eq!(change.devices.last().unwrap().gauges["links"], 1);
+    assert!(change.to_prometheus().contains("# TYPE tickwire_sim_links gauge\n"));
     assert_eq!(serde_json::to_value(&receiver).unwrap()["peers"][0]["bytes_received"], 64);
     assert!(receiver.to_string().contains("messages_received 8"), "{receiver}");
 }
@@ -174,21 +177,46 @@ fn bench_names_what_is_wrong_with_its_arguments() {
 }
 
 #[test]
+fn bench_runs_the_one_sided_workloads_natively_and_as_messages() {
+    for device in ["shm", "udp"] {
+        let line = format!("bench put get atomic --size 8,1001 --device {device} --json");
+        let row = |line: &str| {
+            let row: Value = serde_json::from_str(line).unwrap();
+            assert!(row["value"].as_f64().unwrap() > 0.0, "{row}");
+            assert_eq!([&row["unit"], &row["device"]], ["ns", device]);
+            format!("{} {}", row["workload"].as_str().unwrap(), row["size"])
+        };
+        let rows: Vec<_> = printed(&line, &[]).0.lines().map(row).collect();
+        assert_eq!(rows, ["put 8", "put 1001", "get 8", "get 1001", "atomic 8"]);
+    }
+}
+
+/// A lone rank joins itself once, so only reports that count from the start go on saying so.
+#[test]
 fn periodic_reports_count_from_the_start_or_from_the_last() {
-    let ticks_ever_fall = |relative| {
-        let variables = [("TICKWIRE_STATS_PERIOD", "2ms"), ("TICKWIRE_STATS_RELATIVE", relative)];
-        let errors = printed("bench latency --size 8 --memory pool", &variables).1;
-        let reports: Vec<_> = errors
-            .lines()
-            .filter_map(|line| line.strip_prefix("tickwire engine ")?.split_once(": "))
-            .collect();
-        let of_one = reports.iter().filter(|report| report.0 == reports[0].0);
-        let ticks: Vec<u64> =
-            of_one.map(|report| report.1.split(' ').next().unwrap().parse().unwrap()).collect();
-        assert!(ticks.len() > 2, "{errors}");
-        !ticks.is_sorted()
-    };
-    assert!(!ticks_ever_fall("off") && ticks_ever_fall("on"));
+    for (relative, repeats) in [("off", 3), ("on", 0)] {
+        let mut rank = Command::new(env!("CARGO_BIN_EXE_tickwire"))
+            .args(["check", "--device", "shm", "--seconds", "120"])
+            .envs([("TICKWIRE_RANK", "0"), ("TICKWIRE_SIZE", "1"), ("TICKWIRE_JOB_KEY", "key")])
+            .envs([("TICKWIRE_ROOT", "127.0.0.1:1"), ("TICKWIRE_NET_INCLUDE", "lo")])
+            .envs([("TICKWIRE_STATS_PERIOD", "2ms"), ("TICKWIRE_STATS_RELATIVE", relative)])
+            .env("TICKWIRE_PROFILES", "")
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let joined = |line: &String| line.contains("peers_joined 1");
+        let lines = BufReader::new(rank.stderr.take().unwrap()).lines().map(Result::unwrap);
+        let (mut reports, mut found) = (0, 0);
+        for line in lines.skip_while(|line| !joined(line)).skip(1) {
+            reports += usize::from(line.starts_with("tickwire engine "));
+            found += usize::from(joined(&line));
+            if reports == 4 {
+                break;
+            }
+        }
+        rank.kill().and(rank.wait()).unwrap();
+        assert_eq!((reports, found), (4, repeats));
+    }
 }
 
 #[test]

@@ -259,6 +259,8 @@ fn at_every_step(rails: usize, fault: Fault) -> usize {
         let threshold = if seed % 4 == 3 { "1M" } else { "0" };
         let policy = if seed % 2 == 0 { "first" } else { "round_robin" };
         let config = Config::new().set("window.put_threshold", threshold).unwrap();
+        let threshold = if seed % 4 == 2 { "1M" } else { "0" };
+        let config = config.set("window.get_threshold", threshold).unwrap();
         let config =
             config.set("rails.policy", policy).unwrap().set("pool.initial", "64K").unwrap();
         for step in 1.. {

@@ -7,7 +7,7 @@ use tickwire_components::remote::Verb;
 use tickwire_components::tables::requests::Report;
 use tickwire_engine::Core;
 use tickwire_systems::protocol::one_sided::initiator::{self, Order};
-use tickwire_systems::protocol::one_sided::{self, window};
+use tickwire_systems::protocol::one_sided::{prompt, window};
 use zerocopy::IntoBytes;
 
 use crate::{
@@ -87,7 +87,7 @@ impl Engine {
             return Err(Error::TooLong { len: bytes.len(), limit });
         }
         let Core { world, devices, .. } = &mut self.core;
-        if one_sided::put_now(world, devices, (window.peer, window.key()), offset, bytes) {
+        if prompt::put(world, devices, &order(window, offset, Verb::Write), bytes) {
             return Ok(());
         }
         self.put_later(order(window, offset, Verb::Write), bytes)
@@ -195,11 +195,32 @@ impl Engine {
         verb: Verb,
         token: u64,
     ) -> Result<Request, Error> {
+        // A vector is the cheapest to make, but only a pool buffer is registered with an adapter.
+        let (order, mut result) = (order(window, offset, verb), vec![u64::MAX].into());
+        let Core { world, devices, .. } = &mut self.core;
+        if let Some(request) = prompt::access(world, devices, &order, &mut result, token) {
+            return Ok(request);
+        }
         let result = self.allocate(WORD)?.into();
-        Ok(self.access(window, order(window, offset, verb), result, token)?)
+        Ok(self.post_access(window, order, result, token)?)
     }
 
     fn access(
+        &mut self,
+        window: &RemoteWindow,
+        order: Order<'_>,
+        mut buffer: Payload,
+        token: u64,
+    ) -> Result<Request, Refused> {
+        let Core { world, devices, .. } = &mut self.core;
+        match prompt::access(world, devices, &order, &mut buffer, token) {
+            Some(request) => Ok(request),
+            None => self.post_access(window, order, buffer, token),
+        }
+    }
+
+    #[inline(never)]
+    fn post_access(
         &mut self,
         window: &RemoteWindow,
         order: Order<'_>,

@@ -18,7 +18,9 @@ use tickwire_components::error::Fault;
 use tickwire_components::ids::{Identity, LinkId, QueuePairId};
 use tickwire_components::link::{Closing, DeviceKind, Dial, PathId};
 use tickwire_components::memory::{Outgoing, Span};
-use tickwire_components::remote::{Atomics, Domain, Operation, Registration, RemoteKey, Rights};
+use tickwire_components::remote::{
+    Atomics, Domain, Operation, Registration, RemoteKey, Rights, Verb,
+};
 
 /// Whether a device wants to be polled again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -147,6 +149,11 @@ pub trait Device: Send {
         false
     }
 
+    /// Likewise for a get or an atomic operation, which fills `into`.
+    fn fetch_now(&mut self, _: LinkId, _: RemoteKey, _: Verb, _into: &mut [u8]) -> bool {
+        false
+    }
+
     /// Prepares for the engine to sleep on its wake set: quiets descriptors that have been dealt
     /// with, asks for notifications, and then looks for work once more. `disarm` follows before the
     /// next `poll`, whatever the answer.
@@ -157,6 +164,11 @@ pub trait Device: Send {
 
     /// The device's own counters, by lasting snake-case names.
     fn counters(&self) -> Vec<(&'static str, u64)>;
+
+    /// Which of the counters describe the present, and so can fall.
+    fn gauges(&self) -> &'static [&'static str] {
+        &[]
+    }
 
     /// For `tickwire info`: a line for each adapter or interface, saying why it is used or not.
     fn describe(&self) -> Vec<String>;

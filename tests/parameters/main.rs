@@ -7,9 +7,11 @@
 #[path = "../common/mod.rs"]
 pub mod common;
 
+mod datagram;
 mod duo;
 mod memory;
 mod protocol;
 mod rails;
 mod shm;
 mod waiting;
+mod windows;

@@ -5,7 +5,9 @@ use tickwire_components::error::Fault;
 use tickwire_components::ids::{Identity, LinkId, QueuePairId};
 use tickwire_components::link::{Closing, DeviceKind, Dial, PathId};
 use tickwire_components::memory::{Outgoing, Span};
-use tickwire_components::remote::{Atomics, Domain, Operation, Registration, RemoteKey, Rights};
+use tickwire_components::remote::{
+    Atomics, Domain, Operation, Registration, RemoteKey, Rights, Verb,
+};
 use tickwire_systems::device::{Activity, Device, Rest};
 
 use super::shm::Shm;
@@ -33,6 +35,7 @@ macro_rules! forward {
 
 impl Device for AnyDevice {
     forward! {
+        #[inline]
         fn kind(self: &Self) -> DeviceKind;
         fn address(self: &Self) -> Vec<u8>;
         fn paths(self: &Self, peer: Identity, address: &[u8]) -> Result<Vec<PathId>, Fault>;
@@ -60,9 +63,12 @@ impl Device for AnyDevice {
         fn conceal(self: &mut Self, registration: Registration) -> bool;
         #[inline]
         fn put_now(self: &mut Self, link: LinkId, remote: RemoteKey, bytes: &[u8]) -> bool;
+        #[inline]
+        fn fetch_now(self: &mut Self, link: LinkId, remote: RemoteKey, verb: Verb, into: &mut [u8]) -> bool;
         fn arm(self: &mut Self) -> Rest;
         fn disarm(self: &mut Self);
         fn counters(self: &Self) -> Vec<(&'static str, u64)>;
+        fn gauges(self: &Self) -> &'static [&'static str];
         fn describe(self: &Self) -> Vec<String>;
     }
 }

@@ -116,6 +116,7 @@ impl Mapping {
     }
 
     /// The address of the `len` bytes at `offset`, if they are all mapped.
+    #[inline]
     pub fn range(&self, offset: usize, len: usize) -> Option<NonNull<u8>> {
         // SAFETY: the offset was just checked to be within the mapping.
         (len <= self.len.checked_sub(offset)?).then(|| unsafe { self.start.add(offset) })

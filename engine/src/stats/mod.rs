@@ -4,6 +4,8 @@ mod pending;
 mod periodic;
 mod text;
 
+use std::collections::BTreeMap;
+
 use serde::Serialize;
 use tickwire_components::counters::Counters;
 use tickwire_components::ids::{Id, Peer};
@@ -114,11 +116,14 @@ pub struct DeviceStats {
     /// The device.
     pub name: &'static str,
     /// Its counters, by name.
-    pub counters: std::collections::BTreeMap<&'static str, u64>,
+    pub counters: BTreeMap<&'static str, u64>,
+    /// What it holds now, such as registered bytes, by name.
+    pub gauges: BTreeMap<&'static str, u64>,
 }
 
 impl Stats {
-    /// What has happened since an earlier snapshot of the same engine. Usage stays as it is now.
+    /// What has happened since an earlier snapshot of the same engine. Usage and gauges stay as they
+    /// are now.
     pub fn since(&self, earlier: &Stats) -> Stats {
         let mut stats = Stats { systems: self.systems.since(&earlier.systems), ..self.clone() };
         for (device, before) in stats.devices.iter_mut().zip(&earlier.devices) {
@@ -157,9 +162,10 @@ impl Core {
             unexpected_bytes: world.unexpected.bytes() as u64,
             completions: world.reports.completions() as u64,
         };
-        let device = |device: &crate::devices::AnyDevice| DeviceStats {
-            name: device.kind().name(),
-            counters: device.counters().into_iter().collect(),
+        let device = |device: &crate::devices::AnyDevice| {
+            let is_gauge = |(name, _): &(&str, u64)| device.gauges().contains(name);
+            let (gauges, counters) = device.counters().into_iter().partition(is_gauge);
+            DeviceStats { name: device.kind().name(), counters, gauges }
         };
         Stats {
             engine: format!("{:016x}", world.identity.0),

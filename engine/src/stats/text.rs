@@ -36,7 +36,8 @@ impl fmt::Display for Stats {
         }
         line(f, "now", self.usage.rows().into_iter().map(|row| (row.0, row.2)))?;
         for device in &self.devices {
-            line(f, device.name, device.counters.iter().map(|(name, value)| (*name, *value)))?;
+            let figures = device.counters.iter().chain(&device.gauges);
+            line(f, device.name, figures.map(|(name, value)| (*name, *value)))?;
         }
         for peer in &self.peers {
             let title =
@@ -67,9 +68,12 @@ impl Stats {
             family(name, help, false, &[(String::new(), value)]);
         }
         for device in &self.devices {
-            for (name, &value) in &device.counters {
-                let help = format!("A counter of the {} device.", device.name);
-                family(&format!("{}_{name}", device.name), &help, true, &[(String::new(), value)]);
+            let help = format!("A figure of the {} device.", device.name);
+            for (figures, counter) in [(&device.counters, true), (&device.gauges, false)] {
+                for (name, &value) in figures {
+                    let name = format!("{}_{name}", device.name);
+                    family(&name, &help, counter, &[(String::new(), value)]);
+                }
             }
         }
         let label = |peer: &PeerStats| {

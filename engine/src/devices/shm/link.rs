@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tickwire_components::completions::{Completions, DeviceEvent};
 use tickwire_components::error::Cause;
 use tickwire_components::ids::QueuePairId;
-use tickwire_components::remote::RemoteKey;
+use tickwire_components::remote::{RemoteKey, Verb};
 
 use super::layout::{Lines, Page, Shared, WindowDirectory};
 use super::reach::Reach;
@@ -216,6 +216,13 @@ impl Link {
     pub fn put_now(&mut self, remote: RemoteKey, bytes: &[u8]) -> bool {
         let theirs = &self.producer.storage().reader;
         self.visits.put_now(&mut self.transfers.reach, theirs, remote, bytes)
+    }
+
+    /// Makes a whole get or atomic operation on a window of the peer's, or nothing.
+    #[inline]
+    pub fn fetch_now(&mut self, remote: RemoteKey, verb: Verb, into: &mut [u8]) -> bool {
+        let theirs = &self.producer.storage().reader;
+        self.visits.fetch_now(&mut self.transfers.reach, theirs, (remote, verb), into)
     }
 
     /// Whether the peer may be in the window of ours that has this key.

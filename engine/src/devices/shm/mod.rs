@@ -29,7 +29,9 @@ use tickwire_components::error::{Cause, Fault};
 use tickwire_components::ids::{DeviceIndex, Id, Identity, LinkId, QueuePairId};
 use tickwire_components::link::{Closing, DeviceKind, Dial, PathId};
 use tickwire_components::memory::{Outgoing, Span};
-use tickwire_components::remote::{Atomics, Domain, Operation, Registration, RemoteKey, Rights};
+use tickwire_components::remote::{
+    Atomics, Domain, Operation, Registration, RemoteKey, Rights, Verb,
+};
 use tickwire_systems::device::{Activity, Device, Rest};
 
 use self::greeting::Local;
@@ -442,6 +444,11 @@ impl Device for Shm {
     #[inline(always)]
     fn put_now(&mut self, link: LinkId, remote: RemoteKey, bytes: &[u8]) -> bool {
         self.links.at(link.row()).put_now(remote, bytes)
+    }
+
+    #[inline]
+    fn fetch_now(&mut self, link: LinkId, remote: RemoteKey, verb: Verb, into: &mut [u8]) -> bool {
+        self.links.at(link.row()).fetch_now(remote, verb, into)
     }
 
     fn arm(&mut self) -> Rest {

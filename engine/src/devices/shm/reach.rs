@@ -56,6 +56,7 @@ impl Reach {
     }
 
     /// Whether the peer has exited, or has let go of the link altogether.
+    #[inline]
     pub fn is_gone(&self) -> bool {
         self.gone.load(Ordering::Acquire)
     }
@@ -66,6 +67,7 @@ impl Reach {
     }
 
     /// Finds the `len` bytes that an untrusted key names.
+    #[inline(always)]
     pub fn locate(&mut self, key: RemoteKey, len: usize) -> Result<Target<'_>, Refusal> {
         if key.key & IN_POOL == 0 {
             let process = self.process.ok_or(Refusal::Forbidden)?;
@@ -76,17 +78,23 @@ impl Reach {
         }
         let offset = key.address as usize;
         if self.view.as_ref().is_none_or(|view| view.range(offset, len).is_none()) {
-            let size = self.pool.size().map_err(|_| Refusal::Forbidden)?;
-            if offset.checked_add(len).is_none_or(|end| end > size) {
-                return Err(Refusal::BadRange);
-            }
-            let mapped = match &mut self.view {
-                Some(view) => self.pool.remap(view),
-                None => self.pool.map(0, size).map(|view| self.view = Some(view)),
-            };
-            mapped.map_err(|_| Refusal::Forbidden)?;
+            self.map(offset, len)?;
         }
         Ok(Target(Way::Mapped(self.view.as_ref().ok_or(Refusal::Forbidden)?, offset)))
+    }
+
+    /// Maps all that the pool has grown to, which must hold the range.
+    #[cold]
+    fn map(&mut self, offset: usize, len: usize) -> Result<(), Refusal> {
+        let size = self.pool.size().map_err(|_| Refusal::Forbidden)?;
+        if offset.checked_add(len).is_none_or(|end| end > size) {
+            return Err(Refusal::BadRange);
+        }
+        let mapped = match &mut self.view {
+            Some(view) => self.pool.remap(view),
+            None => self.pool.map(0, size).map(|view| self.view = Some(view)),
+        };
+        mapped.map_err(|_| Refusal::Forbidden)
     }
 }
 

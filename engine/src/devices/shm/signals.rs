@@ -114,6 +114,7 @@ pub struct Gate {
 
 impl Gate {
     /// Runs the visitor's `write`, unless the owner has closed the gate.
+    #[inline(always)]
     pub fn pass<T>(&self, write: impl FnOnce() -> T) -> Option<T> {
         self.busy.store(1, Ordering::Relaxed);
         let result = (!self.is_closed()).then(write);
@@ -123,6 +124,7 @@ impl Gate {
 
     /// Whether the owner has closed the gate. If not, what was read from its memory before this call
     /// was still valid; if so, all that it did before is visible.
+    #[inline]
     pub fn is_closed(&self) -> bool {
         fence(Ordering::SeqCst);
         self.closed.load(Ordering::Acquire) != 0

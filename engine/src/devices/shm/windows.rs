@@ -120,6 +120,21 @@ impl Visits {
         self.is_empty() && unsafe { self.visit(reach, theirs, part) }.is_ok()
     }
 
+    /// Makes a whole get or atomic operation, or changes nothing at the peer.
+    #[inline]
+    pub fn fetch_now(
+        &self,
+        reach: &mut Reach,
+        theirs: &End,
+        (remote, verb): (RemoteKey, Verb),
+        into: &mut [u8],
+    ) -> bool {
+        let (local, len) = (into.as_mut_ptr(), into.len());
+        let part = Part { verb, remote, local, total: len, done: 0, len };
+        // SAFETY: the local side is borrowed uniquely, which serves for every verb.
+        self.is_empty() && unsafe { self.visit(reach, theirs, part) }.is_ok()
+    }
+
     /// Does about a chunk's worth of the queue.
     pub fn advance(
         &mut self,
@@ -153,21 +168,24 @@ impl Visits {
     ///
     /// # Safety
     /// The part's local side is valid for its verb.
-    #[inline]
+    #[inline(always)]
     unsafe fn visit(&self, reach: &mut Reach, theirs: &End, part: Part) -> Result<(), Refusal> {
         let (presence, gate) = (&theirs.presence.0, &theirs.gate.0);
         presence.announce(part.remote.key);
         // Passing the gate is the full fence that the directory needs.
-        let result = gate.pass(|| {
-            if reach.is_gone() {
-                Err(Refusal::Gone)
-            } else if part.done == 0 && !self.admits(part) {
-                Err(Refusal::BadRange)
-            } else {
-                // SAFETY: the caller's promise.
-                unsafe { perform(reach, part) }
-            }
-        });
+        let result = gate.pass(
+            #[inline(always)]
+            || {
+                if reach.is_gone() {
+                    Err(Refusal::Gone)
+                } else if part.done == 0 && !self.admits(part) {
+                    Err(Refusal::BadRange)
+                } else {
+                    // SAFETY: the caller's promise.
+                    unsafe { perform(reach, part) }
+                }
+            },
+        );
         let result = result.unwrap_or(Err(Refusal::Gone));
         if part.done + part.len == part.total || result.is_err() {
             presence.leave();
@@ -192,7 +210,7 @@ impl Visits {
 ///
 /// # Safety
 /// The part's local side is valid for its verb.
-#[inline]
+#[inline(always)]
 unsafe fn perform(reach: &mut Reach, part: Part) -> Result<(), Refusal> {
     let Part { verb, remote, local, total, done, len } = part;
     let target = reach.locate(remote, total)?;

@@ -328,10 +328,15 @@ impl Device for Sim {
             ("operations", self.operations),
             ("registrations", self.registrations),
             ("empty_shared_queue", empty),
+            ("links", self.links.len() as u64),
         ];
         let rails = ["rail_0_bytes", "rail_1_bytes", "rail_2_bytes", "rail_3_bytes"];
         counters.extend(rails.into_iter().zip(self.rail_bytes.iter().copied()));
         counters
+    }
+
+    fn gauges(&self) -> &'static [&'static str] {
+        &["links"]
     }
 
     fn describe(&self) -> Vec<String> {

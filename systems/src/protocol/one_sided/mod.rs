@@ -2,10 +2,12 @@
 //!
 //! An access waits in its peer's [`Traffic`] for a link and for the fences before it. It then goes
 //! to a device (`native`) or into frames, which its target serves (`target`). Either way it ends
-//! only once it has taken effect, so a fence need only count.
+//! only once it has taken effect, so a fence need only count. A short one on shared memory may skip
+//! all that (`prompt`).
 
 pub mod initiator;
 mod native;
+pub mod prompt;
 pub(crate) mod target;
 pub mod window;
 
@@ -17,7 +19,6 @@ use tickwire_components::tables::requests::Kind;
 use tickwire_components::tables::windows::{Access, Outbound, Stage, Traffic};
 
 pub(crate) use self::native::finished;
-pub use self::native::put_now;
 use super::{cancel, complete};
 use crate::device::Device;
 use crate::world::World;

@@ -21,8 +21,8 @@ use crate::world::World;
 const MAX_LOSSES: u8 = 2;
 
 /// The window's first byte as a link names it, if the parameters and both ends let `verb` use it.
-#[inline]
-fn entrance<D: Device>(
+#[inline(always)]
+pub(super) fn entrance<D: Device>(
     world: &World,
     devices: &[D],
     link: LinkId,
@@ -37,32 +37,6 @@ fn entrance<D: Device>(
     };
     let kind = devices[usize::from(link.device.0)].kind();
     key.entrance(kind, link.remote_domain, verb).filter(|_| offered && tuning.native_windows)
-}
-
-/// Makes a put within the call, if nothing holds it back and the peer's device can. If not, nothing
-/// has happened, and the put finds out why when it is posted.
-#[inline]
-pub fn put_now<D: Device>(
-    world: &mut World,
-    devices: &mut [D],
-    (peer, key): (Peer, &WindowKey),
-    offset: usize,
-    bytes: &[u8],
-) -> bool {
-    if world.endpoints.standing(peer) != Standing::Connected
-        || world.endpoints.identity[peer.row()] != key.owner
-        || key.allows().check(key.size(), Verb::Write, (offset, bytes.len())).is_err()
-    {
-        return false;
-    }
-    let Some(session) = &world.endpoints.session[peer.row()] else { return false };
-    let free = session.traffic.as_ref().is_none_or(|traffic| traffic.waiting.is_empty());
-    let Some(&link) = session.rails.first().filter(|_| free) else { return false };
-    let device = usize::from(world.queue_pairs.link(link).device.0);
-    let done = entrance(world, devices, link, key, (Verb::Write, bytes.len()))
-        .is_some_and(|remote| devices[device].put_now(link, remote.at(offset), bytes));
-    world.counters.window.native += u64::from(done);
-    done
 }
 
 /// Hands an access to a device, unless it has to go as a message.

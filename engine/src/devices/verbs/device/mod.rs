@@ -291,6 +291,16 @@ impl Device for Verbs {
         self.list_counters()
     }
 
+    fn gauges(&self) -> &'static [&'static str] {
+        &[
+            "cache_bytes",
+            "completion_queues",
+            "fast_path_rings",
+            "send_vbufs_in_use",
+            "receive_bytes",
+        ]
+    }
+
     fn describe(&self) -> Vec<String> {
         self.report.lines.clone()
     }
