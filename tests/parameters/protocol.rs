@@ -79,6 +79,7 @@ fn a_pipeline_has_its_threshold_first_copy_and_piece_size() {
     assert_eq!(pipeline("0", "100000", 400_000), [0, 4, 0]);
     assert_eq!(pipeline("0", "50000", 400_000), [0, 8, 0]);
     assert_eq!(pipeline("100000", "50000", 400_000), [0, 6, 1]);
+    assert_eq!(pipeline("500000", "50000", 499_999), [1, 0, 0]);
 }
 
 #[test]

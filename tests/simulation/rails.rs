@@ -11,18 +11,19 @@ fn pair(fabric: &Fabric, config: &Config, model: &Model) -> [Engine; 2] {
     [(); 2].map(|()| sim::engine(fabric, config, model.clone()).unwrap())
 }
 
-/// Simulated megabits a second, over a stream of 1 MiB messages.
-fn throughput(rails: &[u32]) -> f64 {
-    let (fabric, model) = (Fabric::new(1), Model { rails: rails.to_vec(), ..Model::default() });
-    let [mut sender, mut receiver] = pair(&fabric, &Config::new(), &model);
+/// Simulated megabits a second, over `count` messages of 1 MiB with `depth` under way at a time.
+fn throughput(model: &Model, (count, depth): (usize, usize)) -> f64 {
+    let fabric = Fabric::new(1);
+    let [mut sender, mut receiver] = pair(&fabric, &Config::new(), model);
     let peer = sender.connect(&receiver.address());
-    for token in 0..8 {
-        receiver.recv(Source::Any, Tag(0), vec![0u8; MIB], token).unwrap();
-        sender.send(peer, Tag(0), vec![1u8; MIB], token).unwrap();
-    }
-    let mut received = 0;
-    while received < 8 {
+    let (mut sent, mut received) = (0, 0);
+    while received < count {
         assert!(fabric.now().0 < 1_000_000_000, "the stream is stuck");
+        while sent < count.min(received + depth) {
+            receiver.recv(Source::Any, Tag(0), vec![0u8; MIB], 0).unwrap();
+            sender.send(peer, Tag(0), vec![1u8; MIB], 0).unwrap();
+            sent += 1;
+        }
         fabric.advance(Duration::from_micros(1));
         sender.tick();
         receiver.tick();
@@ -31,16 +32,33 @@ fn throughput(rails: &[u32]) -> f64 {
             received += 1;
         }
     }
-    (8 * MIB * 8000) as f64 / fabric.now().0 as f64
+    (count * MIB * 8000) as f64 / fabric.now().0 as f64
+}
+
+fn with_rails(rails: &[u32]) -> Model {
+    Model { rails: rails.to_vec(), ..Model::default() }
 }
 
 #[test]
 fn rails_add_up() {
-    let [one, equal, unequal] = [&[10_000][..], &[10_000; 2], &[10_000, 40_000]].map(throughput);
+    let [one, equal, unequal] = [&[10_000][..], &[10_000; 2], &[10_000, 40_000]]
+        .map(|rails| throughput(&with_rails(rails), (8, 8)));
     println!(
         "simulated Mb/s: one rail {one:.0}, two equal {equal:.0}, speeds 1 and 4 {unequal:.0}"
     );
     assert!(equal >= 1.9 * one && unequal >= 0.9 * 50_000.0);
+}
+
+/// Equal stripes would give 20 Gb/s.
+#[test]
+fn rails_add_up_though_they_claim_the_same_speed() {
+    let mut found = Vec::new();
+    for (claimed, depth) in [(10_000, 1), (10_000, 8), (100_000, 1), (100_000, 8)] {
+        let model = Model { nominal_speed: Some(claimed), ..with_rails(&[10_000, 40_000]) };
+        found.push(throughput(&model, (400, depth)).round());
+    }
+    println!("simulated Mb/s: speeds 1 and 4, learnt {found:?}");
+    assert!(found.iter().all(|&speed| speed >= 0.9 * 50_000.0), "{found:?}");
 }
 
 #[test]

@@ -116,6 +116,8 @@ pub struct Link {
     pub frame_bytes: usize,
     /// Bytes a nanosecond: nominal at first, then measured.
     pub speed: f64,
+    /// How many stripes have been timed.
+    pub timed: u32,
     /// Bytes of stripes that are on their way.
     pub load: usize,
     /// When the last stripe ended.
@@ -200,6 +202,7 @@ impl QueuePairs {
             remote_domain: info.remote_domain,
             frame_bytes: ungated.map(|layout| layout.send.frame_bytes as usize).max().unwrap_or(0),
             speed: f64::from(info.megabits_per_second.max(1)) / 8000.0,
+            timed: 0,
             load: 0,
             last_stripe: Time(0),
             lingering: false,

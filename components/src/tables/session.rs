@@ -104,6 +104,8 @@ pub struct Session {
     pub records: VecDeque<Record>,
     /// Records to send that nothing may hold up.
     pub urgent: VecDeque<Record>,
+    /// The peer's pieces that have been written, each with its rail, until the peer has been told.
+    pub written: VecDeque<(PieceId, LinkId)>,
     /// Ranges to send.
     pub pulls: VecDeque<Pull>,
     /// Frames to send again.

@@ -26,7 +26,7 @@ pub(super) fn serve<D: Device>(world: &mut World, devices: &mut [D], peer: Peer)
     }
     let mut more = false;
     let outcome = resend(world, devices, peer).and_then(|()| {
-        let urgent = send_urgent(world, devices, peer);
+        let urgent = send_urgent(world, devices, peer).and(send_written(world, devices, peer));
         // Each lane has a budget of its own, so that neither starves the other.
         let ordered = send_ordered(world, devices, peer).map(|cut| more |= cut);
         let pulled = send_pulled(world, devices, peer).map(|cut| more |= cut);
@@ -44,7 +44,8 @@ pub(super) fn serve<D: Device>(world: &mut World, devices: &mut [D], peer: Peer)
     let accessed = accesses::is_empty(world, peer);
     let session = world.endpoints.session(peer);
     let said = accessed && session.records.is_empty() && session.urgent.is_empty();
-    let done = credited && said && session.pulls.is_empty() && session.resend.is_empty();
+    let moved = session.pulls.is_empty() && session.written.is_empty();
+    let done = credited && said && moved && session.resend.is_empty();
     let outbox = &mut world.endpoints.outbox[peer.row()];
     outbox.extras = !done || outbox.standing == Standing::Draining;
     outbox.stalled |= !credited;
@@ -119,6 +120,21 @@ fn send_urgent<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> R
         let queue_pair = route::any(world, peer, len)?;
         send_loose(world, devices, peer, queue_pair, len, |_, frame| record.write(frame))?;
         world.endpoints.session(peer).urgent.pop_front();
+    }
+    Ok(())
+}
+
+/// Tells of each written piece on its own rail. The peer times rails by this news, so it must not
+/// queue behind a slower rail's stripes.
+fn send_written<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> Result<(), Stall> {
+    while let Some(&(piece, link)) = world.endpoints.session(peer).written.front() {
+        let record = Record::Written { piece: piece.to_bits() };
+        let len = HEADER_BYTES + record.size();
+        let is_up = world.endpoints.session(peer).rails.contains(&link);
+        let own = is_up.then(|| route::holding(world, link, len).ok()).flatten();
+        let queue_pair = own.map_or_else(|| route::any(world, peer, len), Ok)?;
+        send_loose(world, devices, peer, queue_pair, len, |_, frame| record.write(frame))?;
+        world.endpoints.session(peer).written.pop_front();
     }
     Ok(())
 }

@@ -95,8 +95,11 @@ pub(crate) fn unload(world: &mut World, piece: &Piece) {
     // Stripes queue behind each other, so this one had the rail only since the last one ended.
     let nanos = (now - started.max(link.last_stripe)).as_nanos() as f64;
     link.last_stripe = now;
+    // The nominal speed counts as one measurement, so that a wrong one is soon outweighed.
+    link.timed = link.timed.saturating_add(1);
+    let memory = SPEED_MEMORY.min(1.0 - 1.0 / (f64::from(link.timed) + 1.0));
     // Averaging the time a byte takes, not the speed, keeps a burst of completions from counting for much.
-    let pace = SPEED_MEMORY / link.speed + (1.0 - SPEED_MEMORY) * nanos / piece.range.len() as f64;
+    let pace = memory / link.speed + (1.0 - memory) * nanos / piece.range.len() as f64;
     link.speed = pace.max(1e-4).recip();
 }
 

@@ -64,9 +64,6 @@ pub(crate) fn take_ordered<'a, D: Device>(
             let pull = pull(send, piece, range(offset, len)?, link);
             sender::pulled(world, devices, peer, pull, Some(RemoteKey { address, key }))?;
         }
-        Record::Written { piece } => {
-            receiver::written(world, devices, peer, PieceId::from_bits(piece))?
-        }
         Record::Finish { send } => sender::answered(world, peer, send, sender::Answer::Finished)?,
         Record::Withdrawn { send } => {
             sender::answered(world, peer, send, sender::Answer::Withdrawn)?
@@ -85,7 +82,10 @@ pub(crate) fn take_ordered<'a, D: Device>(
             depart::farewell(world, devices, peer, messages);
             return Ok(Incoming::from(&[][..]));
         }
-        Record::Data { .. } | Record::Admit { .. } | Record::RailDown { .. } => {
+        Record::Data { .. }
+        | Record::Written { .. }
+        | Record::Admit { .. }
+        | Record::RailDown { .. } => {
             return Err(Violation("a loose record in an ordered frame"));
         }
         access => return one_sided::target::take(world, devices, peer, access, frame),
@@ -112,6 +112,9 @@ pub(crate) fn take_loose<D: Device>(
                     range(offset, chunk)?,
                     bytes,
                 )?;
+            }
+            Record::Written { piece } => {
+                receiver::written(world, devices, peer, PieceId::from_bits(piece))?
             }
             Record::Admit { serial, level } => admission::obey(world, peer, serial, level)?,
             Record::RailDown { link } => {

@@ -13,7 +13,6 @@ use tickwire_components::remote::{
 use tickwire_components::tables::endpoints::Standing;
 use tickwire_components::tables::pieces::{Motion, Piece, Transfer};
 use tickwire_components::tables::session::Pull;
-use tickwire_components::wire::Record;
 
 use super::{complete, flush, rails, receiver, sender};
 use crate::device::Device;
@@ -42,9 +41,13 @@ pub(crate) fn treatment(world: &World, row: usize, link: LinkId, len: usize) -> 
     let costly = world.queue_pairs.link(link).remote.costly_registration && !payload.is_in_region();
     let small = len < tuning.copy_threshold || costly && len < tuning.unregistered_threshold;
     let copied = tuning.protocol.map_or(small, |protocol| protocol == Protocol::Copy);
+    let session = world.endpoints.session[world.queue_pairs.link(link).peer.row()].as_ref();
+    let eager_limit = session.map_or(0, |session| session.receive_eager_limit);
+    // Of a shorter message, the first copy would leave nothing worth a pipeline.
+    let pipeline_from = tuning.pipeline_threshold.max(eager_limit + tuning.pipeline_copy);
     if copied || len == 0 || payload.span(0, 0).is_none() {
         Treatment::Copied
-    } else if costly && len >= tuning.pipeline_threshold {
+    } else if costly && len >= pipeline_from {
         Treatment::Pipelined
     } else {
         Treatment::Whole
@@ -184,7 +187,8 @@ pub(crate) fn finished<D: Device>(
     }
     match (piece.motion, outcome) {
         (Motion::Writing(theirs), Outcome::Done) => {
-            world.say(peer, Record::Written { piece: theirs.to_bits() })
+            world.endpoints.session(peer).written.push_back((theirs, piece.link));
+            world.schedule_extras(peer);
         }
         // The receiver asks again once its end of the link is closed, and no late write can land.
         (Motion::Writing(_), Outcome::Lost) | (_, Outcome::Done) => {}

@@ -18,7 +18,8 @@ parameters! {
         /// are copied through frames.
         unregistered_threshold: Size = "32K", range "0"..="1024G", level 5;
         /// Where registering memory is costly, messages outside a region that are at least this
-        /// long are registered and moved piece by piece, so that the two overlap.
+        /// long are registered and moved piece by piece, so that the two overlap. It is raised to
+        /// the eager limit plus `rendezvous.pipeline_copy`.
         pipeline_threshold: Size = "2M", range "1"..="1024G", level 5;
         /// How much of a pipelined message is copied through frames while the first piece is
         /// being registered.
@@ -33,6 +34,6 @@ fn rules(settings: &Settings, findings: &mut Findings) {
     let least = settings.verbs.eager_limit.bytes() + rendezvous.pipeline_copy.bytes();
     if *settings.origin(name) != Origin::Default && rendezvous.pipeline_threshold.bytes() < least {
         let names = [name, "verbs.eager_limit", "rendezvous.pipeline_copy"];
-        findings.warning(&names, "a message shorter than the last two together gains nothing");
+        findings.warning(&names, "the first is raised to the sum of the other two");
     }
 }

@@ -151,7 +151,7 @@ impl Network {
                 local_domain: Domain(rail),
                 remote_domain: Domain(rail),
                 replaceable: ours.replaceable && theirs.replaceable,
-                megabits_per_second: speed,
+                megabits_per_second: ours.nominal_speed.unwrap_or(speed),
             };
             let (id, at) = (EndId { name, side }, &mut self.nodes[node]);
             at.wishes.remove(&route);

@@ -41,6 +41,8 @@ pub struct Model {
     pub eager_limit: usize,
     /// The speed of each rail, in megabits a second. Rail `n` reaches a peer's rail `n`.
     pub rails: Vec<u32>,
+    /// The speed that every rail claims to have, if that is not its true one.
+    pub nominal_speed: Option<u32>,
     /// Whether another link can take a failed one's place. Both ends must say so.
     pub replaceable: bool,
     /// Whether it does remote reads. Both ends must.
@@ -77,6 +79,7 @@ impl Default for Model {
             ],
             eager_limit: 16_384,
             rails: vec![100_000],
+            nominal_speed: None,
             replaceable: true,
             read: true,
             write: true,
@@ -126,6 +129,7 @@ impl Model {
             queues,
             eager_limit: pick(random, &[0, 1, 64, 200, 1000, 5000]),
             rails: (0..rails).map(|_| pick(random, &[1000, 10_000, 100_000])).collect(),
+            nominal_speed: None,
             replaceable: rails > 1 || random.random(),
             read: random.random_bool(0.8),
             write: random.random_bool(0.8),
