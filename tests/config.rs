@@ -259,7 +259,8 @@ fn what_is_unwise_gets_a_warning_and_passes() {
     let user = User::new();
     for (line, warning) in [
         ("rails.stripe_threshold = 1K", "never striped"),
-        ("rendezvous.pipeline_threshold = 16K", "gains nothing"),
+        ("rendezvous.pipeline_threshold = 16K", "is raised to"),
+        ("vbuf.max = 12", "starts at its maximum"),
         ("verbs.receive_queues = P,65536,256,64,16", "credits return late"),
     ] {
         user.write("odd.toml", line);

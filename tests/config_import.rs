@@ -72,6 +72,13 @@ fn knobs_that_depend_on_each_other_combine_in_any_order() {
 }
 
 #[test]
+fn turning_off_the_only_transport_does_not_turn_on_the_others() {
+    let mut user = User::new();
+    user.export("OMPI_MCA_btl", "vader").export("MV2_USE_SHARED_MEM", "0");
+    assert_values(&import(&user, &[]).0, "device.include=self");
+}
+
+#[test]
 fn files_are_imported_as_people_write_them() {
     let mut user = User::new();
     user.export("MV2_USE_BLOCKING", "0");

@@ -204,6 +204,9 @@ pub fn transports(draft: &mut Draft, value: &str) -> Translated {
             devices.push(device);
         }
     }
+    if devices.is_empty() {
+        return Err(NoEffect("it names no transport that Tickwire has"));
+    }
     let name = if value.starts_with('^') { "device.exclude" } else { "device.include" };
     draft.set(name, devices.join(","))
 }
@@ -215,7 +218,12 @@ pub fn shared_memory(draft: &mut Draft, value: &str) -> Translated {
     let name = if draft.has("device.include") { "device.include" } else { "device.exclude" };
     let mut devices: Vec<String> = draft.get(name)?;
     devices.retain(|device| device != "shm");
-    devices.extend((name == "device.exclude").then(|| "shm".into()));
+    if name == "device.exclude" {
+        devices.push("shm".into());
+    } else if devices.is_empty() {
+        // An empty list would mean every device, shared memory too.
+        devices.push("self".into());
+    }
     draft.refine(name, devices.show())
 }
 
