@@ -1,5 +1,6 @@
 //! Engines on different hosts. `.ci/network` runs these tests.
 
+mod check;
 mod hosts;
 mod job;
 mod traffic;
