@@ -44,7 +44,8 @@ impl Pair<'_> {
         let mut count = 1;
         timed(self, count)?;
         loop {
-            let short = self.span.div_duration_f64(timed(self, count)?);
+            // One pause of the process must not pass for a count that is long enough.
+            let short = self.span.div_duration_f64(timed(self, count)?.min(timed(self, count)?));
             let next =
                 if short < 1.5 { count } else { (count as f64 * short.min(16.0)).ceil() as usize };
             if std::mem::replace(&mut count, self.agree(next)?) == count {

@@ -1,6 +1,7 @@
 //! The benchmark's results as an SVG picture, with a panel for each workload.
 
 use std::error::Error;
+use std::time::Duration;
 
 use plotters::coord::Shift;
 use plotters::prelude::*;
@@ -39,7 +40,7 @@ fn panel(
     figures: &[Figure],
 ) -> Result<(), Box<dyn Error>> {
     let first = &figures[0];
-    let (by_depth, logarithmic) = (first.depth.is_some(), first.spread.is_some());
+    let (by_depth, logarithmic) = (first.depth.is_some(), first.unit == "ns");
     let across = |figure: &Figure| (figure.depth.unwrap_or(figure.size).max(1) as f64).log2();
     let up = |value: f64| if logarithmic { value.max(1.0).log10() } else { value };
     let series = |value: &dyn Fn(&Figure) -> Option<f64>| {
@@ -81,14 +82,16 @@ fn panel(
         .x_labels(7)
         .y_labels(7)
         .x_desc(if by_depth { "receives posted" } else { "message size" })
-        .y_desc(first.unit)
+        .y_desc(if logarithmic { "time" } else { first.unit })
         .x_label_formatter(&|&at| match (whole(at), by_depth) {
             (false, _) => String::new(),
             (true, true) => (1u64 << at.round() as u32).to_string(),
             (true, false) => bytes(1 << at.round() as u32),
         })
         .y_label_formatter(&|&at| match logarithmic {
-            true if whole(at) => format!("{:.0}", 10f64.powf(at)),
+            true if whole(at) => {
+                format!("{:?}", Duration::from_nanos(10u64.pow(at.round() as u32)))
+            }
             true => String::new(),
             false => format!("{}", (at * 1e6).round() / 1e6),
         })
@@ -106,7 +109,7 @@ fn panel(
                 });
         }
     }
-    if logarithmic {
+    if !tail.is_empty() {
         chart
             .configure_series_labels()
             .position(SeriesLabelPosition::LowerRight)
