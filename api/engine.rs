@@ -1,5 +1,6 @@
 //! The inline engine: making one, its peers, and taking its completions.
 
+mod batch;
 pub(crate) mod blocking;
 mod descriptor;
 mod observe;

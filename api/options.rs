@@ -15,6 +15,17 @@ pub enum Source {
     Peer(Peer),
 }
 
+impl Source {
+    /// As the tables have it.
+    #[inline(always)]
+    pub(crate) fn id(self) -> Peer {
+        match self {
+            Self::Any => ANY_SOURCE,
+            Self::Peer(peer) => peer,
+        }
+    }
+}
+
 impl From<Peer> for Source {
     #[inline]
     fn from(peer: Peer) -> Self {
@@ -106,9 +117,13 @@ impl Options {
     }
 
     #[inline(always)]
+    fn has_usable_context(&self) -> bool {
+        self.reserved || self.context < Context::FIRST_RESERVED
+    }
+
+    #[inline(always)]
     fn check_context(&self) -> Result<(), Error> {
-        let allowed = self.reserved || self.context < Context::FIRST_RESERVED;
-        if allowed {
+        if self.has_usable_context() {
             Ok(())
         } else {
             Err(Error::Invalid("that context is reserved for collectives"))
@@ -123,6 +138,13 @@ impl Options {
             return Err(Error::Invalid("a send has one tag, and takes no mask"));
         }
         Ok((peer, self.context, self.tag))
+    }
+
+    /// The same, if the options say nothing more than that.
+    #[inline(always)]
+    pub(crate) fn plain_envelope(&self, peer: Peer) -> Option<(Peer, Context, Tag)> {
+        let plain = self.mask == u64::MAX && !self.synchronous && self.timeout.is_none();
+        (plain && self.has_usable_context()).then_some((peer, self.context, self.tag))
     }
 
     /// The same, for a send that has no completion.
@@ -143,10 +165,6 @@ impl Options {
         if self.synchronous {
             return Err(Error::Invalid("only a send can be synchronous"));
         }
-        let source = match source {
-            Source::Any => ANY_SOURCE,
-            Source::Peer(peer) => peer,
-        };
-        Ok(Pattern::new(source, self.context, self.tag, self.mask))
+        Ok(Pattern::new(source.id(), self.context, self.tag, self.mask))
     }
 }

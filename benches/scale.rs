@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicIsize, Ordering};
 use std::time::{Duration, Instant};
 
 use criterion::{BenchmarkId, Criterion, Throughput};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tickwire::{Address, Config, Engine, Source, Tag};
 use tickwire_components::ids::Identity;
 use tickwire_engine::devices::sim::{Fabric, Model};
@@ -67,6 +68,35 @@ fn known_peers(criterion: &mut Criterion) {
             });
         });
     }
+}
+
+/// Prints the heap that a hub holds for each peer that it has exchanged a message with.
+fn connected_cost(device: &str) {
+    const PEERS: usize = 64;
+    let config = Config::new().set("device.include", device).unwrap();
+    let open = || Engine::with_config(&config.clone().set("net.include", "lo").unwrap()).unwrap();
+    let held_by_hub_of = |count| {
+        let (mut hub, mut spokes) = (open(), Vec::from_iter((0..count).map(|_| open())));
+        for spoke in &mut spokes {
+            let peers = (hub.connect(&spoke.address()), spoke.connect(&hub.address()));
+            for (engine, peer) in [(&mut hub, peers.0), (&mut *spoke, peers.1)] {
+                engine.recv(peer, Tag(0), vec![0u64], 0).unwrap();
+                engine.send(peer, Tag(0), vec![0u64], 0).unwrap();
+            }
+            let mut taken = 0;
+            while taken < 4 {
+                for engine in [&mut hub, &mut *spoke] {
+                    engine.tick();
+                    taken += engine.take_completions(|done| _ = done.result.unwrap());
+                }
+            }
+        }
+        let before = HEAP.0.load(Ordering::Relaxed);
+        drop(hub);
+        before - HEAP.0.load(Ordering::Relaxed)
+    };
+    let each = (held_by_hub_of(2 * PEERS) - held_by_hub_of(PEERS)) / PEERS as isize;
+    println!("a peer connected by {device} costs {each} bytes of heap");
 }
 
 /// Messages in the reverse of their receives' order, arriving after those receives or before.
@@ -148,6 +178,9 @@ fn connected_peers(criterion: &mut Criterion) {
 
 fn main() {
     let mut criterion = Criterion::default().configure_from_args();
+    let most = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).unwrap();
+    ["shm", "udp"].into_iter().for_each(connected_cost);
     known_peers(&mut criterion);
     depth(&mut criterion);
     connected_peers(&mut criterion);

@@ -74,15 +74,25 @@ impl Engine {
         options: impl Into<Options>,
         data: &[T],
     ) -> Result<(), Error> {
-        let mut options = options.into();
+        let options = options.into();
+        if let Some(to) = options.plain_envelope(peer)
+            && self.core.send_lone(to, data.as_bytes())
+        {
+            return Ok(());
+        }
+        self.send_queued(peer, options, data.as_bytes())
+    }
+
+    #[inline(never)]
+    fn send_queued(&mut self, peer: Peer, mut options: Options, data: &[u8]) -> Result<(), Error> {
         if operations::is_full(&self.core.world, peer) {
             self.wait_for_room(peer, &mut options)?;
         }
         let buffer = match options.timeout {
-            Some(_) => data.as_bytes().to_vec().into(),
+            Some(_) => data.to_vec().into(),
             // SAFETY: `outlast` returns only with the final completion, which for a borrowed payload
             // comes only once every access has ended.
-            None => unsafe { Payload::borrow(data.as_bytes()) },
+            None => unsafe { Payload::borrow(data) },
         };
         let post = |engine: &mut Self| {
             let request = engine.post_send(peer, options, buffer, Report::Private, 0)?;

@@ -32,27 +32,33 @@ impl End {
     /// Sends every buffer, the nth under `tag(n)`.
     #[inline(never)]
     pub fn send_all(&mut self, tag: impl Fn(u64) -> u64) {
-        for (index, buffer) in self.buffers.drain(..).enumerate() {
-            self.engine.send(self.peer, Tag(tag(index as u64)), buffer, 0).unwrap();
-        }
+        self.engine.send_batch(self.peer, batch(&mut self.buffers, tag)).unwrap();
     }
 
     /// Receives into every buffer, the nth under `tag(n)`.
     #[inline(never)]
     pub fn receive_all(&mut self, source: Source, tag: impl Fn(u64) -> u64) {
-        for (index, buffer) in self.buffers.drain(..).enumerate() {
-            self.engine.recv(source, Tag(tag(index as u64)), buffer, 0).unwrap();
-        }
+        self.engine.recv_batch(source, batch(&mut self.buffers, tag)).unwrap();
     }
 
     /// Takes back the buffers of the completions that have come.
     #[inline(never)]
     pub fn reap(&mut self) {
-        while let Some(done) = self.engine.next_completion() {
-            assert!(done.result.is_ok());
-            self.buffers.push(done.buffer);
-        }
+        self.engine.take_completions(
+            #[inline(always)]
+            |done| {
+                done.result.unwrap();
+                self.buffers.push(done.buffer);
+            },
+        );
     }
+}
+
+fn batch(
+    buffers: &mut Vec<Payload>,
+    tag: impl Fn(u64) -> u64,
+) -> impl Iterator<Item = (Tag, Payload, u64)> {
+    (0..).zip(buffers.drain(..)).map(move |(index, buffer)| (Tag(tag(index)), buffer, 0))
 }
 
 /// Ticks the sender and then the receiver until each has `count` buffers back.

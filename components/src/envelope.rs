@@ -73,7 +73,7 @@ impl Pattern {
     #[inline]
     pub(crate) fn hash(&self) -> u64 {
         let rest = (self.source.row() as u64) << 32 | u64::from(self.context.0);
-        fold(fold(self.tag.0 ^ self.mask.rotate_left(17)) ^ rest)
+        fold(self.tag.0 ^ self.mask.rotate_left(17) ^ rest.wrapping_mul(0xd6e8_feb8_6659_fd93))
     }
 }
 

@@ -42,6 +42,21 @@ pub struct FrameHeader {
 pub const HEADER_BYTES: usize = size_of::<FrameHeader>();
 
 impl FrameHeader {
+    /// Steps over the header of the ordered frame numbered `sequence`, and of no other.
+    #[inline(always)]
+    pub fn skip_if_next(frame: &mut Incoming<'_>, sequence: u32) -> bool {
+        let mut rest = *frame;
+        let Some(mut header) = rest.split(HEADER_BYTES) else { return false };
+        // Two whole words compile to two loads, where the struct would be put together in memory.
+        let is_next = header.read::<u32>() == Some(sequence.to_le())
+            && header.read::<u64>().map(|word| u64::from_le(word) >> 56)
+                == Some(Lane::Ordered as u64);
+        if is_next {
+            *frame = rest;
+        }
+        is_next
+    }
+
     /// The lane, if it is one.
     #[inline]
     pub fn lane(&self) -> Option<Lane> {

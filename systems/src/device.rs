@@ -87,6 +87,12 @@ pub trait Device: Send {
     /// leave now, and must by `submit`.
     fn commit(&mut self, queue_pair: QueuePairId, len: usize);
 
+    /// A long message with none behind it goes in frames of this length, if the queue's own limit is
+    /// no lower, so that the receiver copies one while the sender copies the next.
+    fn piece_bytes(&self) -> u32 {
+        u32::MAX
+    }
+
     /// Queues an operation that the link offers. It is never refused, and gets one `Finished`.
     /// Operations are ordered neither with frames nor with each other.
     fn post(&mut self, operation: Operation);

@@ -8,6 +8,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod batches;
 pub mod coalesce;
 pub mod credit_update;
 pub mod device;

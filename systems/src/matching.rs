@@ -7,8 +7,9 @@ use tickwire_components::completions::Arrival;
 use tickwire_components::envelope::{ANY_SOURCE, Status};
 use tickwire_components::ids::{Id, Peer};
 use tickwire_components::memory::{BufferSource, Incoming};
-use tickwire_components::tables::requests::Kind;
-use tickwire_components::wire::{FrameHeader, Lane, Run};
+use tickwire_components::tables::reports::Reports;
+use tickwire_components::tables::requests::{Hot, Kind, Report, Requests};
+use tickwire_components::wire::{FrameHeader, Run};
 
 use crate::device::Device;
 use crate::protocol::{Violation, chores, complete, deliver, depart, ordering, records};
@@ -47,13 +48,9 @@ fn take_frame<D: Device>(
     peer: Peer,
     mut frame: Incoming<'_>,
 ) -> Result<(), Violation> {
-    let header: FrameHeader = frame.read().ok_or(Violation("a frame without a header"))?;
     let inbox = &mut world.endpoints.inbox[peer.row()];
-    if header.lane != Lane::Ordered as u8
-        || header.sequence.get() != inbox.sequence
-        || inbox.holding
-    {
-        return ordering::take_frame(world, devices, pool, peer, header, frame);
+    if inbox.holding || !FrameHeader::skip_if_next(&mut frame, inbox.sequence) {
+        return ordering::take_frame(world, devices, pool, peer, frame);
     }
     inbox.sequence = inbox.sequence.wrapping_add(1);
     take_ordered(world, devices, pool, peer, frame)
@@ -75,45 +72,82 @@ pub(crate) fn take_ordered<D: Device>(
         };
         let status = Status::new(peer, run.context, run.tag, usize::from(run.len));
         deliver::count(world, &status, run.count)?;
-        let mut left = usize::from(run.count);
-        let mut payloads =
-            frame.split(left * status.len).ok_or(Violation("a message past its frame's end"))?;
-        loop {
-            left -= deliver_in_order(world, &status, left, &mut payloads);
-            let Some(bytes) = payloads.split(status.len).filter(|_| left > 0) else { break };
-            deliver::eager(world, pool, status, bytes);
-            left -= 1;
+        let count = usize::from(run.count);
+        let payloads =
+            frame.split(count * status.len).ok_or(Violation("a message past its frame's end"))?;
+        if count != 1 {
+            deliver_run(world, pool, &status, count, payloads);
+        } else if let Some(&row) = world.posted.in_order().first()
+            && let mut requests = world.requests.hot()
+            && fill(&mut requests, row, &status, payloads)
+        {
+            complete::plainly(&mut requests.state[row as usize], row, &mut world.reports);
+            world.posted.skip(1);
+        } else {
+            deliver::eager(world, pool, &status, payloads);
         }
     }
     Ok(())
 }
 
-/// Delivers up to `count` like messages for as long as the oldest receive is a plain one that takes
-/// them. Returns how many that was.
-#[inline(always)]
-fn deliver_in_order(
+/// Delivers `count` like messages: in one walk for as long as the oldest receives take them.
+#[inline(never)]
+fn deliver_run(
     world: &mut World,
+    pool: &mut dyn BufferSource,
     message: &Status,
-    count: usize,
-    payloads: &mut Incoming<'_>,
-) -> usize {
-    let (requests, mut delivered) = (world.requests.hot(), 0);
-    for &row in world.posted.in_order().iter().take(count) {
-        let at = row as usize;
-        let (state, wanted) = (&mut requests.state[at], &mut requests.status[at]);
-        if state.kind != Kind::Receive
-            || state.marked
-            || (wanted.tag, wanted.context) != (message.tag, message.context)
-            || wanted.source != message.source && wanted.source != ANY_SOURCE
-        {
-            break;
-        }
-        let Some(bytes) = payloads.split(message.len) else { break };
-        (wanted.source, wanted.len) = (message.source, message.len);
-        requests.payload[at].scatter(0, bytes);
-        complete::plainly(state, row, &mut world.reports);
-        delivered += 1;
+    mut count: usize,
+    mut payloads: Incoming<'_>,
+) {
+    loop {
+        let receives = world.posted.in_order();
+        let receives = &receives[..count.min(receives.len())];
+        let delivered = walk(&mut world.requests, &mut world.reports, receives, message, payloads);
+        world.posted.skip(delivered);
+        payloads.split(delivered * message.len);
+        let Some(bytes) = payloads.split(message.len).filter(|_| delivered < count) else { return };
+        deliver::eager(world, pool, message, bytes);
+        count -= delivered + 1;
     }
-    world.posted.skip(delivered);
-    delivered
+}
+
+/// A function of its own, so that the loop has the registers to itself.
+#[inline(never)]
+fn walk(
+    requests: &mut Requests,
+    reports: &mut Reports,
+    receives: &[u32],
+    message: &Status,
+    mut payloads: Incoming<'_>,
+) -> usize {
+    let mut requests = requests.hot();
+    reports.push_while(
+        receives,
+        #[inline(always)]
+        |&row| {
+            let bytes = payloads.split(message.len)?;
+            (requests.state[row as usize].report == Report::Queue
+                && fill(&mut requests, row, message, bytes))
+            .then(|| complete::for_queue(&mut requests.state[row as usize], row))
+        },
+    )
+}
+
+/// Gives a message to the receive in `row`, if that is a plain one that matches it and has room.
+#[inline(always)]
+fn fill(requests: &mut Hot<'_>, row: u32, message: &Status, bytes: Incoming<'_>) -> bool {
+    let at = row as usize;
+    let (state, wanted) = (&requests.state[at], &mut requests.status[at]);
+    if state.kind != Kind::Receive
+        || state.marked
+        || (wanted.tag, wanted.context) != (message.tag, message.context)
+    {
+        return false;
+    }
+    let any_source = wanted.source != message.source;
+    if any_source && wanted.source != ANY_SOURCE || !requests.payload[at].try_fill(bytes) {
+        return false;
+    }
+    (wanted.source, wanted.len) = (message.source, message.len);
+    true
 }

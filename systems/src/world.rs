@@ -113,7 +113,8 @@ impl World {
     /// Whether a tick would have work to do even if no device had news.
     #[inline]
     pub fn has_work(&self) -> bool {
-        self.work.chores || !self.work.ready.is_empty() || !self.work.owing.is_empty()
+        let Work { chores, ready, owing, submit, .. } = &self.work;
+        *chores || !ready.is_empty() || !owing.is_empty() || !submit.is_empty()
     }
 
     /// Puts a peer on the list of those with something to pack.

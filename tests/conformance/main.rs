@@ -3,6 +3,7 @@
 #[path = "../common/mod.rs"]
 pub mod common;
 
+mod batches;
 mod buffers;
 mod collectives;
 mod completion;

@@ -36,7 +36,7 @@ fn max_messages_bounds_a_frame() {
 #[test]
 fn the_budget_bounds_a_tick() {
     for (budget, messages) in [("64K", 10), ("10K", 3), ("1", 1)] {
-        let mut duo = Duo::shm(&[("coalesce.budget", budget)]);
+        let mut duo = Duo::shm(&[("coalesce.budget", budget), ("shm.frame_size", "4K")]);
         (0..10).for_each(|_| _ = duo.post(pattern(1, 4000).into()));
         duo.sender.tick();
         assert_eq!(duo.sender.counters().coalesce.messages, messages);

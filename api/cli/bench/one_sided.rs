@@ -52,7 +52,7 @@ pub fn put(pair: &mut Pair<'_>, size: usize) -> Result<f64, Error> {
                 pair.engine.fence(pair.peer)?;
             }
             pair.engine.put_copy(&remote, flag, &[round])?;
-            reap(pair.engine, usize::from(flag > 0), &mut [&mut data])?;
+            reap(pair.engine, usize::from(flag > 0), |_, buffer| data.push(buffer))?;
             if pair.leads {
                 watch(pair, &window, flag, round)?;
             }
@@ -92,7 +92,7 @@ pub fn get(pair: &mut Pair<'_>, size: usize) -> Result<f64, Error> {
     let seconds = pair.time(|pair, rounds| {
         for _ in 0..if pair.leads { rounds } else { 0 } {
             pair.engine.get(&remote, 0, buffers.remove(0), 0)?;
-            reap(pair.engine, 1, &mut [&mut buffers])?;
+            reap(pair.engine, 1, |_, buffer| buffers.push(buffer))?;
         }
         Ok(())
     })?;

@@ -108,18 +108,23 @@ pub fn verify(buffers: &[Payload]) -> Result<(), Error> {
     right.then_some(()).ok_or(Error::Invalid("the benchmark received wrong bytes"))
 }
 
-/// Takes `count` completions, checks each, and puts its buffer on the list that its token names.
+/// Takes `count` completions, checks each, and has `keep` put its buffer away by its token.
 #[inline(always)]
 pub fn reap(
     engine: &mut Engine,
     count: usize,
-    lists: &mut [&mut Vec<Payload>],
+    mut keep: impl FnMut(u64, Payload),
 ) -> Result<(), Error> {
-    for _ in 0..count {
-        let done =
-            engine.wait_completion(None).expect("a wait without a timeout ends in a completion");
-        done.result?;
-        lists[done.token as usize].push(done.buffer);
+    let (mut taken, mut outcome) = (0, Ok(()));
+    while taken < count && outcome.is_ok() {
+        taken += engine.wait_completions(
+            None,
+            #[inline(always)]
+            |done| match done.result {
+                Ok(_) => keep(done.token, done.buffer),
+                Err(error) => outcome = Err(error),
+            },
+        );
     }
-    Ok(())
+    outcome
 }

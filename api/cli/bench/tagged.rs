@@ -20,6 +20,16 @@ fn window(size: usize) -> usize {
     (ARENA_BYTES / size.max(1)).clamp(1, WINDOW)
 }
 
+/// A batch of all the buffers, under one tag.
+fn streamed(buffers: &mut Vec<Payload>, token: u64) -> impl Iterator<Item = (Tag, Payload, u64)> {
+    buffers.drain(..).map(move |buffer| (STREAM, buffer, token))
+}
+
+/// A batch of all the buffers, each under its position as a tag.
+fn numbered(buffers: &mut Vec<Payload>) -> impl DoubleEndedIterator<Item = (Tag, Payload, u64)> {
+    buffers.drain(..).enumerate().map(|(tag, buffer)| (Tag(tag as u64), buffer, 0))
+}
+
 /// The follower tells the leader that it is ready.
 #[inline(always)]
 fn acknowledge(pair: &mut Pair<'_>) -> Result<(), Error> {
@@ -86,7 +96,8 @@ impl PingPong {
             } else {
                 pair.engine.recv(pair.peer, PING, self.incoming.remove(0), 1)?;
             }
-            reap(pair.engine, 1, &mut [&mut self.outgoing, &mut self.incoming])?;
+            let lists = [&mut self.outgoing, &mut self.incoming];
+            reap(pair.engine, 1, |token, buffer| lists[token as usize].push(buffer))?;
         }
         Ok(())
     }
@@ -100,15 +111,11 @@ pub fn stream(pair: &mut Pair<'_>, size: usize) -> Result<f64, Error> {
     let seconds = pair.time(|pair, windows| {
         for _ in 0..windows {
             if pair.leads {
-                for buffer in buffers.drain(..) {
-                    pair.engine.send(pair.peer, STREAM, buffer, 0)?;
-                }
+                pair.engine.send_batch(pair.peer, streamed(&mut buffers, 0))?;
             } else {
-                for buffer in buffers.drain(..) {
-                    pair.engine.recv(pair.peer, STREAM, buffer, 0)?;
-                }
+                pair.engine.recv_batch(pair.peer, streamed(&mut buffers, 0))?;
             }
-            reap(pair.engine, count, &mut [&mut buffers])?;
+            reap(pair.engine, count, |_, buffer| buffers.push(buffer))?;
             acknowledge(pair)?;
         }
         Ok(())
@@ -122,13 +129,10 @@ pub fn exchange(pair: &mut Pair<'_>, size: usize) -> Result<f64, Error> {
     let (mut outgoing, mut incoming) = (pair.outgoing(count, size)?, pair.incoming(count, size)?);
     let seconds = pair.time(|pair, windows| {
         for _ in 0..windows {
-            for buffer in incoming.drain(..) {
-                pair.engine.recv(pair.peer, STREAM, buffer, 1)?;
-            }
-            for buffer in outgoing.drain(..) {
-                pair.engine.send(pair.peer, STREAM, buffer, 0)?;
-            }
-            reap(pair.engine, 2 * count, &mut [&mut outgoing, &mut incoming])?;
+            pair.engine.recv_batch(pair.peer, streamed(&mut incoming, 1))?;
+            pair.engine.send_batch(pair.peer, streamed(&mut outgoing, 0))?;
+            let lists = [&mut outgoing, &mut incoming];
+            reap(pair.engine, 2 * count, |token, buffer| lists[token as usize].push(buffer))?;
         }
         Ok(())
     })?;
@@ -142,17 +146,13 @@ pub fn deep_match(pair: &mut Pair<'_>, size: usize, depth: usize) -> Result<f64,
     let seconds = pair.time(|pair, rounds| {
         for _ in 0..rounds {
             if !pair.leads {
-                for (tag, buffer) in buffers.drain(..).enumerate() {
-                    pair.engine.recv(pair.peer, Tag(tag as u64), buffer, 0)?;
-                }
+                pair.engine.recv_batch(pair.peer, numbered(&mut buffers))?;
             }
             acknowledge(pair)?;
             if pair.leads {
-                for (tag, buffer) in buffers.drain(..).enumerate().rev() {
-                    pair.engine.send(pair.peer, Tag(tag as u64), buffer, 0)?;
-                }
+                pair.engine.send_batch(pair.peer, numbered(&mut buffers).rev())?;
             }
-            reap(pair.engine, depth, &mut [&mut buffers])?;
+            reap(pair.engine, depth, |_, buffer| buffers.push(buffer))?;
         }
         acknowledge(pair)
     })?;
@@ -171,14 +171,12 @@ pub fn incast(job: &mut Job, memory: Memory, size: usize, span: Duration) -> Res
     while more[0] == 1 {
         job.barrier()?;
         let round = Instant::now();
-        for buffer in buffers.drain(..) {
-            if sink {
-                job.recv(Source::Any, STREAM, buffer, 0)?
-            } else {
-                job.send(root, STREAM, buffer, 0)?
-            };
+        if sink {
+            job.recv_batch(Source::Any, streamed(&mut buffers, 0))?;
+        } else {
+            job.send_batch(root, streamed(&mut buffers, 0))?;
         }
-        reap(job, count, &mut [&mut buffers])?;
+        reap(job, count, |_, buffer| buffers.push(buffer))?;
         times.push(round.elapsed());
         // The first round makes the connections, and does not count against the time allowed.
         start = if times.len() == 1 { Instant::now() } else { start };

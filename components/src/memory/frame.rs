@@ -8,6 +8,9 @@ use std::ptr;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::vector;
+use crate::link::MAX_FRAME_BYTES;
+
 /// Copies `len` bytes, sparing short ones the call to `memcpy`.
 ///
 /// # Safety
@@ -19,7 +22,23 @@ pub(super) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
         if (8..=16).contains(&len) {
             ptr::copy_nonoverlapping(from, to, 8);
             ptr::copy_nonoverlapping(from.add(len - 8), to.add(len - 8), 8);
+        } else if len >= BULK_BYTES {
+            copy_long(from, to, len);
         } else if len != 0 {
+            ptr::copy_nonoverlapping(from, to, len);
+        }
+    }
+}
+
+/// # Safety
+/// As [`ptr::copy_nonoverlapping`], for at least [`BULK_BYTES`].
+#[inline(never)]
+unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller's promise. Beyond a frame's length, the library has better ways.
+    unsafe {
+        if len <= MAX_FRAME_BYTES as usize && vector::reads_faster() {
+            vector::copy::<false>(from, to, len);
+        } else {
             ptr::copy_nonoverlapping(from, to, len);
         }
     }
@@ -101,22 +120,36 @@ impl<'a> Incoming<'a> {
     }
 }
 
+/// Copies of this many bytes or more into a frame go through its device's [`BulkCopy`], if it has one.
+pub const BULK_BYTES: usize = 2048;
+
+/// A device's own way to make long copies into its memory.
+pub trait BulkCopy {
+    /// Copies at least [`BULK_BYTES`].
+    ///
+    /// # Safety
+    /// As [`ptr::copy_nonoverlapping`].
+    unsafe fn copy(&mut self, from: *const u8, to: *mut u8, len: usize);
+}
+
 /// Space for a frame, filled from the front. Writing past its end panics.
 pub struct Outgoing<'a> {
     start: *mut u8,
     len: usize,
     capacity: usize,
+    bulk: Option<&'a mut dyn BulkCopy>,
     memory: PhantomData<&'a mut [u8]>,
 }
 
 impl<'a> From<&'a mut [u8]> for Outgoing<'a> {
     #[inline(always)]
     fn from(bytes: &'a mut [u8]) -> Self {
-        Self { start: bytes.as_mut_ptr(), len: 0, capacity: bytes.len(), memory: PhantomData }
+        // SAFETY: the borrow is unique, and lasts as long as the value.
+        unsafe { Self::new(bytes.as_mut_ptr(), bytes.len()) }
     }
 }
 
-impl Outgoing<'_> {
+impl<'a> Outgoing<'a> {
     /// Space in device memory.
     ///
     /// # Safety
@@ -124,7 +157,13 @@ impl Outgoing<'_> {
     /// them exists.
     #[inline(always)]
     pub unsafe fn new(start: *mut u8, capacity: usize) -> Self {
-        Self { start, len: 0, capacity, memory: PhantomData }
+        Self { start, len: 0, capacity, bulk: None, memory: PhantomData }
+    }
+
+    /// Has `bulk` make the long copies.
+    #[inline(always)]
+    pub fn copied_by(self, bulk: &'a mut dyn BulkCopy) -> Self {
+        Self { bulk: Some(bulk), ..self }
     }
 
     /// How many bytes have been written.
@@ -157,21 +196,44 @@ impl Outgoing<'_> {
     /// Appends bytes.
     #[inline(always)]
     pub fn append(&mut self, bytes: Incoming<'_>) {
+        let to = self.advance(bytes.len);
         // SAFETY: `advance` checked the space, and nothing else refers to it, so the two are apart.
-        unsafe { copy(bytes.start, self.advance(bytes.len), bytes.len) }
+        unsafe { self.copy(bytes.start, to, bytes.len) }
+    }
+
+    /// Appends `len` bytes for each of `sources`, until they do not fit, or `bytes` gives none or
+    /// another length. Returns how many that was.
+    #[inline(always)]
+    pub fn append_while<'s, S>(
+        &mut self,
+        (sources, len): (&[S], usize),
+        bytes: impl Fn(&S) -> Option<Incoming<'s>>,
+    ) -> usize {
+        let most = sources.len().min(self.room().checked_div(len).unwrap_or(usize::MAX));
+        let (start, mut count) = (self.start.wrapping_add(self.len), 0);
+        while count < most
+            && let Some(bytes) = bytes(&sources[count])
+            && bytes.len == len
+        {
+            // SAFETY: there is room for `most` of them, and nothing else refers to it.
+            unsafe { self.copy(bytes.start, start.add(count * len), len) };
+            count += 1;
+        }
+        self.len += count * len;
+        count
     }
 
     /// Counts the next `len` bytes as written, and gives them as space of their own.
     #[inline(always)]
     pub(super) fn split(&mut self, len: usize) -> Outgoing<'_> {
-        Outgoing { start: self.advance(len), len: 0, capacity: len, memory: PhantomData }
+        Outgoing { start: self.advance(len), len: 0, capacity: len, ..self.reborrow() }
     }
 
     /// Lets a function that is not inlined write. It works on a copy of the cursor, so that the
     /// original can stay in registers.
     #[inline(always)]
     pub fn lend<T>(&mut self, write: impl FnOnce(&mut Outgoing<'_>) -> T) -> T {
-        let mut copy = Outgoing { ..*self };
+        let mut copy = self.reborrow();
         let result = write(&mut copy);
         self.len = copy.len.min(self.capacity);
         result
@@ -181,6 +243,29 @@ impl Outgoing<'_> {
     #[inline(always)]
     pub fn view(&self) -> Incoming<'_> {
         Incoming { start: self.start, len: self.len, memory: PhantomData }
+    }
+
+    #[inline(always)]
+    fn reborrow(&mut self) -> Outgoing<'_> {
+        let Self { start, len, capacity, .. } = *self;
+        let bulk = self.bulk.as_mut().map(|bulk| &mut **bulk as &mut dyn BulkCopy);
+        Outgoing { start, len, capacity, bulk, memory: PhantomData }
+    }
+
+    /// # Safety
+    /// As [`ptr::copy_nonoverlapping`].
+    #[inline(always)]
+    unsafe fn copy(&mut self, from: *const u8, to: *mut u8, len: usize) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if len >= BULK_BYTES
+                && let Some(bulk) = &mut self.bulk
+            {
+                bulk.copy(from, to, len);
+            } else {
+                copy(from, to, len);
+            }
+        }
     }
 
     #[inline(always)]

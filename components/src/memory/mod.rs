@@ -1,4 +1,4 @@
-//! Handles to memory. All of this crate's unsafe code is here, behind safe interfaces.
+//! Handles to memory, and copies between them, behind safe interfaces.
 
 mod buffer;
 mod exposed;
@@ -6,10 +6,11 @@ mod frame;
 mod payload;
 mod region;
 mod vbufs;
+pub mod vector;
 
 pub use buffer::{Buffer, BufferSource, Lease, Recycle, SharedBuffer};
 pub use exposed::{Exposed, WORD, apply};
-pub use frame::{Incoming, Outgoing};
+pub use frame::{BULK_BYTES, BulkCopy, Incoming, Outgoing};
 pub use payload::{Payload, Plain};
 pub use region::{Region, RegionId, RegionInfo, Span};
 pub use vbufs::{PoolLimits, Staging, Vbufs};

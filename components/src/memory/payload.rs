@@ -343,6 +343,24 @@ impl Payload {
         }
     }
 
+    /// Copies `bytes` to the start, if the payload is contiguous and they all fit.
+    #[inline(always)]
+    pub fn try_fill(&mut self, bytes: Incoming<'_>) -> bool {
+        let fits = bytes.len() <= self.len && !self.start.is_null() && self.kind.writable;
+        if fits {
+            // SAFETY: as in `scatter`.
+            unsafe { copy(bytes.start, self.start, bytes.len()) }
+        }
+        fits
+    }
+
+    /// All of the bytes, if the payload is contiguous.
+    #[inline(always)]
+    pub fn view(&self) -> Option<Incoming<'_>> {
+        // SAFETY: a payload that is not vectored keeps its initialised bytes alive.
+        (!self.start.is_null()).then(|| unsafe { Incoming::new(self.start, self.len) })
+    }
+
     /// A copy of the bytes on the heap.
     pub fn duplicate(&self) -> Payload {
         let mut bytes = vec![0; self.len];

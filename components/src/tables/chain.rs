@@ -1,7 +1,7 @@
 //! First-in, first-out chains of rows, found by pattern in constant time.
 
 use hashbrown::HashTable;
-use hashbrown::hash_table::Entry;
+use hashbrown::hash_table::{Entry, OccupiedEntry};
 
 use crate::envelope::Pattern;
 
@@ -15,7 +15,11 @@ pub(super) struct Neighbours {
 /// Puts `row` last in the circle that starts at `head`. A row that is its own head starts a circle.
 #[inline(always)]
 pub(super) fn link(neighbours: &mut [Neighbours], head: u32, row: u32) {
-    let last = if head == row { row } else { neighbours[head as usize].previous };
+    if head == row {
+        neighbours[row as usize] = Neighbours { previous: row, next: row };
+        return;
+    }
+    let last = neighbours[head as usize].previous;
     neighbours[row as usize] = Neighbours { previous: last, next: head };
     neighbours[last as usize].next = row;
     neighbours[head as usize].previous = row;
@@ -25,9 +29,12 @@ pub(super) fn link(neighbours: &mut [Neighbours], head: u32, row: u32) {
 #[inline(always)]
 pub(super) fn unlink(neighbours: &mut [Neighbours], row: u32) -> Option<u32> {
     let Neighbours { previous, next } = neighbours[row as usize];
+    if next == row {
+        return None;
+    }
     neighbours[previous as usize].next = next;
     neighbours[next as usize].previous = previous;
-    (next != row).then_some(next)
+    Some(next)
 }
 
 /// The table holds only each chain's oldest row; `key` gives a row's pattern from its columns.
@@ -41,6 +48,23 @@ impl Chains {
     #[inline(always)]
     pub(super) fn oldest(&self, pattern: &Pattern, key: impl Fn(u32) -> Pattern) -> Option<u32> {
         self.heads.find(pattern.hash(), |&head| key(head) == *pattern).copied()
+    }
+
+    /// Takes a chain's oldest row out, unless it `stays`, in one look-up. Also says whether it did.
+    #[inline(always)]
+    pub(super) fn take_oldest(
+        &mut self,
+        pattern: &Pattern,
+        is_match: impl Fn(u32) -> bool,
+        stays: impl Fn(u32) -> bool,
+    ) -> Option<(u32, bool)> {
+        let entry = self.heads.find_entry(pattern.hash(), |&head| is_match(head)).ok()?;
+        let row = *entry.get();
+        if stays(row) {
+            return Some((row, false));
+        }
+        replace_head(entry, unlink(&mut self.neighbours, row));
+        Some((row, true))
     }
 
     #[inline(always)]
@@ -57,11 +81,16 @@ impl Chains {
     #[inline(always)]
     pub(super) fn remove(&mut self, row: u32, pattern: &Pattern) {
         let next = unlink(&mut self.neighbours, row);
-        if let Ok(mut entry) = self.heads.find_entry(pattern.hash(), |&head| head == row) {
-            match next {
-                Some(next) => *entry.get_mut() = next,
-                None => _ = entry.remove(),
-            }
+        if let Ok(entry) = self.heads.find_entry(pattern.hash(), |&head| head == row) {
+            replace_head(entry, next);
         }
+    }
+}
+
+#[inline(always)]
+fn replace_head(mut entry: OccupiedEntry<'_, u32>, next: Option<u32>) {
+    match next {
+        Some(next) => *entry.get_mut() = next,
+        None => _ = entry.remove(),
     }
 }

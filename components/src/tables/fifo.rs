@@ -29,15 +29,40 @@ impl<T: Copy> Fifo<T> {
     /// Adds the newest item.
     #[inline(always)]
     pub fn push_back(&mut self, item: T) {
-        if self.items.len() == self.items.capacity() {
-            self.make_room();
+        self.extend_while(&[item], |&item| Some(item));
+    }
+
+    /// Adds an item for each of `sources` until `make` gives none, and returns how many that was.
+    /// The length is stored once, at the end, so a panic adds nothing.
+    #[inline(always)]
+    pub fn extend_while<S>(
+        &mut self,
+        sources: &[S],
+        mut make: impl FnMut(&S) -> Option<T>,
+    ) -> usize {
+        if self.items.capacity() - self.items.len() < sources.len() {
+            self.make_room(sources.len());
         }
-        // SAFETY: there is spare capacity, which the write initialises.
-        unsafe {
-            let len = self.items.len();
-            self.items.as_mut_ptr().add(len).write(item);
-            self.items.set_len(len + 1);
+        let (start, len, mut made) = (self.items.as_mut_ptr(), self.items.len(), 0);
+        while let Some(source) = sources.get(made)
+            && let Some(item) = make(source)
+        {
+            // SAFETY: there is spare capacity for an item from each source.
+            unsafe { start.add(len + made).write(item) };
+            made += 1;
         }
+        // SAFETY: that many have been written.
+        unsafe { self.items.set_len(len + made) };
+        made
+    }
+
+    /// Adds items.
+    #[inline(always)]
+    pub fn extend(&mut self, items: impl ExactSizeIterator<Item = T>) {
+        if self.items.capacity() - self.items.len() < items.len() {
+            self.make_room(items.len());
+        }
+        self.items.extend(items);
     }
 
     /// Takes the oldest item.
@@ -78,8 +103,8 @@ impl<T: Copy> Fifo<T> {
 
     /// Moves the items to the front, and leaves as much room again, so that each is moved once on average.
     #[cold]
-    fn make_room(&mut self) {
+    fn make_room(&mut self, count: usize) {
         self.items.drain(..std::mem::take(&mut self.taken));
-        self.items.reserve(self.items.len().max(64));
+        self.items.reserve(self.items.len().max(count) + 64);
     }
 }

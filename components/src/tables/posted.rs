@@ -16,6 +16,24 @@ struct Class {
     receives: u32,
 }
 
+impl Class {
+    fn of(pattern: &Pattern) -> Self {
+        Self { mask: pattern.mask, any_source: pattern.source == ANY_SOURCE, receives: 0 }
+    }
+
+    #[inline(always)]
+    fn has(&self, pattern: &Pattern) -> bool {
+        (self.mask, self.any_source) == (pattern.mask, pattern.source == ANY_SOURCE)
+    }
+
+    /// The pattern of this class that matches a message.
+    #[inline(always)]
+    fn pattern(&self, message: &Status) -> Pattern {
+        let source = if self.any_source { ANY_SOURCE } else { message.source };
+        Pattern::new(source, message.context, message.tag, self.mask)
+    }
+}
+
 /// The posted receives, by their rows in the request table.
 #[derive(Default)]
 pub struct Posted {
@@ -31,6 +49,12 @@ impl Posted {
     #[inline(always)]
     pub fn push(&mut self, row: usize) {
         self.fresh.push_back(row as u32);
+    }
+
+    /// The queue that new receives join.
+    #[inline(always)]
+    pub fn newest(&mut self) -> &mut Fifo<u32> {
+        &mut self.fresh
     }
 
     /// The oldest receives in order, or none if some are hashed. For a program that receives in
@@ -49,35 +73,45 @@ impl Posted {
     /// Finds the oldest receive that matches, and takes it out unless it is one that stays.
     #[inline(always)]
     pub fn take(&mut self, requests: &Requests, message: &Status) -> Option<usize> {
-        let stays = |row: usize| requests.state[row].kind == Kind::ReceiveMany;
-        let mut oldest: Option<u32> = None;
-        for class in &self.classes {
-            let source = if class.any_source { ANY_SOURCE } else { message.source };
-            let pattern = Pattern::new(source, message.context, message.tag, class.mask);
-            let found = self.chains.oldest(&pattern, |row| requests.pattern(row as usize));
-            oldest = match (oldest, found) {
-                (Some(one), Some(other)) if self.age[other as usize] < self.age[one as usize] => {
-                    found
+        let hashed = match &mut self.classes[..] {
+            [] => None,
+            [class] => {
+                let pattern = class.pattern(message);
+                let is_match = |row: u32| requests.pattern(row as usize) == pattern;
+                let found = self.chains.take_oldest(&pattern, is_match, |row| stays(requests, row));
+                class.receives -= u32::from(matches!(found, Some((_, true))));
+                if class.receives == 0 {
+                    self.classes.clear();
                 }
-                _ => oldest.or(found),
-            };
-        }
-        if let Some(row) = oldest {
-            if !stays(row as usize) {
-                self.unhash(requests, row as usize);
+                found.map(|(row, _)| row)
             }
-            return Some(row as usize);
+            _ => self.take_among_classes(requests, message),
+        };
+        hashed.or_else(|| self.take_fresh(requests, message)).map(|row| row as usize)
+    }
+
+    #[inline(never)]
+    fn take_among_classes(&mut self, requests: &Requests, message: &Status) -> Option<u32> {
+        let key = |row: u32| requests.pattern(row as usize);
+        let found = self
+            .classes
+            .iter()
+            .filter_map(|class| self.chains.oldest(&class.pattern(message), key));
+        let row = found.min_by_key(|&row| self.age[row as usize])?;
+        if !stays(requests, row) {
+            self.unhash(requests, row as usize);
         }
-        loop {
-            let row = *self.fresh.first()? as usize;
-            if requests.pattern(row).matches(message) {
-                if !stays(row) {
-                    self.fresh.pop_front();
-                }
-                return Some(row);
-            }
-            self.hash_oldest(requests);
+        Some(row)
+    }
+
+    #[inline(never)]
+    fn take_fresh(&mut self, requests: &Requests, message: &Status) -> Option<u32> {
+        self.hash_while(requests, |pattern| !pattern.matches(message));
+        let row = *self.fresh.first()?;
+        if !stays(requests, row) {
+            self.fresh.pop_front();
         }
+        Some(row)
     }
 
     /// Takes out a posted receive.
@@ -85,9 +119,7 @@ impl Posted {
         if self.fresh.last() == Some(&(row as u32)) {
             self.fresh.remove(self.fresh.len() - 1);
         } else {
-            while !self.fresh.is_empty() {
-                self.hash_oldest(requests);
-            }
+            self.hash_while(requests, |_| true);
             self.unhash(requests, row);
         }
     }
@@ -97,22 +129,29 @@ impl Posted {
         self.fresh.len() + self.classes.iter().map(|class| class.receives as usize).sum::<usize>()
     }
 
+    /// Hashes the oldest queued receives for as long as they are `passed` over.
     #[inline(always)]
-    fn hash_oldest(&mut self, requests: &Requests) {
-        let Some(row) = self.fresh.pop_front() else { return };
-        if self.age.len() < requests.rows() {
-            self.age.resize(requests.rows(), 0);
-            self.chains.neighbours.resize(requests.rows(), Default::default());
-        }
-        self.age[row as usize] = self.next_age;
-        self.next_age += 1;
-        self.chains.append(row, |row| requests.pattern(row as usize));
-        let pattern = requests.pattern(row as usize);
-        match self.class_of(&pattern) {
-            Some(class) => self.classes[class].receives += 1,
-            None => {
-                let any_source = pattern.source == ANY_SOURCE;
-                self.classes.push(Class { mask: pattern.mask, any_source, receives: 1 });
+    fn hash_while(&mut self, requests: &Requests, passed: impl Fn(&Pattern) -> bool) {
+        let key = |row: u32| requests.pattern(row as usize);
+        while let Some(first) = self.fresh.first().map(|&row| key(row)).filter(&passed) {
+            if self.age.len() < requests.rows() {
+                self.age.resize(requests.rows(), 0);
+                self.chains.neighbours.resize(requests.rows(), Default::default());
+            }
+            let (mut class, mut age) = (Class::of(&first), self.next_age);
+            for &row in self.fresh.iter() {
+                let pattern = key(row);
+                if !class.has(&pattern) || !passed(&pattern) {
+                    break;
+                }
+                self.chains.append(row, key);
+                (self.age[row as usize], age) = (age, age + 1);
+            }
+            class.receives = (age - std::mem::replace(&mut self.next_age, age)) as u32;
+            self.fresh.skip(class.receives as usize);
+            match self.classes.iter_mut().find(|class| class.has(&first)) {
+                Some(known) => known.receives += class.receives,
+                None => self.classes.push(class),
             }
         }
     }
@@ -121,16 +160,16 @@ impl Posted {
     fn unhash(&mut self, requests: &Requests, row: usize) {
         let pattern = requests.pattern(row);
         self.chains.remove(row as u32, &pattern);
-        let class = self.class_of(&pattern).expect("a hashed receive has a class");
+        let class = self.classes.iter().position(|class| class.has(&pattern));
+        let class = class.expect("a hashed receive has a class");
         self.classes[class].receives -= 1;
         if self.classes[class].receives == 0 {
             self.classes.swap_remove(class);
         }
     }
+}
 
-    #[inline(always)]
-    fn class_of(&self, pattern: &Pattern) -> Option<usize> {
-        let key = (pattern.mask, pattern.source == ANY_SOURCE);
-        self.classes.iter().position(|class| (class.mask, class.any_source) == key)
-    }
+#[inline(always)]
+fn stays(requests: &Requests, row: u32) -> bool {
+    requests.state[row as usize].kind == Kind::ReceiveMany
 }

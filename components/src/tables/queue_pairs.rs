@@ -26,6 +26,8 @@ pub struct Flow {
     pub owing: bool,
     /// The longest frame that the peer takes.
     pub frame_bytes: u32,
+    /// The longest frame for a message that is alone in the outbox, and no longer than that.
+    pub piece_bytes: u32,
     /// How many frames the peer lets us have in flight.
     pub credits: u32,
     /// Frames sent.
@@ -52,6 +54,7 @@ impl Flow {
         retain: false,
         owing: false,
         frame_bytes: 0,
+        piece_bytes: 0,
         credits: 0,
         sent: FIRST_COUNT,
         regained: FIRST_COUNT,
@@ -154,7 +157,7 @@ impl QueuePairs {
         &mut self,
         id: LinkId,
         peer: Peer,
-        device: DeviceIndex,
+        (device, piece_bytes): (DeviceIndex, u32),
         info: &LinkInfo,
         retain: bool,
     ) {
@@ -174,6 +177,7 @@ impl QueuePairs {
                 open: !layout.gated,
                 retain,
                 frame_bytes: layout.send.frame_bytes,
+                piece_bytes: layout.send.frame_bytes.min(piece_bytes),
                 credits: layout.send.credits,
                 window: layout.receive.window.clamp(1, credits - repost_batch + 1),
                 repost_batch,

@@ -3,9 +3,11 @@
 use std::collections::VecDeque;
 
 use super::fifo::Fifo;
-use super::requests::{Report, Requests};
+use super::requests::{Hot, Kind, Report, Requests, State};
+use crate::envelope::Status;
 use crate::error::Fault;
 use crate::ids::{Peer, Request};
+use crate::memory::Payload;
 
 /// Something that happened to a peer.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,6 +42,33 @@ impl Reports {
     #[inline(always)]
     pub fn push(&mut self, request: Request) {
         self.queue.push_back(request);
+    }
+
+    /// Queues a completion for each of `rows` until `complete` gives none. Returns how many that was.
+    #[inline(always)]
+    pub fn push_while(
+        &mut self,
+        rows: &[u32],
+        complete: impl FnMut(&u32) -> Option<Request>,
+    ) -> usize {
+        self.queue.extend_while(rows, complete)
+    }
+
+    /// Takes the oldest completions and frees their rows, up to the first entry that is anything but
+    /// a final success. Returns how many that was.
+    #[inline(always)]
+    pub fn take_successes(
+        &mut self,
+        requests: &mut Requests,
+        each: impl FnMut(Request, (Status, Payload, u64)),
+    ) -> usize {
+        let succeeded = |hot: &Hot<'_>, row: usize| {
+            let State { report, marked, kind, .. } = hot.state[row];
+            (report, marked) == (Report::Queued, false)
+                && kind != Kind::OneOfMany
+                && hot.status[row].len <= hot.payload[row].len()
+        };
+        requests.remove_while(&mut self.queue, succeeded, each)
     }
 
     /// Queues a notice. If `limit` of them wait already, drops the oldest and returns `false`.

@@ -1,11 +1,13 @@
 //! The request table: one row for each operation, from its acceptance until its completion is taken.
 
+use std::mem::{self, ManuallyDrop};
 use std::ops::{Deref, DerefMut};
 
 use crate::envelope::{Context, Pattern, Status, Tag};
 use crate::error::Error;
 use crate::ids::{Id, Identity, Peer, Request};
 use crate::memory::{Payload, PoolLimits};
+use crate::tables::fifo::Fifo;
 use crate::tables::pieces::Transfer;
 
 /// What an operation is.
@@ -88,7 +90,7 @@ pub enum Report {
 
 /// The hottest column.
 #[derive(Clone, Copy, Debug)]
-#[repr(align(8))]
+#[repr(C, align(8))]
 pub struct State {
     /// Changes when the row is freed.
     pub generation: u32,
@@ -146,6 +148,54 @@ pub struct Hot<'a> {
     pub token: &'a mut [u64],
 }
 
+impl Hot<'_> {
+    #[inline(always)]
+    fn fill(
+        &mut self,
+        row: u32,
+        (kind, phase, report): (Kind, Phase, Report),
+        (status, payload, token): (Status, Payload, u64),
+    ) -> Request {
+        // A payload that a panic would drop has to be kept on the stack, and not in registers.
+        let (payload, at) = (ManuallyDrop::new(payload), row as usize);
+        let generation = self.state[at].generation;
+        self.state[at] = State { generation, kind, phase, report, marked: false };
+        (self.status[at], self.token[at]) = (status, token);
+        // A free row's payload is empty, so there is nothing to drop.
+        mem::forget(mem::replace(&mut self.payload[at], ManuallyDrop::into_inner(payload)));
+        Request::new(row, generation)
+    }
+
+    #[inline(always)]
+    fn vacate(&mut self, row: usize) -> Payload {
+        let state = &mut self.state[row];
+        (state.generation, state.report) = (state.generation.wrapping_add(1), Report::Nobody);
+        mem::take(&mut self.payload[row])
+    }
+}
+
+/// Rows that a loop has dealt with, which move from one list to the other in one go when it ends.
+/// The application's code runs in such a loop, so that includes by a panic.
+struct Moved<L, F: Fn(&mut L, usize)> {
+    lists: L,
+    count: usize,
+    settle: F,
+}
+
+impl<L, F: Fn(&mut L, usize)> Moved<L, F> {
+    #[inline(always)]
+    fn new(lists: L, settle: F) -> Self {
+        Self { lists, count: 0, settle }
+    }
+}
+
+impl<L, F: Fn(&mut L, usize)> Drop for Moved<L, F> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        (self.settle)(&mut self.lists, self.count);
+    }
+}
+
 /// The columns. A row is freed once it is `Done` and `Nobody` is left to tell.
 pub struct Requests {
     /// Where each operation stands.
@@ -195,16 +245,22 @@ impl Requests {
     /// The columns that every message touches.
     #[inline(always)]
     pub fn hot(&mut self) -> Hot<'_> {
+        self.hot_and_free().0
+    }
+
+    #[inline(always)]
+    fn hot_and_free(&mut self) -> (Hot<'_>, &mut Vec<u32>) {
         let rows = self.state.len();
         // SAFETY: `grow` alone resizes these columns, and grows `state` last.
-        unsafe {
+        let hot = unsafe {
             Hot {
                 state: &mut self.state,
                 status: self.status.get_unchecked_mut(..rows),
                 payload: self.payload.get_unchecked_mut(..rows),
                 token: self.token.get_unchecked_mut(..rows),
             }
-        }
+        };
+        (hot, &mut self.free)
     }
 
     /// Whether a row is free without growing the table.
@@ -222,7 +278,7 @@ impl Requests {
     #[inline(always)]
     pub fn insert(
         &mut self,
-        (kind, phase, report): (Kind, Phase, Report),
+        state: (Kind, Phase, Report),
         status: Status,
         payload: Payload,
         token: u64,
@@ -233,27 +289,74 @@ impl Requests {
                 None => _ = self.grow(1),
             }
         };
-        let (hot, at) = (self.hot(), row as usize);
-        let generation = hot.state[at].generation;
-        hot.state[at] = State { generation, kind, phase, report, marked: false };
-        (hot.status[at], hot.token[at]) = (status, token);
-        // A free row's payload is empty, so there is nothing to drop.
-        std::mem::forget(std::mem::replace(&mut hot.payload[at], payload));
-        Request::new(row, generation)
+        self.hot().fill(row, state, (status, payload, token))
+    }
+
+    /// Fills up to `most` rows that are free now, until `next` gives nothing, and adds them to `queue`.
+    #[inline(always)]
+    pub fn insert_while(
+        &mut self,
+        (queue, most): (&mut Fifo<u32>, usize),
+        state: (Kind, Phase, Report),
+        mut next: impl FnMut() -> Option<(Status, Payload, u64)>,
+    ) {
+        let (mut hot, free) = self.hot_and_free();
+        let mut moved = Moved::new(
+            (free, queue),
+            #[inline(always)]
+            |(free, queue), count| {
+                queue.extend(free.iter().rev().take(count).copied());
+                free.truncate(free.len() - count);
+            },
+        );
+        for &row in moved.lists.0.iter().rev().take(most) {
+            let Some(cells) = next() else { break };
+            hot.fill(row, state, cells);
+            moved.count += 1;
+        }
     }
 
     /// Frees a row that is `Done`, and returns its payload.
     #[inline(always)]
     pub fn remove(&mut self, row: usize) -> Payload {
-        let hot = self.hot();
-        let state = &mut hot.state[row];
-        (state.generation, state.report) = (state.generation.wrapping_add(1), Report::Nobody);
-        let payload = std::mem::take(&mut hot.payload[row]);
+        let payload = self.hot().vacate(row);
         // The list has room for every row. Saying so spares the push a call that could unwind.
         if self.free.len() < self.free.capacity() {
             self.free.push(row as u32);
         }
         payload
+    }
+
+    /// Frees the rows of the first requests in `queue` for as long as they are current and `pass`,
+    /// and gives each one's cells to `each`. Returns how many that was.
+    #[inline(always)]
+    pub(super) fn remove_while(
+        &mut self,
+        queue: &mut Fifo<Request>,
+        pass: impl Fn(&Hot<'_>, usize) -> bool,
+        mut each: impl FnMut(Request, (Status, Payload, u64)),
+    ) -> usize {
+        let (mut hot, free) = self.hot_and_free();
+        let mut moved = Moved::new(
+            (queue, free),
+            #[inline(always)]
+            |(queue, free), count| {
+                free.extend(queue[..count].iter().map(|request| request.row() as u32));
+                queue.skip(count);
+            },
+        );
+        for &request in moved.lists.0.iter() {
+            let row = request.row();
+            let state = hot.state.get(row);
+            if state.is_none_or(|state| state.generation != request.generation())
+                || !pass(&hot, row)
+            {
+                break;
+            }
+            moved.count += 1;
+            each(request, (hot.status[row], hot.vacate(row), hot.token[row]));
+        }
+        moved.count
     }
 
     /// The state of a request, unless its row has been freed since.
@@ -274,8 +377,9 @@ impl Requests {
     /// The pattern of a posted receive.
     #[inline(always)]
     pub fn pattern(&self, row: usize) -> Pattern {
-        let Status { source, context, tag, .. } = self.status[row];
         let mask = if self.state[row].marked { self.mask[row] } else { u64::MAX };
+        // SAFETY: as in `hot`, and `state` has this row.
+        let Status { source, context, tag, .. } = *unsafe { self.status.get_unchecked(row) };
         Pattern { source, context, tag, mask }
     }
 

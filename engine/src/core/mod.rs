@@ -6,6 +6,7 @@ mod wait;
 
 use std::time::{Duration, Instant};
 
+use tickwire_components::envelope::{Context, Tag};
 use tickwire_components::ids::{DeviceSet, Id, Peer, Request};
 use tickwire_components::link::DeviceKind;
 use tickwire_components::time::Time;
@@ -121,6 +122,29 @@ impl Core {
         self.give_out();
     }
 
+    /// Runs the coalesce system alone. A peer that polls its ring can take the frames at once.
+    #[inline(never)]
+    pub fn coalesce_now(&mut self) {
+        if self.armed {
+            self.disarm();
+        }
+        coalesce::run(&mut self.world, &mut self.devices);
+    }
+
+    /// Has the coalesce system take a blocking call's message as it is, and then runs the second half
+    /// of a tick. If the message would have to queue, does neither and says so.
+    #[inline(never)]
+    pub fn send_lone(&mut self, to: (Peer, Context, Tag), bytes: &[u8]) -> bool {
+        if self.armed {
+            self.disarm();
+        }
+        let sent = coalesce::lone(&mut self.world, &mut self.devices, to, bytes);
+        if sent {
+            self.send_now();
+        }
+        sent
+    }
+
     /// A tick for a caller that waits for `request`. Once that has completed, a second half with
     /// nothing to do but recycle shared-memory frames is left to the next call, which is often a
     /// send: the reply then leaves before the bookkeeping is done.
@@ -130,7 +154,6 @@ impl Core {
         if !self.world.completions.arrivals.is_empty()
             && operations::is_settled(&self.world, request)
             && !self.world.has_work()
-            && self.world.work.submit.is_empty()
             && self.world.work.operations.is_empty()
             && self.world.work.awake == self.shared_memory
         {

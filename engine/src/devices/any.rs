@@ -48,6 +48,7 @@ impl Device for AnyDevice {
         fn lend(self: &mut Self, queue_pair: QueuePairId, len: usize) -> Option<Outgoing<'_>>;
         #[inline(always)]
         fn commit(self: &mut Self, queue_pair: QueuePairId, len: usize);
+        fn piece_bytes(self: &Self) -> u32;
         fn post(self: &mut Self, operation: Operation);
         #[inline(always)]
         fn submit(self: &mut Self);

@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
-use tickwire_components::envelope::Status;
+use tickwire_components::counters::Counters;
+use tickwire_components::envelope::{Context, Status, Tag};
 use tickwire_components::ids::{Id, Peer};
 use tickwire_components::memory::Outgoing;
-use tickwire_components::tables::endpoints::{Admission, Outbox};
-use tickwire_components::tables::requests::{Kind, Phase, Report, State};
+use tickwire_components::tables::endpoints::{Admission, Outbox, Standing};
+use tickwire_components::tables::requests::{Hot, Kind, Phase, Report, State};
 use tickwire_components::wire::{HEADER_BYTES, Lane, Record, Run};
 
 use super::{Stall, frame, route};
@@ -93,14 +94,9 @@ fn pack_runs(
         Run { count: 1, len: len as u16, context, tag }.write(frame);
         requests.payload[first].gather(0, len, frame);
         let mut count = 1;
-        for &row in rest.iter().take(usize::from(u8::MAX) - 1) {
-            let (state, status) = (&requests.state[row as usize], &requests.status[row as usize]);
-            let alike = (status.len, status.tag, status.context) == (len, tag, context);
-            if !alike || !goes_whole(state, len, eager_below) || len > frame.room() {
-                break;
-            }
-            requests.payload[row as usize].gather(0, len, frame);
-            count += 1;
+        if rest.first().is_some_and(|&next| requests.status[next as usize].tag == tag) {
+            let rest = &rest[..rest.len().min(usize::from(u8::MAX) - 1)];
+            count += frame.lend(|frame| pack_alike(&requests, first, rest, frame));
         }
         if count > 1 {
             frame.rewrite(start + Run::COUNT_OFFSET, count as u8);
@@ -110,22 +106,45 @@ fn pack_runs(
     positions.end - rows.len()
 }
 
+/// Packs the payloads of the messages in `rows` for as long as they are like the one in row `first`,
+/// and fit. Returns how many that was.
+#[inline(never)]
+fn pack_alike(requests: &Hot<'_>, first: usize, rows: &[u32], frame: &mut Outgoing<'_>) -> usize {
+    let Hot { state, status, payload, .. } = requests;
+    let (status, payload) = (&status[..state.len()], &payload[..state.len()]);
+    let (kind, Status { context, tag, len, .. }) = (state[first].kind, status[first]);
+    frame.append_while(
+        (rows, len),
+        #[inline(always)]
+        |&row| {
+            let (state, status) = (state.get(row as usize)?, &status[row as usize]);
+            if (state.kind, state.phase, status.tag, status.context)
+                != (kind, Phase::Queued, tag, context)
+            {
+                return None;
+            }
+            payload[row as usize].view()
+        },
+    )
+}
+
 /// Takes the first `count` requests off the outbox, and completes those whose data has left.
 #[inline(always)]
 fn settle(world: &mut World, peer: Peer, count: usize) {
     let (mut left, mut messages, mut bytes) = (count, count as u64, 0);
     let outbox = loop {
         let (outbox, requests) = (&mut world.endpoints.outbox[peer.row()], world.requests.hot());
-        let mut plain = 0;
-        for &row in &outbox.queue[..left] {
-            let state = &mut requests.state[row as usize];
-            if state.phase != Phase::Queued || state.report == Report::Nobody {
-                break;
-            }
-            bytes += requests.status[row as usize].len as u64;
-            complete::plainly(state, row, &mut world.reports);
-            plain += 1;
-        }
+        let plain = world.reports.push_while(
+            &outbox.queue[..left],
+            #[inline(always)]
+            |&row| {
+                let state = &mut requests.state[row as usize];
+                ((state.phase, state.report) == (Phase::Queued, Report::Queue)).then(|| {
+                    bytes += requests.status[row as usize].len as u64;
+                    complete::for_queue(state, row)
+                })
+            },
+        );
         outbox.queue.skip(plain);
         left -= plain;
         if left == 0 {
@@ -141,13 +160,57 @@ fn settle(world: &mut World, peer: Peer, count: usize) {
             complete::succeed(world, row);
         }
     };
-    outbox.messages += messages;
-    outbox.bytes += bytes;
-    world.counters.coalesce.messages += messages;
-    world.counters.coalesce.bytes += bytes;
+    count_sent(outbox, &mut world.counters, messages, bytes);
     if outbox.refused {
         sender::offer_room(world, peer);
     }
+}
+
+#[inline(always)]
+fn count_sent(outbox: &mut Outbox, counters: &mut Counters, messages: u64, bytes: u64) {
+    outbox.messages += messages;
+    outbox.bytes += bytes;
+    counters.coalesce.messages += messages;
+    counters.coalesce.bytes += bytes;
+}
+
+/// Packs a blocking call's message straight from its slice, if it goes whole in one frame, nothing
+/// is queued ahead of it and it can leave now. It then needs no request. Says whether it did.
+#[inline(always)]
+pub fn lone<D: Device>(
+    world: &mut World,
+    devices: &mut [D],
+    (peer, context, tag): (Peer, Context, Tag),
+    bytes: &[u8],
+) -> bool {
+    let Some(outbox) = world.endpoints.outbox_of(peer) else { return false };
+    let (sequence, len) = (outbox.sequence, HEADER_BYTES + Run::BYTES + bytes.len());
+    if outbox.standing != Standing::Connected
+        || outbox.extras
+        || !outbox.queue.is_empty()
+        || bytes.len() >= outbox.eager_below as usize
+    {
+        return false;
+    }
+    let Some(queue_pair) = route::whole(world, peer, len) else { return false };
+    let sent = frame::send(
+        world,
+        devices,
+        queue_pair,
+        (Lane::Ordered, sequence),
+        len,
+        #[inline(always)]
+        |_, frame| {
+            Run { count: 1, len: bytes.len() as u16, context, tag }.write(frame);
+            frame.append(bytes.into());
+        },
+    );
+    if sent.is_ok() {
+        let outbox = &mut world.endpoints.outbox[peer.row()];
+        outbox.sequence = sequence.wrapping_add(1);
+        count_sent(outbox, &mut world.counters, 1, bytes.len() as u64);
+    }
+    sent.is_ok()
 }
 
 /// Readies the sends at the front of the outbox that go by rendezvous, since memory cannot be

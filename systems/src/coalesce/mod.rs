@@ -12,6 +12,7 @@ mod route;
 use tickwire_components::ids::{Id, Peer};
 use tickwire_components::tables::endpoints::Outbox;
 
+pub use self::messages::lone;
 use crate::device::Device;
 use crate::world::World;
 

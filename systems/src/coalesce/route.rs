@@ -10,12 +10,30 @@ use crate::world::World;
 /// The queue pair for the peer's next ordered frame, and how long that frame may be.
 #[inline(always)]
 pub(super) fn ordered(world: &mut World, peer: Peer) -> Result<(QueuePairId, usize), Stall> {
-    let only = world.endpoints.outbox[peer.row()].only;
-    match world.queue_pairs.flow.get(only.row()) {
-        Some(flow) if flow.can_send() => Ok((only, flow.frame_bytes as usize)),
-        Some(_) => Err(Stall::Credit),
+    let outbox = &world.endpoints.outbox[peer.row()];
+    match world.queue_pairs.flow.get(outbox.only.row()) {
+        Some(flow) if !flow.can_send() => Err(Stall::Credit),
+        Some(flow) if outbox.queue.len() == 1 => Ok((outbox.only, flow.piece_bytes as usize)),
+        Some(flow) => Ok((outbox.only, flow.frame_bytes as usize)),
         None => by_size(world, peer),
     }
+}
+
+/// The queue pair that can send the peer an ordered frame of `len` bytes now, if there is one.
+#[inline(always)]
+pub(super) fn whole(world: &mut World, peer: Peer, len: usize) -> Option<QueuePairId> {
+    let only = world.endpoints.outbox[peer.row()].only;
+    match world.queue_pairs.flow.get(only.row()) {
+        Some(flow) => (flow.can_send() && len <= flow.piece_bytes as usize).then_some(only),
+        None => whole_by_size(world, peer, len),
+    }
+}
+
+#[inline(never)]
+fn whole_by_size(world: &mut World, peer: Peer, len: usize) -> Option<QueuePairId> {
+    let link = rails::for_frame(world, peer)?;
+    let carried = len <= world.endpoints.session(peer).frame_bytes;
+    holding(world, link, len).ok().filter(|_| carried)
 }
 
 #[inline(never)]

@@ -12,13 +12,18 @@ use crate::world::World;
 /// Ends a send or plain receive that went straight from its queue to success, and has a completion.
 #[inline(always)]
 pub(crate) fn plainly(state: &mut State, row: u32, reports: &mut Reports) {
-    state.phase = Phase::Done;
     if state.report == Report::Queue {
-        state.report = Report::Queued;
-        reports.push(Request::new(row, state.generation));
+        reports.push(for_queue(state, row));
     } else {
-        state.report = Report::Ready;
+        (state.phase, state.report) = (Phase::Done, Report::Ready);
     }
+}
+
+/// The same, for one whose report is `Queue`. The caller queues its id.
+#[inline(always)]
+pub(crate) fn for_queue(state: &mut State, row: u32) -> Request {
+    (state.phase, state.report) = (Phase::Done, Report::Queued);
+    Request::new(row, state.generation)
 }
 
 /// Ends a request. It reports success unless a failure was recorded before.

@@ -196,11 +196,12 @@ pub(crate) fn link_up<D: Device>(
 ) {
     let device = &mut devices[usize::from(index.0)];
     let Some(peer) = owner(world, device.kind(), info) else {
-        world.queue_pairs.insert(link, Peer::NONE, index, info, false);
+        world.queue_pairs.insert(link, Peer::NONE, (index, 0), info, false);
         device.close(link, Closing::Abort);
         return world.work.awake.insert(index);
     };
-    world.queue_pairs.insert(link, peer, index, info, info.replaceable && world.tuning.failover);
+    let retain = info.replaceable && world.tuning.failover;
+    world.queue_pairs.insert(link, peer, (index, device.piece_bytes()), info, retain);
     let frame_bytes = world.queue_pairs.link(link).frame_bytes;
 
     let session = world.endpoints.session(peer);

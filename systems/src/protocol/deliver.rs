@@ -43,12 +43,32 @@ pub(crate) fn count(world: &mut World, status: &Status, messages: u8) -> Result<
 pub(crate) fn eager(
     world: &mut World,
     pool: &mut dyn BufferSource,
-    status: Status,
+    status: &Status,
     bytes: Incoming<'_>,
 ) {
-    match find(world, pool, &status) {
+    let posted = world.posted.take(&world.requests, status);
+    if let Some(row) = posted {
+        let requests = world.requests.hot();
+        let state = &mut requests.state[row];
+        if state.kind == Kind::Receive && requests.payload[row].try_fill(bytes) {
+            (state.marked, requests.status[row]) = (false, *status);
+            return complete::plainly(state, row as u32, &mut world.reports);
+        }
+    }
+    eager_otherwise(world, pool, (posted, status), bytes);
+}
+
+/// The same, where no receive matches or the one that does is not plain.
+#[inline(never)]
+fn eager_otherwise(
+    world: &mut World,
+    pool: &mut dyn BufferSource,
+    (posted, status): (Option<usize>, &Status),
+    bytes: Incoming<'_>,
+) {
+    match engage(world, pool, posted, status) {
         Found::Ready(row) => fill(world, row, bytes),
-        found => place(world, found, status, Body::Bytes(bytes.to_vec())),
+        found => place(world, found, *status, Body::Bytes(bytes.to_vec())),
     }
 }
 
@@ -171,9 +191,20 @@ pub(crate) fn remove(world: &mut World, message: u32) -> Body {
     body
 }
 
-#[inline]
 fn find(world: &mut World, pool: &mut dyn BufferSource, status: &Status) -> Found {
-    let Some(posted) = world.posted.take(&world.requests, status) else { return Found::Nothing };
+    let posted = world.posted.take(&world.requests, status);
+    engage(world, pool, posted, status)
+}
+
+/// Readies the receive that a message has matched, if there is one.
+#[inline]
+fn engage(
+    world: &mut World,
+    pool: &mut dyn BufferSource,
+    posted: Option<usize>,
+    status: &Status,
+) -> Found {
+    let Some(posted) = posted else { return Found::Nothing };
     let row = bind(world, posted, status);
     let plain = world.requests.state[row].kind == Kind::Receive;
     if plain || world.work.starved.is_empty() && give_buffer(world, pool, row) {

@@ -23,9 +23,9 @@ pub(crate) fn take_frame<D: Device>(
     devices: &mut [D],
     pool: &mut dyn BufferSource,
     peer: Peer,
-    header: FrameHeader,
-    frame: Incoming<'_>,
+    mut frame: Incoming<'_>,
 ) -> Result<(), Violation> {
+    let header: FrameHeader = frame.read().ok_or(Violation("a frame without a header"))?;
     let sequence = header.sequence.get();
     match header.lane().ok_or(Violation("an unknown lane"))? {
         Lane::Credit => Ok(()),

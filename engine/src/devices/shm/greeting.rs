@@ -138,7 +138,7 @@ impl Local {
     pub fn hello(&self, route: Route, ticket: Ticket, name: u64, slot: Slot) -> Hello {
         let settings = &self.settings;
         let queue = QueueLimits {
-            frame_bytes: settings.frame_size.bytes() as u32,
+            frame_bytes: settings.frame_size.bytes().min(settings.ring_size.bytes() / 4) as u32,
             credits: settings.credits,
             window: settings.credits.div_ceil(2),
             repost_batch: 1,

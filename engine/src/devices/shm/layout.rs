@@ -12,7 +12,8 @@ use tickwire_components::memory::{Incoming, Outgoing};
 
 use super::guard::{Directory, Presence};
 use super::job::Job;
-use super::ring::{Consumer, Corrupt, HEADER, LINE, Producer, Shape, Storage};
+use super::prefetch::{self, Purpose};
+use super::ring::{Claim, Consumer, Corrupt, HEADER, LINE, Producer, Shape, Storage};
 use super::signals::{Apart, Doorbell, Gate, Watch};
 use crate::memory::{Mapping, MemoryFile};
 use crate::sync::{AtomicU32, AtomicU64};
@@ -108,8 +109,8 @@ unsafe impl Send for Lines {}
 
 impl Lines {
     #[inline]
-    fn payload(&self, line: usize) -> *mut u8 {
-        self.start.as_ptr().wrapping_add(line * LINE + HEADER)
+    fn line(&self, line: usize) -> *mut u8 {
+        self.start.as_ptr().wrapping_add(line * LINE)
     }
 }
 
@@ -132,25 +133,34 @@ impl Storage for Lines {
 }
 
 impl Producer<Lines> {
+    /// Takes the line of the next frame from the peer that polls it.
+    #[inline(always)]
+    pub fn prepare(&self) {
+        prefetch::line(self.storage().line(self.next_line()), Purpose::Writing);
+    }
+
     /// Space for a frame, if there is known to be room.
-    #[inline]
+    #[inline(always)]
     pub fn lend(&mut self, len: usize) -> Option<Outgoing<'_>> {
-        let line = self.reserve(len)?;
+        let start = self.storage().line(self.reserve(len)?);
+        prefetch::frame(start, HEADER + len, Purpose::Writing);
         // SAFETY: a reserved frame lies within the mapped footprint, and no reference to it exists.
-        Some(unsafe { Outgoing::new(self.storage().payload(line), len) })
+        Some(unsafe { Outgoing::new(start.add(HEADER), len) })
     }
 }
 
 impl Consumer<Lines> {
-    /// The frame of `len` bytes that `peek` found.
+    /// The frame that `peek` found.
     ///
     /// # Safety
     /// The consumer outlives every use of the frame.
-    #[inline]
-    pub unsafe fn frame(&mut self, len: usize) -> Result<Incoming<'static>, Corrupt> {
-        let line = self.take(len)?;
+    #[inline(always)]
+    pub unsafe fn frame(&mut self, claim: Claim) -> Result<Incoming<'static>, Corrupt> {
+        let (line, len) = self.take(claim)?;
+        let start = self.storage().line(line);
+        prefetch::frame(start, HEADER + len, Purpose::Reading);
         // SAFETY: a taken frame lies within the footprint, which stays mapped as the caller promises.
-        Ok(unsafe { Incoming::new(self.storage().payload(line), len) })
+        Ok(unsafe { Incoming::new(start.add(HEADER), len) })
     }
 }
 

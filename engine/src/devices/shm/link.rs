@@ -7,6 +7,7 @@ use tickwire_components::error::Cause;
 use tickwire_components::ids::QueuePairId;
 use tickwire_components::remote::{RemoteKey, Verb};
 
+use super::copier::Copier;
 use super::layout::{Lines, Page, Shared, WindowDirectory};
 use super::reach::Reach;
 use super::ring::{Consumer, Producer};
@@ -61,6 +62,7 @@ pub enum State {
 pub struct Link {
     pub consumer: Consumer<Lines>,
     pub producer: Producer<Lines>,
+    pub copier: Copier,
     pub queue_pair: QueuePairId,
     /// How many polls in a row have found no frame.
     pub empty_polls: u32,
@@ -87,6 +89,7 @@ impl Link {
         Self {
             consumer,
             producer,
+            copier: Copier::new(),
             queue_pair,
             empty_polls: 0,
             state: State::Open,
@@ -106,11 +109,11 @@ impl Link {
     #[inline(always)]
     pub fn receive(&mut self, completions: &mut Completions) -> bool {
         while completions.room() > 0
-            && let Some(len) = self.consumer.peek()
+            && let Some(claim) = self.consumer.peek()
         {
             // SAFETY: the device drops a link only in a poll that reports none of its frames, or
             // when it is dropped itself.
-            let Ok(frame) = (unsafe { self.consumer.frame(len) }) else { return false };
+            let Ok(frame) = (unsafe { self.consumer.frame(claim) }) else { return false };
             completions.frame(self.queue_pair, frame);
         }
         true

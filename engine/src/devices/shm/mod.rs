@@ -3,6 +3,7 @@
 //! This file is the engine's side. Handshakes and the watch for dead peers run on the housekeeping
 //! thread, in `service`.
 
+mod copier;
 mod greeting;
 mod guard;
 mod job;
@@ -10,6 +11,7 @@ mod layout;
 mod link;
 #[cfg(all(test, loom))]
 mod models;
+mod prefetch;
 mod reach;
 mod ring;
 mod service;
@@ -47,6 +49,8 @@ use crate::memory::Pool;
 /// While others are polled too, a link is left to the doorbell after this many empty polls, divided
 /// by the square of their number: the longer the list, the more each poll costs.
 const PATIENCE: u32 = 16_384;
+/// Shorter pieces of a lone message would cost more in frames than they gain by overlapping.
+const PIECE_BYTES: u32 = (8 << 10) + 128;
 /// How often a sleeping engine looks whether a peer has left the memory of a closing link.
 const CLOSING_POLL: Duration = Duration::from_millis(1);
 /// How long dropping the device waits for peers to finish the chunks that they are copying.
@@ -234,6 +238,8 @@ impl Shm {
         if link.consumer.peek().is_none() {
             return true;
         }
+        // An answer is likely, and its line can change cores while this frame is dealt with.
+        link.producer.prepare();
         let sound = link.receive(completions);
         if link.consumer.release_is_due() {
             std::hint::cold_path();
@@ -366,17 +372,23 @@ impl Device for Shm {
         if !self.links.at(row).producer.has_room(len) && !self.find_room(row, len) {
             return None;
         }
-        self.links.at(row).producer.lend(len)
+        let link = self.links.at(row);
+        Some(link.producer.lend(len)?.copied_by(&mut link.copier))
     }
 
     #[inline(always)]
     fn commit(&mut self, queue_pair: QueuePairId, len: usize) {
         let row = queue_pair.link().row();
         let link = self.links.at(row);
+        link.copier.finish();
         link.producer.commit(len);
         if !std::mem::replace(&mut link.unsubmitted, true) {
             self.unsubmitted.push(row);
         }
+    }
+
+    fn piece_bytes(&self) -> u32 {
+        PIECE_BYTES
     }
 
     fn post(&mut self, operation: Operation) {

@@ -78,7 +78,7 @@ fn loom_the_ring_delivers_each_frame_once_across_laps() {
                 let line = producer.reserve(len).unwrap();
                 producer.storage().payloads[line].set(number as u32);
                 if len > 60 {
-                    producer.storage().headers[line + 1].store(0xfffe_0009, Ordering::Relaxed);
+                    producer.storage().headers[line + 1].store(0xfffc_0009, Ordering::Relaxed);
                 }
                 producer.commit(len);
             }
@@ -90,7 +90,7 @@ fn loom_the_ring_delivers_each_frame_once_across_laps() {
                     None => thread::yield_now(),
                 }
             };
-            let line = consumer.take(found).unwrap();
+            let (line, found) = consumer.take(found).unwrap();
             assert_eq!((found, consumer.storage().payloads[line].get()), (len, number as u32));
             if consumer.release_is_due() {
                 consumer.release();

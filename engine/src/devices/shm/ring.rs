@@ -4,8 +4,14 @@
 //! the lap. The header is stored last, so a short frame reaches the consumer in one cache miss. A
 //! frame that starts near the end runs on into an overhang, and the next one starts a new lap.
 //!
+//! Bulk data moves fastest through a ring that outgrows a core's own cache, since the producer then
+//! need not take lines away from the consumer. A lap without a long frame ends early instead, so that
+//! a peer that sends only short messages never touches most of a large ring.
+//!
 //! Either end may find anything in shared memory. It then reports [`Corrupt`], or passes on
 //! nonsense, but stays within its storage.
+
+use tickwire_components::memory::BULK_BYTES;
 
 use crate::sync::{AtomicU32, AtomicU64, Ordering};
 
@@ -14,7 +20,13 @@ pub const LINE: usize = 64;
 /// The bytes before a frame's payload.
 pub const HEADER: usize = 4;
 
-const LENGTH_BITS: u32 = 17;
+/// The lines of a lap without a frame of [`BULK_BYTES`], if the ring has as many.
+const SHORT_LAP: u64 = (128 << 10) / LINE as u64;
+
+/// In a header, marks the last frame of a lap that ends early. It is above every length.
+const EARLY_END: usize = 1 << 17;
+/// The bits of a header that are not the lap's stamp.
+const LENGTH_BITS: u32 = 18;
 /// Just short of where the lap's stamp wraps. Zeroed memory does not pass for this lap.
 const FIRST_LAP: u64 = (1 << (32 - LENGTH_BITS)) - 2;
 
@@ -48,7 +60,7 @@ impl Shape {
     pub fn new(bytes: usize, frame_bytes: usize) -> Option<Self> {
         let sound = bytes.is_power_of_two()
             && (4 * LINE..=1 << 30).contains(&bytes)
-            && frame_bytes <= (bytes / 4).min(1 << (LENGTH_BITS - 1));
+            && frame_bytes <= (bytes / 4).min(EARLY_END / 2);
         sound.then(|| Self { mask: (bytes / LINE - 1) as u64, frame_bytes })
     }
 
@@ -60,6 +72,11 @@ impl Shape {
     #[inline(always)]
     fn lines(self) -> u64 {
         self.mask + 1
+    }
+
+    /// How many lines are released at a time.
+    fn stride(self) -> u64 {
+        self.lines().min(SHORT_LAP) / 4
     }
 }
 
@@ -92,10 +109,16 @@ impl Place {
             return Self { position, ..self };
         }
         std::hint::cold_path();
-        Self { position: last + 1, stamp: self.stamp.wrapping_add(1 << LENGTH_BITS) }
+        self.next_lap(shape)
     }
 
-    /// The length that `header` gives, if it belongs to this lap.
+    #[inline(always)]
+    fn next_lap(self, shape: Shape) -> Self {
+        let stamp = self.stamp.wrapping_add(1 << LENGTH_BITS);
+        Self { position: (self.position | shape.mask) + 1, stamp }
+    }
+
+    /// The length that `header` gives, perhaps with [`EARLY_END`], if it belongs to this lap.
     #[inline(always)]
     fn length(self, header: u32) -> Option<usize> {
         let len = header ^ self.stamp;
@@ -109,20 +132,30 @@ pub struct Producer<S> {
     place: Place,
     /// Lines before this position are free, as far as we have looked.
     limit: u64,
-    /// From this position on, each line starts with a header of the last lap, never with payload.
+    /// From this position on, each line of a short lap starts with a header of the last lap, never
+    /// with payload.
     clean_from: u64,
+    /// The stamp of the latest lap that had a long frame, or of none.
+    bulk_lap: u32,
 }
 
 impl<S: Storage> Producer<S> {
     /// The producer of a zeroed ring.
     pub fn new(storage: S) -> Self {
-        Self { place: Place::START, limit: storage.shape().lines(), clean_from: 0, storage }
+        let limit = storage.shape().lines();
+        Self { place: Place::START, limit, clean_from: 0, bulk_lap: 1, storage }
     }
 
     /// The ring's memory.
     #[inline(always)]
     pub fn storage(&self) -> &S {
         &self.storage
+    }
+
+    /// The line where the next frame will start.
+    #[inline(always)]
+    pub fn next_line(&self) -> usize {
+        self.place.line(self.storage.shape())
     }
 
     /// Whether there is known to be room for a frame of `len` bytes.
@@ -136,9 +169,8 @@ impl<S: Storage> Producer<S> {
     /// frame then lies within the ring's footprint. Panics if `len` is above the frame limit.
     #[inline(always)]
     pub fn reserve(&self, len: usize) -> Option<usize> {
-        let shape = self.storage.shape();
-        assert!(len <= shape.frame_bytes, "a frame is above the ring's limit");
-        self.has_room(len).then(|| self.place.line(shape))
+        assert!(len <= self.storage.shape().frame_bytes, "a frame is above the ring's limit");
+        self.has_room(len).then(|| self.next_line())
     }
 
     /// Looks at how far the consumer has got.
@@ -156,8 +188,15 @@ impl<S: Storage> Producer<S> {
     #[inline(always)]
     pub fn commit(&mut self, len: usize) {
         let (shape, place) = (self.storage.shape(), self.place);
-        let next = place.after(len, shape);
-        if next.position < self.clean_from {
+        let (mut next, mut word) = (place.after(len, shape), len);
+        if len >= BULK_BYTES {
+            self.bulk_lap = place.stamp;
+        }
+        let is_far = next.line(shape) as u64 >= SHORT_LAP;
+        if is_far && self.bulk_lap != place.stamp {
+            // The ring's first line may still be in use, but its header is of the lap that ends.
+            (next, word) = (place.next_lap(shape), len | EARLY_END);
+        } else if is_far || next.position < self.clean_from {
             // Old payload must not pass for the next header. Clearing it regardless would take the
             // line out of the consumer's cache just before the consumer looks at it.
             // SAFETY: `line` masks the position.
@@ -168,13 +207,17 @@ impl<S: Storage> Producer<S> {
         }
         // SAFETY: `line` masks the position.
         let header = unsafe { self.storage.header(place.line(shape)) };
-        header.store(place.stamp | len as u32, Ordering::Release);
+        header.store(place.stamp | word as u32, Ordering::Release);
         self.place = next;
         if len > LINE - HEADER {
             self.clean_from = next.position + shape.lines();
         }
     }
 }
+
+/// A frame's header without its stamp, not yet checked.
+#[derive(Clone, Copy, Debug)]
+pub struct Claim(usize);
 
 /// The end that reads.
 pub struct Consumer<S> {
@@ -187,7 +230,7 @@ pub struct Consumer<S> {
 impl<S: Storage> Consumer<S> {
     /// The consumer of a zeroed ring.
     pub fn new(storage: S) -> Self {
-        Self { place: Place::START, release_at: storage.shape().lines() / 4, storage }
+        Self { place: Place::START, release_at: storage.shape().stride(), storage }
     }
 
     /// The ring's memory.
@@ -196,27 +239,33 @@ impl<S: Storage> Consumer<S> {
         &self.storage
     }
 
-    /// The length that the next frame claims, if there is one.
+    /// What the next frame claims to be, if there is one.
     #[inline(always)]
-    pub fn peek(&self) -> Option<usize> {
+    pub fn peek(&self) -> Option<Claim> {
         // SAFETY: `line` masks the position.
         let header = unsafe { self.storage.header(self.place.line(self.storage.shape())) };
-        self.place.length(header.load(Ordering::Acquire))
+        self.place.length(header.load(Ordering::Acquire)).map(Claim)
     }
 
-    /// Steps over the frame of `len` bytes that `peek` found, and returns its line. The frame lies
+    /// Steps over the frame that `peek` found, and returns its line and its length. The frame lies
     /// within the ring's footprint, and stays as it is until `release`.
     #[inline(always)]
-    pub fn take(&mut self, len: usize) -> Result<usize, Corrupt> {
+    pub fn take(&mut self, Claim(word): Claim) -> Result<(usize, usize), Corrupt> {
         let (shape, place) = (self.storage.shape(), self.place);
-        if len > shape.frame_bytes {
+        if word <= shape.frame_bytes {
+            self.place = place.after(word, shape);
+            return Ok((place.line(shape), word));
+        }
+        std::hint::cold_path();
+        if word ^ EARLY_END > shape.frame_bytes {
             return Err(Corrupt);
         }
-        self.place = place.after(len, shape);
-        Ok(place.line(shape))
+        self.place = place.next_lap(shape);
+        Ok((place.line(shape), word ^ EARLY_END))
     }
 
-    /// Whether a quarter of the ring waits to be released. A producer never stalls on less.
+    /// Whether enough lines wait to be released: a quarter of the ring at most, on which a producer
+    /// never stalls.
     #[inline(always)]
     pub fn release_is_due(&self) -> bool {
         self.place.position >= self.release_at
@@ -225,6 +274,6 @@ impl<S: Storage> Consumer<S> {
     /// Lets the producer reuse every frame taken so far.
     pub fn release(&mut self) {
         self.storage.released().store(self.place.position, Ordering::Release);
-        self.release_at = self.place.position + self.storage.shape().lines() / 4;
+        self.release_at = self.place.position + self.storage.shape().stride();
     }
 }

@@ -107,7 +107,7 @@ fn each_end_adopts_the_limits_of_the_other() {
     assert_eq!((at_a.queues[0].send.frame_bytes, at_a.name), (256, at_b.name));
     assert!(!at_a.remote.read && !at_b.remote.write);
     let fit = |host: &mut Host| (0..).take_while(|_| host.rig.send(0, b"x")).count();
-    assert_eq!((fit(&mut a), fit(&mut b)), (15, 4095));
+    assert_eq!((fit(&mut a), fit(&mut b)), (15, 2048));
 }
 
 #[test]
@@ -117,7 +117,7 @@ fn frames_of_every_length_arrive_in_order_even_if_they_look_like_headers() {
     for _ in 0..20_000 {
         // Stamps of the laps just before and after the counter wraps, where this test runs.
         let lap = (sent.len() as u32 / 7).wrapping_add(random.random_range(0..4)).wrapping_sub(3);
-        let mut frame = (lap << 17 | 8).to_ne_bytes().repeat(64);
+        let mut frame = (lap << 18 | 8).to_ne_bytes().repeat(64);
         frame.truncate(random.random_range(0..=256));
         while !a.rig.send(0, &frame) {
             b.rig.tick();
@@ -130,6 +130,31 @@ fn frames_of_every_length_arrive_in_order_even_if_they_look_like_headers() {
     }
     b.rig.tick();
     assert!(b.rig.frames == sent && a.rig.counter("ring_stalls") > 0);
+}
+
+#[test]
+fn a_large_ring_is_used_whole_only_in_laps_with_a_long_frame() {
+    let (mut a, mut b) = pair(&[("shm.ring_size", "512K")]);
+    let mut random = SmallRng::seed_from_u64(2);
+    let (mut laps, mut furthest) = (0u32, 0);
+    for long_in in [None, Some(300), None, Some(3000), Some(3), None] {
+        let first_lap = laps;
+        while laps < first_lap + 8 {
+            let is_long = long_in.is_some_and(|one_in| random.random_ratio(1, one_in));
+            let most = if first_lap % 16 == 0 { 60 } else { 200 };
+            let len = if is_long { 4000 } else { random.random_range(0..=most) };
+            // Payload that would pass for the header of an empty frame, some laps from now.
+            let mut frame = ((laps + random.random_range(0..12)) << 18).to_ne_bytes().repeat(1000);
+            frame.truncate(len);
+            assert!(a.rig.send(0, &frame));
+            b.rig.tick();
+            assert_eq!(std::mem::take(&mut b.rig.frames), [frame]);
+            let line = a.link().producer.next_line();
+            laps += u32::from(line == 0);
+            furthest = if laps == first_lap { 0 } else { furthest.max(line) };
+        }
+        assert_eq!(furthest >= (128 << 10) / ring::LINE, long_in.is_some(), "{long_in:?}");
+    }
 }
 
 #[test]
@@ -357,7 +382,7 @@ fn a_scribbling_peer_can_break_only_its_link() {
             let value = [
                 random.random(),
                 random.random_range(0..40),
-                0xfffc_0000 | random.random::<u32>() >> 14,
+                0xfff8_0000 | random.random::<u32>() >> 13,
             ];
             let value = value[random.random_range(0..3)];
             let end = [link.producer.storage(), link.consumer.storage()][random.random_range(0..2)];
