@@ -1,16 +1,21 @@
 //! Sends to oneself through a progress thread, beside what they are measured against: a cache line
 //! that changes cores, the inline engine, and two threads that share one under a `Mutex`.
 //!
+//! Beside them are the costs of being able to sleep: to latency, on a busy core, and while asleep.
+//!
 //! It needs two cores. `cargo bench --bench progress -- ratios` alternates the sides and prints the
-//! ratios of their medians; without that word, criterion times each on its own.
+//! medians of each round's ratios; a further word keeps to the workloads that have it in their names.
+//! `-- asleep` measures waiting ranks. With neither, criterion times each workload on its own.
 
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::task::{Context, Poll, Waker};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use criterion::Criterion;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use rustix::time::{ClockId, clock_gettime};
 use tickwire::{Config, Engine, Handle, Payload, Peer, Progress, Tag};
 
 /// Messages in flight in the pipelined workloads.
@@ -41,18 +46,34 @@ macro_rules! stream {
     }};
 }
 
-const WORKLOADS: [(&str, Workload); 7] = [
-    ("one_cache_line", one_cache_line),
-    ("round_trip", |trips, cores| through_thread(cores, true, |to| round_trips(to, trips))),
-    ("round_trip_never_sleeping", |trips, cores| {
+/// Each with the steps of one round.
+const WORKLOADS: [(&str, u64, Workload); 11] = [
+    ("round_trip_cache_line", 100_000, one_cache_line),
+    ("round_trip", 50_000, |trips, cores| through_thread(cores, true, |to| round_trips(to, trips))),
+    ("round_trip_never_sleeping", 50_000, |trips, cores| {
         through_thread(cores, false, |to| round_trips(to, trips))
     }),
-    ("round_trip_future", future_round_trips),
-    ("pipelined_thread", |messages, cores| {
+    ("pipelined_thread", 500_000, |messages, cores| {
         through_thread(cores, true, |(handle, me)| stream!(handle, me, messages, {}))
     }),
-    ("pipelined_inline", pipelined_inline),
-    ("pipelined_mutex", pipelined_mutex),
+    ("pipelined_inline", 500_000, pipelined_inline),
+    ("pipelined_mutex", 100_000, pipelined_mutex),
+    ("ping_pong", 50_000, |trips, cores| ping_pong(trips, cores, true, Duration::ZERO)),
+    ("ping_pong_never_sleeping", 50_000, |trips, cores| {
+        ping_pong(trips, cores, false, Duration::ZERO)
+    }),
+    ("beside_a_busy_thread", 500, beside_a_busy_thread),
+    ("future_polled", 5000, |trips, cores| future_round_trips(trips, cores, false)),
+    ("future_parked", 1000, |trips, cores| future_round_trips(trips, cores, true)),
+];
+
+/// The workloads whose times are divided.
+const RATIOS: [(&str, &str, &str); 5] = [
+    ("round trip / one cache line", "round_trip", "round_trip_cache_line"),
+    ("round trip / never sleeping", "round_trip", "round_trip_never_sleeping"),
+    ("thread's rate / inline rate", "pipelined_inline", "pipelined_thread"),
+    ("thread's rate / rate under lock", "pipelined_mutex", "pipelined_thread"),
+    ("ping-pong / never sleeping", "ping_pong", "ping_pong_never_sleeping"),
 ];
 
 fn pin(cores: &[usize]) {
@@ -94,17 +115,20 @@ fn one_cache_line(moves: u64, cores: [usize; 2]) -> Duration {
     let line = &Line(AtomicU64::new(0));
     let play = move |side: usize| {
         pin(&cores[side..=side]);
-        for turn in (side as u64..moves).step_by(2) {
+        let mut start = Instant::now();
+        for turn in (side as u64..moves + 2).step_by(2) {
             while line.0.load(Ordering::Acquire) != turn {}
+            if turn == 2 {
+                start = Instant::now();
+            }
             line.0.store(turn + 1, Ordering::Release);
         }
+        start.elapsed()
     };
     thread::scope(|scope| {
         pin(&cores);
         scope.spawn(move || play(1));
-        let start = Instant::now();
-        play(0);
-        start.elapsed()
+        play(0)
     })
 }
 
@@ -123,18 +147,83 @@ fn round_trips((handle, me): (&mut Handle, Peer), trips: u64) -> Duration {
     start.elapsed()
 }
 
-/// The executor parks between polls, so this includes the kernel's wake-up.
-fn future_round_trips(trips: u64, cores: [usize; 2]) -> Duration {
+/// An executor that parks between polls adds the kernel's wake-up.
+fn future_round_trips(trips: u64, cores: [usize; 2], park: bool) -> Duration {
     let (progress, me) = start(cores, true);
     let (wire, start) = (progress.async_handle(), Instant::now());
-    pollster::block_on(async {
+    let mut task = std::pin::pin!(async {
         for trip in 0..trips {
             let receive = wire.recv(me, Tag(1), vec![0u64]);
             let send = wire.send(me, Tag(1), vec![trip]);
             receive.await.result.and(send.await.result).unwrap();
         }
     });
+    if park {
+        pollster::block_on(task);
+    } else {
+        while task.as_mut().poll(&mut Context::from_waker(Waker::noop())) == Poll::Pending {}
+    }
     start.elapsed()
+}
+
+/// Two inline engines, each with its peer for the other.
+fn pair(config: &Config) -> [(Engine, Peer); 2] {
+    let [mut one, mut other] = [(); 2].map(|()| Engine::with_config(config).unwrap());
+    let peers = (one.connect(&other.address()), other.connect(&one.address()));
+    one.dial(peers.0).unwrap();
+    while one.device(peers.0).is_none() || other.device(peers.1).is_none() {
+        one.tick();
+        other.tick();
+        thread::yield_now();
+    }
+    [(one, peers.0), (other, peers.1)]
+}
+
+/// Round trips between two inline engines in blocking calls. The second computes before each answer.
+fn ping_pong(trips: u64, cores: [usize; 2], sleep: bool, compute: Duration) -> Duration {
+    pin(&cores);
+    let config = Config::new().set("device.include", "shm").unwrap();
+    let [(mut ping, to_pong), (mut pong, to_ping)] =
+        pair(&config.set("wait.sleep", sleep).unwrap());
+    thread::scope(|scope| {
+        scope.spawn(move || {
+            pin(&cores[1..]);
+            let mut word = [0u64];
+            for _ in 0..=trips {
+                pong.recv_blocking(to_ping, Tag(1), &mut word).unwrap();
+                if !compute.is_zero() {
+                    let start = Instant::now();
+                    while start.elapsed() < compute {}
+                }
+                pong.send_blocking(to_ping, Tag(1), &word).unwrap();
+            }
+        });
+        pin(&cores[..1]);
+        let mut trip = |_| {
+            ping.send_blocking(to_pong, Tag(1), &[0u64]).unwrap();
+            ping.recv_blocking(to_pong, Tag(1), &mut [0u64]).unwrap();
+        };
+        trip(0);
+        let start = Instant::now();
+        (0..trips).for_each(trip);
+        let elapsed = start.elapsed();
+        drop(ping);
+        elapsed
+    })
+}
+
+/// Round trips that take 50 µs, for a waiter that shares its core with a thread that never waits.
+fn beside_a_busy_thread(trips: u64, cores: [usize; 2]) -> Duration {
+    let stop = &AtomicBool::new(false);
+    thread::scope(|scope| {
+        pin(&cores[..1]);
+        scope.spawn(|| while !stop.load(Ordering::Relaxed) {});
+        // A new thread, which knows nothing of its core from earlier rounds and teaches later ones nothing.
+        let waiter = scope.spawn(|| ping_pong(trips, cores, true, Duration::from_micros(50)));
+        let elapsed = waiter.join();
+        stop.store(true, Ordering::Relaxed);
+        elapsed.unwrap()
+    })
 }
 
 fn pipelined_inline(messages: u64, cores: [usize; 2]) -> Duration {
@@ -174,42 +263,66 @@ fn pipelined_mutex(messages: u64, cores: [usize; 2]) -> Duration {
     })
 }
 
-fn print_ratios(cores: [usize; 2]) {
-    const ROUNDS: usize = 15;
-    let mut samples = WORKLOADS.map(|_| Vec::new());
+fn median(mut values: Vec<f64>) -> String {
+    values.sort_by(f64::total_cmp);
+    let [low, middle, high] = [1, 2, 3].map(|quarter| values[values.len() * quarter / 4]);
+    format!("{middle:>9.2}  (quartiles {low:.2} and {high:.2})")
+}
+
+fn print_ratios(cores: [usize; 2], word: &str) {
+    const ROUNDS: usize = 31;
+    let chosen = WORKLOADS.into_iter().filter(|(name, ..)| name.contains(word));
+    let mut chosen: Vec<_> = chosen.map(|workload| (workload, Vec::new())).collect();
     for _ in 0..ROUNDS {
-        for ((name, workload), samples) in WORKLOADS.iter().zip(&mut samples) {
-            let steps = match *name {
-                "round_trip_future" => 2000,
-                name if name.starts_with("round_trip") => 100_000,
-                _ => 500_000,
-            };
-            samples.push(workload(steps, cores).as_secs_f64() * 1e9 / steps as f64);
+        for ((_, steps, workload), samples) in &mut chosen {
+            samples.push(workload(*steps, cores).as_secs_f64() * 1e9 / *steps as f64);
         }
     }
-    let medians = samples.each_mut().map(|samples| {
-        samples.sort_by(f64::total_cmp);
-        samples[ROUNDS / 2]
-    });
-    for (((name, _), median), samples) in WORKLOADS.iter().zip(medians).zip(&samples) {
-        println!("{name:<26} {median:>8.1} ns  ({:.1} to {:.1})", samples[0], samples[ROUNDS - 1]);
+    for ((name, ..), samples) in &chosen {
+        println!("{:<32}{}", format!("{name}, ns"), median(samples.clone()));
     }
-    let [line, trip, never_sleeping, _, thread, inline, mutex] = medians;
-    println!("round trip / one cache line     {:.2}", trip / line);
-    println!("round trip / never sleeping     {:.2}", trip / never_sleeping);
-    println!("thread's rate / inline rate     {:.2}", inline / thread);
-    println!("thread's rate / rate under lock {:.2}", mutex / thread);
+    let samples = |wanted| chosen.iter().find(|((name, ..), _)| *name == wanted).map(|it| &it.1);
+    for (title, above, below) in RATIOS {
+        if let Some((above, below)) = samples(above).zip(samples(below)) {
+            let ratios = above.iter().zip(below).map(|(above, below)| above / below);
+            println!("{title:<32}{}", median(ratios.collect()));
+        }
+    }
+}
+
+/// Has two connected engines wait for nothing, one inline and one on a thread, and prints the share
+/// of a core that the whole process takes meanwhile.
+fn print_idle_load(device: &str) {
+    const SPAN: Duration = Duration::from_secs(5);
+    let parameters = [("device.include", device), ("net.include", "lo"), ("job.key", "bench")];
+    let config =
+        parameters.iter().fold(Config::new(), |all, (name, value)| all.set(name, value).unwrap());
+    let [(mut inline, to_threaded), (threaded, to_inline)] = pair(&config);
+    let progress = Progress::start(threaded).unwrap();
+    let mut handle = progress.handle();
+    let used = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap();
+    let before = used();
+    let waiter = thread::spawn(move || handle.recv_blocking(to_inline, Tag(1), &mut [0u8]));
+    assert!(inline.wait_completion(Some(SPAN)).is_none());
+    let share = (used() - before).div_duration_f64(SPAN);
+    inline.send_blocking(to_threaded, Tag(1), &[1u8]).unwrap();
+    waiter.join().unwrap().unwrap();
+    println!("two ranks asleep on {device}: {:.3}% of a core", 100.0 * share);
 }
 
 fn main() {
     let allowed = sched_getaffinity(None).unwrap();
     let mut allowed = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));
     let cores = [(); 2].map(|()| allowed.next().expect("this benchmark needs two cores"));
-    if std::env::args().any(|argument| argument == "ratios") {
-        return print_ratios(cores);
+    let words: Vec<String> =
+        std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    match words.first().map(String::as_str) {
+        Some("ratios") => return print_ratios(cores, words.get(1).map_or("", String::as_str)),
+        Some("asleep") => return ["shm", "udp"].into_iter().for_each(print_idle_load),
+        _ => {}
     }
     let mut criterion = Criterion::default().configure_from_args();
-    for (name, workload) in WORKLOADS {
+    for (name, _, workload) in WORKLOADS {
         criterion
             .bench_function(name, |bencher| bencher.iter_custom(|steps| workload(steps, cores)));
     }
