@@ -17,7 +17,7 @@ use tickwire_components::tables::reports::Notice;
 use tickwire_engine::progress::Client;
 
 use self::ledger::Ledger;
-use crate::progress::protocol::{Bars, Command, Rare, Reply};
+use crate::progress::protocol::{Bars, Command, Rare, Reply, take_buffer};
 use crate::progress::{Hub, Server};
 use crate::stats::Counters;
 use crate::{Address, Buffer, Completion, Engine, Error, Event, Peer, Request, Status};
@@ -131,20 +131,42 @@ impl Handle {
     /// Takes this handle's oldest completion, leaving peers' events queued.
     #[inline(always)]
     pub fn next_completion(&mut self) -> Option<Completion> {
-        loop {
-            if self.ledger.has_completions() {
-                return self.ledger.next_completion();
-            }
-            match self.line.receive() {
-                Some((row, Reply::Done { source, context, tag, len, buffer })) => {
-                    let status = Status::new(source, context, tag, len as usize);
-                    return Some(self.ledger.close(row, status, buffer));
-                }
-                Some((row, reply)) => self.file(row, reply),
+        if self.has_completion() { Some(self.take_completion()) } else { None }
+    }
+
+    /// Whether the ledger has a completion, or else a plain success is first in the ring.
+    #[inline(always)]
+    fn has_completion(&mut self) -> bool {
+        while !self.ledger.has_completions() {
+            match self.line.front().map(|front| matches!(*front, Reply::Done { .. })) {
+                Some(true) => break,
+                Some(false) => self.absorb_rare(),
                 None if self.notice_stop() => {}
-                None => return None,
+                None => return false,
             }
         }
+        true
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn absorb_rare(&mut self) {
+        self.absorb();
+    }
+
+    /// Takes the completion that [`has_completion`](Self::has_completion) has found.
+    #[inline(always)]
+    fn take_completion(&mut self) -> Completion {
+        if !self.ledger.has_completions()
+            && let Some(front) = self.line.front()
+            && let Reply::Done { source, context, tag, len, .. } = *front
+        {
+            let (request, token) = self.ledger.release(front.label());
+            let status = Status::new(source, context, tag, len as usize);
+            return Completion::new(request, token, Ok(status), take_buffer!(front, Reply::Done));
+        }
+        std::hint::cold_path();
+        self.ledger.next_completion().expect("a completion was found")
     }
 
     /// Takes this handle's oldest completion or peer event.
@@ -248,7 +270,7 @@ impl Handle {
     /// Has the thread call `work` with this handle's desk.
     fn run(&mut self, work: impl FnOnce(&mut Server, usize) + Send + 'static) -> Result<(), Error> {
         self.make_room()?;
-        self.line.send(0, Command::Run(Box::new(work)));
+        self.line.send(0, || Command::Run(Box::new(work)));
         Ok(())
     }
 }

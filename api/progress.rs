@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use tickwire_engine::config::sections::wait::WaitSettings;
 use tickwire_engine::progress::{Seat, line};
-use tickwire_engine::rings::{Mailbox, Sleeper};
+use tickwire_engine::rings::{Apart, Mailbox, Sleeper};
 use tickwire_engine::sync::lock;
 
 pub(crate) use self::awaited::{Awaited, Intent, PostOnce, Receive};
@@ -153,7 +153,9 @@ pub(crate) struct Hub {
     close_timeout: Duration,
     cancel_timeout: Duration,
     errands: Mailbox<Errand>,
-    sleeper: Arc<Sleeper>,
+    /// The desks of new handles.
+    newcomers: Mailbox<Desk>,
+    sleeper: Arc<Apart<Sleeper>>,
     serials: AtomicU64,
 }
 
@@ -168,7 +170,8 @@ impl Hub {
             close_timeout: settings.peer.close_timeout,
             cancel_timeout: settings.peer.cancel_timeout,
             errands: Mailbox::default(),
-            sleeper: Arc::new(Sleeper::seldom()),
+            newcomers: Mailbox::default(),
+            sleeper: Arc::new(Apart(Sleeper::seldom())),
             serials: AtomicU64::new(0),
         }
     }
@@ -176,8 +179,10 @@ impl Hub {
     pub fn handle(self: &Arc<Self>) -> Handle {
         let (client, service) = line(self.ring, self.sleeper.clone());
         let bars = Arc::new(Mailbox::default());
-        let desk = Desk::new(service, bars.clone());
-        self.run(|server| server.attach(desk));
+        // If the thread has ended the desk is dropped, which closes its line.
+        if self.newcomers.post(Desk::new(service, bars.clone())).is_ok() {
+            self.run(Server::admit_newcomers);
+        }
         Handle::new(self.clone(), client, bars)
     }
 

@@ -42,9 +42,15 @@ impl Handle {
 
     /// Waits for this handle's next completion. Fails with [`Error::TimedOut`] after `timeout`, if
     /// there is one, and with [`Error::Stopped`] once the thread has ended and no completion is left.
-    #[inline]
+    #[inline(always)]
     pub fn wait_completion(&mut self, timeout: Option<Duration>) -> Result<Completion, Error> {
-        self.block(deadline(timeout), Self::next_completion)
+        self.await_completion(timeout)?;
+        Ok(self.take_completion())
+    }
+
+    #[inline(never)]
+    fn await_completion(&mut self, timeout: Option<Duration>) -> Result<(), Error> {
+        self.block(deadline(timeout), |handle| handle.has_completion().then_some(()))
     }
 
     /// Like [`wait_completion`](Self::wait_completion), for a completion or a peer event.

@@ -4,16 +4,44 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use tickwire_components::ids::Id;
+use tickwire_engine::rings::Apart;
 
 use super::EVENTS_KEPT;
 use crate::{Completion, Error, Event, Payload, Request, Status};
 
+#[derive(Clone, Copy)]
 struct Row {
     /// Odd while the row is in use.
     generation: u32,
     /// Whether its final completion is in `outcomes`.
     done: bool,
+    /// The caller's token or, in a free row, the next free row.
     token: u64,
+}
+
+/// Rows come in blocks that have their cache lines to themselves, since their neighbours on the heap
+/// may be the engine's tables.
+#[derive(Default)]
+struct Rows(Vec<Apart<[Row; Rows::BLOCK]>>);
+
+impl Rows {
+    const BLOCK: usize = 8;
+
+    #[inline(always)]
+    fn len(&self) -> usize {
+        self.0.len() * Self::BLOCK
+    }
+
+    #[inline(always)]
+    fn at(&mut self, index: usize) -> &mut Row {
+        &mut self.0[index / Self::BLOCK][index % Self::BLOCK]
+    }
+
+    #[inline]
+    fn live(&self, request: Request) -> Option<&Row> {
+        let row = &self.0.get(request.row() / Self::BLOCK)?[request.row() % Self::BLOCK];
+        (row.generation == request.generation() && row.generation % 2 == 1).then_some(row)
+    }
 }
 
 enum Entry {
@@ -23,9 +51,10 @@ enum Entry {
 }
 
 pub struct Ledger {
-    rows: Vec<Row>,
+    rows: Rows,
     outcomes: Vec<Option<(Result<Status, Error>, Payload)>>,
-    free: Vec<u32>,
+    /// The first free row, or the number of rows.
+    free: usize,
     first_generation: u32,
     /// Both queues are numbered from `arrivals`, which gives their common order.
     completions: VecDeque<(u64, Entry)>,
@@ -57,33 +86,32 @@ impl Default for Ledger {
 impl Ledger {
     #[inline(always)]
     pub fn open(&mut self, token: u64) -> Request {
-        let index = self.free.pop().unwrap_or_else(|| self.grow());
-        let row = &mut self.rows[index as usize];
-        (row.generation, row.token) = (row.generation.wrapping_add(1), token);
-        Request::new(index, row.generation)
+        let index = self.free;
+        if index == self.rows.len() {
+            self.grow();
+        }
+        let row = self.rows.at(index);
+        self.free = std::mem::replace(&mut row.token, token) as usize;
+        row.generation = row.generation.wrapping_add(1);
+        Request::new(index as u32, row.generation)
     }
 
     #[cold]
-    fn grow(&mut self) -> u32 {
-        self.rows.push(Row { generation: self.first_generation, done: false, token: 0 });
-        self.outcomes.push(None);
-        (self.rows.len() - 1) as u32
+    fn grow(&mut self) {
+        let (first, generation) = (self.rows.len(), self.first_generation);
+        let row = |place| Row { generation, done: false, token: (first + place + 1) as u64 };
+        self.rows.0.push(Apart(std::array::from_fn(row)));
+        self.outcomes.resize_with(self.rows.len(), || None);
     }
 
-    /// Frees a row whose success goes straight to the caller.
+    /// Frees a row, and returns its request and token.
     #[inline(always)]
-    pub fn close(&mut self, index: u32, status: Status, buffer: Payload) -> Completion {
-        let (request, token) = self.release(index);
-        Completion::new(request, token, Ok(status), buffer)
-    }
-
-    #[inline(always)]
-    fn release(&mut self, index: u32) -> (Request, u64) {
-        let row = &mut self.rows[index as usize];
+    pub fn release(&mut self, index: u32) -> (Request, u64) {
+        let row = self.rows.at(index as usize);
         let request = Request::new(index, row.generation);
         (row.generation, row.done) = (row.generation.wrapping_add(1), false);
-        self.free.push(index);
-        (request, row.token)
+        let next = std::mem::replace(&mut self.free, index as usize);
+        (request, std::mem::replace(&mut row.token, next as u64))
     }
 
     /// Keeps a completion of the engine's for later.
@@ -91,14 +119,14 @@ impl Ledger {
         if !done.more {
             return self.end(index, done.result, done.buffer);
         }
-        let row = &self.rows[index as usize];
+        let row = self.rows.at(index as usize);
         (done.request, done.token) = (Request::new(index, row.generation), row.token);
         self.queue(Entry::OneOfMany(Box::new(done)));
     }
 
     /// Keeps a final completion for later.
     pub fn end(&mut self, index: u32, result: Result<Status, Error>, buffer: Payload) {
-        let row = &mut self.rows[index as usize];
+        let row = self.rows.at(index as usize);
         row.done = true;
         let request = Request::new(index, row.generation);
         self.outcomes[index as usize] = Some((result, buffer));
@@ -115,7 +143,8 @@ impl Ledger {
     /// Fails every operation that has no final completion.
     pub fn end_all(&mut self, error: &Error) {
         for index in 0..self.rows.len() {
-            if self.rows[index].generation % 2 == 1 && !self.rows[index].done {
+            let row = self.rows.at(index);
+            if row.generation % 2 == 1 && !row.done {
                 self.end(index as u32, Err(error.clone()), Payload::default());
             }
         }
@@ -139,7 +168,7 @@ impl Ledger {
     /// Whether a request's final completion is here.
     #[inline]
     pub fn is_done(&self, request: Request) -> Result<bool, Error> {
-        live(&self.rows, request).map(|row| row.done).ok_or(Error::StaleRequest)
+        self.rows.live(request).map(|row| row.done).ok_or(Error::StaleRequest)
     }
 
     /// Takes the final completion of a live request, if it is here.
@@ -154,7 +183,7 @@ impl Ledger {
     /// Leaves a current entry at the front, and bounds the stale ones behind it.
     fn sweep(&mut self) {
         let current = |(_, entry): &(u64, Entry)| match entry {
-            Entry::Final(request) => live(&self.rows, *request).is_some(),
+            Entry::Final(request) => self.rows.live(*request).is_some(),
             Entry::OneOfMany(_) => true,
         };
         while self.completions.pop_front_if(|entry| !current(entry)).is_some() {}
@@ -184,10 +213,4 @@ impl Ledger {
         let event = self.events.pop_front_if(|(arrival, _)| *arrival < first);
         event.map(|(_, event)| event).or_else(|| self.next_completion().map(Event::Completed))
     }
-}
-
-#[inline]
-fn live(rows: &[Row], request: Request) -> Option<&Row> {
-    rows.get(request.row())
-        .filter(|row| row.generation == request.generation() && row.generation % 2 == 1)
 }

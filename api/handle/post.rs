@@ -33,7 +33,7 @@ impl Handle {
             });
         }
         let Options { context, tag, synchronous, .. } = options;
-        Ok(self.issue(token, Command::Send { peer, context, tag, synchronous, buffer }))
+        Ok(self.issue(token, move || Command::Send { peer, context, tag, synchronous, buffer }))
     }
 
     /// As [`Engine::send_copy`]. The bytes travel in the ring.
@@ -55,11 +55,11 @@ impl Handle {
         }
         let (pieces, tail) = data.as_bytes().split_at(len.saturating_sub(COPY_TAIL));
         for piece in pieces.chunks(COPY_PIECE) {
-            self.line.send(0, Command::Piece { len: piece.len() as u8, bytes: padded(piece) });
+            self.line.send(0, || Command::Piece { len: piece.len() as u8, bytes: padded(piece) });
             self.make_room()?;
         }
-        let (len, bytes) = (tail.len() as u8, padded(tail));
-        self.line.send(0, Command::Copy { peer, context, tag, len, bytes });
+        let len = tail.len() as u8;
+        self.line.send(0, || Command::Copy { peer, context, tag, len, bytes: padded(tail) });
         Ok(())
     }
 
@@ -128,7 +128,7 @@ impl Handle {
         }
         let (source, context, tag) = (pattern.source, pattern.context, pattern.tag);
         let any_tag = pattern.mask == 0;
-        Ok(self.issue(token, Command::Receive { source, context, tag, any_tag, buffer }))
+        Ok(self.issue(token, move || Command::Receive { source, context, tag, any_tag, buffer }))
     }
 
     /// As [`Engine::recv_sized`].
@@ -207,7 +207,9 @@ impl Handle {
         post: impl Post,
     ) -> Result<Request, Refused> {
         match self.admit(queue) {
-            Ok(()) => Ok(self.issue(token, Command::Post(Box::new(Deferred { buffer, post })))),
+            Ok(()) => {
+                Ok(self.issue(token, move || Command::Post(Box::new(Deferred { buffer, post }))))
+            }
             Err(error) => Err(Refused { error, buffer }),
         }
     }
@@ -225,12 +227,12 @@ impl Handle {
             let posted = post(desk, engine, Owner::Handle { desk: index, row }.token());
             desk.record(row, posted.map_err(|error| Refused { error, buffer: Payload::default() }));
         };
-        self.line.send(0, Command::Run(Box::new(call)));
+        self.line.send(0, || Command::Run(Box::new(call)));
         Ok(request)
     }
 
     #[inline(always)]
-    fn issue(&mut self, token: u64, command: Command) -> Request {
+    fn issue(&mut self, token: u64, command: impl FnOnce() -> Command) -> Request {
         let request = self.ledger.open(token);
         self.line.send(request.row() as u32, command);
         request

@@ -7,14 +7,15 @@ use std::sync::Arc;
 
 use tickwire_components::envelope::{ANY_SOURCE, Pattern};
 use tickwire_components::tables::reports::Notice;
-use tickwire_components::tables::requests::{Phase, Report};
+use tickwire_components::tables::requests::Phase;
 use tickwire_engine::progress::Service;
 use tickwire_systems::operations;
 
-use super::protocol::{Bar, Bars, Call, Command, Owner, Rare, Reply};
+use super::protocol::{Bar, Bars, Call, Command, Owner, Rare, Reply, take_buffer};
 use crate::handle::EVENTS_KEPT;
 use crate::{
-    Completion, Context, Engine, Error, Options, Peer, Refused, Request, Source, Status, Tag,
+    Completion, Context, Engine, Error, Options, Payload, Peer, Refused, Request, Source, Status,
+    Tag,
 };
 
 /// How many peers that missed a copy are remembered: as many as the engine remembers of those that left.
@@ -58,77 +59,125 @@ impl Desk {
     }
 
     /// Serves commands until `budget` is spent, none is left or one is a call.
-    #[inline(always)]
+    #[inline(never)]
     pub fn serve(&mut self, engine: &mut Engine, desk: usize, budget: &mut u32) -> Option<Call> {
         while *budget > 0 {
-            let (row, command) = self.line.receive()?;
+            let front = self.line.front()?;
             *budget -= 1;
+            let row = front.label();
             let token = Owner::Handle { desk, row }.token();
-            let posted = match command {
-                Command::Send { peer, context, tag, synchronous, buffer } => {
+            match *front {
+                Command::Send { peer, context, tag, synchronous, .. } => {
                     let mut options = Options::new(tag).context(context);
                     options.synchronous = synchronous;
-                    let post = |engine: &mut Engine, buffer| {
-                        engine.post_send(peer, options, buffer, Report::Queue, token)
-                    };
-                    match post(engine, buffer) {
-                        Err(Refused { error: Error::TryAgain(_), buffer }) => {
-                            self.overdraw(engine, peer, |engine| post(engine, buffer))
+                    match engine.send(peer, options, take_buffer!(front, Command::Send), token) {
+                        Ok(request) => self.note(row, request),
+                        Err(Refused { error, buffer }) => {
+                            let again = move |engine: &mut Engine, buffer| {
+                                engine.send(peer, options, buffer, token)
+                            };
+                            self.retry(engine, row, (error, buffer), again);
                         }
-                        posted => posted,
                     }
                 }
-                Command::Receive { source, context, tag, any_tag, buffer } => {
+                Command::Receive { source, context, tag, any_tag, .. } => {
                     let options = if any_tag { Options::any_tag() } else { Options::new(tag) };
                     let source = if source == ANY_SOURCE { Source::Any } else { source.into() };
-                    engine.recv(source, options.context(context), buffer, token)
-                }
-                Command::Piece { len, bytes } => {
-                    self.pieces.extend_from_slice(&bytes[..len.into()]);
-                    continue;
-                }
-                Command::Copy { peer, context, tag, len, bytes } if self.pieces.is_empty() => {
-                    self.copy(engine, (peer, context, tag), &bytes[..len.into()]);
-                    continue;
-                }
-                Command::Copy { peer, context, tag, len, bytes } => {
-                    let mut whole = std::mem::take(&mut self.pieces);
-                    whole.extend_from_slice(&bytes[..len.into()]);
-                    self.copy(engine, (peer, context, tag), &whole);
-                    whole.clear();
-                    self.pieces = whole;
-                    continue;
-                }
-                Command::Post(mut deferred) => {
-                    match (deferred.post)(engine, std::mem::take(&mut deferred.buffer), token) {
-                        Err(Refused { error: Error::TryAgain(peer), buffer }) => {
-                            self.overdraw(engine, peer, |engine| {
-                                (deferred.post)(engine, buffer, token)
-                            })
-                        }
-                        posted => posted,
+                    let buffer = take_buffer!(front, Command::Receive);
+                    match engine.recv(source, options.context(context), buffer, token) {
+                        Ok(request) => self.note(row, request),
+                        Err(Refused { error, buffer }) => self.refuse(row, error, buffer),
                     }
                 }
-                Command::Run(call) => return Some(call),
-            };
-            self.record(row, posted);
+                Command::Copy { peer, context, tag, len, ref bytes } if self.pieces.is_empty() => {
+                    let (world, bytes) = (&mut engine.core.world, &bytes[..len.into()]);
+                    match operations::send_copy(world, (peer, context, tag), bytes) {
+                        Ok(()) => std::mem::forget(front.take()),
+                        Err(_) => _ = self.serve_rare(engine, token),
+                    }
+                }
+                _ => {
+                    if let Some(call) = self.serve_rare(engine, token) {
+                        return Some(call);
+                    }
+                }
+            }
         }
         None
     }
 
-    /// Notes an operation's request, or completes it with its refusal.
-    #[inline(always)]
-    pub fn record(&mut self, row: u32, posted: Result<Request, Refused>) {
-        if row as usize >= self.requests.len() {
-            self.requests.resize(row as usize + 1, Request::NONE);
+    /// Serves the oldest command, which is no plain send or receive, unless it is a call.
+    #[inline(never)]
+    fn serve_rare(&mut self, engine: &mut Engine, token: u64) -> Option<Call> {
+        let front = self.line.front()?;
+        let row = front.label();
+        match front.take() {
+            Command::Send { .. } | Command::Receive { .. } => unreachable!("they are not rare"),
+            Command::Piece { len, bytes } => self.pieces.extend_from_slice(&bytes[..len.into()]),
+            Command::Copy { peer, context, tag, len, bytes } => {
+                let mut whole = std::mem::take(&mut self.pieces);
+                whole.extend_from_slice(&bytes[..len.into()]);
+                self.copy(engine, (peer, context, tag), &whole);
+                whole.clear();
+                self.pieces = whole;
+            }
+            Command::Post(mut deferred) => {
+                let buffer = std::mem::take(&mut deferred.buffer);
+                let post = |engine: &mut Engine, buffer| (deferred.post)(engine, buffer, token);
+                match post(engine, buffer) {
+                    Ok(request) => self.note(row, request),
+                    Err(Refused { error, buffer }) => {
+                        self.retry(engine, row, (error, buffer), post)
+                    }
+                }
+            }
+            Command::Run(call) => return Some(call),
         }
-        self.requests[row as usize] = posted.unwrap_or_else(|refused| self.refuse(row, refused));
+        None
+    }
+
+    /// Overdraws for an operation that was told to try again, and completes any other with its refusal.
+    #[cold]
+    #[inline(never)]
+    fn retry(
+        &mut self,
+        engine: &mut Engine,
+        row: u32,
+        (error, buffer): (Error, Payload),
+        post: impl FnOnce(&mut Engine, Payload) -> Result<Request, Refused>,
+    ) {
+        let Error::TryAgain(peer) = error else { return self.refuse(row, error, buffer) };
+        let posted = self.overdraw(engine, peer, |engine| post(engine, buffer));
+        self.record(row, posted);
+    }
+
+    /// Notes an operation's request, or completes it with its refusal.
+    pub fn record(&mut self, row: u32, posted: Result<Request, Refused>) {
+        match posted {
+            Ok(request) => self.note(row, request),
+            Err(Refused { error, buffer }) => self.refuse(row, error, buffer),
+        }
+    }
+
+    #[inline(always)]
+    fn note(&mut self, row: u32, request: Request) {
+        match self.requests.get_mut(row as usize) {
+            Some(place) => *place = request,
+            None => self.note_new_row(row, request),
+        }
     }
 
     #[cold]
-    fn refuse(&mut self, row: u32, Refused { error, buffer }: Refused) -> Request {
+    fn note_new_row(&mut self, row: u32, request: Request) {
+        self.requests.resize(row as usize, Request::NONE);
+        self.requests.push(request);
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn refuse(&mut self, row: u32, error: Error, buffer: Payload) {
         self.line.reply(row, Completion::new(Request::NONE, 0, Err(error), buffer).into());
-        Request::NONE
+        self.note(row, Request::NONE);
     }
 
     /// The handle has accepted the operation, so it goes past the limit, and the next is refused.
@@ -171,7 +220,6 @@ impl Desk {
     }
 
     /// Sends a copy, which can no longer be refused unless its peer has gone.
-    #[inline(always)]
     pub fn copy(&mut self, engine: &mut Engine, to: (Peer, Context, Tag), bytes: &[u8]) {
         if let Err(error) = operations::send_copy(&mut engine.core.world, to, bytes) {
             self.copy_anyway(engine, to, bytes, error);
@@ -255,11 +303,16 @@ impl Desk {
     }
 
     /// Passes a completion on, unless it is for an earlier handle at this desk.
-    #[inline(always)]
     pub fn complete(&mut self, row: u32, done: Completion) {
-        if self.requests.get(row as usize) == Some(&done.request) {
+        if self.expects(row, done.request) {
             self.line.reply(row, done.into());
         }
+    }
+
+    /// Whether a request is the one of the handle's row.
+    #[inline(always)]
+    pub fn expects(&self, row: u32, request: Request) -> bool {
+        self.requests.get(row as usize) == Some(&request)
     }
 
     /// Passes a peer event on, and returns how many old ones were dropped for a handle that takes none.

@@ -54,6 +54,21 @@ pub enum Command {
 /// Work for the thread, which is given the number of the handle's desk.
 pub type Call = Box<dyn FnOnce(&mut Server, usize) + Send>;
 
+/// Takes the buffer out of an entry whose variant is known. No path drops the entry, so that it is
+/// never put together on the stack.
+macro_rules! take_buffer {
+    ($front:expr, $variant:path) => {
+        match $front.take() {
+            $variant { buffer, .. } => buffer,
+            other => {
+                std::mem::forget(other);
+                unreachable!("the entry has changed")
+            }
+        }
+    };
+}
+pub(crate) use take_buffer;
+
 impl Command {
     /// The buffer of a command that has a completion.
     pub fn into_buffer(self) -> Option<Payload> {

@@ -4,17 +4,19 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
+use tickwire_components::tables::reports::Notice;
 use tickwire_engine::Patience;
+use tickwire_systems::device::Rest;
 use tickwire_systems::operations;
 
 use super::awaited::Futures;
 use super::desk::Desk;
-use super::protocol::Owner;
+use super::protocol::{Owner, Reply};
 use super::{Ended, Ending, Errand, Hub};
-use crate::{Completion, Engine, Error};
+use crate::{Completion, Engine, Error, Peer, Status};
 
 /// The most commands of one handle between two ticks, so that it holds up no other.
-const BATCH: u32 = 256;
+const BATCH: u32 = 128;
 
 /// Idle turns between looks at the clock.
 const TURNS_PER_LOOK: u32 = 128;
@@ -34,6 +36,7 @@ struct Open(Arc<Hub>);
 impl Drop for Open {
     fn drop(&mut self) {
         self.0.errands.close().into_iter().for_each(Errand::refuse);
+        self.0.newcomers.close();
     }
 }
 
@@ -47,13 +50,14 @@ impl Server {
         let waker = self.engine.core.wake.waker();
         let (mut idle_turns, mut busy_turns, mut patience) = (0, 0, Patience::default());
         loop {
-            if self.turn(BATCH) {
+            // A command that ends a lull is acted on before the next is even looked for.
+            if self.turn(if idle_turns == 0 { BATCH } else { 1 }) {
                 (idle_turns, busy_turns) = (0, busy_turns + 1);
             } else if idle_turns < TURNS_PER_LOOK {
                 idle_turns += 1;
             } else {
                 let activity = self.engine.core.activity() + busy_turns;
-                idle_turns = 0;
+                idle_turns = 1;
                 if patience.is_spent(&self.hub.0.wait, Instant::now(), activity) {
                     self.sleep(&waker);
                     // If the wake-up brought nothing, a few turns show that.
@@ -76,14 +80,23 @@ impl Server {
         for index in 0..self.desks.len() {
             let mut budget = batch;
             while let Some(desk) = &mut self.desks[index]
+                && desk.line.has_commands()
                 && let Some(call) = desk.serve(&mut self.engine, index, &mut budget)
             {
                 call(self, index);
             }
-            busy |= budget < batch;
+            if budget < batch
+                && let Some(desk) = &self.desks[index]
+            {
+                desk.line.prepare(batch - budget);
+                busy = true;
+            }
+        }
+        if busy {
+            self.engine.core.send_now();
         }
         self.engine.tick();
-        self.report(|done| done);
+        self.report_quickly();
         for place in &mut self.desks {
             let Some(desk) = place else { continue };
             desk.review(&mut self.engine);
@@ -104,28 +117,73 @@ impl Server {
         }
     }
 
+    /// Does what [`report`](Self::report) does, with a short way for handles' plain successes.
+    #[inline(never)]
+    fn report_quickly(&mut self) {
+        if self.engine.core.world.reports.notices() > 0 {
+            return self.report(|done| done);
+        }
+        while let Some(done) = self.engine.next_completion() {
+            let Completion { request, token, result, buffer, more, .. } = done;
+            let result = match result {
+                Ok(status) => {
+                    if !more
+                        && let Ok(len) = u32::try_from(status.len)
+                        && let Owner::Handle { desk, row } = Owner::of(token)
+                        && let Some(Some(desk)) = self.desks.get_mut(desk)
+                        && desk.expects(row, request)
+                        && desk.line.has_room()
+                    {
+                        let Status { source, context, tag, .. } = status;
+                        let reply = move || Reply::Done { source, context, tag, len, buffer };
+                        desk.line.reply_in_room(row, reply);
+                        continue;
+                    }
+                    Ok(status)
+                }
+                failed => failed,
+            };
+            let mut done = Completion::new(request, token, result, buffer);
+            done.more = more;
+            self.deliver(done);
+            return self.report(|done| done);
+        }
+    }
+
     /// Gives each completion to whoever posted it, and each peer event to every handle.
-    #[inline(always)]
-    fn report(&mut self, amend: impl Fn(Completion) -> Completion) {
+    #[inline(never)]
+    fn report(&mut self, amend: fn(Completion) -> Completion) {
         loop {
             let world = &mut self.engine.core.world;
-            if world.reports.notices() > 0
-                && let Some((peer, notice)) = world.reports.next_notice(&world.requests)
-            {
-                for desk in self.desks.iter_mut().flatten() {
-                    world.counters.poll.events_dropped += desk.notify(peer, &notice) as u64;
-                }
-                continue;
+            if let Some((peer, notice)) = world.reports.next_notice(&world.requests) {
+                self.announce(peer, &notice);
+            } else if let Some(done) = operations::next_completion(world) {
+                self.deliver(amend(done));
+            } else {
+                return;
             }
-            let Some(done) = operations::next_completion(world).map(&amend) else { return };
-            match Owner::of(done.token) {
-                Owner::Handle { desk, row } => {
-                    if let Some(Some(desk)) = self.desks.get_mut(desk) {
-                        desk.complete(row, done);
-                    }
+        }
+    }
+
+    #[inline(never)]
+    fn deliver(&mut self, done: Completion) {
+        match Owner::of(done.token) {
+            Owner::Handle { desk, row } => {
+                if let Some(Some(desk)) = self.desks.get_mut(desk) {
+                    desk.complete(row, done);
                 }
-                Owner::Future { serial } => self.futures.complete(&mut self.engine, serial, done),
             }
+            Owner::Future { serial } => self.futures.complete(&mut self.engine, serial, done),
+        }
+    }
+
+    #[inline(never)]
+    fn announce(&mut self, peer: Peer, notice: &Notice) {
+        // A handle that was made during this turn may have caused the event.
+        self.admit_newcomers();
+        let counters = &mut self.engine.core.world.counters;
+        for desk in self.desks.iter_mut().flatten() {
+            counters.poll.events_dropped += desk.notify(peer, notice) as u64;
         }
     }
 
@@ -133,6 +191,9 @@ impl Server {
         let Self { hub: Open(hub), desks, engine, .. } = self;
         // Arming forgets earlier wake-ups, so it comes before any is asked for.
         let rest = engine.core.arm();
+        if rest == Rest::Busy {
+            return;
+        }
         hub.sleeper.register(waker);
         let work = hub.errands.has_mail()
             || desks.iter_mut().flatten().any(|desk| desk.line.has_work())
@@ -172,10 +233,13 @@ impl Server {
         (self.engine, result)
     }
 
-    pub(super) fn attach(&mut self, desk: Desk) {
-        match self.desks.iter_mut().find(|place| place.is_none()) {
-            Some(place) => *place = Some(desk),
-            None => self.desks.push(Some(desk)),
+    #[inline(never)]
+    pub(super) fn admit_newcomers(&mut self) {
+        for desk in self.hub.0.newcomers.collect() {
+            match self.desks.iter_mut().find(|place| place.is_none()) {
+                Some(place) => *place = Some(desk),
+                None => self.desks.push(Some(desk)),
+            }
         }
     }
 

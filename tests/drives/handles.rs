@@ -132,7 +132,6 @@ fn every_handle_hears_of_peers() {
     let mut handles = [first.clone(), first];
     let mut visitor = engine(&[]);
     let host = visitor.connect(&handles[0].address());
-    handles[0].counters().unwrap();
     visitor.send_blocking(host, Tag(1), &[1u8]).unwrap();
     visitor.close().unwrap();
     for handle in &mut handles {
@@ -141,6 +140,18 @@ fn every_handle_hears_of_peers() {
         assert_eq!((left, fault.cause()), (joined, Cause::Closed));
         assert_eq!(handle.send_copy(left, Tag(1), &[1u8]), Err(Error::PeerGone(left, fault)));
     }
+}
+
+#[test]
+fn a_handle_that_is_made_in_mid_turn_hears_of_the_events_of_that_turn() {
+    let (progress, me) = alone(&[]);
+    let wire = progress.async_handle();
+    let made = progress.handle().with(move |engine| {
+        engine.dial(me).unwrap();
+        (0..10).for_each(|_| engine.tick());
+        wire.handle()
+    });
+    assert!(matches!(event(&mut made.unwrap()), Event::Joined(peer) if peer == me));
 }
 
 #[test]

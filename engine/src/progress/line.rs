@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 
-use crate::rings::{Consumer, Producer, Sleeper, ring};
+use crate::rings::{Apart, Consumer, Front, Producer, Sleeper, ring};
 use crate::sync::{Arc, AtomicBool, Mutex, Ordering, lock};
 
 /// What was still on a line when its service ended, each in its order.
@@ -17,7 +17,6 @@ pub struct Remains<C, R> {
 /// The service's own parts, which it bequeaths to the client.
 struct Estate<C, R> {
     commands: Consumer<C>,
-    /// Replies for which the ring had no room.
     backlog: VecDeque<(u32, R)>,
 }
 
@@ -30,7 +29,7 @@ struct Shared<C, R> {
 }
 
 /// The two ends of a line. `thread` is where the progress thread sleeps, for all its lines.
-pub fn line<C, R>(capacity: u32, thread: Arc<Sleeper>) -> (Client<C, R>, Service<C, R>) {
+pub fn line<C, R>(capacity: u32, thread: Arc<Apart<Sleeper>>) -> (Client<C, R>, Service<C, R>) {
     let ((commands, served), (answered, replies)) = (ring(capacity), ring(capacity));
     let shared = Arc::new(Shared {
         client: Sleeper::default(),
@@ -38,10 +37,10 @@ pub fn line<C, R>(capacity: u32, thread: Arc<Sleeper>) -> (Client<C, R>, Service
         service_gone: AtomicBool::new(false),
         estate: Mutex::new(None),
     });
-    let estate = Some(Estate { commands: served, backlog: VecDeque::new() });
+    let backlog = VecDeque::new();
     (
         Client { commands, replies, shared: shared.clone(), thread },
-        Service { estate, replies: answered, shared, has_news: false },
+        Service { commands: Some(served), backlog, replies: answered, shared },
     )
 }
 
@@ -50,7 +49,7 @@ pub struct Client<C, R> {
     commands: Producer<C>,
     replies: Consumer<R>,
     shared: Arc<Shared<C, R>>,
-    thread: Arc<Sleeper>,
+    thread: Arc<Apart<Sleeper>>,
 }
 
 impl<C, R> Client<C, R> {
@@ -62,7 +61,7 @@ impl<C, R> Client<C, R> {
 
     /// Sends a command, once [`has_room`](Self::has_room) has said that it can.
     #[inline(always)]
-    pub fn send(&mut self, label: u32, command: C) {
+    pub fn send(&mut self, label: u32, command: impl FnOnce() -> C) {
         self.commands.push(label, command);
         self.thread.wake();
     }
@@ -70,11 +69,16 @@ impl<C, R> Client<C, R> {
     /// Takes the oldest reply.
     #[inline(always)]
     pub fn receive(&mut self) -> Option<(u32, R)> {
-        let reply = self.replies.pop()?;
+        self.front().map(|front| (front.label(), front.take()))
+    }
+
+    /// The oldest reply, in its place.
+    #[inline(always)]
+    pub fn front(&mut self) -> Option<Front<'_, R>> {
         if self.replies.release() {
             self.thread.wake();
         }
-        Some(reply)
+        self.replies.front()
     }
 
     /// Where this end sleeps. It is woken for a reply, for room, and when the service ends.
@@ -109,37 +113,51 @@ impl<C, R> Drop for Client<C, R> {
 /// The progress thread's end. It never waits for the client. Dropping it closes the line.
 pub struct Service<C, R> {
     /// There until the drop.
-    estate: Option<Estate<C, R>>,
+    commands: Option<Consumer<C>>,
     replies: Producer<R>,
+    /// Replies for which the ring had no room.
+    backlog: VecDeque<(u32, R)>,
     shared: Arc<Shared<C, R>>,
-    has_news: bool,
 }
 
 impl<C, R> Service<C, R> {
-    /// Takes the oldest command.
+    /// The oldest command, in its place. A [`flush`](Self::flush) frees the slots of those taken.
     #[inline(always)]
-    pub fn receive(&mut self) -> Option<(u32, C)> {
-        let commands = &mut self.estate.as_mut()?.commands;
-        let command = commands.pop()?;
-        self.has_news |= commands.release();
-        Some(command)
+    pub fn front(&mut self) -> Option<Front<'_, C>> {
+        self.commands.as_mut()?.front()
     }
 
-    /// Sends a reply, or keeps it until there is room. [`flush`](Self::flush) must follow.
+    /// Says that about this many replies will follow soon.
+    #[inline]
+    pub fn prepare(&self, replies: u32) {
+        self.replies.prepare(replies);
+    }
+
+    /// Whether a reply would go straight into the ring.
+    #[inline(always)]
+    pub fn has_room(&mut self) -> bool {
+        self.backlog.is_empty() && self.replies.has_room()
+    }
+
+    /// Adds a reply, which the first [`flush`](Self::flush) with room for it sends.
     #[inline(always)]
     pub fn reply(&mut self, label: u32, reply: R) {
-        let Some(Estate { backlog, .. }) = &mut self.estate else { return };
-        if backlog.is_empty() && self.replies.has_room() {
-            self.replies.push(label, reply);
-            self.has_news = true;
+        if self.has_room() {
+            self.reply_in_room(label, || reply);
         } else {
-            backlog.push_back((label, reply));
+            self.backlog.push_back((label, reply));
         }
+    }
+
+    /// The same, once [`has_room`](Self::has_room) has said so.
+    #[inline(always)]
+    pub fn reply_in_room(&mut self, label: u32, reply: impl FnOnce() -> R) {
+        self.replies.stage(label, reply);
     }
 
     /// Drops all but the newest `keep` of the kept replies that are `expendable`, and counts them.
     pub fn shed(&mut self, keep: usize, expendable: impl Fn(&R) -> bool) -> usize {
-        let Some(Estate { backlog, .. }) = &mut self.estate else { return 0 };
+        let backlog = &mut self.backlog;
         let count = backlog.iter().filter(|(_, reply)| expendable(reply)).count();
         let mut excess = 0..count.saturating_sub(keep);
         backlog.retain(|(_, reply)| !expendable(reply) || excess.next().is_none());
@@ -149,14 +167,18 @@ impl<C, R> Service<C, R> {
     /// Sends the kept replies that now fit, and wakes the client if it has anything new.
     #[inline(always)]
     pub fn flush(&mut self) {
-        if let Some(Estate { backlog, .. }) = &mut self.estate {
-            while let Some((label, reply)) = backlog.pop_front_if(|_| self.replies.has_room()) {
-                self.replies.push(label, reply);
-                self.has_news = true;
-            }
+        if !self.backlog.is_empty() {
+            self.catch_up();
         }
-        if std::mem::take(&mut self.has_news) {
+        if self.replies.publish() | self.commands.as_mut().is_some_and(Consumer::release) {
             self.shared.client.wake();
+        }
+    }
+
+    #[cold]
+    fn catch_up(&mut self) {
+        while let Some((label, reply)) = self.backlog.pop_front_if(|_| self.replies.has_room()) {
+            self.replies.stage(label, || reply);
         }
     }
 
@@ -168,19 +190,23 @@ impl<C, R> Service<C, R> {
 
     /// Whether the thread must stay awake for this line.
     pub fn has_work(&mut self) -> bool {
-        let kept = self.estate.as_ref().is_some_and(|estate| !estate.backlog.is_empty());
+        let kept = !self.backlog.is_empty();
         self.has_commands() || self.is_finished() || kept && self.replies.has_room()
     }
 
+    /// Whether a command waits.
     #[inline(always)]
-    fn has_commands(&self) -> bool {
-        self.estate.as_ref().is_some_and(|estate| !estate.commands.is_empty())
+    pub fn has_commands(&self) -> bool {
+        self.commands.as_ref().is_some_and(|commands| !commands.is_empty())
     }
 }
 
 impl<C, R> Drop for Service<C, R> {
     fn drop(&mut self) {
-        *lock(&self.shared.estate) = self.estate.take();
+        self.replies.publish();
+        let backlog = std::mem::take(&mut self.backlog);
+        *lock(&self.shared.estate) =
+            self.commands.take().map(|commands| Estate { commands, backlog });
         self.shared.service_gone.store(true, Ordering::Release);
         self.shared.client.wake();
     }

@@ -3,6 +3,8 @@
 use crate::sync::{AtomicBool, Mutex, Ordering, lock};
 
 /// Letters behind a lock, and a flag that spares the reader the lock while there are none.
+/// The flag is polled, so nothing else is in its cache line.
+#[repr(align(128))]
 pub struct Mailbox<T> {
     flag: AtomicBool,
     /// `None` once closed.

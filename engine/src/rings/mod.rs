@@ -1,5 +1,6 @@
 //! What threads of one process pass to each other, and how they wake each other.
 
+mod cache;
 mod mailbox;
 #[cfg(all(test, loom))]
 mod models;
@@ -9,7 +10,8 @@ mod sleeper;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
+pub use cache::Apart;
 pub use mailbox::Mailbox;
 pub use promise::{Giver, Taker, promise};
-pub use ring::{Consumer, Producer, ring};
+pub use ring::{Consumer, Front, Producer, ring};
 pub use sleeper::Sleeper;

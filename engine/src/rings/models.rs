@@ -7,7 +7,7 @@ use std::task::{Poll, Wake, Waker};
 use loom::sync::Condvar;
 use loom::thread;
 
-use super::{Mailbox, Sleeper, promise, ring};
+use super::{Apart, Front, Mailbox, Sleeper, promise, ring};
 use crate::progress::{Client, Service, line};
 use crate::sync::{Arc, Mutex, lock};
 
@@ -74,7 +74,7 @@ fn block<T>(
 fn serve(thread: &Sleeper, mut service: Service<u32, u32>) -> Vec<u32> {
     let mut served = Vec::new();
     loop {
-        served.extend(std::iter::from_fn(|| service.receive()).map(|(_, command)| command));
+        served.extend(std::iter::from_fn(|| service.front().map(Front::take)));
         service.flush();
         if service.is_finished() {
             return served;
@@ -92,7 +92,7 @@ fn loom_a_ring_delivers_each_entry_once_across_laps() {
                 while !producer.has_room() {
                     thread::yield_now();
                 }
-                producer.push(value + 10, value);
+                producer.push(value + 10, || value);
             }
         });
         for value in 0..3 {
@@ -109,14 +109,43 @@ fn loom_a_ring_delivers_each_entry_once_across_laps() {
 }
 
 #[test]
+fn loom_a_ring_delivers_staged_entries_in_place() {
+    model(|| {
+        let (mut producer, mut consumer) = ring::<u32>(2);
+        let producer = thread::spawn(move || {
+            for batch in [0..2, 2..3] {
+                for value in batch {
+                    while !producer.has_room() {
+                        thread::yield_now();
+                    }
+                    producer.stage(0, || value);
+                }
+                producer.publish();
+            }
+        });
+        let mut taken = Vec::new();
+        while taken.len() < 3 {
+            if let Some(front) = consumer.front() {
+                assert_eq!(*front, taken.len() as u32);
+                taken.push(front.take());
+            }
+            consumer.release();
+            thread::yield_now();
+        }
+        assert_eq!(taken, [0, 1, 2]);
+        producer.join().unwrap();
+    });
+}
+
+#[test]
 fn loom_commands_wake_the_thread_and_room_wakes_the_handle() {
     model(|| {
-        let sleeper = Arc::new(Sleeper::seldom());
+        let sleeper = Arc::new(Apart(Sleeper::seldom()));
         let (mut client, service) = line(1, sleeper.clone());
         let thread = thread::spawn(move || serve(&sleeper, service));
         for command in 0..2 {
             block(&mut client, |client| client.has_room().then_some(()));
-            client.send(0, command);
+            client.send(0, || command);
         }
         drop(client);
         assert_eq!(thread.join().unwrap(), [0, 1]);
@@ -126,7 +155,7 @@ fn loom_commands_wake_the_thread_and_room_wakes_the_handle() {
 #[test]
 fn loom_completions_wake_the_handle_and_room_wakes_the_thread() {
     model(|| {
-        let sleeper = Arc::new(Sleeper::seldom());
+        let sleeper = Arc::new(Apart(Sleeper::seldom()));
         let (mut client, mut service) = line(1, sleeper.clone());
         let thread = thread::spawn(move || {
             (0..2).for_each(|reply| service.reply(0, reply));
@@ -143,15 +172,17 @@ fn loom_completions_wake_the_handle_and_room_wakes_the_thread() {
 #[test]
 fn loom_shutdown_wakes_the_handle_and_accounts_for_each_command_once() {
     model(|| {
-        let (mut client, mut service) = line::<u32, u32>(2, Arc::new(Sleeper::seldom()));
+        let (mut client, mut service) = line::<u32, u32>(2, Arc::new(Apart(Sleeper::seldom())));
         let thread = thread::spawn(move || {
-            if let Some((label, command)) = service.receive() {
+            if let Some((label, command)) =
+                service.front().map(|front| (front.label(), front.take()))
+            {
                 (0..3).for_each(|_| service.reply(label, command));
             }
         });
         for command in 0..2 {
             assert!(client.has_room());
-            client.send(command, command);
+            client.send(command, || command);
         }
         block(&mut client, |client| client.is_closed().then_some(()));
         let remains = client.remains().expect("a closed line has remains");

@@ -3,13 +3,22 @@
 //! An entry is a value and a 32-bit label. Its slot holds the stamp that publishes it, so a value of
 //! up to 56 bytes crosses cores as one cache line. The consumer writes to no slot, and tells the
 //! producer how far it has come only once every quarter of a lap.
+//!
+//! Values are built in their slots and looked at there. An enum that is moved through the stack is
+//! stored and loaded in pieces of different sizes, and each such load waits for all earlier stores,
+//! including those whose cache lines another core has.
 
 use std::mem::MaybeUninit;
+use std::ops::Deref;
 
+use super::cache::{self, Apart};
 use crate::sync::{Arc, AtomicU32, AtomicU64, Ordering, UnsafeCell};
 
-/// How many slots ahead each end asks for the cache line.
-const LOOK_AHEAD: u32 = 8;
+/// How many slots ahead the consumer asks for the cache line.
+const READ_AHEAD: u32 = 16;
+
+/// The same for the producer.
+const WRITE_AHEAD: u32 = 32;
 
 #[repr(C, align(64))]
 struct Slot<T> {
@@ -17,9 +26,6 @@ struct Slot<T> {
     stamp: AtomicU64,
     value: UnsafeCell<MaybeUninit<T>>,
 }
-
-#[repr(align(128))]
-struct Apart<T>(T);
 
 struct Shared<T> {
     /// A power of two of them.
@@ -31,28 +37,67 @@ struct Shared<T> {
 // SAFETY: each value is moved in by one thread and out by one other, and is never shared.
 unsafe impl<T: Send> Sync for Shared<T> {}
 
-impl<T> Shared<T> {
+/// The slots, borrowed, so that their address and number are loaded once.
+struct Slots<'a, T>(&'a [Slot<T>]);
+
+impl<'a, T> Slots<'a, T> {
     #[inline(always)]
-    fn slot(&self, position: u32) -> &Slot<T> {
-        &self.slots[position as usize & (self.slots.len() - 1)]
+    fn at(&self, position: u32) -> &'a Slot<T> {
+        // SAFETY: there is at least one slot, so the mask is less than their number.
+        unsafe { self.0.get_unchecked(position as usize & (self.0.len() - 1)) }
     }
 
-    /// The label of the entry at `position`, if it has been written.
+    /// The label of the entry at `position`, if it has been published.
     #[inline(always)]
     fn label(&self, position: u32) -> Option<u32> {
-        let stamp = self.slot(position).stamp.load(Ordering::Acquire);
+        let stamp = self.at(position).stamp.load(Ordering::Acquire);
         (stamp as u32 == position.wrapping_add(1)).then_some((stamp >> 32) as u32)
     }
 
+    /// The entry at `next`, if it has been published.
+    ///
     /// # Safety
-    /// `position` is the first whose entry has not been taken, and no other thread takes entries.
+    /// `next` is the first position whose entry has not been taken, and no other thread takes entries.
     #[inline(always)]
-    unsafe fn take(&self, position: u32) -> Option<(u32, T)> {
-        let label = self.label(position)?;
-        // SAFETY: the stamp says that the value is written, and the producer leaves the slot alone
-        // until this position is released.
-        let value = self.slot(position).value.with_mut(|value| unsafe { value.cast::<T>().read() });
-        Some((label, value))
+    unsafe fn front(self, next: &'a mut u32) -> Option<Front<'a, T>> {
+        let label = self.label(*next)?;
+        cache::prefetch(self.at(next.wrapping_add(READ_AHEAD)));
+        Some(Front { slot: self.at(*next), next, label })
+    }
+}
+
+/// A ring's oldest entry, which stays there unless it is taken.
+pub struct Front<'a, T> {
+    slot: &'a Slot<T>,
+    next: &'a mut u32,
+    label: u32,
+}
+
+impl<T> Front<'_, T> {
+    /// The entry's label.
+    #[inline(always)]
+    pub fn label(&self) -> u32 {
+        self.label
+    }
+
+    /// Moves the value out of the ring.
+    #[inline(always)]
+    pub fn take(self) -> T {
+        // SAFETY: the stamp said that the value is written, and the producer leaves the slot alone
+        // until this position is released. Moving `next` on keeps it from being read again.
+        let value = self.slot.value.with_mut(|value| unsafe { value.cast::<T>().read() });
+        *self.next = self.next.wrapping_add(1);
+        value
+    }
+}
+
+impl<T> Deref for Front<'_, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: as in `take`, which cannot be called while this borrow lasts.
+        self.slot.value.with_mut(|value| unsafe { &*value.cast::<T>() })
     }
 }
 
@@ -60,8 +105,8 @@ impl<T> Drop for Shared<T> {
     fn drop(&mut self) {
         let mut position = self.released.0.load(Ordering::Relaxed);
         // SAFETY: both ends are gone, and the consumer released all that it took.
-        while unsafe { self.take(position) }.is_some() {
-            position = position.wrapping_add(1);
+        while let Some(front) = unsafe { Slots(&self.slots).front(&mut position) } {
+            drop(front.take());
         }
     }
 }
@@ -78,7 +123,12 @@ pub fn ring<T>(capacity: u32) -> (Producer<T>, Consumer<T>) {
     let slots = (0..capacity).map(slot).collect();
     let shared = Arc::new(Shared { slots, released: Apart(AtomicU32::new(start)) });
     (
-        Producer { shared: shared.clone(), next: start, end: start.wrapping_add(capacity) },
+        Producer {
+            shared: shared.clone(),
+            next: start,
+            end: start.wrapping_add(capacity),
+            withheld: None,
+        },
         Consumer { shared, next: start, released: start, batch: capacity.div_ceil(4) },
     )
 }
@@ -89,6 +139,8 @@ pub struct Producer<T> {
     next: u32,
     /// The first position that is not known to be free.
     end: u32,
+    /// The stamp of the first entry that is staged, which hides those after it.
+    withheld: Option<u64>,
 }
 
 impl<T> Producer<T> {
@@ -102,15 +154,59 @@ impl<T> Producer<T> {
         self.next != self.end
     }
 
+    /// Asks for the cache lines of the next `count` entries, which the consumer took as it read ahead.
+    /// The first is left to it, since it waits there.
+    #[inline]
+    pub fn prepare(&self, count: u32) {
+        let slots = Slots(&self.shared.slots);
+        for ahead in 1..count.min(WRITE_AHEAD) {
+            cache::prefetch_to_write(slots.at(self.next.wrapping_add(ahead)));
+        }
+    }
+
     /// Publishes an entry, once [`has_room`](Self::has_room) has said that it can.
     #[inline(always)]
-    pub fn push(&mut self, label: u32, value: T) {
-        assert!(self.next != self.end, "the ring is full");
-        let slot = self.shared.slot(self.next);
+    pub fn push(&mut self, label: u32, value: impl FnOnce() -> T) {
+        self.write(label, value, false);
+    }
+
+    /// Like [`push`](Self::push), but the entry is hidden until [`publish`](Self::publish). A waiting
+    /// consumer then leaves a batch's cache lines alone until all are written.
+    #[inline(always)]
+    pub fn stage(&mut self, label: u32, value: impl FnOnce() -> T) {
+        self.write(label, value, self.withheld.is_none());
+    }
+
+    /// Shows the staged entries, and says whether there were any.
+    #[inline(always)]
+    pub fn publish(&mut self) -> bool {
+        let Some(stamp) = self.withheld.take() else { return false };
+        let position = (stamp as u32).wrapping_sub(1);
+        Slots(&self.shared.slots).at(position).stamp.store(stamp, Ordering::Release);
+        true
+    }
+
+    #[inline(always)]
+    fn write(&mut self, label: u32, value: impl FnOnce() -> T, withhold: bool) {
+        let (slots, position) = (Slots(&self.shared.slots), self.next);
+        assert!(position != self.end, "the ring is full");
+        let (slot, next) = (slots.at(position), position.wrapping_add(1));
         // SAFETY: the consumer has released the slot, and reads it next after seeing the stamp.
-        slot.value.with_mut(|place| unsafe { place.cast::<T>().write(value) });
-        self.next = self.next.wrapping_add(1);
-        slot.stamp.store(u64::from(label) << 32 | u64::from(self.next), Ordering::Release);
+        slot.value.with_mut(|place| unsafe { place.cast::<T>().write(value()) });
+        self.next = next;
+        let stamp = u64::from(label) << 32 | u64::from(next);
+        if withhold {
+            self.withheld = Some(stamp);
+        } else {
+            slot.stamp.store(stamp, Ordering::Release);
+        }
+        cache::prefetch_to_write(slots.at(position.wrapping_add(WRITE_AHEAD)));
+    }
+}
+
+impl<T> Drop for Producer<T> {
+    fn drop(&mut self) {
+        self.publish();
     }
 }
 
@@ -126,17 +222,20 @@ impl<T> Consumer<T> {
     /// Whether [`pop`](Self::pop) would find nothing.
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.shared.label(self.next).is_none()
+        Slots(&self.shared.slots).label(self.next).is_none()
     }
 
     /// Takes the oldest entry.
     #[inline(always)]
     pub fn pop(&mut self) -> Option<(u32, T)> {
+        self.front().map(|front| (front.label, front.take()))
+    }
+
+    /// The oldest entry, in its place.
+    #[inline(always)]
+    pub fn front(&mut self) -> Option<Front<'_, T>> {
         // SAFETY: this is the only consumer, and it takes each position once.
-        let entry = unsafe { self.shared.take(self.next) }?;
-        self.next = self.next.wrapping_add(1);
-        prefetch(self.shared.slot(self.next.wrapping_add(LOOK_AHEAD)));
-        Some(entry)
+        unsafe { Slots(&self.shared.slots).front(&mut self.next) }
     }
 
     /// Gives the producer the slots of the entries taken, if they make a batch, and says whether it did.
@@ -155,16 +254,4 @@ impl<T> Drop for Consumer<T> {
     fn drop(&mut self) {
         self.shared.released.0.store(self.next, Ordering::Release);
     }
-}
-
-#[inline(always)]
-fn prefetch<T>(slot: &Slot<T>) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch has no effect that a program can see.
-    unsafe {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(slot).cast());
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = slot;
 }

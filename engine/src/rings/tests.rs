@@ -17,7 +17,7 @@ fn a_ring_behaves_as_a_bounded_queue_and_drops_each_value_once() {
             if random.random() {
                 let label = random.random();
                 if producer.has_room() {
-                    producer.push(label, (step, witness.clone()));
+                    producer.push(label, || (step, witness.clone()));
                     model.push_back((label, step));
                 } else {
                     assert!(model.len() as u32 > capacity - capacity.div_ceil(4), "seed {seed}");
@@ -34,4 +34,22 @@ fn a_ring_behaves_as_a_bounded_queue_and_drops_each_value_once() {
         drop((producer, consumer));
         assert_eq!(Rc::strong_count(&witness), 1, "seed {seed}");
     }
+}
+
+#[test]
+fn staged_entries_show_together_and_stay_until_they_are_taken() {
+    let (mut producer, mut consumer) = ring(8);
+    (0..2).for_each(|label| producer.stage(label, || label + 10));
+    assert!(consumer.is_empty());
+    assert!(producer.publish() && !producer.publish());
+    assert_eq!(consumer.front().map(|front| (front.label(), *front)), Some((0, 10)));
+    assert_eq!([(); 3].map(|()| consumer.pop()), [Some((0, 10)), Some((1, 11)), None]);
+}
+
+#[test]
+fn entries_that_were_never_published_are_dropped_with_the_ring() {
+    let ((mut producer, consumer), witness) = (ring(4), Rc::new(()));
+    (0..3).for_each(|label| producer.stage(label, || witness.clone()));
+    drop((consumer, producer));
+    assert_eq!(Rc::strong_count(&witness), 1);
 }

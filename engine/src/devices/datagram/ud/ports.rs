@@ -81,8 +81,8 @@ unsafe impl Carrier for DataQueues {
         more
     }
 
-    fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.queues.iter().map(Queue::as_fd)
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        self.queues.iter().map(Queue::as_fd).collect()
     }
 
     fn arm(&mut self) -> bool {
