@@ -8,6 +8,9 @@ pub mod config;
 mod core;
 pub mod devices;
 pub mod handshake;
+#[cfg(test)]
+#[path = "../../tests/common/heap.rs"]
+mod heap;
 pub mod housekeeping;
 pub mod key;
 pub mod memory;
@@ -19,3 +22,7 @@ pub mod sync;
 pub mod wake;
 
 pub use self::core::{Clock, Core, Patience, Unused};
+
+#[cfg(test)]
+#[global_allocator]
+static HEAP: heap::Counting = heap::Counting;

@@ -96,7 +96,7 @@ impl<P: ControlPort> Control<P> {
     }
 
     pub(super) fn challenged(&mut self, message: &Message<'_>) -> Option<()> {
-        let Some(dial) = self.dials.get_mut(&message.name) else { return Some(()) };
+        let dial = self.dials.get_mut(&message.name)?;
         let DialOrder { peer, path, ticket, .. } = dial.order;
         let hello = dial.hello.get_or_insert_with(|| {
             self.offer.hello(peer, message.name, (path, ticket), self.port.capacity(&dial.remote))
@@ -106,16 +106,21 @@ impl<P: ControlPort> Control<P> {
         Some(())
     }
 
-    pub(super) fn requested(&mut self, message: &Message<'_>, now: Time) -> Option<()> {
+    pub(super) fn requested(
+        &mut self,
+        remote: &P::Remote,
+        message: &Message<'_>,
+        now: Time,
+    ) -> Option<()> {
         (now - Time(message.stamp) < CHALLENGE_SPAN).then_some(())?;
-        let theirs = Hello::open(message.body, &self.offer.key, b"request").ok()?;
-        let remote = self.port.locate(theirs.from, &theirs.address, theirs.path)?;
         let name = message.name;
         if let Some(&(parting, _)) = self.ended.get(&name) {
-            self.send(&remote, &Message { stamp: parting as u64, ..message.reply(Kind::Gone) });
+            self.send(remote, &Message { stamp: parting as u64, ..message.reply(Kind::Gone) });
             return None;
         }
         if !self.links.contains_key(&name) {
+            let theirs = Hello::open(message.body, &self.offer.key, b"request").ok()?;
+            let remote = self.port.locate(theirs.from, &theirs.address, theirs.path)?;
             let capacity = self.port.capacity(&remote);
             let ours = self.offer.hello(theirs.from, name, (theirs.path, theirs.ticket), capacity);
             let established = self.offer.agree(&ours, &theirs)?;
@@ -126,15 +131,16 @@ impl<P: ControlPort> Control<P> {
             if let Some(own_dial) = self.dial_names.remove(&theirs.route()) {
                 self.dials.remove(&own_dial);
             }
-            self.watch(established, remote.clone(), ours.seal(&self.offer.key, b"accept"), now);
+            self.watch(established, remote, ours.seal(&self.offer.key, b"accept"), now);
         }
-        let body = self.links[&name].acceptance.clone();
-        self.send(&remote, &Message { body: &body, ..message.reply(Kind::Accept) });
+        let link = self.links.get(&name).filter(|link| !link.acceptance.is_empty())?;
+        let accept = Message { body: &link.acceptance, ..message.reply(Kind::Accept) };
+        self.port.send(&link.remote, &accept.seal(&self.offer.key));
         Some(())
     }
 
     pub(super) fn accepted(&mut self, message: &Message<'_>, now: Time) -> Option<()> {
-        let Some(dial) = self.dials.get(&message.name) else { return Some(()) };
+        let dial = self.dials.get(&message.name)?;
         let theirs = Hello::open(message.body, &self.offer.key, b"accept").ok()?;
         let established = self.offer.agree(dial.hello.as_ref()?, &theirs)?;
         let dial = self.dials.remove(&message.name)?;

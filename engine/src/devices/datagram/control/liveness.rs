@@ -32,7 +32,7 @@ const MAX_STRIKES: u32 = 4;
 /// A link that is up.
 pub struct Watched<Remote> {
     route: Route,
-    remote: Remote,
+    pub remote: Remote,
     /// Our sealed `Hello`, if we accepted the link and the dialler may not know yet.
     pub acceptance: Vec<u8>,
     due: Time,
@@ -121,13 +121,14 @@ impl<P: ControlPort> Control<P> {
         } else if !self.dials.contains_key(&message.name) {
             let parting = self.ended.get(&message.name).map_or(Parting::Failed, |ended| ended.0);
             self.send(remote, &Message { stamp: parting as u64, ..message.reply(Kind::Gone) });
+            return None;
         }
         Some(())
     }
 
     pub(super) fn answered(&mut self, message: &Message<'_>, now: Time) -> Option<()> {
         let interval = self.probe_interval();
-        let Some(link) = self.links.get_mut(&message.name) else { return Some(()) };
+        let link = self.links.get_mut(&message.name)?;
         (message.stamp > link.stamp_answered).then(|| link.stamp_answered = message.stamp)?;
         (link.last_answer, link.unanswered, link.port_closed, link.strikes) =
             (now, false, false, 0);
@@ -149,9 +150,9 @@ impl<P: ControlPort> Control<P> {
     pub(super) fn gone(&mut self, message: &Message<'_>, now: Time) -> Option<()> {
         if self.forget(message.name, Parting::Failed, now).is_some() {
             self.reports.push(Report::Down(message.name, Parting::cause(message.stamp).into()));
+            return Some(());
         }
-        self.rename(message.name);
-        Some(())
+        self.rename(message.name)
     }
 
     /// Notes that nothing listens at a link's far end. If that is so on every rail, the peer has

@@ -137,14 +137,15 @@ impl<P: ControlPort> Control<P> {
         };
         let for_us = message.to == self.offer.identity;
         let proved = for_us && is_proved(bytes, &self.offer.key);
+        let dialling = for_us && self.dials.contains_key(&message.name);
         match message.kind {
-            Kind::WrongKey if for_us => self.refused(message.name, Cause::WrongKey.into()),
+            Kind::WrongKey if dialling => self.refused(message.name, Cause::WrongKey.into()),
             Kind::Knock if !proved => {
                 let refusal = if for_us { Kind::WrongKey } else { Kind::WrongEngine };
                 self.send(remote, &message.reply(refusal));
                 None
             }
-            Kind::WrongEngine if for_us => {
+            Kind::WrongEngine if dialling => {
                 let detail = format!("another engine than the one meant answers at {remote}");
                 self.refused(message.name, Fault::new(Cause::Unreachable, detail))
             }
@@ -153,7 +154,7 @@ impl<P: ControlPort> Control<P> {
                 Some(())
             }
             Kind::Challenge if proved => self.challenged(&message),
-            Kind::Request if proved => self.requested(&message, now),
+            Kind::Request if proved => self.requested(remote, &message, now),
             Kind::Accept if proved => self.accepted(&message, now),
             Kind::Probe if proved => self.probed(remote, &message),
             Kind::Alive if proved => self.answered(&message, now),

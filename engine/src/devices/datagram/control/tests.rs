@@ -9,6 +9,7 @@ use rand::{Rng, SeedableRng};
 use super::*;
 use crate::config::Settings;
 use crate::devices::datagram::carrier::Capacity;
+use crate::heap;
 use crate::key::JobKey;
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -188,7 +189,7 @@ fn another_wire_version_is_told_ours_and_fails_a_dial() {
 }
 
 #[test]
-fn replayed_or_damaged_messages_make_no_link_and_the_key_is_in_none() {
+fn replayed_or_damaged_messages_make_no_link_and_cost_no_memory_and_the_key_is_in_none() {
     let mut pair = Pair::new(1, 0.0, ["open sesame"; 2]);
     pair.dial(0, 1, 0);
     assert_eq!(pair.run(SECOND), ["up"; 2]);
@@ -197,6 +198,8 @@ fn replayed_or_damaged_messages_make_no_link_and_the_key_is_in_none() {
     let recording = pair.network.lock().unwrap().recording.clone();
     assert!(recording.iter().all(|(_, bytes)| bytes.windows(6).all(|part| part != b"sesame")));
     let mut random = SmallRng::seed_from_u64(1);
+    // The test's own network allocates for what it carries.
+    pair.cut([true; 2]);
     for _ in 0..30 {
         let before = pair.hosts[1].rejected;
         for (rail, bytes) in &recording {
@@ -206,8 +209,12 @@ fn replayed_or_damaged_messages_make_no_link_and_the_key_is_in_none() {
             let copies = [bytes.clone(), damaged, truncated].map(|bytes| (*rail, bytes));
             pair.network.lock().unwrap().inboxes[1].extend(copies);
         }
+        assert_eq!(heap::measure(|| _ = pair.hosts[1].run(pair.now)).allocations, 0);
         assert_eq!(pair.run(SECOND), [""; 2]);
-        assert!(pair.hosts[1].rejected - before > 2 * recording.len() as u64);
+        // A knock cannot be told from a new one, and is answered without a trace.
+        let is_knock = |bytes| Message::parse(bytes).unwrap().kind == Kind::Knock;
+        let knocks = recording.iter().filter(|(_, bytes)| is_knock(bytes)).count();
+        assert_eq!(pair.hosts[1].rejected - before, (3 * recording.len() - knocks) as u64);
     }
     assert!(pair.hosts[1].ended.is_empty() && pair.hosts[1].timers.is_empty());
 }
