@@ -62,13 +62,16 @@ fn try_launcher(launcher: &str, abort_status: Option<i32>) {
         );
     }
 
-    let mut check = Command::new("timeout");
-    check.arg("120").args(launcher.split(' ')).args(["-n", "3", env!("CARGO_BIN_EXE_tickwire")]);
-    let output =
-        check.args(["check", "--device", "shm", "--seconds", "1", "--json"]).output().unwrap();
-    assert!(output.status.success(), "{output:?}");
-    let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
-    assert!(report["ranks"] == 3 && report["errors"] == 0, "{report}");
+    for device in ["shm", "udp"] {
+        let mut check = Command::new("timeout");
+        check.env("TICKWIRE_NET_INCLUDE", "lo").arg("120").args(launcher.split(' '));
+        check.args(["-n", "3", env!("CARGO_BIN_EXE_tickwire"), "check", "--device", device]);
+        let output = check.args(["--seconds", "1", "--json"]).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+        assert!(report["ranks"] == 3 && report["errors"] == 0, "{report}");
+        assert_eq!(report["devices"], serde_json::json!([device]));
+    }
 
     let output = launch(3, "drop").output().unwrap();
     assert!(output.status.success(), "{output:?}");

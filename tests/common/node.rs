@@ -100,8 +100,8 @@ impl Node {
         self.driver = driver;
     }
 
-    /// Two meetings, after which no rank is ticking. The first is for what is still on its way: a
-    /// datagram device repairs a loss only while its sender ticks.
+    /// Two meetings, after which no rank is ticking. The first is for ranks that still need
+    /// another's help to get here.
     pub fn pause(&mut self) {
         self.meet();
         self.meet_idle();

@@ -180,3 +180,19 @@ fn a_stopped_process_cannot_be_connected_to_within_the_timeout() {
         }
     });
 }
+
+#[test]
+fn what_blocking_sends_have_posted_arrives_while_their_sender_computes() {
+    // Together they are far more than a new datagram link may have in flight.
+    const LEN: usize = 60_000;
+    Plan::processes().pair(
+        |node, peer| {
+            (0..20).for_each(|seed| node.send_blocking(peer, Tag(1), &pattern(seed, LEN)).unwrap());
+            node.meet_idle();
+        },
+        |node, peer| {
+            (0..20).for_each(|seed| _ = node.expect(peer, Tag(1), seed, LEN));
+            node.meet();
+        },
+    );
+}

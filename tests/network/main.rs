@@ -106,7 +106,7 @@ fn datagrams_shrink_to_a_routed_paths_mtu_with_or_without_icmp() {
 #[ignore = "needs root, iproute2 and nftables"]
 fn a_short_partition_loses_nothing_and_a_long_one_is_reported() {
     let hosts = Host::pair(2);
-    let mut traffic = traffic(&hosts, &[("peer.timeout", "4s")]);
+    let mut traffic = traffic(&hosts, &[]);
     let cut = || hosts.iter().for_each(|host| host.drop_packets("ip protocol udp"));
     cut();
     traffic.run_for(Duration::from_secs(2));
@@ -114,14 +114,33 @@ fn a_short_partition_loses_nothing_and_a_long_one_is_reported() {
     traffic.exchange(100);
     assert_uneventful(&traffic);
 
-    cut();
     let start = Instant::now();
+    cut();
     traffic.strict = false;
     let timed_out =
         |event: &Event| matches!(event, Event::Left(_, fault) if fault.cause() == Cause::TimedOut);
     traffic.run_until(|ends| ends.iter().all(|end| end.events.iter().any(timed_out)));
     println!("reported after {:?}", start.elapsed());
-    assert!((3..8).contains(&start.elapsed().as_secs()));
+    // The default time-out is 10 s. `control/tests.rs` has the exact bounds, on a simulated clock.
+    assert!((5..30).contains(&start.elapsed().as_secs()));
+}
+
+#[test]
+#[ignore = "needs root, iproute2 and nftables"]
+fn a_dozing_peer_that_does_not_tick_for_a_minute_is_not_reported() {
+    let hosts = Host::pair(1);
+    let [mut near, mut far] = hosts.each_ref().map(|host| host.engine(&[]));
+    let (to_far, to_near) = (near.connect(&far.address()), far.connect(&near.address()));
+    near.send_blocking(to_far, Tag(1), b"wake up").unwrap();
+    let flush = near.flush(to_far, 0).unwrap();
+    assert!(matches!(near.next_event(), Some(Event::Joined(_))));
+    let event = near.wait_event(Some(Duration::from_secs(60)));
+    assert!(event.is_none(), "{event:?}");
+    assert_eq!(far.recv_blocking(to_near, Tag(1), &mut [0u8; 7]).unwrap().len, 7);
+    while near.test(flush).unwrap().map(|done| done.result.unwrap()).is_none() {
+        far.tick();
+        near.tick();
+    }
 }
 
 #[test]

@@ -17,7 +17,7 @@ pub enum Sent {
     TooLong(usize),
 }
 
-/// The data side, which the engine's thread drives.
+/// The data side, which one thread at a time drives.
 ///
 /// # Safety
 /// The datagrams that `receive` shows stay readable and unchanged until the next `receive`, or
@@ -51,12 +51,12 @@ pub unsafe trait Carrier: Send + 'static {
     /// Sends datagrams, without blocking.
     fn send(&mut self, route: &Self::Route, datagrams: &[Datagram<'_>]) -> Sent;
 
-    /// Shows a batch of arrived datagrams, and says whether there may be more. Ports that have been
-    /// quiet need only be looked at in a `sweep`.
+    /// Shows a batch of arrived datagrams, and says whether there may be more. Several from one sender
+    /// may be shown joined. Ports that have been quiet need only be looked at in a `sweep`.
     fn receive(&mut self, sweep: bool, each: impl FnMut(&[u8])) -> bool;
 
     /// The descriptors that are readable after [`arm`](Self::arm) once a datagram has arrived.
-    fn descriptors(&self) -> Vec<BorrowedFd<'_>>;
+    fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>>;
 
     /// Prepares the descriptors to be waited on. Says whether a datagram has come that they miss.
     fn arm(&mut self) -> bool {

@@ -1,6 +1,7 @@
 //! The device that the engine sees, over any carrier.
 
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
 use tickwire_components::completions::{Completions, DeviceEvent};
 use tickwire_components::error::{Cause, Fault};
@@ -12,18 +13,14 @@ use tickwire_components::time::Time;
 use tickwire_systems::device::{Activity, Device, Rest};
 
 use super::carrier::{Carrier, ControlPort};
-use super::control::service::{Keeper, Order};
-use super::control::{DialOrder, Established, Name, Offer, Parting, Report};
-use super::links::{Link, Links, Phase};
+use super::control::service::Keeper;
+use super::control::{DialOrder, Offer};
+use super::deputy::Shared;
 use super::pace::{Look, Pace};
-use super::reliable::{Channel, Connection, Frame};
+use super::reliable::{Channel, Frame};
+use super::station::Station;
 use crate::devices::Setup;
-use crate::handshake::Route;
 use crate::wake::WakeSet;
-
-/// How many polls a failed link waits for the carrier to run dry, if other links keep it from doing
-/// so. They are enough to read full buffers, however rarely the engine ticks.
-const FAILING_POLLS: u32 = 4096;
 
 /// After this many polls with no sleep, the carrier leaves the wake set, where every arrival would
 /// pay for a notification.
@@ -34,20 +31,46 @@ const BLIND_SLEEP: Duration = Duration::from_millis(1);
 
 /// Reliable links over a carrier's datagrams.
 pub struct DatagramDevice<C: Carrier> {
-    links: Links<C>,
-    carrier: C,
-    keeper: Keeper,
-    wake: WakeSet,
-    /// Zero while the carrier is out of the wake set.
-    polls_in_wake_set: u32,
+    shared: Arc<Shared<C>>,
+    waking: Waking,
     index: DeviceIndex,
-    epoch: Instant,
     pace: Pace,
     lent: Frame,
     committed: bool,
-    /// The links that are past [`Phase::Open`], but for those that only wait for `close`.
-    ending: Vec<LinkId>,
     unsupported: Vec<OperationId>,
+}
+
+/// Whether the carrier's descriptors wake the engine.
+struct Waking {
+    set: WakeSet,
+    /// Zero while they are out of the set.
+    polls_left: u32,
+}
+
+impl Waking {
+    fn join(&mut self, carrier: &impl Carrier) -> bool {
+        let joined =
+            self.polls_left > 0 || carrier.descriptors().all(|port| self.set.watch(port).is_ok());
+        self.polls_left = POLLS_IN_WAKE_SET;
+        if !joined {
+            self.leave(carrier);
+        }
+        joined
+    }
+
+    fn leave(&mut self, carrier: &impl Carrier) {
+        if std::mem::take(&mut self.polls_left) > 0 {
+            carrier.descriptors().for_each(|port| self.set.unwatch(port));
+        }
+    }
+
+    fn count_poll(&mut self, carrier: &impl Carrier) {
+        match self.polls_left {
+            0 => {}
+            1 => self.leave(carrier),
+            _ => self.polls_left -= 1,
+        }
+    }
 }
 
 impl<C: Carrier> DatagramDevice<C> {
@@ -60,183 +83,61 @@ impl<C: Carrier> DatagramDevice<C> {
     ) -> Result<Self, String> {
         let offer =
             Offer::new(setup.identity, setup.key, setup.settings, carrier.address(), eager_limit);
-        let cannot_watch = |error| format!("cannot watch its descriptors: {error}");
-        let device = Self {
-            links: Links::new(),
-            keeper: Keeper::start(setup, control_port, offer).map_err(cannot_watch)?,
-            carrier,
-            wake: setup.wake.clone(),
-            polls_in_wake_set: 0,
+        let keeper = Keeper::start(setup, control_port, offer)
+            .map_err(|error| format!("cannot watch its descriptors: {error}"))?;
+        Ok(Self {
+            shared: Shared::open(setup, Station::new(carrier, keeper)),
+            waking: Waking { set: setup.wake.clone(), polls_left: 0 },
             index: setup.index,
-            epoch: Instant::now(),
             pace: Pace::default(),
             lent: Frame::default(),
             committed: false,
-            ending: Vec::new(),
             unsupported: Vec::new(),
-        };
-        for descriptor in device.carrier.descriptors() {
-            device.keeper.watch_once(descriptor).map_err(cannot_watch)?;
-        }
-        Ok(device)
+        })
     }
 
-    fn now(&self) -> Time {
-        Time(0) + self.epoch.elapsed()
+    /// While the result lives, the device takes in and sends no data. Probes are still answered.
+    #[cfg(all(test, not(loom)))]
+    pub(super) fn seize(&self) -> std::sync::MutexGuard<'_, Station<C>> {
+        self.shared.lock()
     }
+}
 
-    fn link_up(&mut self, established: Established, completions: &mut Completions) {
-        let Established { mut info, terms, receive_token } = established;
-        let found = self.carrier.route(info.peer, &info.address, info.path);
-        let paths = self.carrier.paths(info.peer, &info.address);
-        info.replaceable = paths.is_ok_and(|paths| paths.len() > 1);
-        info.megabits_per_second = found.as_ref().map_or(1, |(_, speed)| *speed);
-        let name = Name(info.name);
-        let route = Route { peer: info.peer, path: info.path, round: info.ticket.round };
-        let (destination, fault) = match found {
-            Ok((destination, _)) => (Some(destination), None),
-            Err(fault) => (None, Some(fault)),
-        };
-        self.links.insert(Link {
-            id: completions.link_up(self.index, info),
-            name,
-            route,
-            receive_token,
-            destination,
-            connection: Connection::new(&terms),
-            phase: Phase::Open,
-            undelivered: None,
-            listed: Default::default(),
-        });
-        if let Some(fault) = fault {
-            self.keeper.order(Order::Close(name, Parting::Failed));
-            self.link_down(name, fault);
-        }
+/// Takes in a batch of datagrams, and says whether every port is now known to be empty.
+fn receive<C: Carrier>(
+    station: &mut Station<C>,
+    pace: &mut Pace,
+    now: Time,
+    completions: &mut Completions,
+) -> bool {
+    let look = pace.look(now);
+    if look == Look::Nowhere || station.links.is_empty() {
+        return false;
     }
+    let mut count = 0;
+    let more = station.carrier.receive(look == Look::Everywhere, |bytes| {
+        count += 1;
+        // SAFETY: the carrier keeps the bytes until its next `receive`. The engine's is in a later
+        // tick, and `being_read` holds off the deputy's.
+        unsafe { station.links.receive(bytes, now, Some(completions)) };
+    });
+    if count > 0 {
+        pace.traffic(now);
+    }
+    if count == 1 {
+        pace.lone_arrival();
+    }
+    look == Look::Everywhere && !more
+}
 
-    fn link_down(&mut self, name: Name, fault: Fault) {
-        let Some(link) = self.links.named(name) else { return };
-        link.destination = None;
-        if matches!(link.phase, Phase::Open) {
-            link.phase = Phase::Failing(fault, FAILING_POLLS);
-            self.ending.push(link.id);
-        } else if matches!(link.phase, Phase::Lingering(_)) && !link.connection.is_drained() {
-            link.undelivered = Some(fault);
-        }
-    }
+/// Whether the next poll has something to do, whatever arrives.
+fn has_work<C: Carrier>(station: &mut Station<C>) -> bool {
+    station.has_report() || station.links.has_datagrams()
+}
 
-    /// Takes in a batch of datagrams, and says whether every port is now known to be empty.
-    fn receive(&mut self, now: Time, completions: &mut Completions) -> bool {
-        let look = self.pace.look(now);
-        if look == Look::Nowhere {
-            return false;
-        }
-        let mut count = 0;
-        let more = self.carrier.receive(look == Look::Everywhere, |datagram| {
-            count += 1;
-            // SAFETY: the carrier keeps the datagram until its next `receive`, in a later tick.
-            unsafe { self.links.receive(datagram, now, completions) };
-        });
-        if count > 0 {
-            self.pace.traffic(now);
-        }
-        if count == 1 {
-            self.pace.lone_arrival();
-        }
-        look == Look::Everywhere && !more
-    }
-
-    /// Moves the links that are ending on by a phase, where they can be.
-    fn finish(&mut self, dry: bool, completions: &mut Completions) {
-        let mut ending = std::mem::take(&mut self.ending);
-        ending.retain(|&id| {
-            let Some(link) = self.links.get(id) else { return false };
-            match &mut link.phase {
-                Phase::Failing(fault, polls) => {
-                    *polls = if dry { 0 } else { polls.saturating_sub(1) };
-                    if *polls > 0 || link.connection.has_frame() {
-                        self.pace.alert();
-                        return true;
-                    }
-                    completions.event(DeviceEvent::Down(id, fault.clone()));
-                    link.phase = Phase::Down;
-                }
-                Phase::Lingering(_)
-                    if link.destination.is_some() && !link.connection.is_drained() =>
-                {
-                    return true;
-                }
-                Phase::Lingering(_) => {
-                    self.end(id, Parting::Closed);
-                    self.links.remove(id, completions);
-                }
-                Phase::Closed => self.links.remove(id, completions),
-                Phase::Open | Phase::Down => {}
-            }
-            false
-        });
-        self.ending = ending;
-    }
-
-    /// Ends a link that the engine has closed, and tells the peer.
-    fn end(&mut self, id: LinkId, parting: Parting) {
-        let now = self.now();
-        self.links.acknowledge_now(id, &mut self.carrier, now);
-        let Some(link) = self.links.get(id) else { return };
-        link.destination = None;
-        self.keeper.order(Order::Close(link.name, parting));
-        if let Phase::Lingering(Some(order)) = std::mem::replace(&mut link.phase, Phase::Closed) {
-            self.keeper.order(Order::Dial(order));
-        }
-    }
-
-    /// Whether the next poll has something to do, whatever arrives.
-    fn has_work(&mut self) -> bool {
-        let waits = |link: &mut Link<C::Route>| {
-            matches!(link.phase, Phase::Lingering(_))
-                && link.destination.is_some()
-                && !link.connection.is_drained()
-        };
-        self.links.has_work()
-            || !self.unsupported.is_empty()
-            || self.ending.iter().any(|&id| !self.links.get(id).is_some_and(waits))
-    }
-
-    /// Has the housekeeping thread look out for datagrams and deadlines, and says whether it does.
-    fn hand_over(&mut self) -> bool {
-        if let Some(deadline) = self.links.deadline() {
-            self.keeper.order(Order::Alarm(self.epoch + Duration::from_nanos(deadline.0)));
-        }
-        self.pace.alert();
-        !self.carrier.arm()
-            && self
-                .carrier
-                .descriptors()
-                .into_iter()
-                .all(|port| self.keeper.watch_once(port).is_ok())
-    }
-
-    fn join_wake_set(&mut self) -> bool {
-        let joined = self.polls_in_wake_set > 0
-            || self.carrier.descriptors().into_iter().all(|port| self.wake.watch(port).is_ok());
-        self.polls_in_wake_set = POLLS_IN_WAKE_SET;
-        if !joined {
-            self.leave_wake_set();
-        }
-        joined
-    }
-
-    fn leave_wake_set(&mut self) {
-        self.polls_in_wake_set = 0;
-        self.carrier.descriptors().into_iter().for_each(|port| self.wake.unwatch(port));
-    }
-
-    fn transmit(&mut self) {
-        if self.links.has_work() {
-            let now = self.now();
-            self.links.transmit(&mut self.carrier, now);
-        }
-    }
+/// Prepares the descriptors to be waited on, and says whether a link's datagram may have come first.
+fn has_missed_arrival<C: Carrier>(station: &mut Station<C>) -> bool {
+    !station.links.is_empty() && station.carrier.arm()
 }
 
 impl<C: Carrier> Device for DatagramDevice<C> {
@@ -245,99 +146,76 @@ impl<C: Carrier> Device for DatagramDevice<C> {
     }
 
     fn address(&self) -> Vec<u8> {
-        self.carrier.address()
+        self.shared.lock().carrier.address()
     }
 
     fn paths(&self, peer: Identity, address: &[u8]) -> Result<Vec<PathId>, Fault> {
-        self.carrier.paths(peer, address)
+        self.shared.lock().carrier.paths(peer, address)
     }
 
     fn connect(&mut self, dial: Dial<'_>) {
         let Dial { peer, path, ticket, .. } = dial;
-        let order = DialOrder { peer, address: dial.address.to_vec(), path, ticket };
-        for &id in &self.ending {
-            if let Some(link) = self.links.get(id).filter(|link| link.route == order.route())
-                && let Phase::Lingering(waiting) = &mut link.phase
-            {
-                *waiting = Some(order);
-                return;
-            }
-        }
-        self.keeper.order(Order::Dial(order));
+        self.shared.lock().dial(DialOrder { peer, address: dial.address.to_vec(), path, ticket });
     }
 
     fn close(&mut self, id: LinkId, how: Closing) {
-        let Some(link) = self.links.get(id) else { return };
-        if matches!(link.phase, Phase::Open | Phase::Down) {
-            self.ending.push(id);
-        }
-        if let (Phase::Failing(fault, _), Closing::Linger) = (&link.phase, how) {
-            link.undelivered = (!link.connection.is_drained()).then(|| fault.clone());
-        }
-        match how {
-            Closing::Linger if link.destination.is_some() && !link.connection.is_drained() => {
-                link.phase = Phase::Lingering(None);
-            }
-            Closing::Linger => self.end(id, Parting::Closed),
-            Closing::Abort => self.end(id, Parting::Aborted),
+        let mut station = self.shared.lock();
+        if let Some(name) = station.links.name_of(id) {
+            station.close(name, how, self.shared.clock.now());
         }
     }
 
-    fn attend(&mut self, completions: &mut Completions) {
-        let now = self.now();
+    fn attend(&mut self, _: &mut Completions) {
         self.pace.alert();
-        while let Some(report) = self.keeper.next_report() {
-            match report {
-                Report::Up(established) => {
-                    self.pace.traffic(now);
-                    self.link_up(*established, completions);
-                }
-                Report::Down(name, fault) => self.link_down(name, fault),
-                Report::DialFailed(DialOrder { peer, path, ticket, .. }, fault) => {
-                    completions.event(DeviceEvent::DialFailed { peer, path, ticket, fault });
-                }
-            }
-        }
+        self.shared.lock().take_reports();
     }
 
     fn poll(&mut self, completions: &mut Completions) -> Activity {
-        let (now, frames_before) = (self.now(), completions.arrivals.len());
-        match self.polls_in_wake_set {
-            0 => {}
-            1 => self.leave_wake_set(),
-            _ => self.polls_in_wake_set -= 1,
+        let (station, pace) = (&mut *self.shared.lock(), &mut self.pace);
+        let (now, frames_before) = (self.shared.clock.now(), completions.arrivals.len());
+        if !pace.is_idle(now) {
+            self.shared.visit(station);
         }
-        self.links.recycle();
-        self.links.report_frames(completions);
-        let dry = self.receive(now, completions);
-        self.links.report_frames(completions);
-        self.links.expire(now, false);
-        // With frames to read, acknowledgements wait until this tick's own frames can carry them.
-        if completions.arrivals.len() == frames_before {
-            self.links.transmit(&mut self.carrier, now);
+        self.waking.count_poll(&station.carrier);
+        if station.has_news() {
+            station.announce(self.index, completions);
+            pace.traffic(now);
         }
-        if !self.ending.is_empty() {
-            self.finish(dry, completions);
+        station.links.recycle();
+        station.links.report_frames(completions);
+        let dry = receive(station, pace, now, completions);
+        station.links.report_frames(completions);
+        station.links.expire(now, false);
+        station.being_read = completions.arrivals.len() > frames_before;
+        if station.being_read {
+            // Acknowledgements wait until this tick's own frames can carry them.
+            pace.traffic(now);
+        } else {
+            station.transmit(now);
         }
-        for id in self.unsupported.drain(..) {
+        if station.has_ending_link() && station.finish(dry, now, completions) {
+            pace.alert();
+        }
+        while let Some(id) = self.unsupported.pop() {
             completions.event(DeviceEvent::Finished(id, Outcome::Unsupported));
         }
-        let quiet = completions.arrivals.len() == frames_before && self.pace.is_idle(now);
-        if quiet && !self.has_work() && self.hand_over() {
+        if pace.is_idle(now) && !has_work(station) && !has_missed_arrival(station) {
+            pace.alert();
+            self.shared.hand_over(station);
             return Activity::Dormant;
         }
         Activity::Awake
     }
 
     fn lend(&mut self, _queue_pair: QueuePairId, len: usize) -> Option<Outgoing<'_>> {
-        self.lent = self.links.buffers.take(len);
+        self.lent = self.shared.lock().links.buffers.take(len);
         Some(self.lent.bytes_mut().into())
     }
 
     fn commit(&mut self, queue_pair: QueuePairId, len: usize) {
         let mut frame = std::mem::take(&mut self.lent);
         frame.truncate(len);
-        self.links.send(queue_pair.link(), Channel::ALL[queue_pair.queue()], frame);
+        self.shared.lock().links.send(queue_pair.link(), Channel::ALL[queue_pair.queue()], frame);
         self.committed = true;
     }
 
@@ -347,14 +225,18 @@ impl<C: Carrier> Device for DatagramDevice<C> {
 
     fn submit(&mut self) {
         if std::mem::take(&mut self.committed) {
-            let now = self.now();
+            let (mut station, now) = (self.shared.lock(), self.shared.clock.now());
+            station.transmit(now);
             self.pace.traffic(now);
-            self.links.transmit(&mut self.carrier, now);
+            self.shared.visit(&station);
         }
     }
 
     fn refill(&mut self) {
-        self.transmit();
+        let mut station = self.shared.lock();
+        station.being_read = false;
+        // The time of this tick's poll or submit is near enough, and the clock is not free.
+        station.transmit(self.pace.last_traffic());
     }
 
     fn register(&mut self, _: Domain, _: &Span, _: Rights) -> Result<Registration, Fault> {
@@ -364,14 +246,20 @@ impl<C: Carrier> Device for DatagramDevice<C> {
     fn deregister(&mut self, _registration: Registration) {}
 
     fn arm(&mut self) -> Rest {
-        let now = self.now();
-        self.links.expire(now, true);
-        self.links.transmit(&mut self.carrier, now);
-        if self.has_work() || self.carrier.arm() {
+        let (station, now) = (&mut *self.shared.lock(), self.shared.clock.now());
+        station.links.expire(now, true);
+        station.transmit(now);
+        if has_work(station) || !self.unsupported.is_empty() || has_missed_arrival(station) {
             return Rest::Busy;
         }
-        let longest = if self.join_wake_set() { Rest::UntilWoken } else { Rest::For(BLIND_SLEEP) };
-        self.links.deadline().map_or(longest, |deadline| longest.min(Rest::For(deadline - now)))
+        if station.links.is_empty() {
+            // Only strays can arrive, and the deputy sees to those.
+            self.waking.leave(&station.carrier);
+            return Rest::UntilWoken;
+        }
+        let joined = self.waking.join(&station.carrier);
+        let longest = if joined { Rest::UntilWoken } else { Rest::For(BLIND_SLEEP) };
+        station.links.deadline().map_or(longest, |deadline| longest.min(Rest::For(deadline - now)))
     }
 
     fn disarm(&mut self) {
@@ -379,10 +267,12 @@ impl<C: Carrier> Device for DatagramDevice<C> {
     }
 
     fn counters(&self) -> Vec<(&'static str, u64)> {
-        let (links, counters) = (&self.links, &self.links.counters);
+        let station = self.shared.lock();
+        let (links, counters) = (&station.links, &station.links.counters);
         let own = [
             ("datagrams_sent", links.datagrams_sent),
             ("datagrams_received", links.datagrams_received),
+            ("joined_receives", links.joined_receives),
             ("acknowledgements", counters.acknowledgements),
             ("retransmits", counters.retransmits),
             ("timeouts", counters.timeouts),
@@ -390,19 +280,18 @@ impl<C: Carrier> Device for DatagramDevice<C> {
             ("checksum_failures", counters.checksum_failures),
             ("mtu_reductions", counters.mtu_reductions),
             ("stray_datagrams", links.strays),
-            ("rejected_control_messages", self.keeper.rejected()),
+            ("rejected_control_messages", station.keeper.rejected()),
         ];
-        own.into_iter().chain(self.carrier.counters()).collect()
+        own.into_iter().chain(station.carrier.counters()).collect()
     }
 
     fn describe(&self) -> Vec<String> {
-        self.carrier.describe()
+        self.shared.lock().carrier.describe()
     }
 }
 
 impl<C: Carrier> Drop for DatagramDevice<C> {
     fn drop(&mut self) {
-        self.leave_wake_set();
-        self.carrier.descriptors().into_iter().for_each(|port| self.keeper.unwatch(port));
+        self.waking.leave(&self.shared.lock().carrier);
     }
 }

@@ -1,7 +1,7 @@
 //! Devices on this host's loopback, and the trials that `udp` and `ud` must both pass.
 
 use std::os::fd::AsFd;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -12,6 +12,8 @@ use tickwire_components::ids::{DeviceIndex, Identity};
 use tickwire_components::link::Closing;
 use tickwire_systems::device::{Activity, Device, Rest};
 
+use super::carrier::Carrier;
+use super::device::DatagramDevice;
 use crate::config::Config;
 use crate::devices::Setup;
 use crate::devices::rig::{Rig, Seen};
@@ -84,7 +86,7 @@ impl<D: Device> Host<D> {
         poll(&mut [PollFd::new(&wake, PollFlags::IN)], Some(&timeout)) == Ok(1)
     }
 
-    fn go_dormant(&mut self) {
+    pub fn go_dormant(&mut self) {
         let wake = self.wake.clone();
         self.rig.tick_until(|rig| {
             wake.take_raised();
@@ -107,22 +109,18 @@ pub fn frames_cross_both_ways_on_both_queue_pairs<D: Device>(make: Make<D>, coun
     }
 }
 
-pub fn a_close_lingers_for_a_peer_that_does_not_tick<D: Device>(make: Make<D>) {
-    let (mut near, mut far) = linked(make, &[("peer.timeout", "1s")]);
+pub fn a_close_lingers_until_its_frames_are_acknowledged<C: Carrier>(
+    make: Make<DatagramDevice<C>>,
+) {
+    let (mut near, mut far) = linked(make, &[]);
+    let (address, deaf) = (far.rig.device.address(), far.rig.device.seize());
     (0..100).for_each(|index| assert!(near.rig.send(0, &[index; 500])));
     near.rig.device.close(near.rig.link(), Closing::Linger);
-    near.rig.dial(far.rig.identity, &far.rig.device.address());
-    let start = Instant::now();
-    while start.elapsed() < Duration::from_millis(2500) {
-        near.rig.tick();
-        std::thread::sleep(Duration::from_millis(5));
-    }
+    near.rig.dial(far.rig.identity, &address);
+    near.rig.tick_until(|rig| rig.counter("timeouts") >= 5);
     assert_eq!((&near.rig.seen[..], near.rig.links.len()), (&[][..], 1));
-    far.rig.tick_until(|rig| {
-        near.rig.tick();
-        !rig.seen.is_empty()
-    });
-    assert_eq!((far.rig.next(), near.rig.next()), (Seen::Down(Cause::Closed), Seen::Closed));
+    drop(deaf);
+    assert_eq!((near.rig.next(), far.rig.next()), (Seen::Closed, Seen::Down(Cause::Closed)));
     assert!(far.rig.frames.iter().map(|frame| frame[0]).eq(0..100));
     near.rig.tick_until(|rig| rig.links.len() == 2);
 }
@@ -174,17 +172,22 @@ pub fn a_frame_wakes_a_dormant_device_and_a_sleeping_engine<D: Device>(make: Mak
     }
 }
 
-pub fn a_dormant_device_is_woken_for_its_time_out<D: Device>(make: Make<D>) {
-    let (mut near, _far) = linked(make, &[("datagram.retransmit_timeout", "300ms")]);
-    near.rig.send(0, b"never acknowledged");
-    let before = near.rig.counter("timeouts");
-    while near.rig.counter("timeouts") < before + 2 {
-        near.go_dormant();
-        let deadline = Instant::now() + Duration::from_secs(60);
-        while !near.wake.quiet() {
-            assert!(Instant::now() < deadline);
-            std::thread::sleep(Duration::from_millis(10));
+pub fn frames_cross_while_either_end_does_not_tick<D: Device>(make: Make<D>) {
+    // Far more than a new link's window.
+    let frames = Vec::from_iter((0..20).map(|index| vec![index; 30_000]));
+    for sender_ticks in [false, true] {
+        let (mut near, mut far) = (make(&[]), make(&[]));
+        near.rig.dial(far.rig.identity, &far.rig.device.address());
+        near.rig.tick_until(|rig| rig.links.len() == 1);
+        frames.iter().for_each(|frame| assert!(near.rig.send(1, frame)));
+        if sender_ticks {
+            // The receiver has not even heard of the link.
+            near.rig.device.close(near.rig.link(), Closing::Linger);
+            assert_eq!(near.rig.next(), Seen::Closed);
+            assert_eq!(far.rig.next(), Seen::Down(Cause::Closed));
+        } else {
+            far.rig.tick_until(|rig| rig.frames.len() == frames.len());
         }
+        assert!(far.rig.frames == frames);
     }
-    assert!(near.rig.counter("timeouts") < before + 5);
 }

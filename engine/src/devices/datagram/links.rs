@@ -10,7 +10,7 @@ use tickwire_components::time::Time;
 use super::carrier::{Carrier, Sent};
 use super::control::{DialOrder, Name};
 use super::reliable::{
-    Buffers, Channel, Connection, Content, Counters, Frame, Packet, Reception, Token,
+    Buffers, Channel, Connection, Content, Counters, Frame, HEADER_BYTES, Packet, Reception, Token,
 };
 use crate::handshake::Route;
 
@@ -29,7 +29,8 @@ pub enum Phase {
 
 /// One end of a link.
 pub struct Link<R> {
-    pub id: LinkId,
+    /// Nothing, until the engine has heard of it.
+    pub id: Option<LinkId>,
     pub name: Name,
     pub route: Route,
     pub receive_token: Token,
@@ -42,6 +43,18 @@ pub struct Link<R> {
     pub listed: Listed,
 }
 
+impl<R> Link<R> {
+    /// Whether it has unacknowledged frames that may yet arrive.
+    pub fn is_delivering(&self) -> bool {
+        self.destination.is_some() && !self.connection.is_drained()
+    }
+
+    /// Whether the engine takes its frames.
+    fn is_wanted(&self) -> bool {
+        matches!(self.phase, Phase::Open | Phase::Failing(..))
+    }
+}
+
 /// Which work lists a link is on.
 #[derive(Default)]
 pub struct Listed {
@@ -52,42 +65,39 @@ pub struct Listed {
 
 /// Every link of a device.
 pub struct Links<C: Carrier> {
-    rows: Vec<Option<Box<Link<C::Route>>>>,
-    by_token: HashMap<Token, LinkId>,
-    by_name: HashMap<Name, LinkId>,
+    by_name: HashMap<Name, Box<Link<C::Route>>>,
+    by_token: HashMap<Token, Name>,
+    by_row: Vec<Option<(LinkId, Name)>>,
     /// Links that may have something to send.
-    touched: Vec<LinkId>,
+    touched: Vec<Name>,
     /// Links that may have a deadline, none of which is before `deadline`.
-    timed: Vec<LinkId>,
+    timed: Vec<Name>,
     deadline: Option<Time>,
     /// Links that may have complete frames.
-    complete: Vec<LinkId>,
+    complete: Vec<Name>,
     /// Reassembled frames that the engine is reading.
     reported: Vec<Frame>,
     pub buffers: Buffers,
     pub counters: Counters,
     pub datagrams_sent: u64,
     pub datagrams_received: u64,
+    pub joined_receives: u64,
     pub strays: u64,
 }
 
-fn find<R>(rows: &mut [Option<Box<Link<R>>>], id: LinkId) -> Option<&mut Link<R>> {
-    rows.get_mut(id.row())?.as_deref_mut().filter(|link| link.id == id)
-}
-
-fn enlist(list: &mut Vec<LinkId>, listed: &mut bool, id: LinkId) {
+fn enlist(list: &mut Vec<Name>, listed: &mut bool, name: Name) {
     if !std::mem::replace(listed, true) {
-        list.push(id);
+        list.push(name);
     }
 }
 
 impl<C: Carrier> Links<C> {
     pub fn new() -> Self {
-        let (rows, by_token, by_name, touched, timed, complete, reported) = Default::default();
+        let (by_name, by_token, by_row, touched, timed, complete, reported) = Default::default();
         Self {
-            rows,
-            by_token,
             by_name,
+            by_token,
+            by_row,
             touched,
             timed,
             deadline: None,
@@ -97,93 +107,131 @@ impl<C: Carrier> Links<C> {
             counters: Counters::default(),
             datagrams_sent: 0,
             datagrams_received: 0,
+            joined_receives: 0,
             strays: 0,
         }
     }
 
     pub fn insert(&mut self, link: Link<C::Route>) {
-        self.by_token.insert(link.receive_token, link.id);
-        self.by_name.insert(link.name, link.id);
-        let row = link.id.row();
-        if self.rows.len() <= row {
-            self.rows.resize_with(row + 1, || None);
-        }
-        self.rows[row] = Some(Box::new(link));
+        self.by_token.insert(link.receive_token, link.name);
+        self.by_name.insert(link.name, Box::new(link));
     }
 
-    /// Drops a link, and reports it closed.
-    pub fn remove(&mut self, id: LinkId, completions: &mut Completions) {
-        if let Some(link) = self.rows[id.row()].take() {
-            if let Some(fault) = link.undelivered.clone() {
+    /// Gives a link the id by which the engine knows it.
+    pub fn assign(&mut self, name: Name, id: LinkId) {
+        if self.by_row.len() <= id.row() {
+            self.by_row.resize(id.row() + 1, None);
+        }
+        self.by_row[id.row()] = Some((id, name));
+        if let Some(link) = self.get(name) {
+            link.id = Some(id);
+        }
+    }
+
+    /// Drops a link that the engine knows, and reports it closed.
+    pub fn remove(&mut self, name: Name, completions: &mut Completions) {
+        let Some(link) = self.by_name.remove(&name) else { return };
+        self.by_token.remove(&link.receive_token);
+        if let Some(id) = link.id {
+            self.by_row[id.row()] = None;
+            if let Some(fault) = link.undelivered {
                 completions.event(DeviceEvent::Down(id, fault));
             }
-            self.by_token.remove(&link.receive_token);
-            self.by_name.remove(&link.name);
             completions.event(DeviceEvent::Closed(id));
         }
     }
 
-    pub fn get(&mut self, id: LinkId) -> Option<&mut Link<C::Route>> {
-        find(&mut self.rows, id)
+    pub fn get(&mut self, name: Name) -> Option<&mut Link<C::Route>> {
+        self.by_name.get_mut(&name).map(Box::as_mut)
     }
 
-    pub fn named(&mut self, name: Name) -> Option<&mut Link<C::Route>> {
-        find(&mut self.rows, *self.by_name.get(&name)?)
+    pub fn is_empty(&self) -> bool {
+        self.by_name.is_empty()
+    }
+
+    pub fn name_of(&self, id: LinkId) -> Option<Name> {
+        self.by_row.get(id.row())?.filter(|known| known.0 == id).map(|known| known.1)
     }
 
     /// Queues a frame. A link that is down swallows it.
     pub fn send(&mut self, id: LinkId, channel: Channel, frame: Frame) {
-        match find(&mut self.rows, id).filter(|link| link.destination.is_some()) {
+        let link = self.name_of(id).and_then(|name| self.by_name.get_mut(&name));
+        match link.filter(|link| link.destination.is_some()) {
             Some(link) => {
                 link.connection.send(channel, frame);
-                enlist(&mut self.touched, &mut link.listed.touched, id);
+                enlist(&mut self.touched, &mut link.listed.touched, link.name);
             }
             None => self.buffers.give(frame),
         }
     }
 
-    /// Takes in a datagram.
+    /// Takes in a datagram, or several that are joined, and keeps their frames for the engine.
+    pub fn keep(&mut self, bytes: &[u8], now: Time) {
+        // SAFETY: with no completions, nothing refers to the bytes afterwards.
+        unsafe { self.receive(bytes, now, None) }
+    }
+
+    /// Like [`keep`](Self::keep), but reports whole frames where they lie, as far as `completions`
+    /// has room. A stray datagram ends those that it is joined to.
     ///
     /// # Safety
-    /// `datagram` stays readable until the engine has read this tick's frames.
-    pub unsafe fn receive(&mut self, datagram: &[u8], now: Time, completions: &mut Completions) {
-        let known = Packet::parse(datagram).and_then(|packet| {
-            Some((packet, find(&mut self.rows, *self.by_token.get(&packet.token)?)?))
-        });
-        let Some((packet, link)) = known else {
-            self.strays += 1;
-            return;
-        };
-        self.datagrams_received += 1;
-        if !link.connection.is_intact(datagram, &mut self.counters) {
-            return;
-        }
-        let wanted = matches!(link.phase, Phase::Open | Phase::Failing(..));
-        let in_place = !wanted || completions.room() > 0;
-        let reception =
-            link.connection.receive(&packet, in_place, now, &mut self.buffers, &mut self.counters);
-        self.strays += u64::from(reception == Reception::Invalid);
-        if let (Reception::Frame, Content::Data(fragment), true) =
-            (reception, packet.content, wanted)
-        {
-            // SAFETY: the body is part of `datagram`, which the caller keeps readable.
-            let frame = unsafe { Incoming::new(packet.body.as_ptr(), packet.body.len()) };
-            completions.frame(link.id.queue_pair(fragment.channel as usize), frame);
-        }
-        enlist(&mut self.touched, &mut link.listed.touched, link.id);
-        if link.connection.has_frame() {
-            enlist(&mut self.complete, &mut link.listed.complete, link.id);
+    /// `bytes` stay readable until the engine has read the frames in `completions`.
+    pub unsafe fn receive(
+        &mut self,
+        mut bytes: &[u8],
+        now: Time,
+        mut completions: Option<&mut Completions>,
+    ) {
+        let mut joined = false;
+        loop {
+            let known = Packet::parse(bytes).and_then(|packet| {
+                Some((packet, self.by_name.get_mut(self.by_token.get(&packet.token)?)?))
+            });
+            let Some((packet, link)) = known else {
+                self.strays += 1;
+                return;
+            };
+            let datagram;
+            (datagram, bytes) = bytes.split_at(HEADER_BYTES + packet.body.len());
+            self.datagrams_received += 1;
+            if link.connection.is_intact(datagram, &mut self.counters) {
+                let reader = link.id.zip(completions.as_deref_mut());
+                let reader = reader.filter(|reader| link.is_wanted() && reader.1.room() > 0);
+                let in_place = reader.is_some() || !link.is_wanted();
+                let (buffers, counters) = (&mut self.buffers, &mut self.counters);
+                let reception = link.connection.receive(&packet, in_place, now, buffers, counters);
+                self.strays += u64::from(reception == Reception::Invalid);
+                if let (Reception::Frame, Content::Data(fragment), Some((id, completions))) =
+                    (reception, packet.content, reader)
+                {
+                    // SAFETY: the body is part of `bytes`, which the caller keeps readable.
+                    let frame = unsafe { Incoming::new(packet.body.as_ptr(), packet.body.len()) };
+                    completions.frame(id.queue_pair(fragment.channel as usize), frame);
+                }
+                enlist(&mut self.touched, &mut link.listed.touched, link.name);
+                if link.connection.has_frame() {
+                    enlist(&mut self.complete, &mut link.listed.complete, link.name);
+                }
+            }
+            if bytes.is_empty() {
+                self.joined_receives += u64::from(joined);
+                return;
+            }
+            joined = true;
         }
     }
 
     /// Reports reassembled frames, as far as there is room.
     pub fn report_frames(&mut self, completions: &mut Completions) {
-        self.complete.retain(|&id| {
-            let Some(link) = find(&mut self.rows, id) else { return false };
-            while completions.room() > 0
+        if self.complete.is_empty() {
+            return;
+        }
+        self.complete.retain(|name| {
+            let Some(link) = self.by_name.get_mut(name) else { return false };
+            while let Some(id) = link.id.filter(|_| completions.room() > 0)
                 && let Some((channel, frame)) = link.connection.take_frame()
             {
-                if matches!(link.phase, Phase::Open | Phase::Failing(..)) {
+                if link.is_wanted() {
                     let bytes = frame.bytes();
                     // SAFETY: the bytes stay in place in `reported` until the next poll.
                     let bytes = unsafe { Incoming::new(bytes.as_ptr(), bytes.len()) };
@@ -197,13 +245,21 @@ impl<C: Carrier> Links<C> {
     }
 
     /// Reuses the memory of the frames that an earlier tick reported.
+    #[inline]
     pub fn recycle(&mut self) {
-        self.reported.drain(..).for_each(|frame| self.buffers.give(frame));
+        while let Some(frame) = self.reported.pop() {
+            self.buffers.give(frame);
+        }
     }
 
-    /// Whether a poll has frames to report or datagrams to send, whatever arrives.
-    pub fn has_work(&self) -> bool {
-        !self.complete.is_empty() || !self.touched.is_empty()
+    /// Whether there may be frames to report.
+    pub fn has_frames(&self) -> bool {
+        !self.complete.is_empty()
+    }
+
+    /// Whether there may be datagrams to send now.
+    pub fn has_datagrams(&self) -> bool {
+        !self.touched.is_empty()
     }
 
     /// No link needs attention before this.
@@ -212,13 +268,17 @@ impl<C: Carrier> Links<C> {
     }
 
     /// Lists the links whose deadline has come. With `hurry`, held acknowledgements are due too.
+    #[inline]
     pub fn expire(&mut self, now: Time, hurry: bool) {
-        if !hurry && self.deadline.is_none_or(|deadline| deadline > now) {
-            return;
+        if hurry || self.deadline.is_some_and(|deadline| deadline <= now) {
+            self.review_deadlines(now, hurry);
         }
+    }
+
+    fn review_deadlines(&mut self, now: Time, hurry: bool) {
         self.deadline = None;
-        self.timed.retain(|&id| {
-            let Some(link) = find(&mut self.rows, id) else { return false };
+        self.timed.retain(|&name| {
+            let Some(link) = self.by_name.get_mut(&name) else { return false };
             if hurry {
                 link.connection.hurry();
             }
@@ -227,32 +287,35 @@ impl<C: Carrier> Links<C> {
             if link.listed.timed {
                 self.deadline = self.deadline.into_iter().chain(deadline).min();
             } else if deadline.is_some() {
-                enlist(&mut self.touched, &mut link.listed.touched, id);
+                enlist(&mut self.touched, &mut link.listed.touched, name);
             }
             link.listed.timed
         });
     }
 
     /// Sends a link's held acknowledgement now, since the link is about to go.
-    pub fn acknowledge_now(&mut self, id: LinkId, carrier: &mut C, now: Time) {
-        if let Some(link) = find(&mut self.rows, id) {
+    pub fn acknowledge_now(&mut self, name: Name, carrier: &mut C, now: Time) {
+        if let Some(link) = self.by_name.get_mut(&name) {
             link.connection.hurry();
-            enlist(&mut self.touched, &mut link.listed.touched, id);
+            enlist(&mut self.touched, &mut link.listed.touched, name);
             self.transmit(carrier, now);
         }
     }
 
     /// Sends what is due on the links that were touched.
     pub fn transmit(&mut self, carrier: &mut C, now: Time) {
-        self.touched.retain(|&id| {
-            let Some(link) = find(&mut self.rows, id) else { return false };
+        if self.touched.is_empty() {
+            return;
+        }
+        self.touched.retain(|&name| {
+            let Some(link) = self.by_name.get_mut(&name) else { return false };
             link.listed.touched = false;
             let Some(destination) = &link.destination else { return false };
             while let Some(deadline) = link.connection.deadline() {
                 if deadline > now {
                     self.deadline =
                         Some(self.deadline.map_or(deadline, |other| other.min(deadline)));
-                    enlist(&mut self.timed, &mut link.listed.timed, id);
+                    enlist(&mut self.timed, &mut link.listed.timed, name);
                     break;
                 }
                 let room = carrier.room(destination);

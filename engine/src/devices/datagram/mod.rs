@@ -2,19 +2,23 @@
 //!
 //! | Module | Job | Thread |
 //! |---|---|---|
-//! | `reliable` | One link's window, acknowledgements and fragments, free of I/O | the engine's |
+//! | `reliable` | One link's window, acknowledgements and fragments, free of I/O | either |
 //! | `control` | Handshakes and liveness probes | housekeeping |
-//! | `device`, `links` | The `Device` that joins the two | the engine's |
+//! | `station`, `links` | A carrier with its links, from their start to their end | either |
+//! | `device` | The `Device`, which drives the station while the engine ticks | the engine's |
+//! | `deputy` | Drives the station while the engine does not | housekeeping |
 //! | `carrier` | What `udp` and `ud` each provide | both |
 
 mod carrier;
 mod control;
+mod deputy;
 mod device;
 #[cfg(all(test, not(loom)))]
 mod hosts;
 mod links;
 mod pace;
 mod reliable;
+mod station;
 #[cfg(feature = "verbs")]
 pub mod ud;
 pub mod udp;

@@ -43,6 +43,11 @@ impl Pace {
         self.last_traffic = Some(now);
     }
 
+    /// When that last was.
+    pub fn last_traffic(&self) -> Time {
+        self.last_traffic.unwrap_or_default()
+    }
+
     /// Notes that a look found just one datagram, so that the next would likely find none.
     pub fn lone_arrival(&mut self) {
         self.skip_one = true;
@@ -54,6 +59,7 @@ impl Pace {
     }
 
     /// Where to look in this tick.
+    #[inline]
     pub fn look(&mut self, now: Time) -> Look {
         let gap = now - self.last_look;
         let too_soon = self.last_traffic.is_some_and(|traffic| {

@@ -1,7 +1,6 @@
 //! [`Control`] on the housekeeping thread, and the device's handle to it.
 
 use std::io;
-use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -15,16 +14,10 @@ use crate::devices::Setup;
 use crate::housekeeping::{Next, Port, Service};
 use crate::wake::Signal;
 
-/// The tokens of the control and the data descriptors.
-const CONTROL: u32 = 0;
-const DATA: u32 = 1;
-
 /// What the device asks for.
 pub enum Order {
     Dial(DialOrder),
     Close(Name, Parting),
-    /// Raise the device's signal at this time.
-    Alarm(Instant),
 }
 
 /// The device's end. Dropping it aborts every link.
@@ -44,7 +37,7 @@ impl Keeper {
     ) -> io::Result<Self> {
         let port = setup.housekeeper.port();
         for descriptor in control_port.descriptors() {
-            port.watch(descriptor, CONTROL, EventFlags::IN)?;
+            port.watch(descriptor, 0, EventFlags::IN)?;
         }
         let ((orders, inbox), (outbox, reports)) = (channel(), channel());
         let rejected = Arc::<AtomicU64>::default();
@@ -57,7 +50,6 @@ impl Keeper {
             port: port.clone(),
             epoch: Instant::now(),
             due: None,
-            alarm: None,
         });
         Ok(Self { orders, reports, rejected, port })
     }
@@ -69,15 +61,6 @@ impl Keeper {
 
     pub fn next_report(&self) -> Option<Report> {
         self.reports.try_recv().ok()
-    }
-
-    /// Raises the device's signal once, when `descriptor` is readable.
-    pub fn watch_once(&self, descriptor: BorrowedFd<'_>) -> io::Result<()> {
-        self.port.watch(descriptor, DATA, EventFlags::IN | EventFlags::ONESHOT)
-    }
-
-    pub fn unwatch(&self, descriptor: BorrowedFd<'_>) {
-        self.port.unwatch(descriptor);
     }
 
     /// How many control messages were rejected.
@@ -102,7 +85,6 @@ struct Keeping<P: ControlPort> {
     port: Port,
     epoch: Instant,
     due: Option<Time>,
-    alarm: Option<Instant>,
 }
 
 impl<P: ControlPort> Keeping<P> {
@@ -116,7 +98,6 @@ impl<P: ControlPort> Keeping<P> {
             match order {
                 Some(Order::Dial(order)) => self.control.dial(order, now),
                 Some(Order::Close(name, parting)) => self.control.close(name, parting, now),
-                Some(Order::Alarm(alarm)) => self.alarm = Some(alarm),
                 None => return false,
             }
         }
@@ -125,25 +106,22 @@ impl<P: ControlPort> Keeping<P> {
 }
 
 impl<P: ControlPort> Service for Keeping<P> {
-    fn run(&mut self, ready: &[u32]) -> Next {
-        let instant = Instant::now();
-        let now = self.time(instant);
+    fn run(&mut self, _: &[u32]) -> Next {
+        let now = self.time(Instant::now());
         self.control.excuse(now - self.due.unwrap_or(now));
         if !self.obey(now) {
             return Next::Done;
         }
         self.due = self.control.run(now);
         self.rejected.store(self.control.rejected, Ordering::Relaxed);
-        let rang = self.alarm.take_if(|alarm| *alarm <= instant).is_some();
-        let raise = rang || ready.contains(&DATA) || !self.control.reports.is_empty();
+        let raise = !self.control.reports.is_empty();
         for report in self.control.reports.drain(..) {
             let _ = self.outbox.send(report);
         }
         if raise {
             self.signal.raise();
         }
-        let due = self.due.map(|due| self.epoch + Duration::from_nanos(due.0));
-        due.into_iter().chain(self.alarm).min().map_or(Next::Idle, Next::At)
+        self.due.map_or(Next::Idle, |due| Next::At(self.epoch + Duration::from_nanos(due.0)))
     }
 }
 

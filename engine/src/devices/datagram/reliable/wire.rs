@@ -143,9 +143,9 @@ impl<'a> Packet<'a> {
         header
     }
 
-    /// Reads a datagram, unless it is truncated or makes no sense.
-    pub fn parse(datagram: &'a [u8]) -> Option<Self> {
-        let (header, body) = Header::read_from_prefix(datagram).ok()?;
+    /// Reads the datagram that `bytes` start with, unless it is truncated or makes no sense.
+    pub fn parse(bytes: &'a [u8]) -> Option<Self> {
+        let (header, rest) = Header::read_from_prefix(bytes).ok()?;
         let (frame_len, offset, len) =
             (header.frame_len.get(), header.offset.get(), header.body_len.get());
         let content = match header.kind {
@@ -158,13 +158,13 @@ impl<'a> Packet<'a> {
             3 => Content::Acknowledgement,
             _ => return None,
         };
-        (body.len() == len.into()).then_some(Self {
+        Some(Self {
             token: Token(header.token.get()),
             number: header.number.get().into(),
             arrived: header.arrived,
             urgent: header.urgent != 0,
             content,
-            body,
+            body: rest.get(..len.into())?,
         })
     }
 }

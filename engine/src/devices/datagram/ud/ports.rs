@@ -81,8 +81,8 @@ unsafe impl Carrier for DataQueues {
         more
     }
 
-    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        self.queues.iter().map(Queue::as_fd).collect()
+    fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.queues.iter().map(Queue::as_fd)
     }
 
     fn arm(&mut self) -> bool {

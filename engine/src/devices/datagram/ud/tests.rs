@@ -16,8 +16,8 @@ fn frames_cross_both_ways_on_both_queue_pairs() {
 
 #[test]
 #[ignore = "needs scripts/guest"]
-fn a_close_lingers_for_a_peer_that_does_not_tick() {
-    hosts::a_close_lingers_for_a_peer_that_does_not_tick(host);
+fn a_close_lingers_until_its_frames_are_acknowledged() {
+    hosts::a_close_lingers_until_its_frames_are_acknowledged(host);
 }
 
 #[test]
@@ -40,8 +40,8 @@ fn a_frame_wakes_a_dormant_device_and_a_sleeping_engine() {
 
 #[test]
 #[ignore = "needs scripts/guest"]
-fn a_dormant_device_is_woken_for_its_time_out() {
-    hosts::a_dormant_device_is_woken_for_its_time_out(host);
+fn frames_cross_while_either_end_does_not_tick() {
+    hosts::frames_cross_while_either_end_does_not_tick(host);
 }
 
 #[test]

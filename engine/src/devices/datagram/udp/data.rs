@@ -21,7 +21,7 @@ use crate::devices::datagram::reliable::{Datagram, MAX_BURST, MAX_DATAGRAM_BYTES
 const MAX_SEGMENTS: usize = 64;
 
 /// A lone datagram up to this long is copied into one piece, for the sake of a cheaper call.
-const SHORT_BYTES: usize = 1536;
+const SHORT_BYTES: usize = 4096;
 
 /// How much one call reads at most, going by the last message, so that it stays in the cache.
 const BATCH_BYTES: usize = 256 * 1024;
@@ -73,7 +73,6 @@ pub struct DataSockets {
     send_calls: u64,
     send_failures: u64,
     segmented_sends: u64,
-    joined_receives: u64,
 }
 
 impl DataSockets {
@@ -84,7 +83,7 @@ impl DataSockets {
         connected_buffer_bytes: Option<usize>,
     ) -> Self {
         let slots = vec![0; MAX_MESSAGES * SLOT_BYTES];
-        let (send_calls, send_failures, segmented_sends, joined_receives) = (0, 0, 0, 0);
+        let (send_calls, send_failures, segmented_sends) = (0, 0, 0);
         Self {
             home,
             ports,
@@ -96,7 +95,6 @@ impl DataSockets {
             send_calls,
             send_failures,
             segmented_sends,
-            joined_receives,
         }
     }
 
@@ -228,22 +226,25 @@ unsafe impl Carrier for DataSockets {
             port.busy_sweeps = port.busy_sweeps.saturating_sub(sweep.into());
             let wanted = if sweep { port.batch.max(4) } else { port.batch };
             let wanted = wanted.min(slots.len() / SLOT_BYTES);
-            let messages = port.socket.receive_runs(&mut slots[..wanted * SLOT_BYTES]);
-            more |= messages.len() == wanted;
+            let mut lengths = ArrayVec::new();
+            match wanted {
+                1 => lengths.extend(port.socket.receive_run(&mut slots[..SLOT_BYTES])),
+                _ => port.socket.receive_runs(&mut slots[..wanted * SLOT_BYTES], &mut lengths),
+            }
+            more |= lengths.len() == wanted;
             port.batch = 1;
-            for message in &messages {
+            for &len in &lengths {
                 let slot = slots.split_off_mut(..SLOT_BYTES).expect("the message is in a slot");
-                slot[..message.len].chunks(message.segment_bytes).for_each(&mut each);
-                self.joined_receives += u64::from(message.len > message.segment_bytes);
-                port.batch = (4 * messages.len()).min(BATCH_BYTES / message.len.max(1));
+                each(&slot[..len]);
+                port.batch = (4 * lengths.len()).min(BATCH_BYTES / len.max(1));
                 port.busy_sweeps = BUSY_SWEEPS;
             }
         }
         more
     }
 
-    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        self.ports.iter().map(|port| port.socket.as_fd()).collect()
+    fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.ports.iter().map(|port| port.socket.as_fd())
     }
 
     fn counters(&self) -> Vec<(&'static str, u64)> {
@@ -251,7 +252,6 @@ unsafe impl Carrier for DataSockets {
             ("send_calls", self.send_calls),
             ("send_failures", self.send_failures),
             ("segmented_sends", self.segmented_sends),
-            ("joined_receives", self.joined_receives),
         ]
     }
 

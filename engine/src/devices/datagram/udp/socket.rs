@@ -31,13 +31,6 @@ pub struct Run {
     pub segment_bytes: Option<u16>,
 }
 
-/// A message that was received.
-pub struct Received {
-    pub len: usize,
-    /// The length of each of its datagrams but the last.
-    pub segment_bytes: usize,
-}
-
 /// A bound, non-blocking socket whose datagrams are never fragmented.
 pub struct Socket {
     socket: UdpSocket,
@@ -158,21 +151,23 @@ impl Socket {
         checked(unsafe { libc::sendmmsg(descriptor, messages.as_mut_ptr(), count, 0) })
     }
 
-    /// Receives a message into each [`SLOT_BYTES`] of `slots`, as far as there are any.
-    pub fn receive_runs(&self, slots: &mut [u8]) -> ArrayVec<Received, MAX_MESSAGES> {
-        let mut parts = ArrayVec::<(libc::iovec, Control<c_int>), MAX_MESSAGES>::new();
+    /// Receives one message, and gives its length. It is the cheapest call that does.
+    pub fn receive_run(&self, slot: &mut [u8]) -> Option<usize> {
+        rustix::net::recv(self, slot, RecvFlags::empty()).ok().map(|(len, _)| len)
+    }
+
+    /// Receives a message into each [`SLOT_BYTES`] of `slots`, as far as there are any, and adds
+    /// their lengths to the empty `lengths`.
+    pub fn receive_runs(&self, slots: &mut [u8], lengths: &mut ArrayVec<usize, MAX_MESSAGES>) {
+        let mut vectors = ArrayVec::<libc::iovec, MAX_MESSAGES>::new();
         for slot in slots.chunks_exact_mut(SLOT_BYTES).take(MAX_MESSAGES) {
-            let vector = libc::iovec { iov_base: slot.as_mut_ptr().cast(), iov_len: slot.len() };
-            // SAFETY: it is a plain C structure, for which zero is valid.
-            parts.push((vector, unsafe { zeroed() }));
+            vectors.push(libc::iovec { iov_base: slot.as_mut_ptr().cast(), iov_len: slot.len() });
         }
         let mut messages = ArrayVec::<libc::mmsghdr, MAX_MESSAGES>::new();
-        for (vector, control) in &mut parts {
+        for vector in &mut vectors {
             // SAFETY: it is a plain C structure, for which zero is valid.
             let mut message: libc::mmsghdr = unsafe { zeroed() };
             (message.msg_hdr.msg_iov, message.msg_hdr.msg_iovlen) = (vector, 1);
-            message.msg_hdr.msg_control = std::ptr::from_mut(control).cast();
-            message.msg_hdr.msg_controllen = size_of::<Control<c_int>>() as _;
             messages.push(message);
         }
         let (descriptor, count) = (self.socket.as_raw_fd(), messages.len() as _);
@@ -180,14 +175,7 @@ impl Socket {
         let count = checked(unsafe {
             libc::recvmmsg(descriptor, messages.as_mut_ptr(), count, 0, std::ptr::null_mut())
         });
-        let mut received = ArrayVec::new();
-        for (message, (_, control)) in messages.iter().zip(&parts).take(count.unwrap_or(0)) {
-            let joined = (control.header.cmsg_level, control.header.cmsg_type)
-                == (libc::SOL_UDP, libc::UDP_GRO);
-            let segment_bytes = if joined { control.value.max(1) as usize } else { SLOT_BYTES };
-            received.push(Received { len: message.msg_len as usize, segment_bytes });
-        }
-        received
+        lengths.extend(messages[..count.unwrap_or(0)].iter().map(|got| got.msg_len as usize));
     }
 
     /// The next of our datagrams that came back: its length, and whether it found a closed port.

@@ -4,10 +4,13 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use tickwire_components::error::Cause;
 use tickwire_components::link::Closing;
+use tickwire_components::time::Time;
+use tickwire_systems::device::Rest;
 
 use super::*;
 use crate::devices::datagram::hosts::{self, Parameters, linked};
 use crate::devices::rig::Seen;
+use crate::heap;
 
 type Host = hosts::Host<DatagramDevice<DataSockets>>;
 
@@ -65,8 +68,8 @@ fn frames_cross_both_ways_on_both_queue_pairs() {
 }
 
 #[test]
-fn a_close_lingers_for_a_peer_that_does_not_tick() {
-    hosts::a_close_lingers_for_a_peer_that_does_not_tick(host);
+fn a_close_lingers_until_its_frames_are_acknowledged() {
+    hosts::a_close_lingers_until_its_frames_are_acknowledged(host);
 }
 
 #[test]
@@ -85,8 +88,8 @@ fn a_frame_wakes_a_dormant_device_and_a_sleeping_engine() {
 }
 
 #[test]
-fn a_dormant_device_is_woken_for_its_time_out() {
-    hosts::a_dormant_device_is_woken_for_its_time_out(host);
+fn frames_cross_while_either_end_does_not_tick() {
+    hosts::frames_cross_while_either_end_does_not_tick(host);
 }
 
 #[test]
@@ -144,6 +147,48 @@ fn frames_survive_a_relay_that_loses_repeats_reorders_and_corrupts() {
 }
 
 #[test]
+fn a_loss_is_repaired_though_the_sender_is_dormant_or_has_stopped_ticking() {
+    for dormant in [false, true] {
+        let mut near = host(&[]);
+        let (relay, mut far) = Relay::from(&mut near, &[]);
+        near.rig.send(0, b"lost twice");
+        if dormant {
+            near.go_dormant();
+        }
+        let mut copies = 0;
+        far.rig.tick_until(|rig| {
+            for datagram in relay.take() {
+                copies += u32::from(datagram.ends_with(b"lost twice"));
+                if copies > 2 || !datagram.ends_with(b"lost twice") {
+                    relay.pass(&datagram);
+                }
+            }
+            rig.frames == [b"lost twice"]
+        });
+    }
+}
+
+#[test]
+fn a_link_that_fails_with_frames_undelivered_is_down_before_a_lingering_close_ends() {
+    for closed_first in [true, false] {
+        let mut near = host(&[]);
+        let (_silent, mut far) = Relay::from(&mut near, &[]);
+        near.rig.send(0, b"never delivered");
+        if closed_first {
+            near.rig.device.close(near.rig.link(), Closing::Linger);
+        }
+        far.rig.device.close(far.rig.link(), Closing::Abort);
+        if !closed_first {
+            // The device has heard of the failure, and the engine has not.
+            far.rig.tick_until(|_| near.rig.device.arm() == Rest::Busy);
+            near.rig.device.disarm();
+            near.rig.device.close(near.rig.link(), Closing::Linger);
+        }
+        assert_eq!((near.rig.next(), near.rig.next()), (Seen::Down(Cause::Died), Seen::Closed));
+    }
+}
+
+#[test]
 fn stray_truncated_replayed_and_outdated_datagrams_are_dropped_and_counted() {
     let mut near = host(&[]);
     let (relay, mut far) = Relay::from(&mut near, &[]);
@@ -160,6 +205,13 @@ fn stray_truncated_replayed_and_outdated_datagrams_are_dropped_and_counted() {
     (0..3).for_each(|_| relay.pass(&genuine));
     far.rig.tick_until(|rig| rig.counter("duplicates") == 2);
 
+    let mut station = far.rig.device.seize();
+    let again = (1..=genuine.len()).map(|len| &genuine[..len]).chain([&[0; 2000][..]]);
+    let usage = heap::measure(|| again.for_each(|bytes| station.links.keep(bytes, Time(0))));
+    assert_eq!((usage.allocations, station.links.counters.duplicates), (0, 3));
+    let strays = station.links.strays;
+    drop(station);
+
     near.rig.device.close(near.rig.link(), Closing::Abort);
     assert_eq!(far.rig.next(), Seen::Down(Cause::Died));
     far.rig.device.close(far.rig.link(), Closing::Abort);
@@ -172,12 +224,16 @@ fn stray_truncated_replayed_and_outdated_datagrams_are_dropped_and_counted() {
 
 #[test]
 fn a_dial_to_a_closed_port_or_to_its_next_owner_fails_at_once() {
-    let (mut near, far) = (host(&[("peer.timeout", "1h")]), host(&[]));
-    let address = far.rig.device.address();
-    near.rig.dial(tickwire_components::ids::Identity(1), &address);
-    assert_eq!(near.rig.next(), Seen::DialFailed(Cause::Unreachable));
-    let identity = far.rig.identity;
+    // Ports that the kernel hands to nobody else once they are free.
+    let first = 10_000 + std::process::id() as u16 % 4_000 * 2;
+    let ports = [("udp.ports", &format!("{first}-{}", first + 1)[..])];
+    let (mut near, far) = (host(&[("peer.timeout", "1h")]), host(&ports));
+    let (identity, address) = (far.rig.identity, far.rig.device.address());
     drop(far);
+    near.rig.dial(identity, &address);
+    assert_eq!(near.rig.next(), Seen::DialFailed(Cause::Unreachable));
+    let next = host(&ports);
+    assert_eq!(next.rig.device.address(), address);
     near.rig.dial(identity, &address);
     assert_eq!(near.rig.next(), Seen::DialFailed(Cause::Unreachable));
 }
