@@ -129,8 +129,8 @@ impl ControlPort for ControlQueues {
     fn receive(&mut self, buffer: &mut [u8]) -> Option<Notice<Remote>> {
         for (port, queue) in self.queues.iter_mut().enumerate() {
             let mut notice = None;
-            // The second round finds what came before the queue was armed.
-            for _ in 0..2 {
+            // Arming collects what came before it, for which the descriptor will not ring again.
+            for round in 0.. {
                 queue.receive(1, |message, sender| {
                     let len = message.len().min(buffer.len());
                     buffer[..len].copy_from_slice(&message[..len]);
@@ -139,7 +139,7 @@ impl ControlPort for ControlQueues {
                 if notice.is_some() {
                     return notice;
                 }
-                if !queue.arm() {
+                if !queue.arm() || round > 0 && !queue.has_arrivals() {
                     break;
                 }
             }

@@ -253,6 +253,11 @@ impl Queue {
                 each(datagram, self.sender(&completion, header));
             }
         }
+        self.has_arrivals()
+    }
+
+    /// Whether datagrams have been collected that `receive` has yet to show.
+    pub fn has_arrivals(&self) -> bool {
         !self.arrived.is_empty()
     }
 
@@ -275,7 +280,7 @@ impl Queue {
             self.failed |= self.completions.arm().is_err();
         }
         self.collect();
-        !self.arrived.is_empty() || !self.consumed.is_empty() || self.failed && self.can_restart()
+        self.has_arrivals() || !self.consumed.is_empty() || self.failed && self.can_restart()
     }
 
     /// An adapter that is gone must not keep its engine from sleeping.
