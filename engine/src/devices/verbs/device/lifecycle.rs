@@ -84,6 +84,7 @@ impl Verbs {
             fast_path,
             refused: 0,
             unflushed,
+            broken: 0,
             dirty: false,
             _reservation: reservation,
         });

@@ -55,6 +55,8 @@ pub struct Link {
     pub refused: u8,
     /// A bit for each lane that has yet to report its last buffer from a shared queue.
     pub unflushed: u8,
+    /// A bit for each lane on which a work request has failed.
+    pub broken: u8,
     /// Whether it is in the list of links with something to post.
     pub dirty: bool,
     pub _reservation: Reservation,

@@ -65,8 +65,10 @@ impl Verbs {
         let link = &mut self.links[row];
         let (lane, pools) = (usize::from(id.lane), &mut self.stations[link.domain].pools);
         let failure = completion.error().map(|(status, _)| status);
-        // Behind a flushed request may lie others that failed, whose entries went unreported.
-        if failure != Some(status::IBV_WC_WR_FLUSH_ERR) {
+        // Only a lane's first failure, unless it is a flush, shows that what came before was done.
+        let first = link.broken >> lane & 1 == 0;
+        link.broken |= u8::from(failure.is_some()) << lane;
+        if first && failure != Some(status::IBV_WC_WR_FLUSH_ERR) {
             let last_done = Number(id.index.wrapping_sub(failure.is_some().into()));
             link.lanes[lane].retire(last_done, pools);
             self.room_made = true;
