@@ -6,7 +6,13 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
-use tickwire::{Completion, Config, Engine, Event, Payload, Peer, Region, Source, Tag};
+use tickwire::{
+    Allow, Completion, Config, Engine, Error, Event, Payload, Peer, Region, RemoteWindow, Request,
+    Source, Tag, Window, WindowKey,
+};
+use tickwire_components::link::DeviceKind;
+use tickwire_components::remote::{Domain, RemoteKey, Verb};
+use tickwire_components::window::Entrance;
 
 type Parameters<'a> = &'a [(&'a str, &'a str)];
 
@@ -59,7 +65,10 @@ struct Pair {
 
 impl Pair {
     fn new(parameters: Parameters<'_>) -> Self {
-        let (mut sender, receiver) = (End::new(parameters), End::new(parameters));
+        Self::of(End::new(parameters), End::new(parameters))
+    }
+
+    fn of(mut sender: End, receiver: End) -> Self {
         let peer = sender.engine.connect(&receiver.engine.address());
         let mut pair = Self { sender, receiver, peer };
         pair.transfer(vec![0u8].into(), vec![1u8].into());
@@ -97,6 +106,37 @@ impl Pair {
     fn transfer(&mut self, source: Payload, target: Payload) {
         self.post(source, target, 0);
         self.finish(1);
+    }
+
+    /// Opens a window of zeros at the receiver.
+    fn window(&mut self, len: usize, allow: Allow) -> Window {
+        self.receiver.engine.open_window(Region::new(len).into_buffer(), allow).unwrap()
+    }
+
+    /// Waits for the sender's one request.
+    fn outcome(&mut self, request: Request) -> Completion {
+        self.until(|pair| !pair.sender.done.is_empty());
+        let done = self.sender.done.remove(0);
+        assert_eq!(done.request, request);
+        done
+    }
+
+    fn await_both_rails(&mut self) {
+        self.until(|pair| {
+            [&pair.sender, &pair.receiver].iter().all(|end| end.counter("completion_queues") == 2)
+        });
+    }
+
+    /// Cuts a rail for the `cut`th time, counting from zero, and repairs it after `meanwhile`.
+    fn without_rail(&mut self, cut: usize, meanwhile: impl FnOnce(&mut Self)) {
+        let count = |pair: &Pair, wanted: fn(&Event) -> bool| {
+            pair.sender.events.iter().filter(|event| wanted(event)).count()
+        };
+        ip(&format!("link set d{} down", cut % 2));
+        meanwhile(self);
+        self.until(|pair| count(pair, |event| matches!(event, Event::RailDown(..))) > cut);
+        ip(&format!("link set d{} up", cut % 2));
+        self.until(|pair| count(pair, |event| matches!(event, Event::RailUp(_))) > cut);
     }
 
     /// How many pieces the receiver has read, had written and had copied.
@@ -161,21 +201,23 @@ fn scattered_ranges_of_a_region_cost_each_end_one_registration() {
 #[ignore = "needs the guest"]
 fn a_stream_of_short_messages_costs_few_doorbells_and_completions() {
     const WINDOWS: u64 = 100;
-    let mut pair = Pair::new(&[]);
-    for _ in 0..WINDOWS {
-        (0..64).for_each(|token| pair.post(pattern(8, token).into(), vec![0u8; 8].into(), token));
-        pair.finish(64);
-    }
+    let (mut pair, mut windows) = (Pair::new(&[]), 0);
+    // The stream goes on across the switch to the fast path, whenever that comes.
+    pair.until(|pair| {
+        for _ in 0..10 {
+            (0..64)
+                .for_each(|token| pair.post(pattern(8, token).into(), vec![0u8; 8].into(), token));
+            pair.finish(64);
+            windows += 1;
+        }
+        windows >= WINDOWS && pair.receiver.counter("fast_path_frames") > WINDOWS / 2
+    });
     for name in ["doorbells", "completions"] {
         let each = (pair.sender.counter(name) + pair.receiver.counter(name)) as f64
-            / (WINDOWS * 64) as f64;
+            / (windows * 64) as f64;
         println!("{name} for each message, both ends together: {each:.3}");
         assert!(each <= 0.05);
     }
-    assert!(
-        pair.receiver.counter("fast_path_frames") > WINDOWS / 2,
-        "order held across the switch"
-    );
     assert_eq!(pair.receiver.counter("port_not_ready"), 0);
 }
 
@@ -234,22 +276,13 @@ fn rails_that_are_cut_and_repaired_lose_nothing() {
     const LENGTHS: [usize; 6] = [8, 100, 3000, 20_000, 300_000, 1500];
     for protocol in ["rget", "rput", "r3"] {
         let mut pair = Pair::new(&[SMALL_QUEUES, BOTH_RAILS, ("rendezvous.protocol", protocol)]);
-        pair.until(|pair| {
-            [&pair.sender, &pair.receiver].iter().all(|end| end.counter("completion_queues") == 2)
-        });
-        for (cut, interface) in ["d0", "d1"].into_iter().enumerate() {
+        pair.await_both_rails();
+        for cut in 0..2 {
             for (token, len) in (0..30).zip(LENGTHS.into_iter().cycle()) {
                 pair.post(pattern(len, token).into(), vec![0u8; len].into(), token);
             }
             pair.until(|pair| pair.receiver.done.len() > 3 * cut);
-            ip(&format!("link set {interface} down"));
-            pair.finish(30);
-            let count = |pair: &Pair, wanted: fn(&Event) -> bool| {
-                pair.sender.events.iter().filter(|event| wanted(event)).count()
-            };
-            pair.until(|pair| count(pair, |event| matches!(event, Event::RailDown(..))) > cut);
-            ip(&format!("link set {interface} up"));
-            pair.until(|pair| count(pair, |event| matches!(event, Event::RailUp(_))) > cut);
+            pair.without_rail(cut, |pair| pair.finish(30));
         }
         pair.until(|pair| pair.sender.counter("send_vbufs_in_use") == 0);
     }
@@ -265,11 +298,90 @@ fn a_large_message_is_striped_over_both_adapters() {
         })
     };
     let mut pair = Pair::new(&[SMALL_QUEUES, BOTH_RAILS]);
-    pair.until(|pair| {
-        [&pair.sender, &pair.receiver].iter().all(|end| end.counter("completion_queues") == 2)
-    });
+    pair.await_both_rails();
     let before = packets();
     pair.transfer(pattern(1 << 20, 4).into(), vec![0u8; 1 << 20].into());
     let after = packets();
     assert!((0..2).all(|rail| after[rail] - before[rail] > 64), "{before:?} became {after:?}");
+}
+
+#[test]
+#[ignore = "needs the guest"]
+fn a_cut_rail_loses_no_put_and_repeats_no_atomic_operation() {
+    const PUTS: usize = 24;
+    const LEN: usize = 40_000;
+    for allow in [Allow::ALL, Allow::ALL | Allow::ADAPTER_ATOMIC] {
+        let mut pair = Pair::new(&[SMALL_QUEUES, BOTH_RAILS, ("verbs.send_depth", "4")]);
+        pair.await_both_rails();
+        let (window, bytes) = (pair.window(8 + PUTS * LEN, allow), pattern(PUTS * LEN, 5));
+        let (remote, mut adds) = (RemoteWindow::new(pair.peer, window.key().clone()), Vec::new());
+        for (index, part) in bytes.chunks(LEN).enumerate() {
+            pair.sender.engine.put(&remote, 8 + index * LEN, part.to_vec(), 0).unwrap();
+            adds.push(pair.sender.engine.fetch_add(&remote, 0, 1 << (2 * index), 0).unwrap());
+        }
+        // The send queue is short, so most of them are still the device's when the rail dies.
+        pair.sender.tick();
+        pair.without_rail(0, |pair| pair.until(|pair| pair.sender.done.len() == 2 * PUTS));
+
+        let (sum, mut found) = (window.load(0).unwrap(), vec![0u8; bytes.len()]);
+        window.read(8, &mut found).unwrap();
+        assert!(found == bytes, "a put was lost");
+        for done in &pair.sender.done {
+            let add = adds.iter().position(|&add| add == done.request);
+            let times = add.map_or(1, |index| sum >> (2 * index) & 3);
+            // Only an adapter's own atomic operation can have a fate that is not known.
+            let may_fail = add.is_some() && allow != Allow::ALL;
+            let failed = done.result.is_err();
+            assert!(if failed { may_fail && times <= 1 } else { times == 1 }, "{times}: {done:?}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs the guest"]
+fn the_adapter_refuses_what_a_forged_key_claims_and_the_peer_stays_usable() {
+    const LEN: usize = 4096;
+    let mut pair = Pair::new(&[SMALL_QUEUES]);
+    let (readable, writable) = (pair.window(LEN, Allow::GET), pair.window(LEN, Allow::PUT));
+    let peer = pair.peer;
+    // Claims every right and twice the length, with the adapter's key changed by `twist`.
+    let forge = |window: &Window, twist: u64| {
+        let key = window.key();
+        let true_way = key.entrance(DeviceKind::Verbs, Domain(0), Verb::Read).unwrap();
+        let way = RemoteKey { key: true_way.key ^ twist, ..true_way };
+        let entrances = [Entrance::new(DeviceKind::Verbs, Domain(0), true, way)].into_iter();
+        let names = (key.owner, key.id);
+        RemoteWindow::new(peer, WindowKey::new(names, 2 * LEN, Allow::ALL, entrances.collect()))
+    };
+    for step in 0..5 {
+        let (engine, ones) = (&mut pair.sender.engine, vec![1u8; LEN]);
+        let native = engine.counters().window.native;
+        let request = match step {
+            0 => engine.put(&forge(&writable, 0), 8, ones, 0).unwrap(),
+            1 => engine.put(&forge(&writable, 1), 0, ones, 0).unwrap(),
+            2 => engine.put(&forge(&readable, 0), 0, ones, 0).unwrap(),
+            3 => engine.get(&forge(&readable, 0), 8, ones, 0).unwrap(),
+            _ => engine.fetch_add(&forge(&readable, 0), 0, 1, 0).unwrap(),
+        };
+        let done = pair.outcome(request);
+        assert!(matches!(done.result, Err(Error::Denied(_))), "{step}: {:?}", done.result);
+        assert_eq!(pair.sender.engine.counters().window.native, native + 1, "{step}");
+        pair.transfer(pattern(300, step).into(), vec![0u8; 300].into());
+    }
+    for window in [readable, writable] {
+        let mut found = [1u8; LEN];
+        window.read(0, &mut found).unwrap();
+        assert_eq!(found, [0; LEN]);
+    }
+}
+
+#[test]
+#[ignore = "needs the guest"]
+fn peers_whose_adapters_cannot_reach_each_other_meet_on_the_next_device() {
+    let end = |adapter| {
+        let devices = ("device.include", "verbs,udp");
+        End::new(&[SMALL_QUEUES, devices, ("verbs.include", adapter), ("peer.timeout", "5s")])
+    };
+    let pair = Pair::of(end("rxe0"), end("rxe1"));
+    assert_eq!(pair.sender.engine.device(pair.peer), Some("udp"));
 }

@@ -21,7 +21,7 @@ use super::local::{Local, Site};
 use super::receive::OwnBuffers;
 use super::shape::FAST_PATH;
 use super::work_id::Serial;
-use crate::config::sections::verbs::Connector;
+use crate::config::sections::verbs::{Connector, VerbsSettings};
 use crate::handshake::Hello;
 use crate::key::random;
 
@@ -188,6 +188,22 @@ impl Connection {
 
     /// Connects each lane to the peer's queue pair with that number, and readies it to send.
     pub fn connect(&self, local: &Local, numbers: &[U32; MAX_QUEUES]) -> Result<(), Fault> {
+        let VerbsSettings { ack_timeout, retry_count, .. } = self.near.site(local).settings;
+        for (lane, (queue_pair, number)) in self.lanes.iter().zip(numbers).enumerate() {
+            let effort = Effort { reads: self.reads(lane), ack_timeout, retry_count };
+            self.connect_one(local, queue_pair, number.get(), effort)?;
+        }
+        Ok(())
+    }
+
+    /// Connects any queue pair along the link's path.
+    pub fn connect_one(
+        &self,
+        local: &Local,
+        queue_pair: &QueuePair,
+        number: u32,
+        effort: Effort,
+    ) -> Result<(), Fault> {
         let (port, site) = (self.near.port(local), self.near.site(local));
         let (near, far, settings) = (&self.near.endpoint, &self.far, &site.settings);
         let address = ffi::ibv_ah_attr {
@@ -216,32 +232,54 @@ impl Connection {
             | Mask::IBV_QP_RETRY_CNT
             | Mask::IBV_QP_RNR_RETRY
             | Mask::IBV_QP_MAX_QP_RD_ATOMIC;
-        for (lane, (queue_pair, number)) in self.lanes.iter().zip(numbers).enumerate() {
-            let attributes = |qp_state| ffi::ibv_qp_attr {
-                qp_state,
-                ah_attr: address,
-                path_mtu: self.mtu(),
-                dest_qp_num: number.get(),
-                rq_psn: far.first_packet.get(),
-                max_dest_rd_atomic: self.reads(lane),
-                min_rnr_timer: settings.min_rnr_timer,
-                sq_psn: near.first_packet.get(),
-                timeout: settings.ack_timeout,
-                retry_cnt: settings.retry_count,
-                rnr_retry: settings.rnr_retry,
-                max_rd_atomic: self.reads(lane),
-                ..Default::default()
-            };
-            queue_pair
-                .modify(attributes(ibv_qp_state::IBV_QPS_RTR), to_receive)
-                .and_then(|()| queue_pair.modify(attributes(ibv_qp_state::IBV_QPS_RTS), to_send))
-                .map_err(|error| site.fault(&format!("connecting to {}", self.far_gid), &error))?;
-        }
-        Ok(())
+        let attributes = |qp_state| ffi::ibv_qp_attr {
+            qp_state,
+            ah_attr: address,
+            path_mtu: self.mtu(),
+            dest_qp_num: number,
+            rq_psn: far.first_packet.get(),
+            max_dest_rd_atomic: effort.reads,
+            min_rnr_timer: settings.min_rnr_timer,
+            sq_psn: near.first_packet.get(),
+            timeout: effort.ack_timeout,
+            retry_cnt: effort.retry_count,
+            rnr_retry: settings.rnr_retry,
+            max_rd_atomic: effort.reads,
+            ..Default::default()
+        };
+        queue_pair
+            .modify(attributes(ibv_qp_state::IBV_QPS_RTR), to_receive)
+            .and_then(|()| queue_pair.modify(attributes(ibv_qp_state::IBV_QPS_RTS), to_send))
+            .map_err(|error| site.fault(&format!("connecting to {}", self.far_gid), &error))
+    }
+
+    /// The fault for a path that carries no packet.
+    pub fn silence(&self, local: &Local) -> Fault {
+        let (port, adapter) = (self.near.port(local), self.near.site(local).adapter.name());
+        let why = format!(
+            "{adapter}:{} ({}) gets no answer from {}: check the fabric, or choose other ports \
+             with verbs.include",
+            port.number, port.gid, self.far_gid
+        );
+        Fault::new(Cause::LinkFailed, why)
     }
 }
 
-fn initialise(lane: &QueuePair, port: &ChosenPort, site: &Site, remote: bool) -> io::Result<()> {
+/// How much a queue pair does at once, and how long it keeps trying.
+#[derive(Clone, Copy)]
+pub struct Effort {
+    pub reads: u8,
+    pub ack_timeout: u8,
+    pub retry_count: u8,
+}
+
+/// Takes a new queue pair to the initial state. Only a `remote` one serves reads and atomics.
+pub fn initialise(
+    lane: &QueuePair,
+    port: &ChosenPort,
+    site: &Site,
+    remote: bool,
+) -> io::Result<()> {
     // Every lane takes writes: those of the fast path, and the empty ones that flush a lane.
     let mut access = Access::IBV_ACCESS_REMOTE_WRITE;
     if remote {

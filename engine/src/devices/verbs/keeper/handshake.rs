@@ -5,14 +5,16 @@
 //! Challenge                           →
 //!                                     ←    Challenge
 //! Hello                               →    judges, makes queue pairs
-//! makes queue pairs                   ←    Hello, Numbers
-//! connects them, Up; Numbers          →    connects them, Up
+//! makes queue pairs                   ←    Hello, Scout
+//! connects its scout; Scout           →    connects its scout
+//! connects the others, tries the path ←    Numbers
+//! Up; Numbers                         →    connects them, Up
 //! may send                            ←    Ready
 //! ```
 //!
-//! With RDMA CM the acceptor says `Listening` in place of `Numbers`, the connection manager connects
-//! the queue pairs, and it is the dialler that says `Ready`. Either way a link is handed to the
-//! engine before the other end may send on it.
+//! With RDMA CM the acceptor says `Listening` in place of `Scout`, the connection manager connects
+//! the queue pairs, which also proves the path, and it is the dialler that says `Ready`. Either way
+//! a link is handed to the engine before the other end may send on it.
 
 use std::mem;
 
@@ -24,6 +26,7 @@ use super::wire::{Challenge, Message};
 use super::{Keeper, Notice, Session, Stop};
 use crate::devices::verbs::address::Path;
 use crate::devices::verbs::connection::{Connection, Endpoint, Near};
+use crate::devices::verbs::local::Local;
 use crate::devices::verbs::work_id::Serial;
 use crate::handshake::{Hello, Route, Verdict};
 use crate::key::random;
@@ -42,6 +45,8 @@ pub enum Stage {
     Challenged { ours: Challenge, theirs: Challenge },
     /// Either, for the other's queue pair numbers or its RDMA CM address.
     Built(Box<Connection>),
+    /// The dialler, for the path to acknowledge its scout's write.
+    Scouting(Box<Connection>),
     /// Either, for RDMA CM to connect the lanes. A bit is set for each that is done.
     Resolving(Box<Connection>, u8),
     /// The engine has the link.
@@ -116,13 +121,24 @@ impl Keeper {
                 session.stage =
                     Stage::Built(self.build(serial, self.dials[&route].near, &hello)?);
             }
+            (Stage::Built(connection), Message::Scout(number)) => {
+                let scout = session.scout.take().map_or_else(|| self.scout(connection), Ok)?;
+                scout.connect(&self.local, connection, number)?;
+                session.wire.send(&match session.dialled {
+                    true => Message::Scout(scout.number()),
+                    false => Message::Numbers(connection.numbers()),
+                });
+                session.scout = Some(scout);
+            }
             (Stage::Built(connection), Message::Numbers(numbers)) => {
                 connection.connect(&self.local, &numbers)?;
-                let ours = connection.numbers();
-                self.hand_over(serial, session);
                 if session.dialled {
-                    session.wire.send(&Message::Numbers(ours));
+                    let site = connection.near.site(&self.local);
+                    let sent = session.scout.as_ref().ok_or(Cause::Protocol)?.set_out();
+                    sent.map_err(|error| site.fault("posting sends", &error))?;
+                    session.stage = Stage::Scouting(session.take_connection());
                 } else {
+                    self.hand_over(session);
                     session.wire.send(&Message::Ready);
                     self.ready(serial);
                 }
@@ -164,7 +180,8 @@ impl Keeper {
             session.wire.send(&Message::Listening(self.cm_address(&near)?));
             session.stage = Stage::Resolving(connection, 0);
         } else {
-            session.wire.send(&Message::Numbers(connection.numbers()));
+            let scout = session.scout.insert(self.scout(&connection)?);
+            session.wire.send(&Message::Scout(scout.number()));
             session.stage = Stage::Built(connection);
         }
         Ok(())
@@ -204,12 +221,9 @@ impl Keeper {
     }
 
     /// Gives the session's connected queue pairs to the engine.
-    pub(super) fn hand_over(&mut self, serial: Serial, session: &mut Session) {
-        let (Stage::Built(connection) | Stage::Resolving(connection, _)) =
-            mem::replace(&mut session.stage, Stage::Linked)
-        else {
-            unreachable!("session {serial:?} has no queue pairs");
-        };
+    pub(super) fn hand_over(&mut self, session: &mut Session) {
+        let connection = session.take_connection();
+        (session.stage, session.scout) = (Stage::Linked, None);
         let route = session.route.expect("a session with queue pairs has a route");
         self.arbiter.linked(route);
         self.dials.remove(&route);
@@ -221,6 +235,27 @@ impl Keeper {
     pub(super) fn ready(&mut self, serial: Serial) {
         if self.deadlines.remove(&serial).is_some() {
             self.notify(Notice::Ready(serial));
+        }
+    }
+}
+
+impl Session {
+    /// Takes the queue pairs out of a stage that has them. The caller sets the next stage.
+    pub(super) fn take_connection(&mut self) -> Box<Connection> {
+        match mem::replace(&mut self.stage, Stage::Accepted) {
+            Stage::Built(connection)
+            | Stage::Scouting(connection)
+            | Stage::Resolving(connection, _) => connection,
+            _ => unreachable!("the session has no queue pairs"),
+        }
+    }
+
+    /// Why a handshake that has run out of time is given up.
+    pub(super) fn lateness(&self, local: &Local) -> Fault {
+        match &self.stage {
+            Stage::Scouting(connection) => connection.silence(local),
+            Stage::Built(connection) if self.scout.is_some() => connection.silence(local),
+            _ => Fault::new(Cause::TimedOut, "the verbs handshake was not answered"),
         }
     }
 }

@@ -10,6 +10,7 @@ mod handshake;
 mod librdmacm;
 mod rdma_cm;
 mod reach;
+mod scout;
 mod wire;
 
 use std::io;
@@ -29,7 +30,7 @@ pub use self::reach::Reach;
 use self::wire::{Message, Wire};
 use super::budget::Budget;
 use super::connection::Connection;
-use super::fabric::AdapterEvent;
+use super::fabric::{AdapterEvent, CompletionChannel};
 use super::local::Local;
 use super::work_id::Serial;
 use crate::handshake::{Arbiter, Route};
@@ -40,6 +41,7 @@ use crate::wake::Signal;
 const FIRST_LISTENER: u32 = Serial::LIMIT;
 const FIRST_ADAPTER: u32 = 2 * Serial::LIMIT;
 const RDMA_CM: u32 = 3 * Serial::LIMIT;
+const FIRST_SCOUT_CHANNEL: u32 = 4 * Serial::LIMIT;
 
 /// A link times out when this many probes, spread over `peer.timeout`, go unanswered. Counting
 /// probes, not time, spares the peers of a process that was itself stopped for a while.
@@ -105,6 +107,7 @@ struct Session {
     route: Option<Route>,
     dialled: bool,
     unanswered: u32,
+    scout: Option<scout::Scout>,
     cm_ids: Vec<librdmacm::Id>,
 }
 
@@ -127,6 +130,8 @@ struct Keeper {
     last_serial: Serial,
     next_probe: Instant,
     budgets: Vec<Budget>,
+    /// For each adapter, the channel that its scouts ring.
+    scout_channels: Vec<Arc<CompletionChannel>>,
     cm: Option<rdma_cm::Manager>,
 }
 
@@ -140,7 +145,9 @@ pub fn start(
 ) -> io::Result<KeeperHandle> {
     let (command, commands) = mpsc::channel();
     let (notice, notices) = mpsc::channel();
+    let scout_channels = local.sites.iter().map(|site| CompletionChannel::new(&site.adapter));
     let keeper = Keeper {
+        scout_channels: scout_channels.collect::<io::Result<_>>()?,
         arbiter: Arbiter::new(local.identity),
         budgets: local.sites.iter().map(|_| Budget::default()).collect(),
         local,
@@ -163,6 +170,9 @@ pub fn start(
     for (token, site) in (FIRST_ADAPTER..).zip(&keeper.local.sites) {
         port.watch(&site.adapter, token, EventFlags::IN)?;
     }
+    for (token, channel) in (FIRST_SCOUT_CHANNEL..).zip(&keeper.scout_channels) {
+        port.watch(channel, token, EventFlags::IN)?;
+    }
     port.serve(keeper);
     Ok(KeeperHandle { commands: Some(command), notices, port })
 }
@@ -178,6 +188,7 @@ impl Service for Keeper {
         }
         for &token in ready {
             match token {
+                FIRST_SCOUT_CHANNEL.. => self.hear_scouts((token - FIRST_SCOUT_CHANNEL) as usize),
                 RDMA_CM.. => self.take_cm_events(),
                 FIRST_ADAPTER.. => self.take_events((token - FIRST_ADAPTER) as usize),
                 FIRST_LISTENER.. => self.accept((token - FIRST_LISTENER) as usize),
@@ -218,6 +229,7 @@ impl Keeper {
             if event == AdapterEvent::Gone {
                 // The descriptor of an adapter that was unplugged stays ready for ever.
                 self.port.unwatch(adapter);
+                self.port.unwatch(&self.scout_channels[domain]);
             }
             if event != AdapterEvent::Other {
                 self.notify(Notice::Event(domain, event));
@@ -270,6 +282,7 @@ impl Keeper {
             route: dialled,
             dialled: dialled.is_some(),
             unanswered: 0,
+            scout: None,
             cm_ids: Vec::new(),
         };
         self.sessions.insert(serial, session);
@@ -310,8 +323,8 @@ impl Keeper {
     fn keep_time(&mut self, now: Instant) -> Option<Instant> {
         let late = self.deadlines.iter().filter(|(_, deadline)| **deadline <= now);
         for serial in late.map(|(serial, _)| *serial).collect::<Vec<_>>() {
-            let fault = Fault::new(Cause::TimedOut, "the verbs handshake was not answered");
-            self.advance(serial, |_, _| Err(Stop::Told(fault)));
+            // Hanging up without a word would pass for our death.
+            self.advance(serial, |keeper, session| Err(session.lateness(&keeper.local).into()));
         }
         let next_dial = self.drive_dials(now);
         if self.next_probe <= now {
@@ -349,6 +362,7 @@ impl Drop for Keeper {
     fn drop(&mut self) {
         self.listeners.iter().for_each(|listener| self.port.unwatch(listener));
         self.local.sites.iter().for_each(|site| self.port.unwatch(&site.adapter));
+        self.scout_channels.iter().for_each(|channel| self.port.unwatch(channel));
         self.cm.iter().for_each(|manager| self.port.unwatch(manager));
     }
 }

@@ -3,10 +3,10 @@
 //! The manager resolves the route, so it sets the service level, traffic class and partition. A
 //! request counts only if it names a link whose hellos have been exchanged.
 
+use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::{io, mem};
 
 use hashbrown::HashMap;
 use rustix::event::epoll::EventFlags;
@@ -82,9 +82,7 @@ impl Keeper {
         session: &mut Session,
         to: SocketAddr,
     ) -> Result<(), Fault> {
-        let Stage::Built(connection) = mem::replace(&mut session.stage, Stage::Accepted) else {
-            unreachable!("session {serial:?} has no queue pairs");
-        };
+        let connection = session.take_connection();
         let from = SocketAddr::new(self.cm_address(&connection.near)?.ip(), 0);
         let (millis, channel) = (self.resolve_millis(), &self.manager().map_err(fault)?.channel);
         for lane in 0..connection.lanes.len() {
@@ -145,7 +143,7 @@ impl Keeper {
                     .map_err(fault)?;
                 *done |= 1 << lane;
                 if done.count_ones() as usize == connection.lanes.len() {
-                    self.hand_over(serial, session);
+                    self.hand_over(session);
                     session.wire.send(&Message::Ready);
                     self.ready(serial);
                 }
@@ -177,7 +175,7 @@ impl Keeper {
             *done |= 1 << lane;
             // The dialler may send as soon as its last request is answered.
             if done.count_ones() as usize == connection.lanes.len() {
-                keeper.hand_over(serial, session);
+                keeper.hand_over(session);
             }
             id.accept(&offer).map_err(fault)?;
             session.cm_ids.push(id);

@@ -18,13 +18,14 @@ const MAX_MESSAGE_BYTES: usize = 2048;
 const MAX_REASON_CHARS: usize = 400;
 
 /// The causes that one end can give the other.
-const CAUSES: [Cause; 6] = [
+const CAUSES: [Cause; 7] = [
     Cause::Closed,
     Cause::Died,
     Cause::WrongKey,
     Cause::Protocol,
     Cause::LinkFailed,
     Cause::Exhausted,
+    Cause::TimedOut,
 ];
 
 /// What a hello is sealed over.
@@ -39,6 +40,8 @@ pub enum Message {
     Hello(Vec<u8>),
     /// The route has another link or dial: try again shortly.
     Crossed,
+    /// The number of the speaker's queue pair that only tries the path.
+    Scout(u32),
     /// The numbers of the speaker's queue pairs.
     Numbers([U32; MAX_QUEUES]),
     /// Where the speaker listens for RDMA CM.
@@ -61,6 +64,7 @@ impl Message {
             Self::Listening(at) => {
                 (4, [&ip_octets(at.ip())[..], &at.port().to_le_bytes()].concat())
             }
+            Self::Scout(number) => (9, number.to_le_bytes().to_vec()),
             Self::Ready => (5, Vec::new()),
             Self::Ping => (6, Vec::new()),
             Self::Pong => (7, Vec::new()),
@@ -89,6 +93,7 @@ impl Message {
             [8, code, reason @ ..] => CAUSES.get(usize::from(*code)).map(|&cause| {
                 Self::End(cause, String::from_utf8_lossy(reason).replace(char::is_control, " "))
             }),
+            [9, body @ ..] => body.try_into().ok().map(u32::from_le_bytes).map(Self::Scout),
             _ => None,
         };
         message.ok_or(Cause::Protocol)
@@ -180,6 +185,7 @@ mod tests {
             Message::Challenge([7; 16]),
             Message::Hello(vec![1, 2, 3]),
             Message::Crossed,
+            Message::Scout(17),
             Message::Numbers([U32::new(9); MAX_QUEUES]),
             Message::Listening("10.0.0.1:77".parse().unwrap()),
             Message::Ready,

@@ -150,3 +150,17 @@ fn a_dial_that_fails_says_why() {
     let fault = a.rig.device.paths(identity, &apart.rig.device.address()).unwrap_err();
     assert!(fault.to_string().contains("no RDMA port here (RoCE v2 198.18.0.1)"), "{fault}");
 }
+
+#[test]
+#[ignore = "needs the guest"]
+fn ports_that_pair_off_but_cannot_reach_each_other_make_no_link() {
+    // Whichever end runs out of time first, the dialler learns that it is the path.
+    for timeouts in [["4s", "1h"], ["1h", "4s"]] {
+        let mut a = Host::new(&[("peer.timeout", timeouts[0])]);
+        let mut b = Host::new(&[("peer.timeout", timeouts[1]), ("verbs.include", "rxe1")]);
+        a.dial(&b);
+        assert_eq!(a.rig.next(), Seen::DialFailed(Cause::LinkFailed));
+        b.rig.tick();
+        assert_eq!((a.rig.links.len(), b.rig.links.len()), (0, 0));
+    }
+}

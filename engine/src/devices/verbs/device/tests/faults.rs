@@ -55,7 +55,7 @@ fn a_dead_peer_loses_each_operation_once_and_leaks_no_vbuf() {
     let (mut a, b) = pair(&[]);
     drop(b);
     let local = Payload::from(vec![0u8; 64]);
-    (0..4).for_each(|_| assert!(a.rig.send(SHARED, &pattern(3000, 0))));
+    (0..4).for_each(|_| assert!(commit(&mut a, SHARED, &pattern(3000, 0))));
     for _ in 0..3 {
         a.rig.post(Verb::Read, &local, RemoteKey::default());
     }
@@ -75,7 +75,8 @@ fn retries_that_run_out_fail_the_link_at_both_ends() {
     for unready in [false, true] {
         let (mut a, mut b) = pair(&quick);
         if unready {
-            (0..40).for_each(|_| assert!(a.rig.send(OWN, b"more than its credits")));
+            (0..40).for_each(|_| assert!(commit(&mut a, OWN, b"more than its credits")));
+            a.rig.device.submit();
         } else {
             b.link().lanes[SHARED - 1].queue_pair.halt();
             a.send(SHARED, &pattern(3000, 0));
@@ -101,8 +102,8 @@ impl Service for Freeze {
 #[test]
 #[ignore = "needs the guest"]
 fn only_a_peer_that_answers_no_probe_times_out() {
-    let (mut a, b) = pair(&[("peer.timeout", "2s")]);
-    let idle_until = Instant::now() + Duration::from_secs(3);
+    let (mut a, b) = pair(&[("peer.timeout", "4s")]);
+    let idle_until = Instant::now() + Duration::from_secs(5);
     while Instant::now() < idle_until {
         std::thread::sleep(Duration::from_millis(50));
         a.rig.tick();

@@ -15,17 +15,9 @@ const WITH_RING: Parameters<'static> = &[
     ("verbs.fast_path_slots", "4"),
 ];
 
-fn is_woken(host: &Host, seconds: i64) -> bool {
-    let (descriptor, timeout) = (host.wake.as_fd(), Timespec { tv_sec: seconds, tv_nsec: 0 });
+fn is_woken(wake: &WakeSet, seconds: i64) -> bool {
+    let (descriptor, timeout) = (wake.as_fd(), Timespec { tv_sec: seconds, tv_nsec: 0 });
     poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], Some(&timeout)).unwrap() == 1
-}
-
-/// Commits without submitting, and says whether the device lent the space.
-fn commit(host: &mut Host, queue: usize, bytes: &[u8]) -> bool {
-    let queue_pair = host.rig.link().queue_pair(queue);
-    let lent =
-        host.rig.device.lend(queue_pair, bytes.len()).map(|mut frame| frame.append(bytes.into()));
-    lent.map(|()| host.rig.device.commit(queue_pair, bytes.len())).is_some()
 }
 
 fn earn_ring(sender: &mut Host, receiver: &mut Host) {
@@ -71,9 +63,9 @@ fn senders_within_their_credits_never_find_the_receiver_unready() {
 #[ignore = "needs the guest"]
 fn an_incast_outruns_a_shared_queue_which_grows_and_loses_nothing() {
     let queues = ("verbs.receive_queues", "S,512,16,12,8");
-    let mut sink = Host::new(&[queues, ("verbs.shared_max", "32"), ("verbs.cq_size", "1")]);
-    let mut senders: Vec<_> =
-        (0..16).map(|_| Host::new(&[queues, ("verbs.min_rnr_timer", "20")])).collect();
+    let pause = ("verbs.min_rnr_timer", "20");
+    let mut sink = Host::new(&[queues, pause, ("verbs.shared_max", "32"), ("verbs.cq_size", "1")]);
+    let mut senders: Vec<_> = (0..16).map(|_| Host::new(&[queues])).collect();
     let before = sink.rig.counter("receive_bytes");
     senders.iter_mut().for_each(|sender| sender.connect(&mut sink));
     assert_eq!(sink.rig.counter("receive_bytes"), before, "peers cost no receive memory");
@@ -83,10 +75,11 @@ fn an_incast_outruns_a_shared_queue_which_grows_and_loses_nothing() {
         assert!((0..3).all(|serial| commit(sender, 1, &[index, serial])));
         sender.rig.device.submit();
     }
+    // Until the sink ticks, it has 16 buffers for 48 frames.
+    senders[0].rig.tick_until(|_| sink.rig.counter("port_not_ready") > 0);
     let mut frames = sink.receive(48);
     frames.sort_by_key(|frame| frame[0]);
     assert_eq!(frames, Vec::from_iter((0..48).map(|index| vec![index / 3, index % 3])));
-    assert!(sink.rig.counter("port_not_ready") > 0);
     sink.rig.tick_until(|rig| rig.counter("receive_bytes") == 2 * before);
     assert_eq!(sink.rig.counter("shared_limit_events"), 1);
 }
@@ -141,12 +134,13 @@ fn a_sleeper_shuts_its_ring_and_is_woken_by_sends() {
         a.send(FAST_PATH, b"written before it hears");
         assert_eq!(b.receive(1), [b"written before it hears"]);
         assert_eq!(a.rig.next(), Seen::Gate(false));
-        b.rig.tick_until(|rig| rig.device.arm() == Rest::UntilWoken);
-
-        b.wake.quiet();
-        assert!(!is_woken(&b, 0));
+        // The channel may ring for a completion after that has been polled.
+        b.rig.tick_until(|rig| {
+            b.wake.quiet();
+            rig.device.arm() == Rest::UntilWoken && !is_woken(&b.wake, 0)
+        });
         a.send(SHARED, b"wake up");
-        assert!(is_woken(&b, 60));
+        assert!(is_woken(&b.wake, 60));
         assert_eq!(b.receive(1), [b"wake up"]);
         b.rig.tick_until(|rig| rig.device.arm() == Rest::UntilWoken);
     }

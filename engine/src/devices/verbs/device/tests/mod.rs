@@ -95,6 +95,14 @@ impl Host {
     }
 }
 
+/// Commits without submitting, and says whether the device lent the space.
+fn commit(host: &mut Host, queue: usize, bytes: &[u8]) -> bool {
+    let queue_pair = host.rig.link().queue_pair(queue);
+    let lent =
+        host.rig.device.lend(queue_pair, bytes.len()).map(|mut frame| frame.append(bytes.into()));
+    lent.map(|()| host.rig.device.commit(queue_pair, bytes.len())).is_some()
+}
+
 fn pair(parameters: Parameters<'_>) -> (Host, Host) {
     let (mut a, mut b) = (Host::new(parameters), Host::new(parameters));
     a.connect(&mut b);
