@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `TICKWIRE_TEST_DEVICE` | The one device to use. Parameters in the environment then apply too |
 //! | `TICKWIRE_TEST_SCALE` | Divides counts and multiplies deadlines, for emulated machines |
+//! | `TICKWIRE_TEST_SPREAD` | Divides the shapes and drives that each case runs with. Each case gets others |
 
 mod conductor;
 pub mod drive;
@@ -36,9 +37,14 @@ pub const LENGTHS: [usize; 22] = [
     32_768, 65_536, 65_537, LONG, 2_200_003,
 ];
 
+fn divisor(variable: &str) -> u32 {
+    let Ok(text) = std::env::var(variable) else { return 1 };
+    let number = text.parse().ok().filter(|&number| number > 0);
+    number.unwrap_or_else(|| panic!("{variable} must be a positive number"))
+}
+
 fn scale() -> u32 {
-    let Ok(text) = std::env::var("TICKWIRE_TEST_SCALE") else { return 1 };
-    text.parse().ok().filter(|&scale| scale > 0).expect("TICKWIRE_TEST_SCALE is a positive number")
+    divisor("TICKWIRE_TEST_SCALE")
 }
 
 /// A count, divided by `TICKWIRE_TEST_SCALE`.

@@ -11,14 +11,23 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 use tickwire::Peer;
 use tickwire::sim::Fabric;
 
-use super::Node;
 use super::conductor::{Conductor, ROLE_VARIABLE};
 use super::drive::Drive;
 use super::shape::{Recipe, Shape, Variant};
+use super::{Node, divisor};
 
 thread_local! {
     /// The runs that this test has begun. A rank's process repeats the test, up to its own run.
     static RUNS: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Keeps one variant in every `TICKWIRE_TEST_SPREAD`, and at least one. The case's name decides which,
+/// so that the suite as a whole still has them all.
+fn spread(variants: Vec<Variant>) -> Vec<Variant> {
+    let step = (divisor("TICKWIRE_TEST_SPREAD") as usize).min(variants.len()).max(1);
+    let name: usize =
+        std::thread::current().name().unwrap_or_default().bytes().map(usize::from).sum();
+    variants.into_iter().skip((name + RUNS.get()) % step).step_by(step).collect()
 }
 
 /// The runs of a case. Ranks are threads on `sim`, and processes on every other device.
@@ -55,10 +64,7 @@ impl Plan {
     /// Two ranks on each device: with the defaults under each drive, and with either end cramped.
     pub fn everywhere() -> Self {
         let shapes = vec![Shape::Default, Shape::Cramped(0), Shape::Cramped(1)];
-        // Four spinning threads on two emulated cores would take the guest far too long.
-        let emulated = std::env::var_os("TICKWIRE_TEST_SCALE").is_some();
-        let drives = if emulated { &[Drive::Sleep] } else { Drive::OTHERS };
-        Self { shapes, drives, ..Self::on(&["sim", "shm", "udp"]) }
+        Self { shapes, drives: Drive::OTHERS, ..Self::on(&["sim", "shm", "udp"]) }
     }
 
     fn on(devices: &[&str]) -> Self {
@@ -164,7 +170,7 @@ impl Plan {
             let device = device.clone();
             ways.clone().map(move |(shape, drive)| Variant { device: device.clone(), shape, drive })
         };
-        self.devices.iter().flat_map(on).collect()
+        spread(self.devices.iter().flat_map(on).collect())
     }
 
     fn recipe(&self, variant: &Variant, rank: usize, fabric: &Option<Fabric>) -> Recipe {
