@@ -1,32 +1,20 @@
-//! A fixed amount of work for an instruction counter: `instructions WORKLOAD COUNT`.
+//! A fixed amount of work for an instruction counter: `instructions WORKLOAD SIZE COUNT`.
 //!
 //! `.ci/instructions` runs it under callgrind, counting only inside `counted`, and divides by
-//! `COUNT`. Both ends of each message are included.
+//! `COUNT`, the number of messages or idle ticks. `SIZE` is a number of peers, or of messages at a
+//! time. Both ends of each message are included, except in `star`.
 
 mod common;
+mod scaling;
 
 use common::End;
-use tickwire::Tag;
+use tickwire::{Source, Tag};
 
-/// Runs `count` messages in batches of as many as there are buffers, or `count` idle ticks.
 #[inline(never)]
-fn counted(workload: &str, count: usize, sender: &mut End, receiver: &mut End) {
-    let batch = sender.buffers.len();
-    let rounds = 0..count / batch;
-    match workload {
-        "idle" => rounds.for_each(|_| sender.engine.tick()),
-        "blocking" => rounds.step_by(2).for_each(|_| {
-            blocking(sender, receiver);
-            blocking(receiver, sender);
-        }),
-        "lone" | "window" => rounds.for_each(|_| one_by_one(sender, receiver)),
-        _ => rounds.for_each(|_| {
-            let spread = u64::from(workload == "match");
-            receiver.receive_all(receiver.peer.into(), |index| spread * index);
-            sender.send_all(|index| spread * (batch as u64 - 1 - index));
-            common::finish(sender, receiver, batch);
-        }),
-    }
+fn counted(work: &mut dyn FnMut()) {
+    work();
+    // This keeps the call from becoming a jump, whose end the counter would not see.
+    std::hint::black_box(());
 }
 
 #[inline(never)]
@@ -58,13 +46,39 @@ fn one_by_one(sender: &mut End, receiver: &mut End) {
 fn main() {
     let arguments: Vec<String> = std::env::args().collect();
     // `cargo bench` passes flags, not a workload: there is nothing to time here.
-    let [_, workload, count] = &arguments[..] else { return };
-    let batch = match workload.as_str() {
-        "idle" | "blocking" | "lone" => 1,
-        "window" | "rate" => 64,
-        "match" => 16_384,
-        _ => return,
+    let [_, workload, size, count] = &arguments[..] else { return };
+    let [Ok(size), Ok(count)] = [size, count].map(|number| number.parse::<usize>()) else { return };
+    if workload == "star" {
+        let mut star = scaling::Star::new(size);
+        return (0..count / size).for_each(|_| star.round(counted));
+    }
+    let among_peers = matches!(workload.as_str(), "idle" | "blocking" | "lone");
+    let (peers, batch) = if among_peers { (size, 1) } else { (1, size) };
+    let (sender, receiver) = &mut common::pair(batch);
+    for end in [&mut *sender, &mut *receiver] {
+        scaling::introduce(&mut end.engine, peers - 1);
+    }
+    let from = receiver.peer.into();
+    let mut run = |rounds: usize| match workload.as_str() {
+        "idle" => (0..rounds).for_each(|_| sender.engine.tick()),
+        "blocking" => (0..rounds).step_by(2).for_each(|_| {
+            blocking(sender, receiver);
+            blocking(receiver, sender);
+        }),
+        "lone" | "calls" => (0..rounds).for_each(|_| one_by_one(sender, receiver)),
+        "batches" => (0..rounds).for_each(|_| {
+            receiver.receive_all(from, |_| 0);
+            sender.send_all(|_| 0);
+            common::finish(sender, receiver, batch);
+        }),
+        "posted" => (0..rounds).for_each(|_| scaling::reversed(sender, receiver, from, false)),
+        "any_source" => {
+            (0..rounds).for_each(|_| scaling::reversed(sender, receiver, Source::Any, false))
+        }
+        "unexpected" => (0..rounds).for_each(|_| scaling::reversed(sender, receiver, from, true)),
+        other => panic!("there is no workload {other}"),
     };
-    let (mut sender, mut receiver) = common::pair(batch);
-    counted(workload, count.parse().expect("a count"), &mut sender, &mut receiver);
+    // The tables grow in the first round.
+    run(1);
+    counted(&mut || run(count / batch));
 }

@@ -1,6 +1,7 @@
 //! How costs grow with peers and with queue depth. Compare the figures within a group.
 
 mod common;
+mod scaling;
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicIsize, Ordering};
@@ -8,11 +9,7 @@ use std::time::{Duration, Instant};
 
 use criterion::{BenchmarkId, Criterion, Throughput};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tickwire::{Address, Config, Engine, Source, Tag};
-use tickwire_components::ids::Identity;
-use tickwire_engine::devices::sim::{Fabric, Model};
-use tickwire_engine::{Clock, Core};
-use tickwire_systems::device::Device;
+use tickwire::{Config, Engine, Source, Tag};
 
 /// Counts the bytes that are allocated.
 struct Counting(AtomicIsize);
@@ -35,28 +32,16 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static HEAP: Counting = Counting(AtomicIsize::new(0));
 
-/// Makes `count` more peers known, with addresses like those of an engine on every default device.
-fn introduce(engine: &mut Engine, count: u64) {
-    let model = Engine::with_config(&Config::new().set("net.include", "lo").unwrap()).unwrap();
-    let sections: Vec<_> =
-        model.core().devices.iter().map(|device| (device.kind(), device.address())).collect();
-    let before = HEAP.0.load(Ordering::Relaxed);
-    for identity in 0..count {
-        engine.connect(&Address::new(Identity(identity), sections.iter().cloned()));
-    }
-    if count > 1000 {
-        println!(
-            "a known peer costs {} bytes",
-            (HEAP.0.load(Ordering::Relaxed) - before) / count as isize
-        );
-    }
-}
-
 fn known_peers(criterion: &mut Criterion) {
     for known in [2, 100_000] {
         let (mut sender, mut receiver) = common::pair(1);
-        introduce(&mut sender.engine, known - 1);
-        introduce(&mut receiver.engine, known - 1);
+        scaling::introduce(&mut sender.engine, known - 1);
+        let before = HEAP.0.load(Ordering::Relaxed);
+        scaling::introduce(&mut receiver.engine, known - 1);
+        if known > 2 {
+            let each = (HEAP.0.load(Ordering::Relaxed) - before) / known as isize;
+            println!("a known peer costs {each} bytes");
+        }
         criterion.bench_function(&format!("idle_tick/{known}"), |bencher| {
             bencher.iter(|| sender.engine.tick())
         });
@@ -110,15 +95,7 @@ fn depth(criterion: &mut Criterion) {
             let source = if any { Source::Any } else { receiver.peer.into() };
             group.throughput(Throughput::Elements(depth as u64));
             group.bench_function(BenchmarkId::from_parameter(depth), |bencher| {
-                bencher.iter(|| {
-                    sender.send_all(|index| depth as u64 - 1 - index);
-                    while unexpected && receiver.engine.core().world.unexpected.count() < depth {
-                        sender.engine.tick();
-                        receiver.engine.tick();
-                    }
-                    receiver.receive_all(source, |index| index);
-                    common::finish(&mut sender, &mut receiver, depth);
-                });
+                bencher.iter(|| scaling::reversed(&mut sender, &mut receiver, source, unexpected));
             });
         }
         group.finish();
@@ -129,45 +106,16 @@ fn depth(criterion: &mut Criterion) {
 fn connected_peers(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("simulated_peers");
     for count in [10usize, 100, 1000] {
-        let fabric = Fabric::new(1);
-        let simulated = || {
-            let (identity, clock) = (fabric.identity(), fabric.clone());
-            let clock = Clock::Virtual(Box::new(move || clock.now()));
-            let device = |index| Box::new(fabric.device(identity, index, Model::default())) as _;
-            Engine::from_core(
-                Core::with_device(Default::default(), identity, clock, device).unwrap(),
-            )
-        };
-        let (mut hub, mut spokes) =
-            (simulated(), (0..count).map(|_| simulated()).collect::<Vec<_>>());
-        let peers: Vec<_> = spokes.iter().map(|spoke| hub.connect(&spoke.address())).collect();
-        for engine in spokes.iter_mut().chain([&mut hub]) {
-            engine.recv_many(Source::Any, Tag(0), 8, 0).unwrap();
-        }
+        let mut star = scaling::Star::new(count);
         let mut round = || {
-            let (start, mut answers) = (Instant::now(), 0);
-            peers.iter().for_each(|&peer| hub.send_copy(peer, Tag(0), &[0u64]).unwrap());
-            let mut spent = start.elapsed();
-            while answers < count {
+            let mut spent = Duration::ZERO;
+            star.round(|work| {
                 let start = Instant::now();
-                for _ in 0..count.div_ceil(64) {
-                    hub.tick();
-                    answers += std::iter::from_fn(|| hub.next_completion()).count();
-                }
+                work();
                 spent += start.elapsed();
-                fabric.advance(Duration::from_millis(1));
-                for spoke in &mut spokes {
-                    spoke.tick();
-                    if let Some(done) = spoke.next_completion() {
-                        spoke.send_copy(done.result.unwrap().source, Tag(0), &[0u64]).unwrap();
-                        spoke.tick();
-                    }
-                }
-                fabric.advance(Duration::from_millis(1));
-            }
+            });
             spent
         };
-        round();
         group.throughput(Throughput::Elements(count as u64));
         group.bench_function(BenchmarkId::from_parameter(count), |bencher| {
             bencher.iter_custom(|rounds| (0..rounds).map(|_| round()).sum());

@@ -1,7 +1,8 @@
 //! Messages that arrived before their receive.
 //!
-//! They wait in order of arrival. Once a receive passes over the oldest, they are hashed by tag, and
-//! by source and tag, each once. A row and its share of the two indexes stay under 96 bytes.
+//! They wait in order of arrival. Once a receive passes over the oldest, they are hashed, each once:
+//! by tag if it takes any source, and else by source and tag. A row and its share of the two indexes
+//! stay under 96 bytes.
 
 use super::chain::{self, Chains, Neighbours};
 use super::{push, set};
@@ -37,11 +38,22 @@ impl Body {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Place {
-    Listed,
-    Hashed,
-    Aside,
+/// Where a row is.
+#[derive(Clone, Copy, Default)]
+struct Place {
+    /// Whether a receive can match it.
+    listed: bool,
+    /// Whether each of the indexes has it.
+    hashed: [bool; 2],
+    /// Whether it has an entry in `bodies`.
+    has_body: bool,
+}
+
+/// The listed messages by pattern, as far as a receive has needed that.
+#[derive(Default)]
+struct Index {
+    chains: Chains,
+    oldest_unhashed: Option<u32>,
 }
 
 /// A status without its padding.
@@ -62,13 +74,11 @@ pub struct Unexpected {
     status: Vec<Packed>,
     /// The sender's request, or else an index into `bodies`; in a free row, the next free row.
     word: Vec<u64>,
-    /// Where the row is, and whether it has an entry in `bodies`.
-    place: Vec<(Place, bool)>,
+    place: Vec<Place>,
     order: Vec<Neighbours>,
-    by_tag: Chains,
-    by_source: Chains,
+    /// For receives that name a source, and for those that take any.
+    indexes: [Index; 2],
     oldest: Option<u32>,
-    oldest_unhashed: Option<u32>,
     free: Option<u32>,
     bodies: Vec<Option<Body>>,
     free_bodies: Vec<u32>,
@@ -98,11 +108,7 @@ impl Unexpected {
     pub fn insert(&mut self, status: Status, body: Body) -> u32 {
         let row = self.free.unwrap_or(self.status.len() as u32) as usize;
         if row == self.status.len() {
-            for column in
-                [&mut self.order, &mut self.by_tag.neighbours, &mut self.by_source.neighbours]
-            {
-                push(column, Neighbours::default());
-            }
+            push(&mut self.order, Neighbours::default());
         } else {
             self.free = u32::try_from(self.word[row]).ok();
         }
@@ -118,16 +124,16 @@ impl Unexpected {
         };
         set(&mut self.status, row, Packed(status.source, status.context, status.tag, status.len));
         set(&mut self.word, row, word);
-        set(&mut self.place, row, (Place::Aside, has_body));
+        set(&mut self.place, row, Place { has_body, ..Place::default() });
         self.count += 1;
         row as u32
     }
 
     /// Makes a message the newest that a receive can match.
     pub fn list(&mut self, row: u32) {
-        self.place[row as usize].0 = Place::Listed;
+        self.place[row as usize].listed = true;
         chain::link(&mut self.order, *self.oldest.get_or_insert(row), row);
-        self.oldest_unhashed.get_or_insert(row);
+        self.indexes.iter_mut().for_each(|index| _ = index.oldest_unhashed.get_or_insert(row));
     }
 
     /// The oldest listed message that matches. A partial mask costs a scan.
@@ -136,17 +142,13 @@ impl Unexpected {
         if pattern.mask != u64::MAX || pattern.matches(&self.status(oldest)) {
             return self.listed().find(|&row| pattern.matches(&self.status(row)));
         }
-        self.hash_all();
-        let any = pattern.source == ANY_SOURCE;
-        let chains = if any { &self.by_tag } else { &self.by_source };
-        chains.oldest(pattern, |row| self.status[row as usize].key(any))
+        self.oldest_exact(pattern)
     }
 
     /// The listed announcement of `send`, which has exactly this envelope.
     pub fn find_send(&mut self, envelope: &Pattern, send: Request) -> Option<u32> {
-        self.hash_all();
-        let first = self.by_source.oldest(envelope, |row| self.status[row as usize].key(false));
-        circle(&self.by_source.neighbours, first).find(|&row| self.send(row) == Some(send))
+        let first = self.oldest_exact(envelope);
+        circle(&self.indexes[0].chains.neighbours, first).find(|&row| self.send(row) == Some(send))
     }
 
     /// The listed messages, oldest first.
@@ -164,7 +166,7 @@ impl Unexpected {
     /// The sender's request, if the sender still has the payload.
     pub fn send(&self, row: u32) -> Option<Request> {
         let word = self.word[row as usize];
-        if !self.place[row as usize].1 {
+        if !self.place[row as usize].has_body {
             return Some(Request::from_bits(word));
         }
         match self.bodies[word as usize] {
@@ -175,17 +177,17 @@ impl Unexpected {
 
     /// Takes a message out of matching, but keeps it.
     pub fn set_aside(&mut self, row: u32) {
-        match std::mem::replace(&mut self.place[row as usize].0, Place::Aside) {
-            Place::Aside => return,
-            Place::Listed => {}
-            Place::Hashed => {
-                self.by_tag.remove(row, &self.status[row as usize].key(true));
-                self.by_source.remove(row, &self.status[row as usize].key(false));
-            }
+        let place = &mut self.place[row as usize];
+        if !std::mem::take(&mut place.listed) {
+            return;
         }
         let next = chain::unlink(&mut self.order, row);
-        if self.oldest_unhashed == Some(row) {
-            self.oldest_unhashed = next.filter(|&next| Some(next) != self.oldest);
+        for (any, index) in [false, true].into_iter().zip(&mut self.indexes) {
+            if std::mem::take(&mut place.hashed[usize::from(any)]) {
+                index.chains.remove(row, &self.status[row as usize].key(any));
+            } else if index.oldest_unhashed == Some(row) {
+                index.oldest_unhashed = next.filter(|&next| Some(next) != self.oldest);
+            }
         }
         if self.oldest == Some(row) {
             self.oldest = next;
@@ -198,7 +200,7 @@ impl Unexpected {
         let next_free = self.free.replace(row).map_or(u64::MAX, u64::from);
         let word = std::mem::replace(&mut self.word[row as usize], next_free);
         self.count -= 1;
-        if !self.place[row as usize].1 {
+        if !self.place[row as usize].has_body {
             return (self.status(row), Body::Announced(Request::from_bits(word), None));
         }
         let body = self.bodies[word as usize].take().expect("the row has a body");
@@ -207,14 +209,22 @@ impl Unexpected {
         (self.status(row), body)
     }
 
-    fn hash_all(&mut self) {
-        while let Some(row) = self.oldest_unhashed {
-            self.place[row as usize].0 = Place::Hashed;
-            self.by_tag.append(row, |row| self.status[row as usize].key(true));
-            self.by_source.append(row, |row| self.status[row as usize].key(false));
-            let next = Some(self.order[row as usize].next);
-            self.oldest_unhashed = next.filter(|_| next != self.oldest);
+    /// The oldest listed message for a pattern that compares the whole tag.
+    fn oldest_exact(&mut self, pattern: &Pattern) -> Option<u32> {
+        let any = pattern.source == ANY_SOURCE;
+        let Index { chains, oldest_unhashed } = &mut self.indexes[usize::from(any)];
+        let key = |row: u32| self.status[row as usize].key(any);
+        if chains.neighbours.len() < self.order.len() {
+            chains.neighbours.reserve_exact(self.order.capacity() - chains.neighbours.len());
+            chains.neighbours.resize(self.order.len(), Neighbours::default());
         }
+        while let Some(row) = *oldest_unhashed {
+            self.place[row as usize].hashed[usize::from(any)] = true;
+            chains.append(row, key);
+            let next = Some(self.order[row as usize].next);
+            *oldest_unhashed = next.filter(|_| next != self.oldest);
+        }
+        chains.oldest(pattern, key)
     }
 }
 
