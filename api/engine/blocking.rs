@@ -75,8 +75,8 @@ impl Engine {
         data: &[T],
     ) -> Result<(), Error> {
         let options = options.into();
-        if let Some(to) = options.plain_envelope(peer)
-            && self.core.send_lone(to, data.as_bytes())
+        if let Some((_, context, tag)) = options.plain_envelope(peer)
+            && self.core.send_lone(peer, context, tag, data.as_bytes())
         {
             return Ok(());
         }

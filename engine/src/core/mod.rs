@@ -4,6 +4,7 @@ mod open;
 mod shut_down;
 mod wait;
 
+use std::slice;
 use std::time::{Duration, Instant};
 
 use tickwire_components::envelope::{Context, Tag};
@@ -28,6 +29,9 @@ use crate::housekeeping::Housekeeper;
 use crate::memory::Pool;
 use crate::stats::{Reporter, Stats};
 use crate::wake::WakeSet;
+
+/// The longest message that shares one cache line with its headers.
+const SHORT_BYTES: usize = 32;
 
 /// Where an engine's time comes from.
 pub enum Clock {
@@ -134,11 +138,25 @@ impl Core {
     /// Has the coalesce system take a blocking call's message as it is, and then runs the second half
     /// of a tick. If the message would have to queue, does neither and says so.
     #[inline(never)]
-    pub fn send_lone(&mut self, to: (Peer, Context, Tag), bytes: &[u8]) -> bool {
+    pub fn send_lone(&mut self, peer: Peer, context: Context, tag: Tag, bytes: &[u8]) -> bool {
+        // With the device's type and a bound on the length known, this compiles to half as much.
+        if let [AnyDevice::Shm(shm), ..] = &mut self.devices[..]
+            && bytes.len() <= SHORT_BYTES
+            && !self.armed
+            && coalesce::lone(&mut self.world, slice::from_mut(shm), (peer, context, tag), bytes)
+        {
+            self.send_now();
+            return true;
+        }
+        self.send_lone_anyhow(peer, context, tag, bytes)
+    }
+
+    #[inline(never)]
+    fn send_lone_anyhow(&mut self, peer: Peer, context: Context, tag: Tag, bytes: &[u8]) -> bool {
         if self.armed {
             self.disarm();
         }
-        let sent = coalesce::lone(&mut self.world, &mut self.devices, to, bytes);
+        let sent = coalesce::lone(&mut self.world, &mut self.devices, (peer, context, tag), bytes);
         if sent {
             self.send_now();
         }
@@ -147,9 +165,9 @@ impl Core {
 
     /// A tick for a caller that waits for `request`. Once that has completed, a second half with
     /// nothing to do but recycle shared-memory frames is left to the next call, which is often a
-    /// send: the reply then leaves before the bookkeeping is done.
+    /// send: the reply then leaves before the bookkeeping is done. Says whether it has completed.
     #[inline(always)]
-    fn tick_for(&mut self, request: Request) {
+    fn tick_for(&mut self, request: Request) -> bool {
         self.take_in();
         if !self.world.completions.arrivals.is_empty()
             && operations::is_settled(&self.world, request)
@@ -158,9 +176,10 @@ impl Core {
             && self.world.work.awake == self.shared_memory
         {
             self.interrupted = true;
-        } else {
-            self.give_out();
+            return true;
         }
+        self.give_out();
+        operations::is_settled(&self.world, request)
     }
 
     /// What few ticks need before they start. Returns the devices to attend to, and the time.

@@ -84,35 +84,39 @@ impl Core {
     pub fn block<T>(
         &mut self,
         deadline: Option<Instant>,
-        done: impl FnMut(&mut Self) -> Option<T>,
+        mut done: impl FnMut(&mut Self) -> Option<T>,
     ) -> Option<T> {
-        self.block_with(deadline, done, Self::tick)
+        done(self).or_else(|| {
+            self.tick_until(deadline, |core| {
+                core.tick();
+                done(core)
+            })
+        })
     }
 
     /// Ticks until a request has completed, or turns out to be stale.
     #[inline(never)]
     pub fn block_on(&mut self, request: Request) {
-        let settled = |core: &mut Self| operations::is_settled(&core.world, request).then_some(());
-        self.block_with(None, settled, |core| core.tick_for(request));
+        if !operations::is_settled(&self.world, request) {
+            self.tick_until(None, |core| core.tick_for(request).then_some(()));
+        }
     }
 
     #[inline(always)]
-    fn block_with<T>(
+    fn tick_until<T>(
         &mut self,
         deadline: Option<Instant>,
-        mut done: impl FnMut(&mut Self) -> Option<T>,
-        tick: impl Fn(&mut Self),
+        mut tick: impl FnMut(&mut Self) -> Option<T>,
     ) -> Option<T> {
         let (mut ticks, mut patience) = (0, Patience::default());
         loop {
-            if let Some(value) = done(self) {
-                return Some(value);
-            }
             if ticks == TICKS_PER_LOOK {
                 ticks = self.pace(deadline, &mut patience)?;
             }
             ticks += 1;
-            tick(self);
+            if let Some(value) = tick(self) {
+                return Some(value);
+            }
         }
     }
 

@@ -62,6 +62,7 @@ fn header(queue_pairs: &mut QueuePairs, link: LinkId, lane: Lane, sequence: u32)
 }
 
 /// Queues that are owed a whole window take turns, so that none can starve the others.
+#[cold]
 #[inline(never)]
 fn most_owed(queue_pairs: &QueuePairs, link: LinkId) -> usize {
     let flows = &queue_pairs.flow[queue_pairs.rows(link)];
@@ -74,6 +75,7 @@ fn most_owed(queue_pairs: &QueuePairs, link: LinkId) -> usize {
 }
 
 /// Copies a frame for failover. Credits bound these copies, so a full pool does not refuse them.
+#[cold]
 #[inline(never)]
 fn keep(world: &mut World, queue_pair: QueuePairId, frame: Incoming<'_>) {
     let retained = &mut world.queue_pairs.retained[queue_pair.row()];

@@ -176,6 +176,7 @@ fn count_sent(outbox: &mut Outbox, counters: &mut Counters, messages: u64, bytes
 
 /// Packs a blocking call's message straight from its slice, if it goes whole in one frame, nothing
 /// is queued ahead of it and it can leave now. It then needs no request. Says whether it did.
+/// `devices` may be only the first few.
 #[inline(always)]
 pub fn lone<D: Device>(
     world: &mut World,
@@ -193,6 +194,9 @@ pub fn lone<D: Device>(
         return false;
     }
     let Some(queue_pair) = route::whole(world, peer, len) else { return false };
+    if usize::from(world.queue_pairs.flow[queue_pair.row()].device.0) >= devices.len() {
+        return false;
+    }
     let sent = frame::send(
         world,
         devices,

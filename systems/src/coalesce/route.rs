@@ -29,6 +29,7 @@ pub(super) fn whole(world: &mut World, peer: Peer, len: usize) -> Option<QueuePa
     }
 }
 
+#[cold]
 #[inline(never)]
 fn whole_by_size(world: &mut World, peer: Peer, len: usize) -> Option<QueuePairId> {
     let link = rails::for_frame(world, peer)?;

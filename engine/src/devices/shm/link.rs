@@ -5,12 +5,13 @@ use std::sync::Arc;
 use tickwire_components::completions::{Completions, DeviceEvent};
 use tickwire_components::error::Cause;
 use tickwire_components::ids::QueuePairId;
+use tickwire_components::memory::Outgoing;
 use tickwire_components::remote::{RemoteKey, Verb};
 
 use super::copier::Copier;
 use super::layout::{Lines, Page, Shared, WindowDirectory};
 use super::reach::Reach;
-use super::ring::{Consumer, Producer};
+use super::ring::{Claim, Consumer, Producer};
 use super::transfers::{Transfers, Workshop};
 use super::windows::Visits;
 use crate::wake::Bell;
@@ -105,18 +106,25 @@ impl Link {
         }
     }
 
-    /// Reports frames while there are any and they fit. Returns false if the ring is corrupt.
+    /// Reports the frame that was just seen, and any after it, as far as they fit. Returns false if
+    /// the ring is corrupt.
     #[inline(always)]
-    pub fn receive(&mut self, completions: &mut Completions) -> bool {
-        while completions.room() > 0
-            && let Some(claim) = self.consumer.peek()
-        {
+    pub fn receive(&mut self, mut claim: Claim, completions: &mut Completions) -> bool {
+        while completions.room() > 0 {
             // SAFETY: the device drops a link only in a poll that reports none of its frames, or
             // when it is dropped itself.
             let Ok(frame) = (unsafe { self.consumer.frame(claim) }) else { return false };
             completions.frame(self.queue_pair, frame);
+            let Some(next) = self.consumer.peek() else { break };
+            claim = next;
         }
         true
+    }
+
+    /// Space for a frame, if there is known to be room.
+    #[inline(always)]
+    pub fn lend(&mut self, len: usize) -> Option<Outgoing<'_>> {
+        Some(self.producer.lend(len)?.copied_by(&mut self.copier))
     }
 
     /// Tells a peer that is not polling the ring to look at it.

@@ -235,12 +235,10 @@ impl Shm {
     #[inline(always)]
     fn poll_ring(&mut self, row: usize, completions: &mut Completions) -> bool {
         let link = self.links.at(row);
-        if link.consumer.peek().is_none() {
-            return true;
-        }
+        let Some(first) = link.consumer.peek() else { return true };
         // An answer is likely, and its line can change cores while this frame is dealt with.
         link.producer.prepare();
-        let sound = link.receive(completions);
+        let sound = link.receive(first, completions);
         if link.consumer.release_is_due() {
             std::hint::cold_path();
             self.unreleased.push(row);
@@ -272,19 +270,19 @@ impl Shm {
         }
     }
 
-    /// Whether the ring has room after all. If not, a `Room` or a `Down` will follow.
+    /// Looks for room that the peer has released since. With none, a `Room` or a `Down` will follow.
     #[cold]
-    fn find_room(&mut self, row: usize, len: usize) -> bool {
+    fn lend_after_all(&mut self, row: usize, len: usize) -> Option<Outgoing<'_>> {
         let link = self.links.at(row);
         if link.find_room(len) {
-            return true;
+            return self.links.at(row).lend(len);
         }
         link.stalled = Some(len);
         self.ring_stalls += 1;
         if link.state == State::Corrupt {
             self.list(row);
         }
-        false
+        None
     }
 
     #[cold]
@@ -369,11 +367,10 @@ impl Device for Shm {
     #[inline(always)]
     fn lend(&mut self, queue_pair: QueuePairId, len: usize) -> Option<Outgoing<'_>> {
         let row = queue_pair.link().row();
-        if !self.links.at(row).producer.has_room(len) && !self.find_room(row, len) {
-            return None;
+        if !self.links.at(row).producer.has_room(len) {
+            return self.lend_after_all(row, len);
         }
-        let link = self.links.at(row);
-        Some(link.producer.lend(len)?.copied_by(&mut link.copier))
+        self.links.at(row).lend(len)
     }
 
     #[inline(always)]
