@@ -4,7 +4,6 @@ mod open;
 mod shut_down;
 mod wait;
 
-use std::slice;
 use std::time::{Duration, Instant};
 
 use tickwire_components::envelope::{Context, Tag};
@@ -140,10 +139,14 @@ impl Core {
     #[inline(never)]
     pub fn send_lone(&mut self, peer: Peer, context: Context, tag: Tag, bytes: &[u8]) -> bool {
         // With the device's type and a bound on the length known, this compiles to half as much.
-        if let [AnyDevice::Shm(shm), ..] = &mut self.devices[..]
-            && bytes.len() <= SHORT_BYTES
+        let devices = &mut self.devices[..];
+        let shm = move |index: usize| match { devices }.get_mut(index) {
+            Some(AnyDevice::Shm(shm)) => Some(shm),
+            _ => None,
+        };
+        if bytes.len() <= SHORT_BYTES
             && !self.armed
-            && coalesce::lone(&mut self.world, slice::from_mut(shm), (peer, context, tag), bytes)
+            && coalesce::lone(&mut self.world, shm, (peer, context, tag), bytes)
         {
             self.send_now();
             return true;
@@ -156,7 +159,9 @@ impl Core {
         if self.armed {
             self.disarm();
         }
-        let sent = coalesce::lone(&mut self.world, &mut self.devices, (peer, context, tag), bytes);
+        let devices = &mut self.devices[..];
+        let any = move |index: usize| { devices }.get_mut(index);
+        let sent = coalesce::lone(&mut self.world, any, (peer, context, tag), bytes);
         if sent {
             self.send_now();
         }

@@ -16,13 +16,26 @@ pub(super) fn send<D: Device>(
     world: &mut World,
     devices: &mut [D],
     queue_pair: QueuePairId,
+    number: (Lane, u32),
+    len: usize,
+    fill: impl FnOnce(&mut World, &mut Outgoing<'_>),
+) -> Result<usize, Stall> {
+    let device = &mut devices[usize::from(world.queue_pairs.flow[queue_pair.row()].device.0)];
+    send_on(world, device, queue_pair, number, len, fill)
+}
+
+/// The same, given the queue pair's device.
+#[inline(always)]
+pub(super) fn send_on<D: Device>(
+    world: &mut World,
+    device: &mut D,
+    queue_pair: QueuePairId,
     (lane, sequence): (Lane, u32),
     len: usize,
     fill: impl FnOnce(&mut World, &mut Outgoing<'_>),
 ) -> Result<usize, Stall> {
     let flow = &world.queue_pairs.flow[queue_pair.row()];
     let (index, retain) = (flow.device, flow.retain && lane != Lane::Credit);
-    let device = &mut devices[usize::from(index.0)];
     let Some(mut frame) = device.lend(queue_pair, len) else {
         world.work.awake.insert(index);
         return Err(Stall::Room);

@@ -176,11 +176,11 @@ fn count_sent(outbox: &mut Outbox, counters: &mut Counters, messages: u64, bytes
 
 /// Packs a blocking call's message straight from its slice, if it goes whole in one frame, nothing
 /// is queued ahead of it and it can leave now. It then needs no request. Says whether it did.
-/// `devices` may be only the first few.
+/// `device` finds a device by its index, and may decline.
 #[inline(always)]
-pub fn lone<D: Device>(
+pub fn lone<'d, D: Device + 'd>(
     world: &mut World,
-    devices: &mut [D],
+    device: impl FnOnce(usize) -> Option<&'d mut D>,
     (peer, context, tag): (Peer, Context, Tag),
     bytes: &[u8],
 ) -> bool {
@@ -194,12 +194,11 @@ pub fn lone<D: Device>(
         return false;
     }
     let Some(queue_pair) = route::whole(world, peer, len) else { return false };
-    if usize::from(world.queue_pairs.flow[queue_pair.row()].device.0) >= devices.len() {
-        return false;
-    }
-    let sent = frame::send(
+    let index = world.queue_pairs.flow[queue_pair.row()].device;
+    let Some(device) = device(index.0.into()) else { return false };
+    let sent = frame::send_on(
         world,
-        devices,
+        device,
         queue_pair,
         (Lane::Ordered, sequence),
         len,

@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use tickwire_components::completions::{Completions, DeviceEvent};
 use tickwire_components::error::Cause;
-use tickwire_components::ids::QueuePairId;
-use tickwire_components::memory::Outgoing;
+use tickwire_components::ids::{Id, QueuePairId};
 use tickwire_components::remote::{RemoteKey, Verb};
 
 use super::copier::Copier;
@@ -121,10 +120,11 @@ impl Link {
         true
     }
 
-    /// Space for a frame, if there is known to be room.
-    #[inline(always)]
-    pub fn lend(&mut self, len: usize) -> Option<Outgoing<'_>> {
-        Some(self.producer.lend(len)?.copied_by(&mut self.copier))
+    /// Joins the device's list of links with chores, unless it is there already.
+    pub fn list_in(&mut self, chores: &mut Vec<usize>) {
+        if !std::mem::replace(&mut self.listed, true) {
+            chores.push(self.queue_pair.link().row());
+        }
     }
 
     /// Tells a peer that is not polling the ring to look at it.
@@ -155,6 +155,7 @@ impl Link {
     }
 
     /// Whether a frame of `len` bytes fits after all. If not, the peer will ring when it releases.
+    #[cold]
     pub fn find_room(&mut self, len: usize) -> bool {
         for last_look in [false, true] {
             if self.producer.refresh().is_err() {

@@ -145,9 +145,7 @@ impl Shm {
 
     /// Has the next poll see to a link's chores.
     fn list(&mut self, row: usize) {
-        if !std::mem::replace(&mut self.links.at(row).listed, true) {
-            self.chores.push(row);
-        }
+        self.links.at(row).list_in(&mut self.chores);
         self.eventful = true;
     }
 
@@ -270,21 +268,6 @@ impl Shm {
         }
     }
 
-    /// Looks for room that the peer has released since. With none, a `Room` or a `Down` will follow.
-    #[cold]
-    fn lend_after_all(&mut self, row: usize, len: usize) -> Option<Outgoing<'_>> {
-        let link = self.links.at(row);
-        if link.find_room(len) {
-            return self.links.at(row).lend(len);
-        }
-        link.stalled = Some(len);
-        self.ring_stalls += 1;
-        if link.state == State::Corrupt {
-            self.list(row);
-        }
-        None
-    }
-
     #[cold]
     fn release_rings(&mut self) {
         while let Some(row) = self.unreleased.pop() {
@@ -367,10 +350,17 @@ impl Device for Shm {
     #[inline(always)]
     fn lend(&mut self, queue_pair: QueuePairId, len: usize) -> Option<Outgoing<'_>> {
         let row = queue_pair.link().row();
-        if !self.links.at(row).producer.has_room(len) {
-            return self.lend_after_all(row, len);
+        let link = self.links.at(row);
+        if !link.producer.has_room(len) && !link.find_room(len) {
+            // A `Room` or a `Down` will follow.
+            (link.stalled, self.ring_stalls) = (Some(len), self.ring_stalls + 1);
+            if link.state == State::Corrupt {
+                self.eventful = true;
+                link.list_in(&mut self.chores);
+            }
+            return None;
         }
-        self.links.at(row).lend(len)
+        Some(link.producer.lend(len)?.copied_by(&mut link.copier))
     }
 
     #[inline(always)]
