@@ -176,6 +176,11 @@ impl Connection {
         if lane + 1 == self.lanes.len() { reads } else { reads.min(1) }
     }
 
+    /// The most bytes that one packet carries.
+    pub fn packet_bytes(&self) -> u32 {
+        128 << self.mtu()
+    }
+
     /// The smaller MTU of the two ends.
     pub fn mtu(&self) -> ffi::ibv_mtu {
         self.near.endpoint.mtu.min(self.far.mtu).into()

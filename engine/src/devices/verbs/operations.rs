@@ -25,11 +25,13 @@ pub struct Operations {
     /// How many at the front are wholly in work requests.
     fed: usize,
     max_message: u32,
+    /// The path's MTU. A write of no more than this lands whole or not at all.
+    packet: u32,
 }
 
 impl Operations {
-    pub fn new(max_message: u32) -> Self {
-        Self { queue: VecDeque::new(), fed: 0, max_message }
+    pub fn new(max_message: u32, packet: u32) -> Self {
+        Self { queue: VecDeque::new(), fed: 0, max_message, packet }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -62,9 +64,13 @@ impl Operations {
                 Verb::Swap(new) => Action::CompareSwap(remote, progress.guess, new),
                 Verb::CompareSwap { expected, new } => Action::CompareSwap(remote, expected, new),
             };
+            // A window can close under a long put. Its first packet goes as a request of its own,
+            // whose fate shows whether anything has landed.
+            let is_head = progress.fed == 0 && is_put(&progress.operation);
+            let most = if is_head { self.packet } else { self.max_message };
             let piece = Segment {
                 address: (local.start().expose_provenance() + progress.fed) as u64,
-                len: (local.size() - progress.fed).min(self.max_message as usize) as u32,
+                len: (local.size() - progress.fed).min(most as usize) as u32,
                 key: local_key(registration),
             };
             // SAFETY: the span is the device's until the outcome is reported, which is only after
@@ -101,12 +107,17 @@ impl Operations {
         }
     }
 
-    /// The peer's adapter refused request `number`. If that was the whole of the oldest operation,
-    /// nothing was touched, and it is reported as denied. Otherwise it is lost with the link.
+    /// The peer's adapter refused request `number`. If that was the whole of the oldest operation, or
+    /// the first packet of a put, nothing was touched, and it is reported as denied. Otherwise it is
+    /// lost with the link.
     pub fn deny(&mut self, number: Number, completions: &mut Completions) {
-        let whole = |progress: &mut Progress| progress.numbers == Some((number, number));
+        let untouched = |progress: &mut Progress| {
+            progress.numbers.is_some_and(|(first, last)| {
+                first == number && (last == number || is_put(&progress.operation))
+            })
+        };
         if self.fed > 0
-            && let Some(progress) = self.queue.pop_front_if(whole)
+            && let Some(progress) = self.queue.pop_front_if(untouched)
         {
             self.fed -= 1;
             completions.event(DeviceEvent::Finished(progress.operation.id, Outcome::Denied));
@@ -120,4 +131,8 @@ impl Operations {
             completions.event(DeviceEvent::Finished(progress.operation.id, Outcome::Lost));
         }
     }
+}
+
+fn is_put(operation: &Operation) -> bool {
+    operation.verb == Verb::Write && operation.id.is_access()
 }

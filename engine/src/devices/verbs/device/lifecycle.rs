@@ -51,7 +51,7 @@ impl Verbs {
     }
 
     fn link_up(&mut self, connection: Connection, completions: &mut Completions) {
-        let operations = Operations::new(connection.max_message());
+        let operations = Operations::new(connection.max_message(), connection.packet_bytes());
         let Connection { serial, lanes, own, reservation, near, info, .. } = connection;
         let (domain, site) = (near.port(&self.local).adapter, near.site(&self.local));
         let fast_path = FastPath::new(&info.queues[FAST_PATH]);

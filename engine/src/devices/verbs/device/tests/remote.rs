@@ -3,7 +3,9 @@
 use tickwire_components::error::Cause;
 use tickwire_components::link::Closing;
 use tickwire_components::memory::{Payload, Region, SharedBuffer, Span};
-use tickwire_components::remote::{Domain, Outcome, Registration, RemoteKey, Rights, Verb};
+use tickwire_components::remote::{
+    Domain, Operation, OperationId, Outcome, Registration, RemoteKey, Rights, Verb,
+};
 
 use super::*;
 
@@ -94,6 +96,31 @@ fn the_right_to_write_ends_with_its_registration_even_in_a_cached_region() {
         a.connect(&mut b);
     }
     assert_eq!(target[..64], [1; 64]);
+}
+
+#[test]
+#[ignore = "needs the guest"]
+fn a_long_put_is_denied_only_if_none_of_it_has_landed() {
+    for (is_open, outcome, first_byte) in [(false, Outcome::Denied, 1), (true, Outcome::Lost, 2)] {
+        let (mut a, mut b) = pair(&[]);
+        // A window that ends within the put stands for one that closes under it.
+        let (target, source) = (Payload::from(vec![1u8; 8192]), Payload::from(vec![2u8; 20_000]));
+        let window = b.rig.register(&target, Rights::WRITE);
+        if !is_open {
+            b.rig.device.deregister(window);
+        }
+        let (id, link, verb) = (OperationId(OperationId::ACCESS), a.rig.link(), Verb::Write);
+        let (local, remote) = (source.span(0, source.len()).unwrap(), window.remote);
+        let registration = a.rig.register(&source, Rights::LOCAL);
+        a.rig.device.post(Operation { id, link, verb, local, registration, remote });
+        a.rig.device.submit();
+        a.rig.tick_until(|rig| rig.seen.contains(&Seen::Down(Cause::LinkFailed)));
+        a.rig.device.close(link, Closing::Abort);
+        a.rig.tick_until(|rig| rig.seen.contains(&Seen::Closed));
+        assert!(a.rig.seen.contains(&Seen::Finished(outcome)), "{:?}", a.rig.seen);
+        assert_eq!(target.bytes().unwrap()[0], first_byte);
+        drop((a, b));
+    }
 }
 
 #[test]
