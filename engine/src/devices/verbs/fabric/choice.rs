@@ -1,6 +1,7 @@
 //! Which of the host's ports to use, and why not the others.
 
 use std::cmp::Reverse;
+use std::io;
 use std::net::IpAddr;
 use std::path::Path;
 use std::sync::Arc;
@@ -65,15 +66,24 @@ struct Rank {
     earlier_ports: usize,
 }
 
-/// Opens the host's adapters and chooses ports by the `verbs.*` and `net.*` parameters. If there is
-/// none to use, the error says why for each.
-pub fn survey(settings: &Settings) -> Result<Survey, String> {
-    if settings.verbs.fork_support != Some(false)
-        && let Err(error) = Adapter::prepare_for_fork()
-        && settings.verbs.fork_support == Some(true)
+/// Does what `verbs.fork_support` asks for.
+fn support_fork(
+    wanted: Option<bool>,
+    prepare: impl FnOnce() -> io::Result<()>,
+) -> Result<(), String> {
+    if wanted != Some(false)
+        && let Err(error) = prepare()
+        && wanted == Some(true)
     {
         return Err(format!("verbs.fork_support is on, but libibverbs cannot give it: {error}"));
     }
+    Ok(())
+}
+
+/// Opens the host's adapters and chooses ports by the `verbs.*` and `net.*` parameters. If there is
+/// none to use, the error says why for each.
+pub fn survey(settings: &Settings) -> Result<Survey, String> {
+    support_fork(settings.verbs.fork_support, Adapter::prepare_for_fork)?;
     let mut names = Adapter::names().unwrap_or_default();
     if names.is_empty() {
         return Err("this host has no RDMA adapter that libibverbs has a driver for".into());
@@ -237,6 +247,22 @@ mod tests {
     use std::net::Ipv6Addr;
 
     use super::*;
+
+    /// Linux 5.12 and later need no preparation, so only a stand-in can show the parameter's effect.
+    #[test]
+    fn fork_support_is_left_alone_tried_or_demanded() {
+        for (wanted, tried, opens) in
+            [(Some(false), false, true), (None, true, true), (Some(true), true, false)]
+        {
+            let mut called = false;
+            let outcome = support_fork(wanted, || {
+                called = true;
+                Err(io::Error::other("too late"))
+            });
+            assert_eq!((called, outcome.is_ok()), (tried, opens));
+        }
+        assert_eq!(support_fork(Some(true), || Ok(())), Ok(()));
+    }
 
     #[test]
     fn the_gid_is_chosen_by_type_and_subnet() {
