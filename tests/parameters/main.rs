@@ -7,7 +7,6 @@
 #[path = "../common/mod.rs"]
 pub mod common;
 
-mod datagram;
 mod duo;
 mod memory;
 mod protocol;

@@ -173,9 +173,6 @@ impl<C: Carrier> Device for DatagramDevice<C> {
     fn poll(&mut self, completions: &mut Completions) -> Activity {
         let (station, pace) = (&mut *self.shared.lock(), &mut self.pace);
         let (now, frames_before) = (self.shared.clock.now(), completions.arrivals.len());
-        if !pace.is_idle(now) {
-            self.shared.visit(station);
-        }
         self.waking.count_poll(&station.carrier);
         if station.has_news() {
             station.announce(self.index, completions);
@@ -192,6 +189,9 @@ impl<C: Carrier> Device for DatagramDevice<C> {
             pace.traffic(now);
         } else {
             station.transmit(now);
+        }
+        if !pace.is_idle(now) {
+            self.shared.visit(station);
         }
         if station.has_ending_link() && station.finish(dry, now, completions) {
             pace.alert();

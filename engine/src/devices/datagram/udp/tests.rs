@@ -255,3 +255,13 @@ fn ports_come_from_the_range_until_it_is_used_up() {
         relay.socket.peek_from(&mut [0]).is_ok_and(|from| from.1.port() == data_port)
     });
 }
+
+#[test]
+fn no_time_out_comes_before_the_least() {
+    let start = std::time::Instant::now();
+    let (mut near, far) = linked(host, &[("datagram.retransmit_timeout", "500ms")]);
+    let _deaf = far.rig.device.seize();
+    assert!(near.rig.send(0, b"never acknowledged"));
+    near.rig.tick_until(|rig| rig.counter("timeouts") > 0);
+    assert!(start.elapsed().as_millis() >= 500);
+}
