@@ -109,6 +109,10 @@ impl Node {
 
     /// A [`meet`](Self::meet) that gives every rank's word.
     pub fn share(&mut self, word: impl Display) -> Vec<String> {
+        // What was posted before a meeting must be in the engine by then, and not still in a ring.
+        if let Some(threaded @ Driver::Threaded(_)) = &mut self.driver {
+            threaded.counters();
+        }
         writeln!(self.line.get_ref(), "{word}").unwrap();
         self.line.get_ref().set_nonblocking(self.driver.is_some()).unwrap();
         let (mut text, mut pace) = (String::new(), Pace::default());

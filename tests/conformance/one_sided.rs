@@ -349,8 +349,9 @@ fn a_full_queue_of_accesses_says_try_again_and_then_has_room() {
                 assert!(refusal == Some(Error::TryAgain(peer)) && accepted >= 8);
                 while !matches!(node.event(), Event::Room(_)) {}
             }
-            node.fence(peer).unwrap();
-            let last = node.fetch_add(&window, 0, 1, 0).unwrap();
+            // Accesses that were still in a handle's ring may fill the queue again.
+            node.until(|node| node.fence(peer).ok());
+            let last = node.until(|node| node.fetch_add(&window, 0, 1, 0).ok());
             assert_eq!(finish(node, last).fetched(), Ok(accepted));
         },
     );
