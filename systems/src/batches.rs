@@ -1,4 +1,4 @@
-//! [`operations`](crate::operations) for many plain messages at once.
+//! [`operations`] for many plain messages at once.
 //!
 //! Each loop here is a function of its own that makes no call with the tables, so the compiler keeps
 //! the columns in registers. It stops at the first item that needs more, and leaves that to the

@@ -116,12 +116,6 @@ pub struct Failure {
 /// A column of the request table. Only the table can resize it, so all have the same length.
 pub struct Column<T>(Vec<T>);
 
-impl<T> Default for Column<T> {
-    fn default() -> Self {
-        Self(Vec::new())
-    }
-}
-
 impl<T> Deref for Column<T> {
     type Target = [T];
 
@@ -223,13 +217,12 @@ pub struct Requests {
 impl Requests {
     /// A table of the initial size.
     pub fn new(limits: PoolLimits, engine: Identity) -> Self {
-        let (state, status, payload, token, mask, related, failure, transfer, free) =
-            Default::default();
+        let (mask, related, failure, transfer, free) = Default::default();
         let mut table = Self {
-            state,
-            status,
-            payload,
-            token,
+            state: Column(Vec::new()),
+            status: Column(Vec::new()),
+            payload: Column(Vec::new()),
+            token: Column(Vec::new()),
             mask,
             related,
             failure,

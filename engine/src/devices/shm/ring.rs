@@ -6,7 +6,7 @@
 //!
 //! Bulk data moves fastest through a ring that outgrows a core's own cache, since the producer then
 //! need not take lines away from the consumer. A lap without a long frame ends early instead, so that
-//! a peer that sends only short messages never touches most of a large ring.
+//! a peer that sends only short frames never touches most of a large ring.
 //!
 //! Either end may find anything in shared memory. It then reports [`Corrupt`], or passes on
 //! nonsense, but stays within its storage.
