@@ -52,7 +52,8 @@ impl End {
 
     fn counter(&self, name: &str) -> u64 {
         let devices = self.engine.stats().devices;
-        devices.iter().find(|device| device.name == "verbs").unwrap().counters[name]
+        let verbs = devices.iter().find(|device| device.name == "verbs").unwrap();
+        *verbs.counters.get(name).unwrap_or_else(|| &verbs.gauges[name])
     }
 }
 
