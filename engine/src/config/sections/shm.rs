@@ -6,7 +6,7 @@ parameters! {
     /// The shared-memory device. A connection costs each end one ring.
     pub struct ShmSettings in shm, rules = rules {
         /// The longest message that peers send through the ring without asking first.
-        eager_limit: Size = "64K", range "0"..="64M", level 3;
+        eager_limit: Size = "256K", range "0"..="64M", level 3;
         /// The size of the ring that each peer writes to: a power of two. Frames under 2 KiB touch
         /// only its first 128 KiB.
         ring_size: Size = "1M", range "1K"..="1G", level 4;
