@@ -38,15 +38,16 @@ def save(figure, path):
 def headline(rows, times, path):
     figure = Figure(figsize=(7.5, 1.2 + 0.32 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    for place, row in enumerate(rows):
-        overall, rounds = speeds(row, times)
-        axes.plot(rounds, [place] * len(rounds), ".", color=ROUND, markersize=4)
-        axes.plot(overall, place, "o", color=FASTER if overall >= 1 else SLOWER, markersize=9)
+    for end, marker, color in (("fast", "o", FASTER), ("slow", "s", ROUND)):
+        ratios = [getattr(row, end) ** (-1 if row.workload in times else 1) for row in rows]
+        axes.plot(ratios, range(len(rows)), marker, color=color, label=f"{end} rounds of each")
+    axes.grid(axis="y", color="#eeeeee")
+    figure.legend(loc="outside upper right", ncols=2, frameon=False)
     axes.set_yticks(range(len(rows)), [
         f"{row.workload}, {f'{row.n:,} posted' if row.workload == 'match' else size(row.n)}{row.variant}" for row in rows])
     axes.invert_yaxis()
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xscale="log", xlabel=f"{LABEL}\n({KEY})")
+    axes.set(xscale="log", xlabel=LABEL)
     ratio_axis(axes.xaxis)
     save(figure, path)
 

@@ -52,8 +52,8 @@ fn pieces(parameters: Parameters, len: usize) -> [u64; 3] {
 fn a_forced_protocol_is_used() {
     for (protocol, expected) in [("rget", [1, 0, 0]), ("rput", [0, 1, 0]), ("r3", [0, 0, 1])] {
         let parameters = [("rendezvous.protocol", protocol)];
-        assert_eq!(pieces(&parameters, 100_000), expected);
-        assert_eq!(Duo::shm(&parameters).stream(1, 100_000).pieces(), expected);
+        assert_eq!(pieces(&parameters, 300_000), expected);
+        assert_eq!(Duo::shm(&parameters).stream(1, 300_000).pieces(), expected);
     }
 }
 

@@ -45,7 +45,7 @@ fn a_message_goes_in_frames_of_the_frame_size() {
 
 #[test]
 fn without_single_copy_long_messages_take_the_ring() {
-    assert_eq!(receiver_with(&[]).stream(1, 100_000).pieces(), [1, 0, 0]);
+    assert_eq!(receiver_with(&[]).stream(1, 300_000).pieces(), [1, 0, 0]);
     let ring = receiver_with(&[("shm.single_copy", "false")]);
-    assert_eq!(ring.stream(1, 100_000).pieces(), [0, 0, 1]);
+    assert_eq!(ring.stream(1, 300_000).pieces(), [0, 0, 1]);
 }
