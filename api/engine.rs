@@ -12,9 +12,11 @@ use std::fmt;
 use tickwire_components::link::Closing;
 use tickwire_components::tables::requests::Report;
 use tickwire_engine::Core;
+use tickwire_engine::config::Resolve;
 use tickwire_systems::operations;
 use tickwire_systems::protocol::{cancel, connect, depart};
 
+use crate::internals::Internals;
 use crate::{Address, Buffer, Completion, Config, Error, Event, Peer, Request};
 
 /// One endpoint of communication, driven by the thread that owns it.
@@ -27,11 +29,9 @@ use crate::{Address, Buffer, Completion, Config, Error, Event, Peer, Request};
 ///
 /// let mut engine = Engine::with_config(&Config::new().set("device.include", "shm")?)?;
 /// let me = engine.connect(&engine.address());
-/// let receive = engine.recv(me, Tag(7), vec![0u32; 2], 1)?;
+/// let receive = engine.recv(me, Tag(7), vec![0u32; 100], 1)?;
 /// engine.send_copy(me, Tag(7), &[10u32, 20])?;
-/// let done = engine.wait(receive)?;
-/// assert_eq!(done.result?.len, 8);
-/// assert_eq!(done.buffer.into_vec::<u32>(), Some(vec![10, 20]));
+/// assert_eq!(engine.wait(receive)?.into_received::<u32>()?, [10, 20]);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 ///
@@ -50,26 +50,6 @@ impl Engine {
     /// An engine with these parameters.
     pub fn with_config(config: &Config) -> Result<Self, Error> {
         Core::open(config.resolve()?).map(Self::from_core)
-    }
-
-    #[doc(hidden)]
-    pub fn from_core(core: Core) -> Self {
-        Self { core }
-    }
-
-    #[doc(hidden)]
-    pub fn core(&self) -> &Core {
-        &self.core
-    }
-
-    /// The tables and devices, for benchmarks and tests.
-    ///
-    /// # Safety
-    /// Devices and peers reach buffers on the tables' word. The caller changes nothing that says
-    /// which memory is in use, except by running the systems in a tick's order.
-    #[doc(hidden)]
-    pub unsafe fn core_mut(&mut self) -> &mut Core {
-        &mut self.core
     }
 
     /// What another engine needs, besides the job key, to reach this one.

@@ -8,6 +8,20 @@ use crate::{Completion, Error, Fault, Payload, Peer, Request, Status};
 
 /// A completion, or news of a peer. A peer's events are in order with its messages: `Joined` comes
 /// before the first, and `Left` once the last has been matched or kept for a later receive.
+///
+/// ```no_run
+/// use tickwire::{Engine, Event};
+///
+/// let mut engine = Engine::new()?;
+/// loop {
+///     match engine.wait_event(None)? {
+///         Event::Completed(done) => println!("operation {}: {:?}", done.token, done.result),
+///         Event::Left(peer, fault) => println!("{peer:?} has left: {fault}"),
+///         _ => {}
+///     }
+/// }
+/// # Ok::<(), tickwire::Error>(())
+/// ```
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Event {

@@ -8,6 +8,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
+use tickwire_components::ids::Id;
 use tickwire_engine::rings::{Taker, promise};
 
 use crate::engine::blocking::deadline;
@@ -15,7 +16,8 @@ use crate::engine::post::writable;
 use crate::progress::protocol::bufferless;
 use crate::progress::{Awaited, Errand, Hub, Intent, PostOnce, Receive};
 use crate::{
-    Address, Claimed, Completion, Engine, Error, Handle, Options, Payload, Peer, Request, Source,
+    Address, Buffer, Claimed, Completion, Engine, Error, Handle, Options, Payload, Peer, Request,
+    Source,
 };
 
 /// Tasks' use of an engine that a [`Progress`](crate::Progress) thread drives, on any executor.
@@ -23,6 +25,9 @@ use crate::{
 /// Each call posts its operation at once, so operations start in the order of the calls, and not of
 /// the polls. No call blocks or is told to try again: a send waits in its peer's queue. Clones are
 /// cheap, and any number of tasks may share one.
+///
+/// The calls are those of [`Engine`], less the token. For any other, use [`with`](Self::with) or a
+/// [`handle`](Self::handle).
 ///
 /// ```
 /// use tickwire::{Config, Engine, Progress, Tag};
@@ -33,9 +38,8 @@ use crate::{
 /// tokio::runtime::Runtime::new()?.block_on(async {
 ///     let me = wire.connect(&wire.address()).await?;
 ///     wire.send(me, Tag(7), vec![10u32, 20]).await.result?;
-///     let done = wire.recv(me, Tag(7), vec![0u32; 2]).await;
-///     assert_eq!(done.result?.len, 8);
-///     assert_eq!(done.buffer.into_vec::<u32>(), Some(vec![10, 20]));
+///     let done = wire.recv(me, Tag(7), vec![0u32; 100]).await;
+///     assert_eq!(done.into_received::<u32>()?, [10, 20]);
 ///     Ok::<(), tickwire::Error>(())
 /// })?;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
@@ -78,7 +82,21 @@ impl AsyncHandle {
         self.with(move |engine| engine.connect(&address))
     }
 
-    /// As [`Engine::send`].
+    /// As [`Engine::allocate`].
+    pub fn allocate(&self, len: usize) -> impl Future<Output = Result<Buffer, Error>> + use<> {
+        let allocated = self.with(move |engine| engine.allocate(len));
+        async { allocated.await? }
+    }
+
+    /// As [`Engine::send`]. The buffer cannot be touched until the completion gives it back:
+    ///
+    /// ```compile_fail,E0382
+    /// # async fn change(wire: &tickwire::AsyncHandle, peer: tickwire::Peer) {
+    /// let mut data = vec![0u8; 8];
+    /// let send = wire.send(peer, tickwire::Tag(1), data);
+    /// data[0] = 1;
+    /// # }
+    /// ```
     pub fn send(
         &self,
         peer: Peer,
@@ -91,7 +109,13 @@ impl AsyncHandle {
         })
     }
 
-    /// As [`Engine::recv`].
+    /// As [`Engine::recv`]. A future can be forgotten, so it takes no borrowed slice:
+    ///
+    /// ```compile_fail,E0277
+    /// # async fn lend(wire: &tickwire::AsyncHandle, peer: tickwire::Peer, data: &mut [u8]) {
+    /// std::mem::forget(wire.recv(peer, tickwire::Tag(1), data));
+    /// # }
+    /// ```
     pub fn recv(
         &self,
         source: impl Into<Source>,

@@ -19,7 +19,7 @@ use tickwire_engine::progress::Client;
 use self::ledger::Ledger;
 use crate::progress::protocol::{Bars, Command, Rare, Reply, take_buffer};
 use crate::progress::{Hub, Server};
-use crate::stats::Counters;
+use crate::stats::{Counters, Pending, Stats};
 use crate::{Address, Buffer, Completion, Engine, Error, Event, Peer, Request, Status};
 
 /// How many peer events wait for a handle that takes none. Older ones are dropped.
@@ -30,7 +30,8 @@ const DEPARTED_KEPT: usize = 1024;
 
 /// One thread's use of an engine that a [`Progress`](crate::Progress) thread drives.
 ///
-/// It has the methods of [`Engine`], less `tick`, and they mean the same, with these differences.
+/// It has the methods of [`Engine`], less `tick`, `arm`, `close` and the batch calls. They mean the
+/// same, with these differences.
 ///
 /// - A completion goes to the handle that posted the operation, and a [`Request`] is good for that
 ///   handle only. Peer events go to every handle, and [`Event::Room`] to those that were refused.
@@ -43,6 +44,29 @@ const DEPARTED_KEPT: usize = 1024;
 ///
 /// A clone is a new handle, with nothing posted. Dropping a handle cancels its receives; its sends
 /// carry on.
+///
+/// ```
+/// use tickwire::{Config, Engine, Error, Options, Progress, Source, Tag};
+///
+/// let config = Config::new().set("device.include", "shm")?;
+/// let server = Progress::start(Engine::with_config(&config)?)?;
+/// let mut handle = server.handle();
+/// let endpoint = handle.listen("127.0.0.1:0")?;
+/// let worker = std::thread::spawn(move || -> Result<(), Error> {
+///     let request = handle.recv_sized(Source::Any, Options::any_tag(), 1 << 20, 0)?;
+///     let call = handle.wait(request)?;
+///     let (status, sum) = (call.status()?, call.received::<u64>()?.iter().sum::<u64>());
+///     handle.send_copy(status.source, status.tag, &[sum])
+/// });
+///
+/// let mut client = Engine::with_config(&config)?;
+/// let (peer, mut sum) = (client.connect_to(endpoint)?, [0u64]);
+/// client.send_blocking(peer, Tag(1), &[40u64, 2])?;
+/// client.recv_blocking(peer, Tag(1), &mut sum)?;
+/// assert_eq!(sum, [42]);
+/// worker.join().unwrap()?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct Handle {
     line: Client<Command, Reply>,
     ledger: Ledger,
@@ -113,6 +137,17 @@ impl Handle {
     /// A copy of [`Engine::counters`].
     pub fn counters(&mut self) -> Result<Counters, Error> {
         self.with(|engine| engine.counters().clone())
+    }
+
+    /// As [`Engine::stats`].
+    pub fn stats(&mut self) -> Result<Stats, Error> {
+        self.with(|engine| engine.stats())
+    }
+
+    /// As [`Engine::pending`], for every handle and future. The requests and tokens that it names
+    /// are the thread's own, and not those of the handles.
+    pub fn pending(&mut self) -> Result<Vec<Pending>, Error> {
+        self.with(|engine| engine.pending())
     }
 
     /// As [`Engine::cancel`].

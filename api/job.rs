@@ -9,8 +9,10 @@ use std::sync::Arc;
 use tickwire_components::tables::endpoints::Standing;
 use tickwire_engine::Core;
 use tickwire_engine::bootstrap::Bootstrap;
+use tickwire_engine::config::Resolve;
 
 pub use self::ranks::Ranks;
+use crate::internals::Internals;
 use crate::{Address, Config, Engine, Error, Peer};
 
 /// This process's part in a job of ranks that were started together. It dereferences to its [`Engine`].
@@ -115,6 +117,8 @@ impl Job {
 
     /// The peer that is `rank`, which may be this one. It stays the same even after that rank has left.
     /// The first call for a rank may ask the launcher for its address.
+    ///
+    /// It borrows the job, so keep the peer in a variable before you post to it.
     ///
     /// # Panics
     /// Where [`try_peer`](Self::try_peer) fails.

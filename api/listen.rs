@@ -2,11 +2,13 @@
 
 use std::fmt::Display;
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use tickwire_engine::bootstrap::{Offer, look_up};
+use tickwire_engine::config::Settings;
 use tickwire_engine::key::JobKey;
 
-use crate::{Engine, Error, Peer};
+use crate::{Address, Engine, Error, Handle, Peer};
 
 impl Engine {
     /// Hands this engine's address to clients that [`connect_to`](Self::connect_to) the TCP `host:port` and
@@ -38,12 +40,42 @@ impl Engine {
     /// The peer that [listens](Self::listen) on a `host:port`. It blocks, without ticking, while it asks for
     /// the address: for `job.timeout` at most, and not at all if nothing listens there.
     pub fn connect_to(&mut self, host_and_port: impl Display) -> Result<Peer, Error> {
-        let settings = &self.core.settings;
-        let address = look_up(
-            &host_and_port.to_string(),
-            &JobKey::from_settings(settings),
-            settings.job.timeout,
-        )?;
-        Ok(self.connect(&address.parse()?))
+        let address = Enquiry::new(&self.core.settings).ask(host_and_port)?;
+        Ok(self.connect(&address))
+    }
+}
+
+impl Handle {
+    /// As [`Engine::listen`].
+    pub fn listen(&mut self, host_and_port: impl Display) -> Result<SocketAddr, Error> {
+        let host_and_port = host_and_port.to_string();
+        self.with(|engine| engine.listen(host_and_port))?
+    }
+
+    /// As [`Engine::stop_listening`].
+    pub fn stop_listening(&mut self) -> Result<(), Error> {
+        self.with(Engine::stop_listening)
+    }
+
+    /// As [`Engine::connect_to`]. Only the calling thread waits for the address.
+    pub fn connect_to(&mut self, host_and_port: impl Display) -> Result<Peer, Error> {
+        let enquiry = self.with(|engine| Enquiry::new(&engine.core.settings))?;
+        self.connect(&enquiry.ask(host_and_port)?)
+    }
+}
+
+/// What asking a server for its address needs of an engine.
+struct Enquiry {
+    key: JobKey,
+    timeout: Duration,
+}
+
+impl Enquiry {
+    fn new(settings: &Settings) -> Self {
+        Self { key: JobKey::from_settings(settings), timeout: settings.job.timeout }
+    }
+
+    fn ask(&self, host_and_port: impl Display) -> Result<Address, Error> {
+        look_up(&host_and_port.to_string(), &self.key, self.timeout)?.parse()
     }
 }

@@ -8,6 +8,7 @@ use crate::{Context, Error, Peer, Tag};
 
 /// Whose messages a receive takes. A [`Peer`] converts into it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Source {
     /// Any peer's. Such a receive stays posted when peers leave.
     Any,
@@ -111,8 +112,7 @@ impl Options {
     }
 
     /// Uses the reserved context that is `offset` after the first.
-    #[doc(hidden)]
-    pub const fn reserved(self, offset: u8) -> Self {
+    pub(crate) const fn reserved(self, offset: u8) -> Self {
         Self { context: Context(Context::FIRST_RESERVED.0 + offset as u32), reserved: true, ..self }
     }
 

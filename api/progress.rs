@@ -44,6 +44,7 @@ use crate::{Address, AsyncHandle, Engine, Error, Handle};
 ///
 /// Dropping it stops the thread, and drops the engine. Whenever the thread ends, even by a panic,
 /// every unfinished operation completes with an error, and later calls fail with [`Error::Stopped`].
+#[must_use = "dropping it stops the thread"]
 pub struct Progress {
     hub: Arc<Hub>,
     /// Made before the thread started, so that it has missed no peer event.

@@ -7,10 +7,12 @@ use std::time::Instant;
 
 pub use crate::collective::Collective;
 pub use tickwire_components::ids::Identity;
+use tickwire_engine::config::Resolve;
 pub use tickwire_engine::devices::sim::{Fabric, Mishap, Model, Queue};
 use tickwire_engine::{Clock, Core};
 use tickwire_systems::device::Rest;
 
+use crate::internals::Internals;
 use crate::{Config, Engine, Error};
 
 /// An engine whose only way to others is a device of this model on the fabric.

@@ -18,9 +18,37 @@ use crate::{Allow, Denial, Error, Peer, Plain, WindowKey};
 /// thread. Offsets count bytes. [`Engine::close_window`] gives the buffer back; a window that is
 /// merely dropped stays open for as long as its engine.
 ///
+/// No view of the buffer survives its opening:
+///
+/// ```compile_fail,E0505
+/// # fn peek(engine: &mut tickwire::Engine, buffer: tickwire::Buffer) -> u8 {
+/// let view = &buffer[..];
+/// let window = engine.open_window(buffer, tickwire::Allow::ALL);
+/// view[0]
+/// # }
+/// ```
+///
+/// The window gives none:
+///
+/// ```compile_fail,E0608
+/// # fn peek(window: &tickwire::Window) -> u8 {
+/// window[0]
+/// # }
+/// ```
+///
+/// And it cannot be used once it is being closed:
+///
+/// ```compile_fail,E0382
+/// # fn change(engine: &mut tickwire::Engine, window: tickwire::Window) {
+/// let request = engine.close_window(window, 0);
+/// let written = window.write(0, &[1u8]);
+/// # }
+/// ```
+///
 /// [`Engine::open_window`]: crate::Engine::open_window
 /// [`Engine::close_window`]: crate::Engine::close_window
 #[derive(Debug)]
+#[must_use = "a window that is dropped stays open, and keeps its buffer"]
 pub struct Window {
     pub(crate) memory: Arc<Exposed>,
     pub(crate) key: Box<WindowKey>,
@@ -90,6 +118,16 @@ impl Window {
 }
 
 /// A peer's window, as the target of puts, gets and atomic operations. It is cheap to clone.
+///
+/// A put or a get owns its buffer until it completes, as a send does:
+///
+/// ```compile_fail,E0382
+/// # fn peek(engine: &mut tickwire::Engine, remote: &tickwire::RemoteWindow) -> u8 {
+/// let data = vec![0u8; 8];
+/// let request = engine.get(remote, 0, data, 0);
+/// data[0]
+/// # }
+/// ```
 #[derive(Clone, Debug)]
 pub struct RemoteWindow {
     pub(crate) peer: Peer,

@@ -303,7 +303,7 @@ fn print_idle_load(device: &str) {
     let used = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap();
     let before = used();
     let waiter = thread::spawn(move || handle.recv_blocking(to_inline, Tag(1), &mut [0u8]));
-    assert!(inline.wait_completion(Some(SPAN)).is_none());
+    assert!(inline.wait_completion(Some(SPAN)).is_err());
     let share = (used() - before).div_duration_f64(SPAN);
     inline.send_blocking(to_threaded, Tag(1), &[1u8]).unwrap();
     waiter.join().unwrap().unwrap();

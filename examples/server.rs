@@ -30,17 +30,17 @@ fn serve(limit: Option<u64>) -> Result<(), Box<dyn Error>> {
 
     let (mut questions, mut departures) = (HashMap::<Peer, u64>::new(), 0);
     while Some(departures) != limit {
-        match engine.wait_event(None) {
-            Some(Event::Joined(client)) => {
+        match engine.wait_event(None)? {
+            Event::Joined(client) => {
                 questions.insert(client, 0);
                 println!("{client:?} joined");
             }
-            Some(Event::Left(client, fault)) => {
+            Event::Left(client, fault) => {
                 let count = questions.remove(&client).unwrap_or(0);
                 println!("{client:?} left after {count} questions: {fault}");
                 departures += 1;
             }
-            Some(Event::Completed(done)) if done.token == RECEIVED => {
+            Event::Completed(done) if done.token == RECEIVED => {
                 if let Some(client) = answer(&mut engine, done) {
                     questions.entry(client).and_modify(|count| *count += 1);
                 }

@@ -5,7 +5,7 @@ mod config_support;
 
 use config_support::User;
 use tickwire::Config;
-use tickwire_engine::config::{Parameter, Profile, cpu_name};
+use tickwire_engine::config::{Parameter, Profile, Resolve, cpu_name};
 
 fn pair(value: &str, origin: &str) -> (String, String) {
     (value.into(), origin.into())

@@ -1,6 +1,7 @@
 //! Keeps the reference in `docs/parameters.md` equal to the parameter table.
 
 use tickwire::Config;
+use tickwire_engine::config::Resolve;
 use tickwire_engine::config::sections::SECTIONS;
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/parameters.md");

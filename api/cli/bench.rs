@@ -14,7 +14,7 @@ use clap::ValueEnum;
 use indicatif::{ProgressBar, ProgressStyle};
 use tickwire::{Config, Error, Job};
 use tickwire_engine::bootstrap;
-use tickwire_engine::config::{Size, Value};
+use tickwire_engine::config::{Resolve, Size, Value};
 
 use self::pair::{Memory, Pair};
 use self::report::{Figure, Spread};

@@ -4,6 +4,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use tickwire::Engine;
+use tickwire::internals::Internals;
 use tickwire_components::link::{DeviceKind, WIRE_VERSION};
 use tickwire_engine::config::cpu_name;
 use tickwire_systems::device::Device;

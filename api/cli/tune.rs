@@ -8,6 +8,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use indicatif::ProgressBar;
+use tickwire::internals::Internals;
 use tickwire::{Address, Config, Engine, Error, Job, Tag};
 use tickwire_engine::bootstrap;
 use tickwire_engine::config::{Parameter, Profile, cpu_name};
@@ -193,7 +194,7 @@ impl Tuner {
     fn trial(&mut self, config: &Config, sizes: &[usize]) -> Result<Vec<f64>, Error> {
         let (mut engine, other) = (Engine::with_config(config)?, 1 - self.job.rank());
         let other = self.job.peer(other);
-        let mut address = [0; Address::MAX_LEN];
+        let mut address = [0; Address::MAX_BYTES];
         let send = self.job.send(other, Tag(0), engine.address().as_bytes().to_vec(), 0)?;
         let len = self.job.recv_blocking(other, Tag(0), &mut address)?.len;
         self.job.wait(send)?.result?;

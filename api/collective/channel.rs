@@ -48,7 +48,7 @@ impl Failure {
 
 impl From<Failure> for Error {
     fn from(Failure { rank, reason }: Failure) -> Self {
-        Error::Collective { rank, reason: reason.into() }
+        tickwire_components::error::collective(rank, reason)
     }
 }
 

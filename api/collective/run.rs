@@ -1,7 +1,7 @@
 //! Carries out a schedule, as far as it can go without waiting.
 
 use std::task::Poll;
-use std::vec;
+use std::{fmt, vec};
 
 use super::call::{Call, Operation};
 use super::channel::{Channel, Failure, Pending};
@@ -30,6 +30,14 @@ pub struct Collective<T> {
     receive: Option<Pending>,
     check_send: Option<Pending>,
     check_receive: Option<Pending>,
+}
+
+impl<T> fmt::Debug for Collective<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Collective")
+            .field("rounds_left", &self.rounds.len())
+            .finish_non_exhaustive()
+    }
 }
 
 impl Collective<u8> {

@@ -96,7 +96,7 @@ impl Engine {
     }
 
     /// Waits for a completion, for `timeout` at most if there is one, and then
-    /// [takes them all](Self::take_completions).
+    /// [takes them all](Self::take_completions). It returns 0 if none came.
     #[inline]
     pub fn wait_completions(
         &mut self,

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use tickwire_components::memory::Carried;
 use tickwire_components::tables::requests::Report;
 use tickwire_systems::operations;
 use zerocopy::IntoBytes;
@@ -23,6 +24,8 @@ impl Drop for Outlast {
 impl Engine {
     /// Waits for a request's final completion. To bound the wait, post with a
     /// [`timeout`](Options::timeout).
+    ///
+    /// It fails only for a stale request. How the operation went is in the completion's `result`.
     #[inline(always)]
     pub fn wait(&mut self, request: Request) -> Result<Completion, Error> {
         self.core.block_on(request);
@@ -43,14 +46,14 @@ impl Engine {
         requests.iter().map(|&request| self.wait(request)).collect()
     }
 
-    /// Waits for the next completion, for `timeout` at most if there is one.
+    /// Waits for the next completion. Fails with [`Error::TimedOut`] after `timeout`, if there is one.
     #[inline(always)]
-    pub fn wait_completion(&mut self, timeout: Option<Duration>) -> Option<Completion> {
+    pub fn wait_completion(&mut self, timeout: Option<Duration>) -> Result<Completion, Error> {
         let request = match operations::next_ready(&mut self.core.world) {
             Some(request) => request,
-            None => self.wait_for_ready(timeout)?,
+            None => self.wait_for_ready(timeout).ok_or(Error::TimedOut)?,
         };
-        Some(operations::take(&mut self.core.world, request))
+        Ok(operations::take(&mut self.core.world, request))
     }
 
     #[inline(never)]
@@ -58,9 +61,9 @@ impl Engine {
         self.core.block(deadline(timeout), |core| operations::next_ready(&mut core.world))
     }
 
-    /// Waits for the next completion or peer event, for `timeout` at most if there is one.
-    pub fn wait_event(&mut self, timeout: Option<Duration>) -> Option<Event> {
-        self.core.block(deadline(timeout), super::next_event)
+    /// Like [`wait_completion`](Self::wait_completion), for a completion or a peer event.
+    pub fn wait_event(&mut self, timeout: Option<Duration>) -> Result<Event, Error> {
+        self.core.block(deadline(timeout), super::next_event).ok_or(Error::TimedOut)
     }
 
     /// Sends from a slice, and returns once the message has been handed to the device or, if it is

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use tickwire_components::memory::{Exposed, WORD};
+use tickwire_components::error::too_long;
+use tickwire_components::memory::{Carried, Exposed, WORD};
 use tickwire_components::remote::Verb;
 use tickwire_components::tables::requests::Report;
 use tickwire_engine::Core;
@@ -84,7 +85,7 @@ impl Engine {
     ) -> Result<(), Error> {
         let (bytes, limit) = (data.as_bytes(), self.copy_limit());
         if bytes.len() > limit {
-            return Err(Error::TooLong { len: bytes.len(), limit });
+            return Err(too_long(bytes.len(), limit));
         }
         let Core { world, devices, .. } = &mut self.core;
         if prompt::put(world, devices, &order(window, offset, Verb::Write), bytes) {

@@ -1,6 +1,8 @@
 //! Posting operations. None of these calls blocks or ticks.
 
 use tickwire_components::envelope::Pattern;
+use tickwire_components::error::too_long;
+use tickwire_components::memory::Carried;
 use tickwire_components::tables::requests::{Kind, Report};
 use tickwire_systems::operations;
 use zerocopy::IntoBytes;
@@ -65,7 +67,7 @@ impl Engine {
     ) -> Result<(), Error> {
         let (len, limit) = (size_of_val(data), self.copy_limit());
         if len > limit {
-            return Err(Error::TooLong { len, limit });
+            return Err(too_long(len, limit));
         }
         self.send_buffered(peer, options, data)
     }

@@ -3,11 +3,24 @@
 use tickwire_components::remote::Verb;
 
 use crate::progress::protocol::bufferless;
-use crate::{AsyncHandle, Error, Operation, Options, Payload, Peer, Refused, RemoteWindow, Window};
+use crate::{
+    Allow, AsyncHandle, Buffer, Error, Operation, Options, Payload, Peer, Refused, RemoteWindow,
+    Window,
+};
 
 impl AsyncHandle {
-    /// As [`Engine::close_window`](crate::Engine::close_window), for a window opened in
-    /// [`with`](Self::with) or through a [`Handle`](crate::Handle). Another engine's stays open.
+    /// As [`Engine::open_window`](crate::Engine::open_window). If the thread has stopped, the
+    /// refusal has no buffer. Dropping the future is like dropping the window.
+    pub fn open_window(
+        &self,
+        buffer: Buffer,
+        allow: Allow,
+    ) -> impl Future<Output = Result<Window, Refused>> + use<> {
+        let opened = self.with(move |engine| engine.open_window(buffer, allow));
+        async { opened.await.map_err(|error| Refused { error, buffer: Payload::default() })? }
+    }
+
+    /// As [`Engine::close_window`](crate::Engine::close_window). Another engine's window stays open.
     pub fn close_window(&self, window: Window) -> Operation {
         self.defer(Payload::default(), |engine, buffer, token| {
             let closing = engine.close_window(window, token);

@@ -1,5 +1,6 @@
 //! Windows, and accesses to peers' windows, through a handle.
 
+use tickwire_components::error::too_long;
 use tickwire_components::memory::WORD;
 use tickwire_components::remote::Verb;
 use zerocopy::IntoBytes;
@@ -56,7 +57,7 @@ impl Handle {
     ) -> Result<(), Error> {
         let (len, limit) = (size_of_val(data), self.copy_limit());
         if len > limit {
-            return Err(Error::TooLong { len, limit });
+            return Err(too_long(len, limit));
         }
         permitted(window, Verb::Write, offset, len)?;
         self.admit(Some(window.peer))?;

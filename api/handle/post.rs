@@ -1,5 +1,6 @@
 //! Posting operations through a handle.
 
+use tickwire_components::error::too_long;
 use tickwire_components::ids::Id;
 use zerocopy::IntoBytes;
 
@@ -14,7 +15,15 @@ use crate::{
 };
 
 impl Handle {
-    /// As [`Engine::send`].
+    /// As [`Engine::send`]. The buffer cannot be touched until the completion gives it back:
+    ///
+    /// ```compile_fail,E0382
+    /// # fn change(handle: &mut tickwire::Handle, peer: tickwire::Peer) {
+    /// let mut data = vec![0u8; 8];
+    /// let request = handle.send(peer, tickwire::Tag(1), data, 0);
+    /// data[0] = 1;
+    /// # }
+    /// ```
     #[inline(always)]
     pub fn send(
         &mut self,
@@ -46,7 +55,7 @@ impl Handle {
     ) -> Result<(), Error> {
         let (len, limit) = (size_of_val(data), self.copy_limit());
         if len > limit {
-            return Err(Error::TooLong { len, limit });
+            return Err(too_long(len, limit));
         }
         let (peer, context, tag) = options.into().copy_envelope(peer)?;
         self.admit(Some(peer))?;
@@ -106,7 +115,15 @@ impl Handle {
         Ok(self.defer(None, Payload::default(), token, post)?)
     }
 
-    /// As [`Engine::recv`].
+    /// As [`Engine::recv`]. No view of the buffer survives the call:
+    ///
+    /// ```compile_fail,E0505
+    /// # fn peek(handle: &mut tickwire::Handle, peer: tickwire::Peer, buffer: tickwire::Buffer) -> u8 {
+    /// let view = &buffer[..];
+    /// let request = handle.recv(peer, tickwire::Tag(1), buffer, 0);
+    /// view[0]
+    /// # }
+    /// ```
     #[inline(always)]
     pub fn recv(
         &mut self,

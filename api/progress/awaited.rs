@@ -9,6 +9,7 @@ use std::time::Instant;
 
 use hashbrown::HashMap;
 use tickwire_components::ids::Id;
+use tickwire_components::memory::Carried;
 use tickwire_engine::rings::{Giver, Taker};
 
 use super::protocol::Owner;

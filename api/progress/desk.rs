@@ -6,6 +6,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use tickwire_components::envelope::{ANY_SOURCE, Pattern};
+use tickwire_components::ids::Id;
 use tickwire_components::tables::reports::Notice;
 use tickwire_components::tables::requests::Phase;
 use tickwire_engine::progress::Service;

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use tickwire::internals::Internals;
 use tickwire::sim::{self, Fabric, Model};
 use tickwire::{Address, Config, Engine, Peer, Source, Tag};
 use tickwire_components::ids::Identity;

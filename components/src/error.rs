@@ -32,6 +32,7 @@ pub enum Cause {
     WrongKey,
     /// It speaks another version of the wire format.
     #[error("it speaks wire version {theirs} and this engine speaks {WIRE_VERSION}")]
+    #[non_exhaustive]
     WireVersion {
         /// Its version.
         theirs: u16,
@@ -59,6 +60,7 @@ pub struct Fault {
 
 impl Fault {
     /// A fault with particulars: what failed, and what to do about it.
+    #[doc(hidden)]
     pub fn new(cause: Cause, detail: impl fmt::Display) -> Self {
         Self { cause, detail: Some(Arc::new(detail.to_string())) }
     }
@@ -87,6 +89,8 @@ impl fmt::Display for Fault {
 impl std::error::Error for Fault {}
 
 /// Why a call was refused or an operation failed.
+///
+/// Match on the variant. The words in it, and those that it prints, are for people and may change.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 // With a one-byte tag, every completion would be moved in unaligned scraps that stall the processor.
@@ -119,6 +123,7 @@ pub enum Error {
     TooLate,
     /// A collective failed, here or on another rank. Every later one of the job fails in the same way.
     #[error("a collective failed because of rank {rank}: {reason}")]
+    #[non_exhaustive]
     Collective {
         /// The rank that has gone, or whose call differed.
         rank: usize,
@@ -133,6 +138,7 @@ pub enum Error {
     Stopped,
     /// The message is longer than the call allows.
     #[error("{len} bytes are more than this call's limit of {limit}")]
+    #[non_exhaustive]
     TooLong {
         /// The length given.
         len: usize,
@@ -169,4 +175,20 @@ impl Error {
     pub fn system(doing: impl fmt::Display, error: impl fmt::Display) -> Self {
         Self::System(format!("{doing}: {error}").into())
     }
+}
+
+/// An [`Error::TooLong`]. Other crates cannot write out a variant that may grow.
+#[inline]
+pub fn too_long(len: usize, limit: usize) -> Error {
+    Error::TooLong { len, limit }
+}
+
+/// An [`Error::Collective`].
+pub fn collective(rank: usize, reason: String) -> Error {
+    Error::Collective { rank, reason: reason.into() }
+}
+
+/// A [`Cause::WireVersion`].
+pub fn wire_version(theirs: u16) -> Cause {
+    Cause::WireVersion { theirs }
 }

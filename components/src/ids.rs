@@ -2,6 +2,9 @@
 
 /// An index into a table's columns, with the generation that tells a row's occupants apart.
 pub trait Id: Copy {
+    /// An id that names no row.
+    const NONE: Self;
+
     /// The id of occupant `generation` of `row`.
     fn new(row: u32, generation: u32) -> Self;
     /// The index into the table's columns.
@@ -28,13 +31,10 @@ macro_rules! ids {
         #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
         pub struct $name(u64);
 
-        impl $name {
-            /// An id that names no row.
-            #[doc(hidden)]
-            pub const NONE: Self = Self(u64::MAX);
-        }
-
+        #[doc(hidden)]
         impl Id for $name {
+            const NONE: Self = Self(u64::MAX);
+
             #[inline]
             fn new(row: u32, generation: u32) -> Self {
                 Self(u64::from(generation) << 32 | u64::from(row))

@@ -22,7 +22,7 @@ pub struct Address(Box<[u8]>);
 
 impl Address {
     /// The most bytes in an address. The text form has at most 1,400 characters, all URL-safe.
-    pub const MAX_LEN: usize = 1044;
+    pub const MAX_BYTES: usize = 1044;
 
     /// A format byte, the identity, each device's section after its kind and length, and a checksum.
     #[doc(hidden)]
@@ -43,7 +43,7 @@ impl Address {
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, Error> {
         let split = bytes.split_last_chunk().filter(|(body, _)| body.len() >= 9);
         let (body, sum) = split.ok_or(Error::BadAddress("it is too short"))?;
-        if bytes.len() > Self::MAX_LEN {
+        if bytes.len() > Self::MAX_BYTES {
             Err(Error::BadAddress("it is too long"))
         } else if *sum != checksum(body) {
             Err(Error::BadAddress("its checksum is wrong, so it was cut short or altered"))

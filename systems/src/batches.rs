@@ -6,7 +6,7 @@
 
 use tickwire_components::envelope::{ANY_SOURCE, Context, Status, Tag};
 use tickwire_components::ids::{Id, Peer};
-use tickwire_components::memory::Payload;
+use tickwire_components::memory::{Carried, Payload};
 use tickwire_components::tables::endpoints::Standing;
 use tickwire_components::tables::fifo::Fifo;
 use tickwire_components::tables::reports::Reports;

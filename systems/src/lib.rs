@@ -10,6 +10,7 @@
 
 pub mod batches;
 pub mod coalesce;
+mod completion;
 pub mod credit_update;
 pub mod device;
 pub mod matching;

@@ -6,7 +6,7 @@
 use tickwire_components::completions::Arrival;
 use tickwire_components::envelope::{ANY_SOURCE, Status};
 use tickwire_components::ids::{Id, Peer};
-use tickwire_components::memory::{BufferSource, Incoming};
+use tickwire_components::memory::{BufferSource, Carried, Incoming};
 use tickwire_components::tables::reports::Reports;
 use tickwire_components::tables::requests::{Hot, Kind, Report, Requests};
 use tickwire_components::wire::{FrameHeader, Run};

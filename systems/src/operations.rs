@@ -7,48 +7,12 @@ use tickwire_components::memory::Payload;
 use tickwire_components::tables::endpoints::Standing;
 use tickwire_components::tables::requests::{Kind, Phase, Report};
 
+pub use crate::completion::Completion;
 use crate::protocol::one_sided::initiator;
 use crate::protocol::{complete, connect, deliver, depart};
 use crate::world::World;
 
 const REQUESTS_FULL: Error = Error::PoolFull("requests.max");
-
-/// The end of an operation, or one message of a receive that stays posted.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct Completion {
-    /// The operation.
-    pub request: Request,
-    /// The token that it was posted with.
-    pub token: u64,
-    /// How it ended.
-    pub result: Result<Status, Error>,
-    /// Its buffer. Empty if it had none, or if the engine had to keep it: see [`Error::Abandoned`].
-    pub buffer: Payload,
-    /// Whether the request has more completions to come.
-    pub more: bool,
-}
-
-impl Completion {
-    /// The value that a word had before an atomic operation, or why the operation failed.
-    pub fn fetched(&self) -> Result<u64, Error> {
-        self.result.clone()?;
-        let word = self.buffer.bytes().and_then(|bytes| bytes.try_into().ok());
-        word.map(u64::from_ne_bytes).ok_or(Error::Invalid("the completion's buffer is no word"))
-    }
-
-    /// A final completion, for an operation that ends outside the tables.
-    #[doc(hidden)]
-    #[inline]
-    pub fn new(
-        request: Request,
-        token: u64,
-        result: Result<Status, Error>,
-        buffer: Payload,
-    ) -> Self {
-        Self { request, token, result, buffer, more: false }
-    }
-}
 
 /// Checks that a send or flush to `peer` can be accepted now.
 #[inline(always)]

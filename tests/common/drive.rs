@@ -87,8 +87,6 @@ impl Driver {
         fn cancel(request: Request) -> Result<(), Error>;
         fn wait(request: Request) -> Result<Completion, Error>;
         fn wait_all(requests: &[Request]) -> Result<Vec<Completion>, Error>;
-        fn wait_completion(timeout: Option<Duration>) -> Option<Completion>;
-        fn wait_event(timeout: Option<Duration>) -> Option<Event>;
         fn send(peer: Peer, options: impl Into<Options>, buffer: impl Into<Payload>, token: u64) -> Result<Request, Refused>;
         fn send_copy<T>(peer: Peer, options: impl Into<Options>, data: &[T]) -> Result<(), Error>;
         fn send_buffered<T>(peer: Peer, options: impl Into<Options>, data: &[T]) -> Result<(), Error>;
@@ -114,6 +112,22 @@ impl Driver {
         fn probe(source: impl Into<Source>, options: impl Into<Options>) -> Result<Option<Status>, Error>;
         fn probe_blocking(source: impl Into<Source>, options: impl Into<Options>) -> Result<Status, Error>;
         fn claim(source: impl Into<Source>, options: impl Into<Options>) -> Result<Option<Claimed>, Error>;
+    }
+
+    /// As [`Engine::wait_completion`], with nothing if none came.
+    pub fn wait_completion(&mut self, timeout: Option<Duration>) -> Option<Completion> {
+        match self {
+            Self::Inline(engine) => engine.wait_completion(timeout).ok(),
+            Self::Threaded(threaded) => threaded.wait_completion(timeout),
+        }
+    }
+
+    /// As [`Engine::wait_event`], with nothing if none came.
+    pub fn wait_event(&mut self, timeout: Option<Duration>) -> Option<Event> {
+        match self {
+            Self::Inline(engine) => engine.wait_event(timeout).ok(),
+            Self::Threaded(threaded) => threaded.wait_event(timeout),
+        }
     }
 
     /// Why an operation that must be refused was, and its buffer. A progress thread may give these

@@ -78,7 +78,7 @@ fn blocking_calls_leave_other_completions_queued() {
 fn a_stale_request_is_refused_and_disturbs_no_other() {
     Plan::everywhere().both(|node, peer| {
         let stale = node.send(peer, Tag(1), pattern(1, SHORT), 0).unwrap();
-        node.wait(stale).unwrap();
+        node.wait(stale).unwrap().result.unwrap();
         let live = node.recv(peer, Tag(1), vec![0u8; SHORT], 0).unwrap();
         assert_eq!(node.test(stale).unwrap_err(), Error::StaleRequest);
         assert_eq!(node.wait(stale).unwrap_err(), Error::StaleRequest);

@@ -89,7 +89,7 @@ fn a_full_request_table_refuses_until_a_completion_is_taken() {
         // A progress thread would take a message's completion, and so free its row.
         node.meet();
         node.cancel(receives[6]).unwrap();
-        node.wait(receives[6]).unwrap();
+        assert_eq!(node.wait(receives[6]).unwrap().result, Err(Error::Cancelled));
         for _ in 0..6 {
             let send = node.send(peer, Tag(1), buffer, 0).unwrap();
             buffer = node.wait(send).unwrap().buffer;

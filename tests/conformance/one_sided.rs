@@ -130,7 +130,7 @@ fn the_target_need_not_tick_where_a_device_reaches_its_memory() {
             let add = node.fetch_add(&window, 0, 2, 0).unwrap();
             let get = node.get(&window, 8, vec![0u8; LONG], 0).unwrap();
             let flush = node.flush_windows(peer, 0).unwrap();
-            finish(node, flush);
+            drop(finish(node, flush));
             assert_eq!(node.test(add).unwrap().unwrap().fetched(), Ok(40));
             assert_pattern(node.test(get).unwrap().unwrap().buffer.bytes().unwrap(), 1, LONG);
             node.meet();
@@ -188,7 +188,7 @@ fn draw_tickets(plan: Plan, memory: Memory, devices: Option<[&'static str; 3]>) 
                 tickets.extend(adds.map(|add| finish(node, add).fetched().unwrap()));
             }
             let done = node.fetch_add(&window, 8, 1, 0).unwrap();
-            finish(node, done);
+            drop(finish(node, done));
         }
         let shared = node.share(serde_json::to_string(&tickets).unwrap());
         let all = shared.iter().flat_map(|text| serde_json::from_str::<Vec<u64>>(text).unwrap());
@@ -327,7 +327,7 @@ fn a_full_queue_of_accesses_says_try_again_and_then_has_room() {
     // These accesses need their target, which does not tick until the queue is full.
     Plan::everywhere().set("peer.max_queued", 8).set("window.native", false).pair(
         |node, peer| {
-            node.offer(&[peer], Memory::Pool, 8, Allow::ALL);
+            let _window = node.offer(&[peer], Memory::Pool, 8, Allow::ALL);
             node.meet();
             let _held = node.hold();
             node.meet_idle();

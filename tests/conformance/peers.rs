@@ -11,7 +11,7 @@ use crate::common::{
 fn an_address_reads_back_and_names_one_peer() {
     Plan::everywhere().both(|node, peer| {
         let address = node.addresses[1 - node.rank].clone();
-        assert!(address.as_bytes().len() <= Address::MAX_LEN);
+        assert!(address.as_bytes().len() <= Address::MAX_BYTES);
         assert_eq!(Address::from_bytes(address.as_bytes()).as_ref(), Ok(&address));
         assert_eq!(node.connect(&address.to_string().parse().unwrap()), peer);
         node.greet(peer);

@@ -1,6 +1,7 @@
 //! The kinds of send, at every length.
 
 use tickwire::{Context, Error, Options, Source, Tag};
+use tickwire_components::error::too_long;
 
 use crate::common::{
     LENGTHS, LONG, Plan, SHORT, assert_pattern, assert_received, patience, pattern, scaled,
@@ -93,7 +94,7 @@ fn a_copied_send_has_a_limit_and_no_completion() {
     Plan::everywhere().both(|node, peer| {
         let limit = node.copy_limit();
         let refused = node.send_copy(peer, Tag(1), &pattern(0, limit + 1));
-        assert_eq!(refused, Err(Error::TooLong { len: limit + 1, limit }));
+        assert_eq!(refused, Err(too_long(limit + 1, limit)));
         for len in [0, SHORT, limit] {
             let mut bytes = pattern(len as u64, len);
             node.send_copy(peer, Tag(1), &bytes).unwrap();

@@ -129,8 +129,7 @@ fn a_disconnect_first_finishes_the_accesses() {
             let disconnect = node.disconnect(peer, 0).unwrap();
             let late = node.copy_error(peer, |node| node.put_copy(&window, 0, &[0u8]));
             assert!(matches!(late, Error::PeerGone(..)));
-            finish(node, disconnect);
-            finish(node, put);
+            drop((finish(node, disconnect), finish(node, put)));
         },
     );
 }

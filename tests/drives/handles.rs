@@ -5,6 +5,7 @@ use std::sync::mpsc;
 use std::thread;
 
 use tickwire::{Cause, Error, Event, Handle, Options, Progress, Source, Tag};
+use tickwire_components::error::too_long;
 
 use crate::{LONG, PATIENCE, alone, engine, hold, is_asleep, pair, thread_id, until};
 
@@ -91,10 +92,7 @@ fn copies_of_every_length_cross_a_small_ring_whole() {
         let (sent, mut got): (Vec<u8>, _) =
             ((0..len).map(|at| (at * 7 + len) as u8).collect(), vec![0; len]);
         if len > 256 {
-            assert_eq!(
-                handle.send_copy(me, Tag(1), &sent),
-                Err(Error::TooLong { len, limit: 256 })
-            );
+            assert_eq!(handle.send_copy(me, Tag(1), &sent), Err(too_long(len, 256)));
         }
         handle.send_buffered(me, Tag(1), &sent).unwrap();
         assert_eq!(handle.recv_blocking(me, Tag(1), &mut got).unwrap().len, len);

@@ -7,6 +7,7 @@ mod handles;
 mod placement;
 mod stopping;
 mod stress;
+mod surface;
 mod windows;
 
 use std::sync::mpsc;

@@ -54,7 +54,7 @@ fn another_wire_version_is_named() {
     let mut engine = Engine::with_config(&shm()).unwrap();
     let peer = engine.connect(&address);
     let error = engine.send_blocking(peer, Tag(1), b"x").unwrap_err();
-    assert_eq!(cause_of(&error), Cause::WireVersion { theirs: 99 });
+    assert!(matches!(cause_of(&error), Cause::WireVersion { theirs: 99, .. }), "{error}");
     assert!(error.to_string().contains("wire version 99"), "{error}");
 }
 

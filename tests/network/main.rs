@@ -135,7 +135,7 @@ fn a_dozing_peer_that_does_not_tick_for_a_minute_is_not_reported() {
     let flush = near.flush(to_far, 0).unwrap();
     assert!(matches!(near.next_event(), Some(Event::Joined(_))));
     let event = near.wait_event(Some(Duration::from_secs(60)));
-    assert!(event.is_none(), "{event:?}");
+    assert!(event.is_err(), "{event:?}");
     assert_eq!(far.recv_blocking(to_near, Tag(1), &mut [0u8; 7]).unwrap().len, 7);
     while near.test(flush).unwrap().map(|done| done.result.unwrap()).is_none() {
         far.tick();

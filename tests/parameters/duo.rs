@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use tickwire::internals::Internals;
 use tickwire::sim::{self, Fabric, Model};
 use tickwire::{Completion, Config, Engine, Payload, Peer, Request, Tag};
 use tickwire_systems::device::Device;

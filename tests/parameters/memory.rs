@@ -1,5 +1,6 @@
 //! `requests.*`, `vbuf.*`, `pool.*`, `unexpected.*` and `peer.max_copied`.
 
+use tickwire::internals::Internals;
 use tickwire::sim::Model;
 use tickwire::{Engine, Error, Event, Source, Tag};
 

@@ -17,7 +17,7 @@ fn sleeps(parameters: Parameters) -> bool {
     // A page fault may sleep too, and a busy machine may use up a wait, so most waits decide.
     let slept = (0..9).filter(|_| {
         let before = sleeps_so_far();
-        assert!(engine.wait_completion(Some(Duration::from_millis(50))).is_none());
+        assert!(engine.wait_completion(Some(Duration::from_millis(50))).is_err());
         sleeps_so_far() > before
     });
     slept.count() > 4

@@ -8,6 +8,7 @@ use tickwire::{
     Address, Cause, Completion, Config, Context, Engine, Error, Event, Options, Payload, Peer,
     Region, Request, Source, Tag,
 };
+use tickwire_components::memory::Carried;
 
 use crate::ledger::{Fate, Ledger, Message, Receive, contents};
 use crate::program::{Envelope, Machine, Memory, Mode, Target};

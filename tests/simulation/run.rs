@@ -5,6 +5,7 @@ use std::time::Duration;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use tickwire::Address;
+use tickwire::internals::Internals;
 use tickwire::sim::{self, Fabric, Identity, Mishap};
 use tickwire_components::counters::Counters;
 use tickwire_components::ids::Id;

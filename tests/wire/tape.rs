@@ -3,6 +3,7 @@
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Instant;
 
+use tickwire::internals::Internals;
 use tickwire::{Cause, Config, Engine, Event, Fault, Peer};
 use tickwire_components::completions::Completions;
 use tickwire_components::ids::{DeviceIndex, Identity, LinkId, QueuePairId};
@@ -11,6 +12,7 @@ use tickwire_components::link::{
 };
 use tickwire_components::memory::{Outgoing, Span};
 use tickwire_components::remote::{Domain, Operation, Registration, RemoteAccess, Rights};
+use tickwire_engine::config::Resolve;
 use tickwire_engine::{Clock, Core};
 use tickwire_systems::device::{Activity, Device, Rest};
 

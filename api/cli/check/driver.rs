@@ -94,7 +94,7 @@ impl Driver for Engine {
     post!();
 
     fn wait_completion(&mut self, timeout: Duration) -> Option<Completion> {
-        Engine::wait_completion(self, Some(timeout))
+        Engine::wait_completion(self, Some(timeout)).ok()
     }
 
     fn allocate(&mut self, len: usize) -> Result<Buffer, Error> {

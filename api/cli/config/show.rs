@@ -5,7 +5,9 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 use tickwire::Config;
 use tickwire_engine::config::text::{normal_name, toml_value};
-use tickwire_engine::config::{AdapterId, Parameter, Settings, Value, cpu_name, unchecked};
+use tickwire_engine::config::{
+    AdapterId, Parameter, Resolve, Settings, Value, cpu_name, unchecked,
+};
 
 const HELP_WIDTH: usize = 96;
 

@@ -11,6 +11,7 @@ use std::process::{ChildStdin, Command, ExitCode, Stdio};
 
 use tickwire::Config;
 use tickwire_engine::bootstrap::{self, ReservedPort};
+use tickwire_engine::config::Resolve;
 
 use self::cores::Cores;
 use self::process::{Reaper, Signals};

@@ -6,7 +6,8 @@ use std::ops::{Deref, DerefMut, RangeBounds};
 use std::ptr::NonNull;
 use std::sync::{Arc, Weak};
 
-use super::RegionInfo;
+use super::plain::{elements, elements_mut};
+use super::{Plain, RegionInfo};
 
 /// Where the engine gets buffers for receives that size themselves.
 pub trait BufferSource {
@@ -111,9 +112,31 @@ impl Drop for Range {
 }
 
 /// An owned range of a [`Region`](super::Region) or of an engine's pool. It acts as a `[u8]`.
+///
+/// ```
+/// # use tickwire_components::memory::Region;
+/// let mut first = Region::new(4096).into_buffer();
+/// let mut second = first.split_off(1024);
+/// first.fill(7);
+/// second.elements_mut::<f64>().unwrap().fill(0.5);
+/// assert_eq!(second.elements::<f64>(), Some(&[0.5; 384][..]));
+/// ```
 pub struct Buffer(pub(super) Range);
 
 impl Buffer {
+    /// The bytes as elements, if they are aligned for `T` and make a whole number of them. A buffer
+    /// from the pool or from [`Region::new`](super::Region::new) starts at a multiple of 64 bytes.
+    #[inline]
+    pub fn elements<T: Plain>(&self) -> Option<&[T]> {
+        elements(self)
+    }
+
+    /// As [`elements`](Self::elements), to be changed.
+    #[inline]
+    pub fn elements_mut<T: Plain>(&mut self) -> Option<&mut [T]> {
+        elements_mut(self)
+    }
+
     /// Keeps the bytes before `at` and returns the rest, without copying. Panics if `at > len()`.
     #[must_use = "use `truncate` to drop the rest"]
     pub fn split_off(&mut self, at: usize) -> Buffer {
@@ -161,6 +184,12 @@ impl DerefMut for Buffer {
 pub struct SharedBuffer(pub(super) Range);
 
 impl SharedBuffer {
+    /// As [`Buffer::elements`].
+    #[inline]
+    pub fn elements<T: Plain>(&self) -> Option<&[T]> {
+        elements(self)
+    }
+
     /// A part of this buffer, without copying. Panics if the range is out of bounds.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> SharedBuffer {
         let part = &self[(range.start_bound().cloned(), range.end_bound().cloned())];
@@ -174,6 +203,24 @@ impl Deref for SharedBuffer {
     #[inline]
     fn deref(&self) -> &[u8] {
         self.0.bytes()
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl AsMut<[u8]> for Buffer {
+    fn as_mut(&mut self) -> &mut [u8] {
+        self
+    }
+}
+
+impl AsRef<[u8]> for SharedBuffer {
+    fn as_ref(&self) -> &[u8] {
+        self
     }
 }
 

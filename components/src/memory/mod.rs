@@ -1,16 +1,20 @@
 //! Handles to memory, and copies between them, behind safe interfaces.
 
 mod buffer;
+mod carried;
 mod exposed;
 mod frame;
 mod payload;
+mod plain;
 mod region;
 mod vbufs;
 pub mod vector;
 
 pub use buffer::{Buffer, BufferSource, Lease, Recycle, SharedBuffer};
+pub use carried::Carried;
 pub use exposed::{Exposed, WORD, apply};
 pub use frame::{BULK_BYTES, BulkCopy, Incoming, Outgoing};
-pub use payload::{Payload, Plain};
+pub use payload::Payload;
+pub use plain::{Plain, elements};
 pub use region::{Region, RegionId, RegionInfo, Span};
 pub use vbufs::{PoolLimits, Staging, Vbufs};

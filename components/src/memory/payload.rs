@@ -7,17 +7,9 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::{fmt, slice};
 
-use zerocopy::{FromBytes, Immutable, IntoBytes};
-
 use super::buffer::Range;
 use super::frame::copy;
-use super::{Buffer, Incoming, Lease, Outgoing, SharedBuffer, Span};
-
-/// A type that is nothing but its bytes: integers, floats, arrays of them, and structs that derive
-/// `zerocopy`'s `FromBytes`, `IntoBytes` and `Immutable`.
-pub trait Plain: FromBytes + IntoBytes + Immutable + Send + 'static {}
-
-impl<T: FromBytes + IntoBytes + Immutable + Send + 'static> Plain for T {}
+use super::{Buffer, Carried, Incoming, Lease, Outgoing, Plain, SharedBuffer, Span};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Class {
@@ -90,6 +82,14 @@ struct Parts(Vec<(usize, Payload)>);
 ///
 /// A `Vec<T>`, a [`Buffer`] and a [`SharedBuffer`] turn into one for free, and come back out as
 /// what they were. A payload can also go straight into the next operation.
+///
+/// ```
+/// # use tickwire_components::memory::Payload;
+/// let message = Payload::vectored([Payload::from(vec![7u32]), vec![0.5f64; 3].into()]);
+/// assert_eq!(message.len(), 28);
+/// let body = message.into_parts().pop().and_then(Payload::into_vec::<f64>);
+/// assert_eq!(body, Some(vec![0.5; 3]));
+/// ```
 pub struct Payload {
     start: *mut u8,
     len: usize,
@@ -188,7 +188,7 @@ impl Payload {
         usable.then(|| unsafe { slice::from_raw_parts_mut(self.start, self.len) })
     }
 
-    /// The vector that went in, if it was a `Vec<T>`.
+    /// The vector that went in, if it was a `Vec<T>`. Any other payload is dropped.
     #[inline]
     pub fn into_vec<T: Plain>(self) -> Option<Vec<T>> {
         self.is_vec::<T>().then(|| {
@@ -210,7 +210,7 @@ impl Payload {
         self.kind.writable.then(|| self.into_range()).flatten().map(Buffer)
     }
 
-    /// The [`SharedBuffer`] that went in.
+    /// The [`SharedBuffer`] that went in, or a [`Buffer`] as one.
     #[inline]
     pub fn into_shared(self) -> Option<SharedBuffer> {
         self.into_range().map(SharedBuffer)
@@ -244,58 +244,39 @@ impl Payload {
     }
 }
 
-/// The engine's side of a payload.
 #[doc(hidden)]
-impl Payload {
-    /// # Safety
-    /// The payload is dropped, and every access to it has ended, before the borrow does.
+impl Carried for Payload {
     #[inline]
-    pub unsafe fn borrow(bytes: &[u8]) -> Self {
+    unsafe fn borrow(bytes: &[u8]) -> Self {
         let start = bytes.as_ptr().cast_mut();
         Self { start, len: bytes.len(), owner: ptr::null_mut(), kind: BORROWED }
     }
 
-    /// # Safety
-    /// As [`Payload::borrow`].
     #[inline]
-    pub unsafe fn borrow_mut(bytes: &mut [u8]) -> Self {
+    unsafe fn borrow_mut(bytes: &mut [u8]) -> Self {
         let (start, len) = (bytes.as_mut_ptr(), bytes.len());
         Self { start, len, owner: ptr::null_mut(), kind: BORROWED_MUT }
     }
 
     #[inline]
-    pub(super) unsafe fn staged(start: *mut u8, len: usize, row: usize) -> Self {
-        Self { start, len, owner: ptr::without_provenance_mut(row), kind: STAGED }
-    }
-
-    #[inline]
-    pub(super) fn staged_row(&self) -> Option<usize> {
-        matches!(self.kind.class, Class::Staged).then(|| self.owner.addr())
-    }
-
-    #[inline]
-    pub fn is_writable(&self) -> bool {
+    fn is_writable(&self) -> bool {
         self.kind.writable
     }
 
-    /// Whether the bytes belong to a blocking caller, who must outlast every access to them.
     #[inline]
-    pub fn is_borrowed(&self) -> bool {
+    fn is_borrowed(&self) -> bool {
         matches!(self.kind.class, Class::Borrowed) && self.len > 0
     }
 
-    /// Whether the bytes are in one of the engine's vbufs.
-    pub fn is_staged(&self) -> bool {
+    fn is_staged(&self) -> bool {
         self.staged_row().is_some()
     }
 
-    /// Whether the bytes are in a region, which is registered only once.
-    pub fn is_in_region(&self) -> bool {
+    fn is_in_region(&self) -> bool {
         self.kind.class == Class::Range
     }
 
-    /// A range for a device. A vectored payload has none.
-    pub fn span(&self, offset: usize, len: usize) -> Option<Span> {
+    fn span(&self, offset: usize, len: usize) -> Option<Span> {
         assert!(offset <= self.len && len <= self.len - offset);
         // SAFETY: the owner of a range is a live `Arc<Lease>`.
         let lease = self.is_in_region().then(|| unsafe { &*self.owner.cast::<Lease>() });
@@ -307,9 +288,8 @@ impl Payload {
         })
     }
 
-    /// Appends `len` bytes from `offset` to a frame.
     #[inline(always)]
-    pub fn gather(&self, offset: usize, len: usize, frame: &mut Outgoing<'_>) {
+    fn gather(&self, offset: usize, len: usize, frame: &mut Outgoing<'_>) {
         assert!(offset <= self.len && len <= self.len - offset);
         let append = |frame: &mut Outgoing<'_>, start, len| {
             // SAFETY: each piece lies inside the payload.
@@ -324,9 +304,8 @@ impl Payload {
         }
     }
 
-    /// Copies `bytes` in at `offset`, leaving out what does not fit.
     #[inline(always)]
-    pub fn scatter(&mut self, offset: usize, bytes: Incoming<'_>) {
+    fn scatter(&mut self, offset: usize, bytes: Incoming<'_>) {
         assert!(self.kind.writable);
         let (mut from, len) = (bytes.start, bytes.len().min(self.len.saturating_sub(offset)));
         // SAFETY: each piece lies inside this writable payload, and together they are no longer than
@@ -343,9 +322,8 @@ impl Payload {
         }
     }
 
-    /// Copies `bytes` to the start, if the payload is contiguous and they all fit.
     #[inline(always)]
-    pub fn try_fill(&mut self, bytes: Incoming<'_>) -> bool {
+    fn try_fill(&mut self, bytes: Incoming<'_>) -> bool {
         let fits = bytes.len() <= self.len && !self.start.is_null() && self.kind.writable;
         if fits {
             // SAFETY: as in `scatter`.
@@ -354,18 +332,28 @@ impl Payload {
         fits
     }
 
-    /// All of the bytes, if the payload is contiguous.
     #[inline(always)]
-    pub fn view(&self) -> Option<Incoming<'_>> {
+    fn view(&self) -> Option<Incoming<'_>> {
         // SAFETY: a payload that is not vectored keeps its initialised bytes alive.
         (!self.start.is_null()).then(|| unsafe { Incoming::new(self.start, self.len) })
     }
 
-    /// A copy of the bytes on the heap.
-    pub fn duplicate(&self) -> Payload {
+    fn duplicate(&self) -> Payload {
         let mut bytes = vec![0; self.len];
         self.gather(0, self.len, &mut bytes.as_mut_slice().into());
         bytes.into()
+    }
+}
+
+impl Payload {
+    #[inline]
+    pub(super) unsafe fn staged(start: *mut u8, len: usize, row: usize) -> Self {
+        Self { start, len, owner: ptr::without_provenance_mut(row), kind: STAGED }
+    }
+
+    #[inline]
+    pub(super) fn staged_row(&self) -> Option<usize> {
+        matches!(self.kind.class, Class::Staged).then(|| self.owner.addr())
     }
 
     /// Visits the contiguous pieces of a range that is empty or lies inside a vectored payload.

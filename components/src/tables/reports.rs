@@ -6,7 +6,7 @@ use super::fifo::Fifo;
 use super::requests::{Hot, Kind, Report, Requests, State};
 use crate::envelope::Status;
 use crate::error::Fault;
-use crate::ids::{Peer, Request};
+use crate::ids::{Id, Peer, Request};
 use crate::memory::Payload;
 
 /// Something that happened to a peer.

@@ -119,6 +119,7 @@ pub enum BootstrapError {
     },
 }
 
+#[doc(hidden)]
 impl From<BootstrapError> for Error {
     fn from(error: BootstrapError) -> Self {
         use BootstrapError::*;

@@ -70,18 +70,6 @@ impl Config {
         Parameter::find(name).ok().map(|parameter| parameter.value(&self.settings))
     }
 
-    /// Checks the rules between parameters. For the engine: not part of the public API.
-    #[doc(hidden)]
-    pub fn resolve(&self) -> Result<Settings, ConfigError> {
-        let mut problems = Problems::default();
-        problems.add_broken_rules(&self.settings);
-        problems.into_result()?;
-        for warning in self.settings.warnings() {
-            tracing::warn!("{warning}");
-        }
-        Ok(self.settings.clone())
-    }
-
     /// A broken rule alone is no failure yet, since a later layer may mend it. With other problems
     /// it is reported at once, so that the user learns everything in one attempt.
     fn unless(self, mut problems: Problems) -> Result<Self, ConfigError> {
@@ -137,6 +125,25 @@ impl Config {
                 problems.add(format!("{origin}: {cause}"));
             }
         }
+    }
+}
+
+/// The engine's side of a [`Config`].
+pub trait Resolve {
+    /// Checks the rules between parameters.
+    fn resolve(&self) -> Result<Settings, ConfigError>;
+}
+
+#[doc(hidden)]
+impl Resolve for Config {
+    fn resolve(&self) -> Result<Settings, ConfigError> {
+        let mut problems = Problems::default();
+        problems.add_broken_rules(&self.settings);
+        problems.into_result()?;
+        for warning in self.settings.warnings() {
+            tracing::warn!("{warning}");
+        }
+        Ok(self.settings.clone())
     }
 }
 

@@ -19,7 +19,7 @@ mod value;
 pub use crate::choice;
 pub use cpu::cpu_name;
 pub use document::FORMAT_VERSION;
-pub use layers::{Config, check_everywhere, check_text, unchecked};
+pub use layers::{Config, Resolve, check_everywhere, check_text, unchecked};
 pub use problem::{ConfigError, Findings, Origin, Place};
 pub use profile::{AdapterId, Profile};
 pub use quantity::Size;

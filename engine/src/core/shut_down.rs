@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use tickwire_components::error::Error;
 use tickwire_components::ids::{Id, Peer, Request};
 use tickwire_components::link::Closing;
+use tickwire_components::memory::Carried;
 use tickwire_components::tables::endpoints::Standing;
 use tickwire_components::tables::requests::Report;
 use tickwire_systems::operations;

@@ -6,7 +6,7 @@ use tickwire_components::completions::{Completions, DeviceEvent};
 use tickwire_components::error::Cause;
 use tickwire_components::ids::{Identity, LinkId};
 use tickwire_components::link::{Dial, LinkInfo, Ticket};
-use tickwire_components::memory::Payload;
+use tickwire_components::memory::{Carried, Payload};
 use tickwire_components::remote::{
     Domain, Operation, OperationId, Outcome, Registration, RemoteKey, Rights, Verb,
 };

@@ -1,7 +1,7 @@
 //! The message in which an end introduces itself and proves the job key.
 
 use arrayvec::ArrayVec;
-use tickwire_components::error::Cause;
+use tickwire_components::error::{Cause, wire_version};
 use tickwire_components::ids::{Identity, MAX_QUEUES};
 use tickwire_components::link::{PathId, QueueLimits, Ticket, WIRE_VERSION};
 use zerocopy::little_endian::{U16, U32, U64};
@@ -21,7 +21,7 @@ pub fn check_preamble(message: &[u8]) -> Result<&[u8], Cause> {
     match message.split_first_chunk() {
         Some((&PREAMBLE, rest)) => Ok(rest),
         Some((&[b't', b'k', b'w', b'r', low, high], _)) => {
-            Err(Cause::WireVersion { theirs: u16::from_le_bytes([low, high]) })
+            Err(wire_version(u16::from_le_bytes([low, high])))
         }
         _ => Err(Cause::Protocol),
     }
@@ -167,7 +167,7 @@ mod tests {
         assert_eq!(Hello::open(&sealed, &JobKey::new(b"wrong"), b"fresh"), Err(Cause::WrongKey));
         assert_eq!(Hello::open(&sealed, &key, b"replayed"), Err(Cause::WrongKey));
         sealed[4] = 99;
-        assert_eq!(Hello::open(&sealed, &key, b"fresh"), Err(Cause::WireVersion { theirs: 99 }));
+        assert_eq!(Hello::open(&sealed, &key, b"fresh"), Err(wire_version(99)));
     }
 
     #[test]

@@ -4,7 +4,7 @@ use tickwire_components::error::Error;
 use tickwire_components::memory::Buffer;
 
 use super::Pool;
-use crate::config::Config;
+use crate::config::{Config, Resolve};
 
 fn pool(initial: &str, increment: &str, max: &str) -> Pool {
     let set = |config: Config, (name, value)| config.set(name, value).unwrap();

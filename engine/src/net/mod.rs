@@ -107,7 +107,7 @@ fn choose(all: Vec<Interface>, settings: &Settings) -> Result<Vec<Interface>, St
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::Config;
+    use crate::config::{Config, Resolve};
 
     fn chosen(name: &str, value: &str) -> Result<String, String> {
         let host = [

@@ -1,7 +1,7 @@
 //! Packing the one-sided accesses that travel as messages, and the answers to peers' gets.
 
 use tickwire_components::ids::{Id, Peer, Request};
-use tickwire_components::memory::{Outgoing, WORD};
+use tickwire_components::memory::{Carried, Outgoing, WORD};
 use tickwire_components::remote::Verb;
 use tickwire_components::tables::windows::{Outbound, Stage, Visit};
 use tickwire_components::wire::{HEADER_BYTES, Lane, Record};

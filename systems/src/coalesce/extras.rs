@@ -3,7 +3,7 @@
 
 use tickwire_components::error::{Cause, Fault};
 use tickwire_components::ids::{Id, LinkId, Peer, QueuePairId};
-use tickwire_components::memory::{Incoming, Outgoing};
+use tickwire_components::memory::{Carried, Incoming, Outgoing};
 use tickwire_components::tables::endpoints::Standing;
 use tickwire_components::wire::{FIRST_COUNT, FrameHeader, HEADER_BYTES, Lane, Record};
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use tickwire_components::counters::Counters;
 use tickwire_components::envelope::{Context, Status, Tag};
 use tickwire_components::ids::{Id, Peer};
-use tickwire_components::memory::Outgoing;
+use tickwire_components::memory::{Carried, Outgoing};
 use tickwire_components::tables::endpoints::{Admission, Outbox, Standing};
 use tickwire_components::tables::requests::{Hot, Kind, Phase, Report, State};
 use tickwire_components::wire::{HEADER_BYTES, Lane, Record, Run};

@@ -2,7 +2,7 @@
 
 use tickwire_components::error::Error;
 use tickwire_components::ids::{Id, Request};
-use tickwire_components::memory::Payload;
+use tickwire_components::memory::{Carried, Payload};
 use tickwire_components::tables::requests::{Kind, Phase, Report};
 use tickwire_components::wire::Record;
 

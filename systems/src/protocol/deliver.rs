@@ -3,7 +3,7 @@
 use tickwire_components::envelope::{ANY_SOURCE, Status};
 use tickwire_components::error::Error;
 use tickwire_components::ids::{Id, Peer, Request};
-use tickwire_components::memory::{BufferSource, Incoming, Payload};
+use tickwire_components::memory::{BufferSource, Carried, Incoming, Payload};
 use tickwire_components::tables::endpoints::Standing;
 use tickwire_components::tables::requests::{Kind, Phase, Report};
 use tickwire_components::tables::session::Assembly;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use tickwire_components::ids::{Id, LinkId, Peer, PieceId, Request};
-use tickwire_components::memory::Incoming;
+use tickwire_components::memory::{Carried, Incoming};
 use tickwire_components::remote::{RemoteKey, Rights, Verb};
 use tickwire_components::tables::endpoints::Standing;
 use tickwire_components::tables::pieces::{Motion, Piece, Transfer};

@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use tickwire_components::error::{Cause, Error, Fault};
 use tickwire_components::ids::{DeviceIndex, Id, LinkId, Peer, PieceId, Request};
+use tickwire_components::memory::Carried;
 use tickwire_components::remote::{
     Operation, OperationId, Outcome, Registration, RemoteKey, Rights, Verb,
 };

@@ -14,7 +14,7 @@ use tickwire_systems::device::{Activity, Device, Rest};
 
 use super::carrier::Carrier;
 use super::device::DatagramDevice;
-use crate::config::Config;
+use crate::config::{Config, Resolve};
 use crate::devices::Setup;
 use crate::devices::rig::{Rig, Seen};
 use crate::housekeeping::Housekeeper;

@@ -4,7 +4,7 @@ use std::process::Stdio;
 use rand::rngs::SmallRng;
 use rand::{Rng, RngCore, SeedableRng};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use tickwire_components::memory::Payload;
+use tickwire_components::memory::{Carried, Payload};
 use tickwire_components::remote::{Outcome, RemoteKey, Verb};
 
 use super::greeting::kind;
@@ -12,7 +12,7 @@ use super::job::Order;
 use super::ring::Storage;
 use super::socket::Socket;
 use super::*;
-use crate::config::Config;
+use crate::config::{Config, Resolve};
 use crate::devices::registry::IN_POOL;
 use crate::devices::rig::{Rig, Seen};
 use crate::handshake::PREAMBLE;
@@ -200,7 +200,7 @@ fn a_failed_dial_names_its_cause() {
     a.dial(mock);
     poll(&mut [PollFd::new(&listener, PollFlags::IN)], None).unwrap();
     listener.accept().unwrap().send(&[b"tkwr\x63\x00"], &[]).unwrap();
-    assert_eq!(a.rig.next(), Seen::DialFailed(Cause::WireVersion { theirs: 99 }));
+    assert_eq!(a.rig.next(), Seen::DialFailed(tickwire_components::error::wire_version(99)));
 
     a.dial(mock);
     assert_eq!(a.rig.next(), Seen::DialFailed(Cause::TimedOut));

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use tickwire_components::envelope::{Context, Status, Tag};
 use tickwire_components::error::Error;
 use tickwire_components::ids::{Id, Peer, Request};
-use tickwire_components::memory::{BufferSource, Incoming, Payload, WORD};
+use tickwire_components::memory::{BufferSource, Carried, Incoming, Payload, WORD};
 use tickwire_components::remote::Verb;
 use tickwire_components::tables::endpoints::Standing;
 use tickwire_components::tables::reports::Notice;

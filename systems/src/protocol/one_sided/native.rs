@@ -3,7 +3,7 @@
 use tickwire_components::envelope::Status;
 use tickwire_components::error::{Cause, Fault};
 use tickwire_components::ids::{Id, LinkId, Peer, Request};
-use tickwire_components::memory::{BufferSource, Payload};
+use tickwire_components::memory::{BufferSource, Carried, Payload};
 use tickwire_components::remote::{
     Atomics, Operation, OperationId, Outcome, RemoteKey, Rights, Verb,
 };

@@ -209,7 +209,7 @@ mod tests {
     fn another_wire_version_is_named() {
         let mut bytes = Message::Challenge([0; 16]).encode();
         bytes[7] = 200;
-        assert_eq!(Message::take(&mut bytes), Err(Cause::WireVersion { theirs: 200 }));
+        assert!(matches!(Message::take(&mut bytes), Err(Cause::WireVersion { theirs: 200, .. })));
     }
 
     #[test]

@@ -6,7 +6,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use tickwire_components::error::Cause;
 use tickwire_components::link::Closing;
-use tickwire_components::memory::Payload;
+use tickwire_components::memory::{Carried, Payload};
 use tickwire_components::remote::{Domain, Outcome, RemoteKey, Rights, Verb};
 
 use super::*;

@@ -12,7 +12,7 @@ use tickwire_systems::device::Device;
 
 use super::Verbs;
 use super::link::{Link, State};
-use crate::config::Config;
+use crate::config::{Config, Resolve};
 use crate::devices::Setup;
 use crate::devices::rig::{Rig, Seen};
 use crate::housekeeping::Housekeeper;

@@ -2,7 +2,7 @@
 
 use tickwire_components::error::Cause;
 use tickwire_components::link::Closing;
-use tickwire_components::memory::{Payload, Region, SharedBuffer, Span};
+use tickwire_components::memory::{Carried, Payload, Region, SharedBuffer, Span};
 use tickwire_components::remote::{
     Domain, Operation, OperationId, Outcome, Registration, RemoteKey, Rights, Verb,
 };

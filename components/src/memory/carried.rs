@@ -1,0 +1,49 @@
+//! The engine's side of a payload.
+
+use super::{Incoming, Outgoing, Payload, Span};
+
+/// What the engine does with a [`Payload`]. It is a trait so that applications, which cannot name
+/// it, do not get its methods.
+pub trait Carried {
+    /// Bytes to send, which the caller keeps.
+    ///
+    /// # Safety
+    /// The payload is dropped, and every access to it has ended, before the borrow does.
+    unsafe fn borrow(bytes: &[u8]) -> Self;
+
+    /// Bytes to receive into, which the caller keeps.
+    ///
+    /// # Safety
+    /// As [`Self::borrow`].
+    unsafe fn borrow_mut(bytes: &mut [u8]) -> Self;
+
+    /// Whether it can be received into.
+    fn is_writable(&self) -> bool;
+
+    /// Whether the bytes belong to a blocking caller, who must outlast every access to them.
+    fn is_borrowed(&self) -> bool;
+
+    /// Whether the bytes are in one of the engine's vbufs.
+    fn is_staged(&self) -> bool;
+
+    /// Whether the bytes are in a region, which is registered only once.
+    fn is_in_region(&self) -> bool;
+
+    /// A range for a device. A vectored payload has none.
+    fn span(&self, offset: usize, len: usize) -> Option<Span>;
+
+    /// Appends `len` bytes from `offset` to a frame.
+    fn gather(&self, offset: usize, len: usize, frame: &mut Outgoing<'_>);
+
+    /// Copies `bytes` in at `offset`, leaving out what does not fit.
+    fn scatter(&mut self, offset: usize, bytes: Incoming<'_>);
+
+    /// Copies `bytes` to the start, if the payload is contiguous and they all fit.
+    fn try_fill(&mut self, bytes: Incoming<'_>) -> bool;
+
+    /// All of the bytes, if the payload is contiguous.
+    fn view(&self) -> Option<Incoming<'_>>;
+
+    /// A copy of the bytes on the heap.
+    fn duplicate(&self) -> Payload;
+}
