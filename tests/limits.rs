@@ -108,6 +108,25 @@ fn an_engine_does_not_sleep_on_a_finished_access() {
     assert_eq!(window.load(0), Ok(5));
 }
 
+#[test]
+fn an_access_counts_as_messaged_only_once_it_has_left() {
+    let (mut visitor, mut owner) = pair(&[("window.native", "false"), ("shm.credits", "4")]);
+    let window = open_window(&mut owner, Allow::ALL);
+    let remote = RemoteWindow::new(visitor.peer, window.key().clone());
+    // The owner does not tick, so these take every credit.
+    for _ in 0..4 {
+        flood(&mut visitor);
+        visitor.engine.tick();
+    }
+    let [cancelled, kept] = [(); 2].map(|()| visitor.engine.swap(&remote, 0, 1, 0).unwrap());
+    visitor.engine.tick();
+    assert_eq!(visitor.engine.counters().window.messaged, 0);
+    visitor.engine.cancel(cancelled).unwrap();
+    assert_eq!(visitor.alone(cancelled).result, Err(Error::Cancelled));
+    visitor.with(&mut owner, kept).result.unwrap();
+    assert_eq!(visitor.engine.counters().window.messaged, 1);
+}
+
 /// Where a key's bytes have its rights and length, and its first entrance's address and key.
 const ALLOW: usize = 1;
 const LEN: usize = 18;

@@ -100,6 +100,7 @@ fn pack_access(world: &mut World, request: Request, frame: &mut Outgoing<'_>) ->
     record(chunk as u64).write(frame);
     state.stage = if chunk == left { Stage::Asked(0) } else { Stage::Packing(packed + chunk) };
     world.requests.payload[request.row()].gather(packed, chunk, frame);
+    world.counters.window.messaged += u64::from(chunk == left);
     chunk == left
 }
 

@@ -203,7 +203,6 @@ fn start<D: Device>(
         traffic.active += 1;
         traffic.outbound.push_back(Outbound::Access(request));
         world.schedule_extras(peer);
-        world.counters.window.messaged += 1;
     } else if world.endpoints.session(peer).paths.iter().any(|path| path.dialling) {
         return false;
     } else {
