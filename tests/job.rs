@@ -167,9 +167,10 @@ fn an_abort_ends_ranks_that_are_not_ticking() {
 #[test]
 fn a_job_that_cannot_form_says_why() {
     as_rank(|_| Job::from_env().map(drop));
-    let waited = run_some(&[0], 3, "", &[("TICKWIRE_JOB_TIMEOUT", "1s")]);
+    // Rank 0 must have joined its own job by then, however busy the machine is.
+    let waited = run_some(&[0], 3, "", &[("TICKWIRE_JOB_TIMEOUT", "4s")]);
     assert!(
-        text(&waited[0]).contains("timed out after 1s (job.timeout) waiting for ranks 1, 2"),
+        text(&waited[0]).contains("timed out after 4s (job.timeout) waiting for ranks 1, 2"),
         "{waited:?}"
     );
     assert!(text(&run_some(&[0], 2, "", &[("TICKWIRE_JOB_KEY", "")])[0]).contains("no job key"));

@@ -3,7 +3,9 @@
 
 mod job_support;
 
-use std::process::Command;
+use std::fs::{self, File};
+use std::io::Write;
+use std::process::{Command, ExitStatus};
 use std::time::Duration;
 
 use job_support::{as_rank, rank_command, text};
@@ -12,6 +14,26 @@ use tickwire::Job;
 /// Two names make Hydra start two proxies, as it would on two hosts.
 const HYDRA: &str = "mpiexec.hydra -launcher fork -localhost 127.0.0.1 -hosts 127.0.0.1,127.0.0.2";
 const OPEN_MPI: &str = "mpirun.openmpi --allow-run-as-root --oversubscribe";
+
+/// Names a file for ranks' last words: a launcher that ends a job may drop output that it still has.
+const NOTES: &str = "TICKWIRE_TEST_NOTES";
+
+fn note(words: &str) {
+    if let Some(path) = std::env::var_os(NOTES) {
+        let mut notes = File::options().append(true).open(path).unwrap();
+        notes.write_all(format!("{words}\n").as_bytes()).unwrap();
+    }
+}
+
+/// Runs a job that must fail, and returns its status and its ranks' notes.
+#[track_caller]
+fn failure(job: &mut Command) -> (ExitStatus, String) {
+    let notes = tempfile::NamedTempFile::new().unwrap();
+    let output = job.env(NOTES, notes.path()).output().unwrap();
+    eprintln!("{}", text(&output));
+    assert!(!output.status.success());
+    (output.status, fs::read_to_string(notes.path()).unwrap())
+}
 
 /// The rank that the launcher gave this process, read without joining the job.
 fn given_rank() -> usize {
@@ -28,19 +50,19 @@ fn act(role: &str) -> Result<(), tickwire::Error> {
     if role == "absent" && given_rank() == 1 {
         linger();
     }
-    let mut job = Job::from_env()?;
+    let mut job = Job::from_env().inspect_err(|error| note(&error.to_string()))?;
     assert_eq!(job.rank(), given_rank());
     assert!(job.local_rank().unwrap() <= job.rank());
     assert!(Job::from_env().unwrap_err().to_string().contains("only once"));
     let ranks = job.all_gather(&[given_rank() as u32])?;
     match (role, job.rank()) {
         ("abort", 1) => {
-            eprintln!("giving up");
+            note("giving up");
             job.abort(7)
         }
         ("abort", _) => {
             linger();
-            println!("outlived the abort");
+            note("outlived the abort");
         }
         ("drop", _) => return Ok(()),
         (_, 0) => println!("gathered {ranks:?}"),
@@ -76,22 +98,12 @@ fn try_launcher(launcher: &str, abort_status: Option<i32>) {
     let output = launch(3, "drop").output().unwrap();
     assert!(output.status.success(), "{output:?}");
 
-    let output = launch(3, "abort").output().unwrap();
-    assert!(
-        !output.status.success()
-            && abort_status.is_none_or(|status| output.status.code() == Some(status)),
-        "{output:?}"
-    );
-    assert!(
-        text(&output).contains("giving up") && !text(&output).contains("outlived"),
-        "{output:?}"
-    );
+    let (status, notes) = failure(&mut launch(3, "abort"));
+    assert!(abort_status.is_none_or(|code| status.code() == Some(code)), "{status}");
+    assert_eq!(notes, "giving up\n");
 
-    let output = launch(4, "absent").env("TICKWIRE_JOB_TIMEOUT", "4s").output().unwrap();
-    assert!(
-        !output.status.success() && text(&output).contains("(job.timeout) waiting for rank 1\n"),
-        "{output:?}"
-    );
+    let (_, notes) = failure(launch(4, "absent").env("TICKWIRE_JOB_TIMEOUT", "5s"));
+    assert!(notes.contains("(job.timeout) waiting for rank 1\n"), "{notes}");
 }
 
 #[test]

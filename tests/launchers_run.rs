@@ -91,8 +91,13 @@ fn only_rank_zero_reads_the_input() {
 
 #[test]
 fn a_failed_rank_ends_even_those_that_ignore_the_request() {
-    let script = "trap '' TERM; echo up; [ $TICKWIRE_RANK = 1 ] && exit 7; sleep 120; true";
-    let (launcher, output) = start_two(script);
+    let folder = tempfile::tempdir().unwrap();
+    let both_up = folder.path().join("both_up");
+    let fail = format!("until [ -e {both_up:?} ]; do sleep 0.05; done; exit 7");
+    let (launcher, output) = start_two(&format!(
+        "trap '' TERM; echo up; if [ $TICKWIRE_RANK = 1 ]; then {fail}; fi; sleep 120; true"
+    ));
+    std::fs::write(both_up, "").unwrap();
     rest_once_all_are_gone(output);
     let output = launcher.wait_with_output().unwrap();
     assert_eq!(

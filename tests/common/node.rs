@@ -113,6 +113,7 @@ impl Node {
         if let Some(threaded @ Driver::Threaded(_)) = &mut self.driver {
             threaded.counters();
         }
+        self.line.get_ref().set_nonblocking(false).unwrap();
         writeln!(self.line.get_ref(), "{word}").unwrap();
         self.line.get_ref().set_nonblocking(self.driver.is_some()).unwrap();
         let (mut text, mut pace) = (String::new(), Pace::default());
@@ -144,8 +145,10 @@ impl Node {
         }
     }
 
-    /// Ticks for a while, to give something that must not happen its chance.
+    /// Ticks for a while, to give something that must not happen its chance. It proves nothing about
+    /// what has happened, but for this: a progress thread has handed over its earlier events.
     pub fn linger(&mut self) {
+        Pace::default().tick(self);
         let end = Instant::now() + Duration::from_millis(10);
         self.until(|_| (Instant::now() > end).then_some(()));
     }

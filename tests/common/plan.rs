@@ -113,9 +113,14 @@ impl Plan {
         self.victims(rank..rank + 1)
     }
 
-    /// Expects these ranks to be killed.
+    /// Expects these ranks to be killed. Their peers wait for the device to give each buffer back.
     pub fn victims(self, victims: Range<usize>) -> Self {
-        Self { victims, ..self }
+        let mut plan = Self { victims, ..self }.set("peer.cancel_timeout", "1h");
+        // Only there does a death show as mere silence, which a slow rank must not be taken for.
+        if plan.devices == ["ud"] {
+            plan = plan.set("peer.timeout", "8s");
+        }
+        plan
     }
 
     /// Runs `first` as rank 0 and `second` as every other. They are given ranks 1 and 0.

@@ -83,6 +83,8 @@ fn an_unmatched_send_is_withdrawn_by_a_cancel_or_its_deadline() {
 fn a_cancelled_send_is_received_exactly_if_it_reports_success() {
     answering().each_protocol().pair(
         |node, peer| {
+            // Until there is a link, every cancel succeeds.
+            node.greet(peer);
             let mut delivered = Vec::new();
             for index in 0..scaled(60) {
                 let len = if index % 3 == 0 { SHORT } else { LONG };
@@ -97,6 +99,7 @@ fn a_cancelled_send_is_received_exactly_if_it_reports_success() {
             node.send_copy(peer, Tag(u64::MAX), &delivered).unwrap();
         },
         |node, peer| {
+            node.greet(peer);
             let mut received = Vec::new();
             loop {
                 let receive = node.recv_sized(peer, Options::any_tag(), LONG, 0).unwrap();

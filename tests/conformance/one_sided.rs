@@ -383,6 +383,7 @@ fn an_access_that_is_given_up_says_whether_it_may_take_effect() {
                 (unanswered.result, unanswered.buffer.len()),
                 (Err(Error::Abandoned(peer)), 8)
             );
+            // The target still owes that answer, so nothing passes this fence, however long we take.
             node.fence(peer).unwrap();
             let cancelled = node.fetch_add(&window, 0, 10, 0).unwrap();
             let late = node.fetch_add(&hasty, 0, 100, 0).unwrap();

@@ -46,7 +46,7 @@ fn the_descriptor_alone_carries_a_conversation_that_runs_out_of_credits() {
 #[test]
 fn a_death_wakes_a_rank_that_waits_in_any_way() {
     for (drives, descriptor) in [(Drive::OTHERS, false), (&[], true)] {
-        Plan::processes().drives(drives).set("peer.timeout", "3s").victim(1).pair(
+        Plan::processes().drives(drives).victim(1).pair(
             move |node, peer| {
                 node.greet(peer);
                 node.recv(peer, Options::any_tag(), vec![7u8], 0).unwrap();

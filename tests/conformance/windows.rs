@@ -138,8 +138,9 @@ fn a_disconnect_first_finishes_the_accesses() {
 fn a_window_closes_though_its_visitor_was_killed_inside_it() {
     const LEN: usize = 4 << 20;
     for memory in [Memory::Pool, Memory::Region] {
-        Plan::processes().set("peer.timeout", "3s").victim(1).pair(
+        Plan::processes().victim(1).pair(
             move |node, peer| {
+                node.greet(peer);
                 let window = node.offer(&[peer], memory, LEN, Allow::ALL);
                 node.until(|_| (window.load(0).unwrap() == 1).then_some(()));
                 let close = node.close_window(window, 0).unwrap();
@@ -151,6 +152,8 @@ fn a_window_closes_though_its_visitor_was_killed_inside_it() {
                 assert_eq!(finish(node, close).buffer.len(), LEN);
             },
             |node, peer| {
+                // A link may receive before it may send, and the put has only a few ticks to start in.
+                node.greet(peer);
                 let window = node.attach(peer);
                 node.put(&window, 0, vec![1u64; LEN / 8], 0).unwrap();
                 (0..4).for_each(|_| node.tick());
@@ -163,7 +166,7 @@ fn a_window_closes_though_its_visitor_was_killed_inside_it() {
 
 #[test]
 fn accesses_to_a_killed_owner_fail_with_their_buffers() {
-    Plan::processes().drives(Drive::OTHERS).set("peer.timeout", "3s").victim(0).pair(
+    Plan::processes().drives(Drive::OTHERS).victim(0).pair(
         |node, peer| {
             let window = node.offer(&[peer], Memory::Pool, LONG, Allow::ALL);
             node.until(|_| (window.load(0).unwrap() != 0).then_some(()));
@@ -177,8 +180,11 @@ fn accesses_to_a_killed_owner_fail_with_their_buffers() {
                     Err(refused) => break refused.error,
                 };
                 assert_eq!(put.buffer.len(), LONG);
-                if let Err(error) = put.result {
-                    break error;
+                match put.result {
+                    Ok(_) => {}
+                    // The kernel may end a dead process's registrations before its queue pairs.
+                    Err(Error::Denied(Denial::Closed)) if node.device_name() == "verbs" => {}
+                    Err(error) => break error,
                 }
             };
             assert_eq!(cause_of(&error), cause_of(&node.until(|node| node.fence(peer).err())));

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fs;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -69,20 +69,14 @@ impl Stream {
     }
 }
 
-/// Streams with the victim and a bystander while the victim is killed. Returns how long it took from
-/// the kill until all of the victim's requests had ended.
-fn outlive(
-    node: &mut Node,
-    bystander: &mut Stream,
-    victim: (Peer, Pid),
-    delay: Duration,
-) -> Duration {
+/// Streams with the victim and a bystander while the victim is killed. Its cause of leaving shows
+/// that no time-out was waited for.
+fn outlive(node: &mut Node, bystander: &mut Stream, victim: (Peer, Pid), delay: Duration) {
     node.greet(victim.0);
     let mut stream = Stream::start(node, victim.0);
     let killer = thread::spawn(move || {
         thread::sleep(delay);
         kill_process(victim.1, Signal::KILL).unwrap();
-        Instant::now()
     });
     let mut left = false;
     while !left || !stream.open.is_empty() {
@@ -98,16 +92,14 @@ fn outlive(
             _ => {}
         }
     }
-    let ended = Instant::now();
     assert!(stream.failed > 0 && bystander.failed == 0);
-    ended.saturating_duration_since(killer.join().unwrap())
+    killer.join().unwrap();
 }
 
 #[test]
 fn a_peer_killed_at_any_moment_fails_its_own_requests_and_no_others() {
     const RANKS: usize = 9;
-    let plan = Plan::processes().each_protocol().ranks(RANKS).victims(2..RANKS);
-    plan.set("peer.cancel_timeout", "60s").run(|node| {
+    Plan::processes().each_protocol().ranks(RANKS).victims(2..RANKS).run(|node| {
         let (processes, first) = (node.processes(), node.peer(0));
         if node.rank > 0 {
             node.greet(first);
@@ -122,10 +114,9 @@ fn a_peer_killed_at_any_moment_fails_its_own_requests_and_no_others() {
         node.greet(second);
         let mut bystander = Stream::start(node, second);
         let mut random = SmallRng::seed_from_u64(1);
-        let mut spans = Vec::new();
         for (rank, &process) in processes.iter().enumerate().skip(2) {
             let delay = Duration::from_micros(random.random_range(0..20_000));
-            spans.push(outlive(node, &mut bystander, (node.peer(rank), process), delay));
+            outlive(node, &mut bystander, (node.peer(rank), process), delay);
         }
         let goal = bystander.next[1] + 10;
         while bystander.next[1] < goal {
@@ -134,16 +125,12 @@ fn a_peer_killed_at_any_moment_fails_its_own_requests_and_no_others() {
             assert_eq!(bystander.failed, 0);
         }
         node.abort_peer(second).unwrap();
-        // The median, since a busy machine can hold any one process up.
-        spans.sort();
-        assert!(spans[spans.len() / 2] < Duration::from_secs(1), "{spans:?}");
     });
 }
 
 #[test]
 fn a_peer_killed_in_mid_rendezvous_gives_every_buffer_back() {
-    let plan = Plan::processes().each_protocol().victim(1);
-    plan.set("peer.cancel_timeout", "60s").run(|node| {
+    Plan::processes().each_protocol().victim(1).run(|node| {
         let (processes, peer) = (node.processes(), node.peer(1 - node.rank));
         node.send_copy(peer, Tag(1), &pattern(1, SHORT)).unwrap();
         // A vectored buffer cannot be read from outside, so its receive needs the sender's help.
@@ -178,9 +165,11 @@ fn a_peer_killed_in_mid_rendezvous_gives_every_buffer_back() {
 
 #[test]
 fn a_collective_fails_on_every_survivor() {
-    Plan::processes().ranks(5).victim(3).set("peer.timeout", "3s").run(|node| {
+    Plan::processes().ranks(5).victim(3).run(|node| {
         let mut job = node.job();
         job.barrier().unwrap();
+        // Until all are through, one of the victim's datagrams may need sending again.
+        node.meet();
         if node.rank == 3 {
             kill_process(getpid(), Signal::KILL).unwrap();
         }

@@ -70,7 +70,7 @@ fn sends_to_a_stalled_peer_end_when_cancelled_or_late() {
             let late = Options::new(Tag(1)).timeout(SOON);
             let cancelled = node.send(peer, Tag(1), pattern(1, LONG), 0).unwrap();
             let timed = node.send(peer, late, pattern(1, LONG), 0).unwrap();
-            node.linger();
+            node.until(|node| (node.counters().coalesce.announced > 0).then_some(()));
             node.cancel(cancelled).unwrap();
             for mut done in node.wait_all(&[cancelled, timed]).unwrap() {
                 let ended = done.result.clone().unwrap_err();
@@ -146,12 +146,12 @@ fn a_disconnect_needs_no_help_from_a_stalled_peer() {
 
 #[test]
 fn a_peer_that_never_ticks_is_connected_to_and_outlasts_the_timeout() {
-    Plan::processes().set("peer.timeout", "1s").pair(
+    Plan::processes().set("peer.timeout", "4s").pair(
         |node, peer| {
             node.meet();
             node.send_blocking(peer, Tag(1), &pattern(1, SHORT)).unwrap();
             let flush = node.flush(peer, 0).unwrap();
-            assert!(node.wait_completion(Some(Duration::from_millis(2500))).is_none());
+            assert!(node.wait_completion(Some(Duration::from_secs(5))).is_none());
             node.meet();
             node.wait(flush).unwrap().result.unwrap();
         },

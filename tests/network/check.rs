@@ -2,16 +2,23 @@
 
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
 
 use crate::hosts::Host;
 
 const CUTS: usize = 100;
 
+/// How long a check lasts, at least.
+const CHECKING: Duration = Duration::from_secs(15);
+
+/// Cuts stop well before that: a closing link cannot fail over, so a cut could take its farewell.
+const CUTTING: Duration = Duration::from_secs(12);
+
 fn start(host: &Host, rank: usize, seed: usize) -> Child {
     host.enter();
     let mut command = Command::new("timeout");
     command.args(["120", env!("CARGO_BIN_EXE_tickwire"), "check", "--device", "udp", "--json"]);
-    command.args(["--seconds", "12", "--seed", &seed.to_string()]);
+    command.args(["--seconds", &CHECKING.as_secs().to_string(), "--seed", &seed.to_string()]);
     command.env("TICKWIRE_RANK", rank.to_string()).envs([
         ("TICKWIRE_SIZE", "2"),
         ("TICKWIRE_ROOT", "10.0.0.1:7000"),
@@ -29,13 +36,14 @@ fn start(host: &Host, rank: usize, seed: usize) -> Child {
 /// Runs one check, and cuts a rail whenever rank 0 reports both. Returns how many it saw fail.
 fn check_under_cuts(seed: usize) -> usize {
     let hosts = Host::pair(2);
+    let last_cut = Instant::now() + CUTTING;
     let mut ranks = [0, 1].map(|rank| start(&hosts[rank], rank, seed));
     let (mut cuts, mut is_cut, mut last_words) = (0, false, String::new());
     for line in BufReader::new(ranks[0].stderr.take().unwrap()).lines().map(Result::unwrap) {
         let (host, rail) = (&hosts[cuts / 2 % 2], cuts % 2);
         if !line.contains(" on udp: messages_sent") {
             last_words = line;
-        } else if !is_cut && line.ends_with("rails 2") {
+        } else if !is_cut && line.ends_with("rails 2") && Instant::now() < last_cut {
             host.drop_packets(&format!("iifname rail{rail} ip protocol udp"));
             is_cut = true;
         } else if is_cut && line.ends_with("rails 1") {

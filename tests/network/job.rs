@@ -5,7 +5,7 @@ mod job_support;
 
 use job_support::{as_rank, rank_command, text};
 use rustix::process::{Signal, getpid, kill_process};
-use tickwire::{Error, Job};
+use tickwire::{Error, Job, Tag};
 
 use crate::hosts::Host;
 
@@ -32,7 +32,11 @@ fn a_job_spans_hosts_and_its_collectives_notice_a_death_on_either() {
         );
         let Ok(victim) = victim.parse::<usize>() else { return job.finish() };
         job.barrier()?;
+        let others =
+            Vec::from_iter((0..SIZE).filter(|&rank| rank != victim).map(|rank| job.peer(rank)));
         if rank == victim {
+            // Its part in that barrier must not die with it.
+            others.iter().try_for_each(|&peer| job.flush_blocking(peer))?;
             kill_process(getpid(), Signal::KILL).unwrap();
         }
         let outcome = job.barrier();
@@ -40,7 +44,9 @@ fn a_job_spans_hosts_and_its_collectives_notice_a_death_on_either() {
             matches!(outcome, Err(Error::Collective { rank, .. }) if rank == victim),
             "{outcome:?}"
         );
-        Ok(())
+        // Nobody leaves before everyone has failed, or a slow rank could blame a survivor.
+        others.iter().try_for_each(|&peer| job.send_blocking(peer, Tag(1), &[0u8]))?;
+        others.iter().try_for_each(|&peer| job.recv_blocking(peer, Tag(1), &mut [0u8]).map(drop))
     });
     let hosts = Host::pair(1);
     for victim in ["nobody", "0", "4"] {
@@ -51,6 +57,8 @@ fn a_job_spans_hosts_and_its_collectives_notice_a_death_on_either() {
             let mut command = rank_command("", victim);
             command.env("TICKWIRE_RANK", rank.to_string()).env("TICKWIRE_SIZE", SIZE.to_string());
             command.env("TICKWIRE_ROOT", root).env("TICKWIRE_JOB_KEY", "a key");
+            // That is how long a dropped job goes on delivering.
+            command.env("TICKWIRE_PEER_CANCEL_TIMEOUT", "60s");
             (rank, command.env("TICKWIRE_DEVICE_INCLUDE", "shm,udp").spawn().unwrap())
         };
         for (rank, child) in Vec::from_iter((0..SIZE).rev().map(start)) {

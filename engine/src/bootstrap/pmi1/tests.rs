@@ -122,7 +122,8 @@ fn a_given_key_stays_out_of_the_store_and_must_match_rank_zeros() {
 fn a_time_out_names_the_ranks_that_never_came() {
     let launcher = Launcher::of(3);
     let mut session = start(&launcher, 1);
-    session.timeout = Duration::from_secs(1);
+    // The launcher has as long to answer the sign-in, however busy the machine is.
+    session.timeout = Duration::from_secs(4);
     let message = session.fence().unwrap_err().to_string();
     assert!(message.ends_with("waiting for ranks 0, 2"), "{message}");
 }

@@ -13,7 +13,8 @@ use crate::bootstrap::{ADDRESS_MAX_BYTES, BootstrapError, Meeting, Place};
 use crate::key::JobKey;
 
 const PATIENT: Duration = Duration::from_secs(60);
-const BRIEF: Duration = Duration::from_secs(2);
+/// A time-out that is waited for, but must leave a descheduled thread time for its handshake.
+const BRIEF: Duration = Duration::from_secs(4);
 const KEY: &str = "open sesame";
 
 fn key() -> JobKey {
@@ -139,7 +140,7 @@ fn a_rank_that_gives_up_first_learns_who_is_missing_and_can_come_back() {
     let root = start(&port, 0, 3, KEY, PATIENT);
     assert_eq!(
         failure(start(&port, 1, 3, KEY, BRIEF)),
-        "timed out after 2s (job.timeout) waiting for rank 2"
+        "timed out after 4s (job.timeout) waiting for rank 2"
     );
     assert_all_met([root, start(&port, 1, 3, KEY, PATIENT), start(&port, 2, 3, KEY, PATIENT)], 3);
 }
@@ -178,7 +179,9 @@ fn silent_strays_are_displaced_oldest_first_and_keep_nobody_out() {
 fn look_up_scripted(script: Vec<u8>) -> (String, Vec<u8>) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let endpoint = listener.local_addr().unwrap().to_string();
-    let client = thread::spawn(move || look_up(&endpoint, &key(), BRIEF).unwrap_err().to_string());
+    let timeout = if script.is_empty() { BRIEF } else { PATIENT };
+    let client =
+        thread::spawn(move || look_up(&endpoint, &key(), timeout).unwrap_err().to_string());
     let (mut stream, mut heard) = (listener.accept().unwrap().0, Vec::new());
     stream.write_all(&script).unwrap();
     stream.read_to_end(&mut heard).unwrap();

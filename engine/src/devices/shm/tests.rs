@@ -187,7 +187,7 @@ fn frames_outlast_their_sender_even_if_we_never_ticked() {
 
 #[test]
 fn a_failed_dial_names_its_cause() {
-    let mut a = Host::new(&[("job.key", "one"), ("peer.timeout", "2s")]);
+    let mut a = Host::new(&[("job.key", "one")]);
     let other = Host::new(&[("job.key", "another")]);
     a.dial(other.rig.identity);
     assert_eq!(a.rig.next(), Seen::DialFailed(Cause::WrongKey));
@@ -202,8 +202,9 @@ fn a_failed_dial_names_its_cause() {
     listener.accept().unwrap().send(&[b"tkwr\x63\x00"], &[]).unwrap();
     assert_eq!(a.rig.next(), Seen::DialFailed(tickwire_components::error::wire_version(99)));
 
-    a.dial(mock);
-    assert_eq!(a.rig.next(), Seen::DialFailed(Cause::TimedOut));
+    let mut hasty = Host::new(&[("peer.timeout", "50ms")]);
+    hasty.dial(mock);
+    assert_eq!(hasty.rig.next(), Seen::DialFailed(Cause::TimedOut));
     assert_eq!(a.rig.device.paths(mock, &[0; 8]).unwrap_err().cause(), Cause::Unreachable);
 }
 
