@@ -1,12 +1,14 @@
-//! What happens when things go wrong between real processes.
+//! What happens when things go wrong between real processes, and what traffic costs in memory.
 //!
 //! Truncation, cancelling and stale requests need no misbehaving peer: the conformance suite has them.
 
 #[path = "../common/mod.rs"]
 pub mod common;
 
+mod allocation;
 mod denied;
 mod floods;
+mod huge;
 mod kills;
 mod stalls;
 mod strangers;

@@ -1,13 +1,8 @@
 //! In the steady state, expected eager traffic leaves the heap alone.
 
-pub mod common;
-
 use tickwire::{Payload, Peer, Request, Source, Tag};
 
-use self::common::{Node, Plan, heap};
-
-#[global_allocator]
-static HEAP: heap::Counting = heap::Counting;
+use crate::common::{Node, Plan, heap};
 
 const READY: Tag = Tag(100);
 

@@ -1,11 +1,9 @@
 //! Layers, files and profiles, through `Config` and `tickwire config`.
-#![cfg(feature = "cli")]
 
-mod config_support;
-
-use config_support::User;
 use tickwire::Config;
 use tickwire_engine::config::{Parameter, Profile, Resolve, cpu_name};
+
+use crate::user::User;
 
 fn pair(value: &str, origin: &str) -> (String, String) {
     (value.into(), origin.into())

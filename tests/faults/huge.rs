@@ -1,7 +1,5 @@
 //! A message of 5 GiB, so that neither its length nor an offset in it fits 32 bits.
 
-pub mod common;
-
 use std::os::fd::OwnedFd;
 use std::ptr::{self, NonNull};
 
@@ -9,7 +7,7 @@ use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 use tickwire::{Buffer, Region, Tag};
 
-use self::common::{Plan, assert_pattern, pattern};
+use crate::common::{Plan, assert_pattern, pattern};
 
 const LEN: usize = 5 << 30;
 

@@ -1,10 +1,8 @@
 //! `tickwire config import`.
-#![cfg(feature = "cli")]
 
-mod config_support;
-
-use config_support::User;
 use tickwire::Config;
+
+use crate::user::User;
 
 /// Imports `files`, or the environment. Returns the result, which is valid, and the report.
 fn import(user: &User, files: &[&str]) -> (Config, String) {
@@ -25,7 +23,7 @@ fn assert_values(config: &Config, expected: &str) {
 
 #[test]
 fn every_knob_is_translated_or_reported_with_its_reason() {
-    let lines = include_str!("config_support/knobs.txt").lines();
+    let lines = include_str!("knobs.txt").lines();
     for line in lines.filter(|line| !line.is_empty() && !line.starts_with('#')) {
         println!("{line}");
         let (setting, expected) = line.split_once(" -> ").unwrap_or((line, ""));
@@ -190,7 +188,7 @@ fn adapter_sections_become_profiles() {
 
 #[test]
 fn no_value_makes_a_translation_panic() {
-    let knobs = include_str!("config_support/knobs.txt").lines();
+    let knobs = include_str!("knobs.txt").lines();
     let names: Vec<_> = knobs.filter_map(|line| Some(line.split_once('=')?.0)).collect();
     let user = User::new();
     for value in ["0", "-1", "255", "4294967295", "18446744073709551615", ":", ",", "^", "é:é", "1"]

@@ -1,5 +1,4 @@
 //! `tickwire check`, as a script uses it.
-#![cfg(feature = "cli")]
 
 use std::process::{Command, Output};
 

@@ -1,5 +1,4 @@
 //! `tickwire run`, with shell scripts for ranks.
-#![cfg(feature = "cli")]
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::process::CommandExt;

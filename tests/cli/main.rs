@@ -1,0 +1,8 @@
+//! The `tickwire` command, as a user runs it. `observing.rs` has the commands that measure.
+#![cfg(feature = "cli")]
+
+mod check;
+mod config;
+mod import;
+mod run;
+mod user;
