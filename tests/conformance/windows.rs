@@ -81,9 +81,9 @@ fn closing_waits_for_accesses_in_flight() {
                     let close = node.close_window(window, 0).unwrap();
                     let buffer = finish(node, close).buffer.into_buffer().unwrap();
                     let when_closed = buffer.to_vec();
-                    let last = node.share("")[1].parse::<u8>().ok();
+                    let last = node.share("")[1].parse::<u8>().unwrap();
                     assert!(*buffer == when_closed, "a put landed after the window had closed");
-                    assert!(last.is_none_or(|last| when_closed == vec![last; LEN]));
+                    assert!(when_closed == vec![last; LEN]);
                 }
             },
             |node, peer| {
@@ -97,13 +97,8 @@ fn closing_waits_for_accesses_in_flight() {
                             Err(error) => break error,
                         }
                     };
-                    // An adapter stops wherever it is when its registration ends.
-                    if node.device_name() == "verbs" && refusal == Error::Indeterminate(peer) {
-                        node.share("cut short");
-                    } else {
-                        assert_eq!(refusal, Error::Denied(Denial::Closed));
-                        node.share(last);
-                    }
+                    assert_eq!(refusal, Error::Denied(Denial::Closed));
+                    node.share(last);
                 }
             },
         );

@@ -17,6 +17,7 @@ use super::address::{Path, Section};
 use super::budget::{Budget, Reservation};
 use super::fabric::ffi::{self, ibv_qp_attr_mask as Mask, ibv_qp_state};
 use super::fabric::{Access, Capacity, ChosenPort, Gid, GidKind, Mtu, QueuePair};
+use super::gate::Flags;
 use super::local::{Local, Site};
 use super::receive::OwnBuffers;
 use super::shape::FAST_PATH;
@@ -110,6 +111,7 @@ pub struct Connection {
     pub lanes: Vec<QueuePair>,
     /// For each of our size classes, the link's own buffers if it is not shared.
     pub own: Vec<Option<OwnBuffers>>,
+    pub flags: Flags,
     pub reservation: Reservation,
     pub near: Near,
     far: Endpoint,
@@ -162,7 +164,9 @@ impl Connection {
             }
             lanes.push(made);
         }
-        Ok(Self { serial, lanes, own, reservation, near, far, far_gid, info })
+        let flags = Flags::new(site);
+        let flags = flags.map_err(|error| site.registration_fault(Flags::BYTES, &error))?;
+        Ok(Self { serial, lanes, own, flags, reservation, near, far, far_gid, info })
     }
 
     /// The longest piece of a remote operation.

@@ -11,6 +11,7 @@ use super::address::Section;
 use super::fabric::{
     Adapter, ChosenAdapter, ChosenPort, CompletionChannel, SharedQueue, registration_failure,
 };
+use super::gate::Knocker;
 use super::shape::Shape;
 use crate::config::sections::verbs::VerbsSettings;
 use crate::key::JobKey;
@@ -37,6 +38,7 @@ pub struct Site {
     pub channel: Arc<CompletionChannel>,
     /// For each size class, its shared queue if it has one.
     pub shared: Vec<Option<Arc<SharedQueue>>>,
+    pub knocker: Box<Knocker>,
 }
 
 impl Site {
@@ -47,7 +49,8 @@ impl Site {
             class.shared.map(|shared| SharedQueue::new(&adapter, shared.max, index)).transpose()
         });
         let shared = shared.collect::<io::Result<_>>()?;
-        Ok(Self { channel: CompletionChannel::new(&adapter)?, adapter, settings, shape, shared })
+        let channel = CompletionChannel::new(&adapter)?;
+        Ok(Self { channel, adapter, settings, shape, shared, knocker: Box::default() })
     }
 
     /// The fault for a call to the adapter that failed while `doing` something.

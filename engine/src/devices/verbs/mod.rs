@@ -10,6 +10,7 @@ mod connection;
 mod counters;
 mod device;
 pub mod fabric;
+mod gate;
 mod keeper;
 mod local;
 mod operations;

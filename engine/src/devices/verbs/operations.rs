@@ -7,16 +7,58 @@ use tickwire_components::remote::{Operation, Outcome, Verb};
 
 use super::cache::local_key;
 use super::fabric::Segment;
+use super::gate::Flags;
 use super::send::{Action, Lane, Number, Work};
+
+/// An operation's next work request. All but a long access to a window only move their bytes: see
+/// [`gate`](super::gate).
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Step {
+    Raise,
+    Knock,
+    Move,
+    Lower,
+}
 
 struct Progress {
     operation: Operation,
+    gated: bool,
+    step: Step,
     /// How many of its bytes are in work requests.
     fed: usize,
-    /// Its first and latest work request.
-    numbers: Option<(Number, Number)>,
+    /// Its latest work request.
+    latest: Option<Number>,
+    /// The work request that, if it is refused, has kept all of the operation from happening.
+    opening: Option<Number>,
     /// Verbs has no swap, so it is a compare-and-swap, repeated until this guess is right.
     guess: u64,
+}
+
+impl Progress {
+    fn new(operation: Operation, gated: bool, guess: u64) -> Self {
+        let step = if gated { Step::Raise } else { Step::Move };
+        Self { operation, gated, step, fed: 0, latest: None, opening: None, guess }
+    }
+
+    /// The work request for the next `most` bytes.
+    fn piece(&mut self, most: u32) -> Work {
+        let Operation { verb, ref local, registration, remote, .. } = self.operation;
+        let remote = remote.at(self.fed);
+        let action = match verb {
+            Verb::Read => Action::Read(remote),
+            Verb::Write => Action::Write(remote),
+            Verb::FetchAdd(add) => Action::FetchAdd(remote, add),
+            Verb::Swap(new) => Action::CompareSwap(remote, self.guess, new),
+            Verb::CompareSwap { expected, new } => Action::CompareSwap(remote, expected, new),
+        };
+        let local = Segment {
+            address: (local.start().expose_provenance() + self.fed) as u64,
+            len: (local.size() - self.fed).min(most as usize) as u32,
+            key: local_key(registration),
+        };
+        self.fed += local.len as usize;
+        Work { action, local, buffer: None }
+    }
 }
 
 /// The operations of one link, oldest first.
@@ -25,7 +67,7 @@ pub struct Operations {
     /// How many at the front are wholly in work requests.
     fed: usize,
     max_message: u32,
-    /// The path's MTU. A write of no more than this lands whole or not at all.
+    /// The path's MTU. An access of no more than this happens whole or not at all.
     packet: u32,
 }
 
@@ -47,44 +89,39 @@ impl Operations {
     pub fn add(&mut self, operation: Operation) {
         let atomic = !matches!(operation.verb, Verb::Read | Verb::Write);
         assert!(!atomic || operation.local.size() == 8, "an atomic operation acts on 8 bytes");
-        self.queue.push_back(Progress { operation, fed: 0, numbers: None, guess: 0 });
+        let gated = operation.id.is_access() && operation.local.size() > self.packet as usize;
+        self.queue.push_back(Progress::new(operation, gated, 0));
     }
 
     /// Queues work requests while the lane has room.
-    pub fn feed(&mut self, lane: &mut Lane) {
+    pub fn feed(&mut self, lane: &mut Lane, flags: &mut Flags) {
         while lane.has_room()
             && let Some(progress) = self.queue.get_mut(self.fed)
         {
-            let Operation { verb, ref local, registration, remote, .. } = progress.operation;
-            let remote = remote.at(progress.fed);
-            let action = match verb {
-                Verb::Read => Action::Read(remote),
-                Verb::Write => Action::Write(remote),
-                Verb::FetchAdd(add) => Action::FetchAdd(remote, add),
-                Verb::Swap(new) => Action::CompareSwap(remote, progress.guess, new),
-                Verb::CompareSwap { expected, new } => Action::CompareSwap(remote, expected, new),
-            };
-            // A window can close under a long put. Its first packet goes as a request of its own,
-            // whose fate shows whether anything has landed.
-            let is_head = progress.fed == 0 && is_put(&progress.operation);
-            let most = if is_head { self.packet } else { self.max_message };
-            let piece = Segment {
-                address: (local.start().expose_provenance() + progress.fed) as u64,
-                len: (local.size() - progress.fed).min(most as usize) as u32,
-                key: local_key(registration),
+            let (step, len) = (progress.step, progress.operation.local.size());
+            let (work, next) = match step {
+                Step::Raise => (flags.raise(), Some(Step::Knock)),
+                Step::Knock => (flags.knock(progress.operation.remote), Some(Step::Move)),
+                Step::Move => match progress.piece(self.max_message) {
+                    work if progress.fed < len => (work, Some(Step::Move)),
+                    work => (work, progress.gated.then_some(Step::Lower)),
+                },
+                Step::Lower => (flags.lower(progress.operation.verb == Verb::Read), None),
             };
             // SAFETY: the span is the device's until the outcome is reported, which is only after
-            // the request is done or the queue pair is destroyed.
-            let number = unsafe { lane.push(Work { action, local: piece, buffer: None }) };
-            progress.numbers = Some((progress.numbers.map_or(number, |numbers| numbers.0), number));
-            progress.fed += piece.len as usize;
-            self.fed += usize::from(progress.fed == local.size());
+            // the request is done or the queue pair is destroyed. The flags outlive the lane.
+            let number = unsafe { lane.push(work) };
+            if step == Step::Knock || (next.is_none() && progress.latest.is_none()) {
+                progress.opening = Some(number);
+            }
+            (progress.latest, progress.step) = (Some(number), next.unwrap_or(step));
+            self.fed += usize::from(next.is_none());
         }
     }
 
     /// Reports the operations whose work requests are all done.
     pub fn finish(&mut self, lane: &Lane, completions: &mut Completions) {
-        let done = |progress: &mut Progress| progress.numbers.is_some_and(|n| lane.is_done(n.1));
+        let done = |progress: &mut Progress| progress.latest.is_some_and(|n| lane.is_done(n));
         while self.fed > 0
             && let Some(progress) = self.queue.pop_front_if(done)
         {
@@ -94,12 +131,7 @@ impl Operations {
                 let found =
                     unsafe { progress.operation.local.start().cast::<u64>().read_unaligned() };
                 if found != progress.guess {
-                    self.queue.push_back(Progress {
-                        fed: 0,
-                        numbers: None,
-                        guess: found,
-                        ..progress
-                    });
+                    self.queue.push_back(Progress::new(progress.operation, false, found));
                     continue;
                 }
             }
@@ -108,18 +140,11 @@ impl Operations {
     }
 
     /// The peer's adapter refused request `number`. If that was the whole of the oldest operation, or
-    /// the first packet of a put, nothing was touched, and it is reported as denied. Otherwise it is
-    /// lost with the link.
+    /// its knock, nothing was touched, and it is reported as denied. Otherwise it is lost with the link.
     pub fn deny(&mut self, number: Number, completions: &mut Completions) {
-        let untouched = |progress: &mut Progress| {
-            progress.numbers.is_some_and(|(first, last)| {
-                first == number && (last == number || is_put(&progress.operation))
-            })
-        };
-        if self.fed > 0
-            && let Some(progress) = self.queue.pop_front_if(untouched)
-        {
-            self.fed -= 1;
+        if let Some(progress) = self.queue.pop_front_if(|oldest| oldest.opening == Some(number)) {
+            // What is left of it was queued behind the refusal, and the adapter will not touch it.
+            self.fed = self.fed.saturating_sub(1);
             completions.event(DeviceEvent::Finished(progress.operation.id, Outcome::Denied));
         }
     }
@@ -131,8 +156,4 @@ impl Operations {
             completions.event(DeviceEvent::Finished(progress.operation.id, Outcome::Lost));
         }
     }
-}
-
-fn is_put(operation: &Operation) -> bool {
-    operation.verb == Verb::Write && operation.id.is_access()
 }

@@ -87,6 +87,8 @@ pub enum Action {
     /// A send that is marked, by immediate data, as the device's own.
     Control,
     Write(RemoteKey),
+    /// A write that waits for the reads before it.
+    FencedWrite(RemoteKey),
     Read(RemoteKey),
     FetchAdd(RemoteKey, u64),
     CompareSwap(RemoteKey, u64, u64),
@@ -237,7 +239,7 @@ impl Lane {
             self.held.extend(work.buffer.filter(|_| !inline).map(|buffer| (number, buffer)));
             let mut request = request(work, scratch);
             request.wr_id = WorkId { index: number.0, ..self.id }.to_bits();
-            request.send_flags = (u32::from(inline) * Flags::IBV_SEND_INLINE.0)
+            request.send_flags |= (u32::from(inline) * Flags::IBV_SEND_INLINE.0)
                 | (u32::from(signal) * Flags::IBV_SEND_SIGNALED.0);
             counters.inline_sends += u64::from(inline);
             request
@@ -295,6 +297,11 @@ fn request(work: &Work, scratch: &Bump) -> ffi::ibv_send_wr {
         Action::Send => opcode::IBV_WR_SEND,
         Action::Control => opcode::IBV_WR_SEND_WITH_IMM,
         Action::Write(remote) => rdma(opcode::IBV_WR_RDMA_WRITE, remote),
+        Action::FencedWrite(remote) => {
+            let opcode = rdma(opcode::IBV_WR_RDMA_WRITE, remote);
+            request.send_flags = Flags::IBV_SEND_FENCE.0;
+            opcode
+        }
         Action::Read(remote) => rdma(opcode::IBV_WR_RDMA_READ, remote),
         Action::FetchAdd(remote, add) => {
             request.wr.atomic = atomic(remote, add, 0);

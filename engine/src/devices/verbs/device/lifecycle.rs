@@ -27,11 +27,11 @@ impl Verbs {
         while let Some(notice) = self.keeper.next_notice() {
             match notice {
                 Notice::Up(connection) => self.link_up(*connection, completions),
-                Notice::Ready(serial) => {
+                Notice::Ready(serial, places) => {
                     if let Some(link) = self.rows.get(&serial).map(|&row| &mut self.links[row])
                         && matches!(link.state, State::Starting)
                     {
-                        link.state = State::Up;
+                        (link.state, link.flags.theirs) = (State::Up, places);
                         link.touch(&mut self.dirty);
                         self.room_made = true;
                     }
@@ -52,7 +52,7 @@ impl Verbs {
 
     fn link_up(&mut self, connection: Connection, completions: &mut Completions) {
         let operations = Operations::new(connection.max_message(), connection.packet_bytes());
-        let Connection { serial, lanes, own, reservation, near, info, .. } = connection;
+        let Connection { serial, lanes, own, flags, reservation, near, info, .. } = connection;
         let (domain, site) = (near.port(&self.local).adapter, near.site(&self.local));
         let fast_path = FastPath::new(&info.queues[FAST_PATH]);
         let (id, station) = (completions.link_up(self.index, info), &mut self.stations[domain]);
@@ -80,6 +80,7 @@ impl Verbs {
             queue,
             lanes: (0..).zip(lanes).map(|(lane, made)| Lane::new(made, serial, lane)).collect(),
             own,
+            flags,
             operations,
             fast_path,
             refused: 0,

@@ -1,5 +1,6 @@
 //! What the engine's thread keeps for one link.
 
+use std::num::NonZeroU8;
 use std::ops::{Index, IndexMut};
 use std::time::Instant;
 
@@ -9,6 +10,7 @@ use tickwire_components::ids::{Id, LinkId};
 use super::fast_path::FastPath;
 use super::station::Mark;
 use crate::devices::verbs::budget::Reservation;
+use crate::devices::verbs::gate::Flags;
 use crate::devices::verbs::operations::Operations;
 use crate::devices::verbs::receive::OwnBuffers;
 use crate::devices::verbs::send::Lane;
@@ -49,6 +51,7 @@ pub struct Link {
     /// One for each size class, and the last for remote operations.
     pub lanes: Vec<Lane>,
     pub own: Vec<Option<OwnBuffers>>,
+    pub flags: Flags,
     pub operations: Operations,
     pub fast_path: FastPath,
     /// A bit for each of the engine's queues that waits for a `Room` event.
@@ -78,6 +81,13 @@ impl Link {
     /// Whether a fault would be news.
     pub fn can_fail(&self) -> bool {
         matches!(self.state, State::Starting | State::Up | State::Lingering)
+    }
+
+    /// The peer's flag, if that is raised and the link can still serve the access.
+    pub fn visit(&self) -> Option<NonZeroU8> {
+        let halted =
+            matches!(self.state, State::Halted(_) | State::Flushed(_) | State::Destroyed(_));
+        self.flags.raised().filter(|_| !halted)
     }
 
     /// Whether all its sends and operations are complete.

@@ -11,6 +11,7 @@ mod report;
 mod station;
 #[cfg(all(test, not(loom)))]
 mod tests;
+mod windows;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -46,7 +47,8 @@ use crate::wake::WakeSet;
 /// the request before it sends.
 const RING_NAPS: (Duration, Duration) = (Duration::from_micros(50), Duration::from_millis(100));
 
-/// Links are dropped first, so that their queue pairs are gone before any memory that they use.
+/// Links are dropped first, so that their queue pairs are gone before any memory that they use,
+/// and stations before the sites whose memory their gates register.
 struct Verbs {
     links: Links,
     keeper: KeeperHandle,
@@ -257,6 +259,19 @@ impl Device for Verbs {
         self.local.sites[usize::from(domain.0)].adapter.limits().atomics
     }
 
+    fn expose(
+        &mut self,
+        domain: Domain,
+        span: &Span,
+        rights: Rights,
+    ) -> Result<Registration, Fault> {
+        self.open_window(domain, span, rights)
+    }
+
+    fn conceal(&mut self, registration: Registration) -> bool {
+        self.close_window(registration)
+    }
+
     fn arm(&mut self) -> Rest {
         let mut rest = self.rest_while_ending();
         if rest == Rest::Busy || self.rings_have_frames() {
@@ -316,7 +331,7 @@ impl Verbs {
         }
         let pools = &mut self.stations[link.domain].pools;
         let all_fed = link.fast_path.feed(&mut link.lanes[0], pools);
-        link.operations.feed(link.lanes.last_mut().expect("a link has lanes"));
+        link.operations.feed(link.lanes.last_mut().expect("a link has lanes"), &mut link.flags);
         // Inline frames free their vbufs as they are posted.
         self.room_made = true;
         let mut lanes = link.lanes.iter_mut();

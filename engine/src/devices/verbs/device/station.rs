@@ -5,6 +5,7 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 use tickwire_components::error::Fault;
 
+use super::windows::Windows;
 use crate::devices::verbs::cache::Cache;
 use crate::devices::verbs::fabric::{Completion, CompletionQueue};
 use crate::devices::verbs::local::Site;
@@ -72,6 +73,7 @@ pub struct Station {
     pub shared: Vec<Option<SharedBuffers>>,
     pub pools: SendPools,
     pub cache: Cache,
+    pub windows: Windows,
     /// How many links have a ring.
     pub rings: u32,
 }
@@ -85,6 +87,7 @@ impl Station {
             shared: shared.collect::<Result<_, _>>()?,
             pools: SendPools::new(site)?,
             cache: Cache::new(domain),
+            windows: Windows::default(),
             rings: 0,
         })
     }

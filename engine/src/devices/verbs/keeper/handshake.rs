@@ -5,8 +5,8 @@
 //! Challenge                           →
 //!                                     ←    Challenge
 //! Hello                               →    judges, makes queue pairs
-//! makes queue pairs                   ←    Hello, Scout
-//! connects its scout; Scout           →    connects its scout
+//! makes queue pairs                   ←    Hello, Places, Scout
+//! connects its scout; Places, Scout   →    connects its scout
 //! connects the others, tries the path ←    Numbers
 //! Up; Numbers                         →    connects them, Up
 //! may send                            ←    Ready
@@ -118,8 +118,12 @@ impl Keeper {
                 if (hello.route(), hello.to, hello.name) != (route, self.local.identity, name) {
                     return Err(Cause::Protocol.into());
                 }
-                session.stage =
-                    Stage::Built(self.build(serial, self.dials[&route].near, &hello)?);
+                let connection = self.build(serial, self.dials[&route].near, &hello)?;
+                session.wire.send(&self.places(&connection));
+                session.stage = Stage::Built(connection);
+            }
+            (Stage::Built(_) | Stage::Resolving(..) | Stage::Linked, Message::Places(places)) => {
+                session.places = Some(places);
             }
             (Stage::Built(connection), Message::Scout(number)) => {
                 let scout = session.scout.take().map_or_else(|| self.scout(connection), Ok)?;
@@ -140,13 +144,13 @@ impl Keeper {
                 } else {
                     self.hand_over(session);
                     session.wire.send(&Message::Ready);
-                    self.ready(serial);
+                    self.ready(serial, session)?;
                 }
             }
             (Stage::Built(_), Message::Listening(address)) if session.dialled => {
                 self.resolve(serial, session, address)?;
             }
-            (Stage::Linked, Message::Ready) => self.ready(serial),
+            (Stage::Linked, Message::Ready) => self.ready(serial, session)?,
             (_, Message::Ping) => session.wire.send(&Message::Pong),
             (Stage::Linked, Message::Pong) => {}
             _ => return Err(Cause::Protocol.into()),
@@ -176,6 +180,7 @@ impl Keeper {
         let near = Near::new(&self.local, Path::from_id(route.path, hello.to, hello.from))?;
         let connection = self.build(serial, near, hello)?;
         session.wire.send(&self.hello(route, hello.ticket, hello.name, &near, challenge));
+        session.wire.send(&self.places(&connection));
         if far.wants_rdma_cm() {
             session.wire.send(&Message::Listening(self.cm_address(&near)?));
             session.stage = Stage::Resolving(connection, 0);
@@ -210,6 +215,10 @@ impl Keeper {
         Message::Hello(hello.seal(&self.local.key, challenge))
     }
 
+    fn places(&self, connection: &Connection) -> Message {
+        Message::Places(connection.flags.ours(connection.near.site(&self.local)))
+    }
+
     fn build(
         &mut self,
         serial: Serial,
@@ -232,10 +241,12 @@ impl Keeper {
     }
 
     /// Lets a link send, which ends its handshake.
-    pub(super) fn ready(&mut self, serial: Serial) {
+    pub(super) fn ready(&mut self, serial: Serial, session: &Session) -> Result<(), Cause> {
+        let places = session.places.ok_or(Cause::Protocol)?;
         if self.deadlines.remove(&serial).is_some() {
-            self.notify(Notice::Ready(serial));
+            self.notify(Notice::Ready(serial, places));
         }
+        Ok(())
     }
 }
 

@@ -31,6 +31,7 @@ use self::wire::{Message, Wire};
 use super::budget::Budget;
 use super::connection::Connection;
 use super::fabric::{AdapterEvent, CompletionChannel};
+use super::gate::Places;
 use super::local::Local;
 use super::work_id::Serial;
 use crate::handshake::{Arbiter, Route};
@@ -65,7 +66,7 @@ pub enum Notice {
     /// A link's queue pairs take packets. It comes before any of their completions.
     Up(Box<Connection>),
     /// So do the peer's, and the link may send.
-    Ready(Serial),
+    Ready(Serial, Places),
     /// The peer has ended a link, or is gone.
     Ended(Serial, Fault),
     DialFailed(Route, Ticket, Fault),
@@ -107,6 +108,8 @@ struct Session {
     route: Option<Route>,
     dialled: bool,
     unanswered: u32,
+    /// The peer's, which it gives right after the hellos.
+    places: Option<Places>,
     scout: Option<scout::Scout>,
     cm_ids: Vec<librdmacm::Id>,
 }
@@ -282,6 +285,7 @@ impl Keeper {
             route: dialled,
             dialled: dialled.is_some(),
             unanswered: 0,
+            places: None,
             scout: None,
             cm_ids: Vec::new(),
         };

@@ -145,7 +145,7 @@ impl Keeper {
                 if done.count_ones() as usize == connection.lanes.len() {
                     self.hand_over(session);
                     session.wire.send(&Message::Ready);
-                    self.ready(serial);
+                    self.ready(serial, session)?;
                 }
             }
             Event::Failed(_, why) => return Err(fault(why).into()),

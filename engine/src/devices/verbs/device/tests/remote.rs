@@ -1,5 +1,7 @@
 //! Remote operations and registration.
 
+use std::sync::LazyLock;
+
 use tickwire_components::error::Cause;
 use tickwire_components::link::Closing;
 use tickwire_components::memory::{Carried, Payload, Region, SharedBuffer, Span};
@@ -98,29 +100,62 @@ fn the_right_to_write_ends_with_its_registration_even_in_a_cached_region() {
     assert_eq!(target[..64], [1; 64]);
 }
 
+fn expose(host: &mut Host, memory: &Payload) -> Registration {
+    host.rig.device.expose(Domain(0), &memory.span(0, memory.len()).unwrap(), EVERY_RIGHT).unwrap()
+}
+
+fn access(host: &mut Host, verb: Verb, local: &Payload, window: Registration) {
+    let (id, link, remote) = (OperationId(OperationId::ACCESS), host.rig.link(), window.remote);
+    let registration = host.rig.register(local, Rights::LOCAL);
+    let local = local.span(0, local.len()).unwrap();
+    host.rig.device.post(Operation { id, link, verb, local, registration, remote });
+    host.rig.device.submit();
+}
+
+/// Begins an access that its initiator has no room to end without another tick: with a send queue
+/// of four, a short access before it leaves the step that lowers the flag waiting.
+fn stall_inside(verb: Verb, local: &Payload, memory: &Payload) -> (Host, Host, Registration) {
+    static WORD: LazyLock<SharedBuffer> = LazyLock::new(|| region(vec![2; 8]));
+    let (mut a, mut b) = pair(&[("verbs.send_depth", "4")]);
+    let window = expose(&mut b, memory);
+    access(&mut a, Verb::Write, &WORD.clone().into(), window);
+    access(&mut a, verb, local, window);
+    b.rig.tick_until(|rig| rig.device.links[rig.link().row()].visit().is_some());
+    (a, b, window)
+}
+
 #[test]
 #[ignore = "needs the guest"]
-fn a_long_put_is_denied_only_if_none_of_it_has_landed() {
-    for (is_open, outcome, first_byte) in [(false, Outcome::Denied, 1), (true, Outcome::Lost, 2)] {
-        let (mut a, mut b) = pair(&[]);
-        // A window that ends within the put stands for one that closes under it.
-        let (target, source) = (Payload::from(vec![1u8; 8192]), Payload::from(vec![2u8; 20_000]));
-        let window = b.rig.register(&target, Rights::WRITE);
-        if !is_open {
-            b.rig.device.deregister(window);
-        }
-        let (id, link, verb) = (OperationId(OperationId::ACCESS), a.rig.link(), Verb::Write);
-        let (local, remote) = (source.span(0, source.len()).unwrap(), window.remote);
-        let registration = a.rig.register(&source, Rights::LOCAL);
-        a.rig.device.post(Operation { id, link, verb, local, registration, remote });
-        a.rig.device.submit();
+fn closing_waits_for_a_long_access_and_refuses_the_next() {
+    for verb in [Verb::Write, Verb::Read] {
+        let [local, memory, late] = [2u8, 1, 3].map(|byte| Payload::from(vec![byte; 20_000]));
+        let (mut a, mut b, window) = stall_inside(verb, &local, &memory);
+        // The flag is raised before the knock, so only the bytes show that the gate was passed.
+        let (moved, byte) = if verb == Verb::Write { (&memory, 2) } else { (&local, 1) };
+        let last = moved.span(19_999, 1).unwrap().start();
+        // SAFETY: the byte is allocated.
+        b.rig.tick_until(|_| unsafe { last.read_volatile() } == byte);
+        assert!(!b.rig.device.conceal(window) && !b.rig.device.conceal(window), "{verb:?}");
+
+        access(&mut a, Verb::Write, &late, window);
         a.rig.tick_until(|rig| rig.seen.contains(&Seen::Down(Cause::LinkFailed)));
-        a.rig.device.close(link, Closing::Abort);
-        a.rig.tick_until(|rig| rig.seen.contains(&Seen::Closed));
-        assert!(a.rig.seen.contains(&Seen::Finished(outcome)), "{:?}", a.rig.seen);
-        assert_eq!(target.bytes().unwrap()[0], first_byte);
+        let outcomes = [Outcome::Done, Outcome::Done, Outcome::Denied].map(Seen::Finished);
+        assert_eq!(a.rig.seen[..3], outcomes, "{verb:?}");
+        assert!(b.rig.device.conceal(window), "the flag has changed");
+        assert!(local.bytes() == memory.bytes(), "{verb:?}");
         drop((a, b));
     }
+}
+
+#[test]
+#[ignore = "needs the guest"]
+fn closing_does_not_wait_for_a_link_that_has_been_closed() {
+    let [local, memory] = [2u8, 1].map(|byte| Payload::from(vec![byte; 20_000]));
+    let (a, mut b, window) = stall_inside(Verb::Write, &local, &memory);
+    assert!(!b.rig.device.conceal(window));
+    b.rig.device.close(b.rig.link(), Closing::Abort);
+    assert!(b.rig.device.conceal(window));
+    drop((a, b));
 }
 
 #[test]

@@ -1,0 +1,123 @@
+//! Lets a window's close wait for the long accesses that the adapter is serving.
+//!
+//! An adapter tells its host nothing of a put or get, and stops one wherever it is when the
+//! registration ends. So an access of more than one packet takes four steps, which the target's
+//! adapter executes in order:
+//!
+//! 1. It raises the link's *flag*, a byte at the target, to a value other than the last.
+//! 2. It *knocks*: a write through the window's *gate*, a registration of a byte that nobody reads.
+//! 3. It moves its bytes.
+//! 4. It lowers the flag.
+//!
+//! A close ends the gate's registration and then reads the flags. Whoever got through the gate has
+//! raised its flag by then, and has finished once that flag changes.
+
+use std::io;
+use std::num::NonZeroU8;
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use tickwire_components::remote::RemoteKey;
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::fabric::{Access, MemoryRegion, Pinned, Segment};
+use super::local::Site;
+use super::send::{Action, Work};
+
+/// The byte that all of an adapter's gates register. It has a page to itself, since older kernels
+/// keep registered pages from a forked child.
+#[derive(Default)]
+#[repr(align(4096))]
+pub struct Knocker(AtomicU8);
+
+/// A window's gate, which is open until this is dropped.
+pub struct Gate(MemoryRegion);
+
+impl Gate {
+    /// Opens a gate, which must be dropped before its site.
+    pub fn new(site: &Site) -> io::Result<Self> {
+        let access = Access::IBV_ACCESS_LOCAL_WRITE | Access::IBV_ACCESS_REMOTE_WRITE;
+        // SAFETY: the device drops its stations, and so their gates, before its sites. Nothing
+        // reads the byte.
+        unsafe { MemoryRegion::new(&site.adapter, site.knocker.0.as_ptr(), 1, access) }.map(Self)
+    }
+
+    /// A window's key, with the gate's in the half that adapters do not use.
+    pub fn join(&self, window: RemoteKey) -> RemoteKey {
+        RemoteKey { key: window.key | u64::from(self.0.remote_key()) << 32, ..window }
+    }
+}
+
+/// Where one end of a link has its flag and its gates.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Places {
+    flag: U64,
+    flag_key: U32,
+    knocker: U64,
+}
+
+/// Our end of a link's two flags: a page with the byte that the peer writes, followed by every
+/// value of a byte, for our own writes to take theirs from.
+pub struct Flags {
+    page: Pinned,
+    /// The peer's, once it has said.
+    pub theirs: Places,
+    last_raised: u8,
+}
+
+impl Flags {
+    /// The memory that they lock, before it is rounded up to a page.
+    pub const BYTES: usize = 1 + 256;
+
+    pub fn new(site: &Site) -> io::Result<Self> {
+        let page = Pinned::new(&site.adapter, Self::BYTES, Access::IBV_ACCESS_REMOTE_WRITE)?;
+        let values: [u8; 256] = std::array::from_fn(|value| value as u8);
+        // SAFETY: the page has room for them, and no peer has its key yet.
+        unsafe { page.start().add(1).cast::<[u8; 256]>().write(values) };
+        Ok(Self { page, theirs: Places::default(), last_raised: 0 })
+    }
+
+    /// What the peer has to be told.
+    pub fn ours(&self, site: &Site) -> Places {
+        Places {
+            flag: (self.page.start().expose_provenance() as u64).into(),
+            flag_key: self.page.region().remote_key().into(),
+            knocker: (site.knocker.0.as_ptr().expose_provenance() as u64).into(),
+        }
+    }
+
+    /// The peer's flag, if it is in a long access to one of our windows.
+    pub fn raised(&self) -> Option<NonZeroU8> {
+        // SAFETY: the byte is mapped, and only the adapter writes it.
+        NonZeroU8::new(unsafe { AtomicU8::from_ptr(self.page.start()) }.load(Ordering::Acquire))
+    }
+
+    /// The first step of an access.
+    pub fn raise(&mut self) -> Work {
+        self.last_raised = self.last_raised % u8::MAX + 1;
+        self.write(self.last_raised, Action::Write(self.their_flag()))
+    }
+
+    /// The second, for the window with this key.
+    pub fn knock(&self, window: RemoteKey) -> Work {
+        let gate = RemoteKey { address: self.theirs.knocker.get(), key: window.key >> 32 };
+        self.write(0, Action::Write(gate))
+    }
+
+    /// The last. A write may overtake a read unless it is fenced.
+    pub fn lower(&self, after_read: bool) -> Work {
+        let write = if after_read { Action::FencedWrite } else { Action::Write };
+        self.write(0, write(self.their_flag()))
+    }
+
+    fn their_flag(&self) -> RemoteKey {
+        RemoteKey { address: self.theirs.flag.get(), key: self.theirs.flag_key.get().into() }
+    }
+
+    fn write(&self, value: u8, action: Action) -> Work {
+        let address = (self.page.start().expose_provenance() + 1 + usize::from(value)) as u64;
+        let local = Segment { address, len: 1, key: self.page.region().local_key() };
+        Work { action, local, buffer: None }
+    }
+}
