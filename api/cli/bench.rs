@@ -8,7 +8,6 @@ pub mod tagged;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::Duration;
 
 use clap::ValueEnum;
 use indicatif::{ProgressBar, ProgressStyle};
@@ -16,13 +15,11 @@ use tickwire::{Config, Error, Job};
 use tickwire_engine::bootstrap;
 use tickwire_engine::config::{Resolve, Size, Value};
 
-use self::pair::{Memory, Pair};
+use self::pair::{Effort, Memory, Pair};
 use self::report::{Figure, Spread};
 use crate::Outcome;
 use crate::ranks::Launch;
 
-/// About how long each timed repetition takes.
-const SPAN: Duration = Duration::from_millis(20);
 /// The longest message, and the most memory that the buffers of `match` take.
 const MAX_BYTES: usize = 8 << 30;
 
@@ -204,7 +201,7 @@ fn measure(
         return Ok(None);
     }
     let peer = job.peer(usize::from(rank == 0));
-    let mut pair = Pair { engine: job, peer, leads: rank == 0, memory, span: SPAN };
+    let mut pair = Pair { engine: job, peer, leads: rank == 0, memory, effort: Effort::FULL };
     let mut spread = None;
     let gigabytes = |seconds: f64| (size as f64 / seconds / 1e9, "GB/s");
     let (value, unit) = match workload {
@@ -223,7 +220,7 @@ fn measure(
         Workload::Match => {
             (tagged::deep_match(&mut pair, size, depth.unwrap_or(1))? * 1e9, "ns/msg")
         }
-        Workload::Incast => gigabytes(tagged::incast(job, memory, size, SPAN)?),
+        Workload::Incast => gigabytes(tagged::incast(job, memory, size)?),
         Workload::Put => (one_sided::put(&mut pair, size)? * 1e9, "ns"),
         Workload::Get => (one_sided::get(&mut pair, size)? * 1e9, "ns"),
         Workload::Atomic => (one_sided::atomic(&mut pair)? * 1e9, "ns"),

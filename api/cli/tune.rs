@@ -14,11 +14,15 @@ use tickwire_engine::bootstrap;
 use tickwire_engine::config::{Parameter, Profile, cpu_name};
 
 use crate::Outcome;
-use crate::bench::pair::{Memory, Pair};
+use crate::bench::pair::{Effort, Memory, Pair};
 use crate::bench::{self, tagged};
 
 const PASSES: usize = 3;
-const SPAN: Duration = Duration::from_millis(2);
+/// A run has under 300 figures, so this patience bounds it on a slow device too.
+const BRIEF: Effort =
+    Effort { span: Duration::from_millis(2), patience: Duration::from_millis(60), ..Effort::FULL };
+/// A window of messages holds about what the device moves in this time.
+const WINDOW_TIME: Duration = Duration::from_millis(10);
 /// A smaller gain than this factor is noise.
 const MARGIN: f64 = 0.97;
 /// The eager limits that can be chosen.
@@ -80,6 +84,7 @@ const PROTOCOL: Choice = Choice {
 struct Tuner {
     job: Job,
     config: Config,
+    effort: Effort,
     bar: ProgressBar,
     profile: Profile,
 }
@@ -110,7 +115,10 @@ pub fn run(args: Args) -> Outcome {
     let trials = 2 + choices(device).iter().map(|choice| choice.values.len()).sum::<usize>();
     let mut profile = Profile::new(format!("tuned {device}"), "measured by tickwire tune");
     profile.cpu = Some(cpu_name().into());
-    let mut tuner = Tuner { job, config, bar: bench::progress(trials * PASSES, leads), profile };
+    let effort =
+        gauge(Pair { engine: &mut job, peer, leads, memory: Memory::Heap, effort: BRIEF })?;
+    let mut tuner =
+        Tuner { job, config, effort, bar: bench::progress(trials * PASSES, leads), profile };
     for choice in choices(device) {
         tuner.choose(choice)?;
     }
@@ -133,6 +141,14 @@ pub fn run(args: Args) -> Outcome {
         );
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// Sizes the windows to the device's speed, once, so that every candidate gets the same.
+fn gauge(mut pair: Pair<'_>) -> Result<Effort, Error> {
+    const SIZE: usize = 256 << 10;
+    let seconds = tagged::PingPong::new(&mut pair, SIZE)?.latency(&mut pair)?;
+    let bytes = pair.agree((SIZE as f64 * WINDOW_TIME.as_secs_f64() / seconds) as usize)?;
+    Ok(Effort { window_bytes: bytes.min(BRIEF.window_bytes), ..BRIEF })
 }
 
 impl Tuner {
@@ -204,7 +220,7 @@ impl Tuner {
             peer,
             leads: self.job.rank() == 0,
             memory: Memory::Heap,
-            span: SPAN,
+            effort: self.effort,
         };
         let cost = |&size: &usize| {
             let latency = tagged::PingPong::new(&mut pair, size)?.latency(&mut pair)?;

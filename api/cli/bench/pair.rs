@@ -25,8 +25,24 @@ pub struct Pair<'a> {
     /// Whether this end starts each exchange and decides the counts.
     pub leads: bool,
     pub memory: Memory,
+    pub effort: Effort,
+}
+
+/// How much goes into one figure.
+#[derive(Clone, Copy)]
+pub struct Effort {
     /// About how long each repetition should take.
     pub span: Duration,
+    /// Once a figure has taken this long, the repetitions so far have to do.
+    pub patience: Duration,
+    /// A window's buffers take at most this much memory at each end.
+    pub window_bytes: usize,
+}
+
+impl Effort {
+    /// The benchmark's, which is the same on every device.
+    pub const FULL: Self =
+        Self { span: Duration::from_millis(20), patience: Duration::MAX, window_bytes: 64 << 20 };
 }
 
 impl Pair<'_> {
@@ -40,22 +56,29 @@ impl Pair<'_> {
             let start = Instant::now();
             rounds(pair, count).map(|()| start.elapsed())
         };
+        let begun = Instant::now();
+        let is_late = |pair: &mut Self| {
+            pair.agree((begun.elapsed() > pair.effort.patience).into()).map(|late| late == 1)
+        };
         // Finding the count also warms the caches and the connection.
         let mut count = 1;
         timed(self, count)?;
-        loop {
+        while !is_late(self)? {
             // One pause of the process must not pass for a count that is long enough.
-            let short = self.span.div_duration_f64(timed(self, count)?.min(timed(self, count)?));
+            let least = timed(self, count)?.min(timed(self, count)?);
+            let short = self.effort.span.div_duration_f64(least);
             let next =
                 if short < 1.5 { count } else { (count as f64 * short.min(16.0)).ceil() as usize };
             if std::mem::replace(&mut count, self.agree(next)?) == count {
                 break;
             }
         }
-        let mut times =
-            (0..REPETITIONS).map(|_| timed(self, count)).collect::<Result<Vec<_>, _>>()?;
+        let mut times = vec![timed(self, count)?];
+        while times.len() < REPETITIONS && !is_late(self)? {
+            times.push(timed(self, count)?);
+        }
         times.sort();
-        Ok(times[REPETITIONS / 2].as_secs_f64() / count as f64)
+        Ok(times[(times.len() - 1) / 2].as_secs_f64() / count as f64)
     }
 
     /// Meets the other end, and returns the leader's `value` at both.

@@ -1,23 +1,21 @@
 //! The workloads of tagged messages. Each returns seconds a message, and checks the bytes afterwards.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use hdrhistogram::Histogram;
 use tickwire::{Error, Job, Payload, Source, Tag};
 
-use super::pair::{Memory, Pair, reap, verify};
+use super::pair::{Effort, Memory, Pair, reap, verify};
 
 /// Messages in flight in the streaming workloads.
 const WINDOW: usize = 64;
-/// A window's buffers take at most this much memory at each end.
-const ARENA_BYTES: usize = 64 << 20;
 
 const PING: Tag = Tag(1);
 const STREAM: Tag = Tag(2);
 const ACKNOWLEDGE: Tag = Tag(1 << 40);
 
-fn window(size: usize) -> usize {
-    (ARENA_BYTES / size.max(1)).clamp(1, WINDOW)
+fn window(effort: Effort, size: usize) -> usize {
+    (effort.window_bytes / size.max(1)).clamp(1, WINDOW)
 }
 
 /// A batch of all the buffers, under one tag.
@@ -105,7 +103,7 @@ impl PingPong {
 
 /// Windows of messages from the leader, each acknowledged. Every message has buffers of its own.
 pub fn stream(pair: &mut Pair<'_>, size: usize) -> Result<f64, Error> {
-    let count = window(size);
+    let count = window(pair.effort, size);
     let mut buffers =
         if pair.leads { pair.outgoing(count, size)? } else { pair.incoming(count, size)? };
     let seconds = pair.time(|pair, windows| {
@@ -125,7 +123,7 @@ pub fn stream(pair: &mut Pair<'_>, size: usize) -> Result<f64, Error> {
 
 /// Windows of messages in both directions at once.
 pub fn exchange(pair: &mut Pair<'_>, size: usize) -> Result<f64, Error> {
-    let count = window(size);
+    let count = window(pair.effort, size);
     let (mut outgoing, mut incoming) = (pair.outgoing(count, size)?, pair.incoming(count, size)?);
     let seconds = pair.time(|pair, windows| {
         for _ in 0..windows {
@@ -160,11 +158,12 @@ pub fn deep_match(pair: &mut Pair<'_>, size: usize, depth: usize) -> Result<f64,
 }
 
 /// Every other rank sends windows to rank 0 at once, which receives them from any source.
-pub fn incast(job: &mut Job, memory: Memory, size: usize, span: Duration) -> Result<f64, Error> {
+pub fn incast(job: &mut Job, memory: Memory, size: usize) -> Result<f64, Error> {
     let (senders, sink) = (job.size() - 1, job.rank() == 0);
-    let count = window(size * senders) * if sink { senders } else { 1 };
+    let effort = Effort::FULL;
+    let count = window(effort, size * senders) * if sink { senders } else { 1 };
     let root = job.peer(0);
-    let mut pair = Pair { engine: job, peer: root, leads: sink, memory, span };
+    let mut pair = Pair { engine: job, peer: root, leads: sink, memory, effort };
     let mut buffers = if sink { pair.incoming(count, size)? } else { pair.outgoing(count, size)? };
     let (mut times, mut start) = (Vec::new(), Instant::now());
     let mut more = [1u8];
@@ -180,7 +179,7 @@ pub fn incast(job: &mut Job, memory: Memory, size: usize, span: Duration) -> Res
         times.push(round.elapsed());
         // The first round makes the connections, and does not count against the time allowed.
         start = if times.len() == 1 { Instant::now() } else { start };
-        more[0] = u8::from(times.len() < 8 || start.elapsed() < 7 * span);
+        more[0] = u8::from(times.len() < 8 || start.elapsed() < 7 * effort.span);
         job.broadcast(0, &mut more)?;
     }
     times.sort();
