@@ -1,6 +1,8 @@
 //! One engine: its world, its devices, and the tick that runs the systems over them.
 
 mod open;
+mod patience;
+mod poison;
 mod shut_down;
 mod wait;
 
@@ -19,7 +21,7 @@ use tickwire_systems::{
 };
 
 pub use self::open::Unused;
-pub use self::wait::Patience;
+pub use self::patience::Patience;
 use crate::address::Address;
 use crate::bootstrap::Offer;
 use crate::config::Settings;
@@ -68,6 +70,8 @@ pub struct Core {
     armed: bool,
     /// Whether the next tick must first disarm them, or run the second half of the last one.
     interrupted: bool,
+    /// Whether a panic has cut a tick short.
+    poisoned: bool,
     /// The shared-memory device, if it is open.
     shared_memory: DeviceSet,
     /// The last periodic report, if the next counts from it.
@@ -99,20 +103,30 @@ impl Core {
         if self.interrupted || !raised.is_empty() || self.world.needs_time() {
             (raised, now) = self.catch_up(raised);
         }
-        let (world, devices) = (&mut self.world, &mut self.devices[..]);
-        world.counters.ticks += 1;
-        poll_cq::run(world, devices, raised, now);
-        matching::run(world, devices, &mut self.pool);
+        self.guarded(
+            #[inline(always)]
+            |Self { world, devices, pool, .. }| {
+                let devices = &mut devices[..];
+                world.counters.ticks += 1;
+                poll_cq::run(world, devices, raised, now);
+                matching::run(world, devices, pool);
+            },
+        );
     }
 
     /// The second half of a tick. A blocking send runs it alone, to get its message out first.
     #[inline(always)]
     fn give_out(&mut self) {
-        let (world, devices) = (&mut self.world, &mut self.devices[..]);
-        credit_update::run(world);
-        coalesce::run(world, devices);
-        post_sends::run(world, devices);
-        refill_srq::run(world, devices);
+        self.guarded(
+            #[inline(always)]
+            |Self { world, devices, .. }| {
+                let devices = &mut devices[..];
+                credit_update::run(world);
+                coalesce::run(world, devices);
+                post_sends::run(world, devices);
+                refill_srq::run(world, devices);
+            },
+        );
     }
 
     /// Sends what is queued without polling first.
@@ -131,7 +145,7 @@ impl Core {
         if self.armed {
             self.disarm();
         }
-        coalesce::run(&mut self.world, &mut self.devices);
+        self.guarded(|core| coalesce::run(&mut core.world, &mut core.devices));
     }
 
     /// Has the coalesce system take a blocking call's message as it is, and then runs the second half

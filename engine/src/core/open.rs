@@ -106,6 +106,7 @@ impl Core {
             clock,
             armed: false,
             interrupted: false,
+            poisoned: false,
             shared_memory: DeviceSet::default(),
             reported: None,
             address: Address::new(identity, std::iter::empty()),

@@ -94,16 +94,25 @@ impl Core {
 }
 
 impl Drop for Core {
-    /// Makes a brief attempt at an orderly close. Buffers that a peer may still reach are leaked.
+    /// Makes a brief attempt at an orderly close.
     fn drop(&mut self) {
-        if !std::thread::panicking() {
-            if matches!(self.clock, Clock::Real(_)) {
-                let _ = self.close(self.settings.peer.cancel_timeout);
+        let leaving = Leaving(self);
+        if !std::thread::panicking() && !leaving.0.poisoned {
+            if matches!(leaving.0.clock, Clock::Real(_)) {
+                let _ = leaving.0.close(leaving.0.settings.peer.cancel_timeout);
             }
-            self.abort();
+            leaving.0.abort();
         }
-        window::end_all(&mut self.world, &mut self.devices);
-        let requests = &mut self.world.requests;
+    }
+}
+
+/// Leaks the buffers that a peer may still reach, even if the last ticks panic.
+struct Leaving<'a>(&'a mut Core);
+
+impl Drop for Leaving<'_> {
+    fn drop(&mut self) {
+        let Core { world, devices, .. } = &mut *self.0;
+        let requests = &mut world.requests;
         let mut staged = false;
         for (payload, transfer) in requests.payload.iter_mut().zip(&requests.transfer) {
             if transfer.as_ref().is_some_and(|transfer| transfer.exposures > 0) {
@@ -112,7 +121,8 @@ impl Drop for Core {
             }
         }
         if staged {
-            self.world.vbufs.leak();
+            world.vbufs.leak();
         }
+        window::end_all(world, devices);
     }
 }

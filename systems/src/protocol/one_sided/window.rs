@@ -118,11 +118,12 @@ pub(super) fn finish_closing<D: Device>(world: &mut World, devices: &mut [D]) {
 
 /// Ends every window of an engine that is being dropped. One that a peer is still in is leaked.
 pub fn end_all<D: Device>(world: &mut World, devices: &mut [D]) {
+    // The rest go with the table, since freeing one may run the application's code, and panic.
     for id in world.windows.ids() {
-        if let Some(mut window) = world.windows.remove(id)
-            && !conceal(devices, &mut window)
+        if let Some(window) = world.windows.get(id)
+            && !conceal(devices, window)
         {
-            std::mem::forget(window.memory);
+            std::mem::forget(window.memory.clone());
         }
     }
 }
