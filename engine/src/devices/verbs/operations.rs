@@ -87,7 +87,7 @@ impl Operations {
     }
 
     pub fn add(&mut self, operation: Operation) {
-        let atomic = !matches!(operation.verb, Verb::Read | Verb::Write);
+        let atomic = operation.verb.is_atomic();
         assert!(!atomic || operation.local.size() == 8, "an atomic operation acts on 8 bytes");
         let gated = operation.id.is_access() && operation.local.size() > self.packet as usize;
         self.queue.push_back(Progress::new(operation, gated, 0));

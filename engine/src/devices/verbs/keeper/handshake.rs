@@ -53,6 +53,13 @@ pub enum Stage {
     Linked,
 }
 
+impl Stage {
+    /// Whether the other end has proved that it has the job key.
+    pub fn has_proof(&self) -> bool {
+        matches!(self, Self::Built(_) | Self::Scouting(_) | Self::Resolving(..) | Self::Linked)
+    }
+}
+
 impl Keeper {
     /// Deals with whatever has happened on a session's socket.
     pub(super) fn converse(&mut self, serial: Serial) {
@@ -151,7 +158,7 @@ impl Keeper {
                 self.resolve(serial, session, address)?;
             }
             (Stage::Linked, Message::Ready) => self.ready(serial, session)?,
-            (_, Message::Ping) => session.wire.send(&Message::Pong),
+            (stage, Message::Ping) if stage.has_proof() => session.wire.send(&Message::Pong),
             (Stage::Linked, Message::Pong) => {}
             _ => return Err(Cause::Protocol.into()),
         }

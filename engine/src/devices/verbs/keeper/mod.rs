@@ -48,7 +48,10 @@ const FIRST_SCOUT_CHANNEL: u32 = 4 * Serial::LIMIT;
 /// probes, not time, spares the peers of a process that was itself stopped for a while.
 const PROBES: u32 = 8;
 
-/// How long to stop accepting when the process is out of descriptors.
+/// The most callers that may hold a descriptor before they have proved the key.
+const MAX_STRANGERS: usize = 256;
+
+/// How long to stop accepting when there are that many, or the process is out of descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// From the engine's thread.
@@ -246,20 +249,21 @@ impl Keeper {
     }
 
     fn accept(&mut self, listener: usize) {
-        let error = loop {
-            let deadline = Instant::now() + self.local.timeout;
-            let accepted = self.listeners[listener].accept();
-            if let Err(error) =
-                accepted.and_then(|(stream, _)| self.open_session(stream, None, deadline))
-            {
-                break error;
-            }
-        };
-        if !matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::ConnectionAborted) {
-            tracing::warn!("verbs cannot accept a connection: {error}");
-            let _ = self.watch_listeners(EventFlags::empty());
-            self.resume_accepting = Some(Instant::now() + ACCEPT_PAUSE);
+        let shaking = self.deadlines.keys().filter_map(|serial| self.sessions.get(serial));
+        let strangers = shaking.filter(|session| !session.dialled && !session.stage.has_proof());
+        let accepted = (strangers.count()..MAX_STRANGERS).try_for_each(|_| {
+            let (stream, _) = self.listeners[listener].accept()?;
+            self.open_session(stream, None, Instant::now() + self.local.timeout).map(drop)
+        });
+        match accepted {
+            Ok(()) => {}
+            Err(error) => match error.kind() {
+                io::ErrorKind::WouldBlock | io::ErrorKind::ConnectionAborted => return,
+                _ => tracing::warn!("verbs cannot accept a connection: {error}"),
+            },
         }
+        let _ = self.watch_listeners(EventFlags::empty());
+        self.resume_accepting = Some(Instant::now() + ACCEPT_PAUSE);
     }
 
     /// Starts a session that we `dialled`, or else that we accepted.

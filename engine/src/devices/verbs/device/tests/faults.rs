@@ -1,5 +1,7 @@
 //! Closing, dying and failing.
 
+use std::io::{Read, Write};
+use std::net::TcpStream;
 use std::sync::mpsc;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -198,4 +200,21 @@ fn a_forked_child_disturbs_neither_memory_nor_the_news_of_a_death() {
         libc::kill(child, libc::SIGKILL);
         libc::waitpid(child, std::ptr::null_mut(), 0);
     }
+}
+
+#[test]
+#[ignore = "needs the guest"]
+fn a_caller_without_the_key_gets_no_answer_to_a_probe_and_keeps_nobody_out() {
+    let (mut a, mut b) = (Host::new(&[]), Host::new(&[]));
+    let listener = b.rig.device.local.section.listeners[0];
+    let call = || TcpStream::connect(listener).unwrap();
+    let (mut stranger, mut answer) = (call(), Vec::new());
+    stranger.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+    const PING: [u8; 3] = [1, 0, 6];
+    stranger.write_all(&PING).unwrap();
+    stranger.read_to_end(&mut answer).unwrap();
+    assert_eq!(answer[2], 8, "it is told only that this is the end");
+    // More than are let in at once. The listener pauses, and goes on once they have left.
+    drop(Vec::from_iter((0..300).map(|_| call())));
+    a.connect(&mut b);
 }
