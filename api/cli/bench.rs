@@ -10,15 +10,14 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::ValueEnum;
-use indicatif::{ProgressBar, ProgressStyle};
-use tickwire::{Config, Error, Job};
+use tickwire::{Error, Job};
 use tickwire_engine::bootstrap;
 use tickwire_engine::config::{Resolve, Size, Value};
 
 use self::pair::{Effort, Memory, Pair};
 use self::report::{Figure, Spread};
 use crate::Outcome;
-use crate::ranks::Launch;
+use crate::setup::{config, launch, progress};
 
 /// The longest message, and the most memory that the buffers of `match` take.
 const MAX_BYTES: usize = 8 << 30;
@@ -123,33 +122,6 @@ impl Args {
         }
         tasks
     }
-}
-
-/// The loaded parameters, held to one device if the user named one.
-pub fn config(device: Option<&str>) -> Result<Config, Error> {
-    let config = Config::load()?;
-    Ok(match device {
-        Some(device) => config.set("device.exclude", "")?.set("device.include", device)?,
-        None => config,
-    })
-}
-
-/// Starts this command again as `ranks` ranks, which use no interface but loopback unless told to.
-pub fn launch(ranks: u32, config: &Config) -> Outcome {
-    let (settings, mut launch) = (config.resolve()?, Launch::this_command(ranks)?);
-    let adapters = settings.device.include.iter().any(|kind| matches!(kind.name(), "verbs" | "ud"));
-    if settings.net.include.is_empty() && settings.net.exclude.is_empty() && !adapters {
-        launch.environment.push(("TICKWIRE_NET_INCLUDE".into(), "lo".into()));
-    }
-    launch.run()
-}
-
-/// A bar on standard error, if that is a terminal and `shown` is set. It draws only when told to.
-pub fn progress(steps: usize, shown: bool) -> ProgressBar {
-    let bar = if shown { ProgressBar::new(steps as u64) } else { ProgressBar::hidden() };
-    bar.with_style(
-        ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}").expect("the template is valid"),
-    )
 }
 
 pub fn run(args: Args) -> Outcome {

@@ -15,7 +15,7 @@ use tickwire_engine::bootstrap::{self, RANKS_MAX};
 use self::driver::Drive;
 use self::script::Script;
 use self::traffic::{Tally, Traffic};
-use crate::{Outcome, bench};
+use crate::{Outcome, setup};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -46,9 +46,9 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 }
 
 pub fn run(args: Args) -> Outcome {
-    let config = args.drive.configure(bench::config(args.device.as_deref())?)?;
+    let config = args.drive.configure(setup::config(args.device.as_deref())?)?;
     if !bootstrap::is_launched() {
-        return bench::launch(args.ranks, &config);
+        return setup::launch(args.ranks, &config);
     }
     let mut job = Job::with_config(&config)?;
     let (rank, ranks) = (job.rank(), job.size());

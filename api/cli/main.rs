@@ -6,6 +6,7 @@ mod config;
 mod info;
 mod ranks;
 mod run;
+mod setup;
 mod tune;
 
 use clap::{Parser, Subcommand};

@@ -15,7 +15,8 @@ use tickwire_engine::config::{Parameter, Profile, cpu_name};
 
 use crate::Outcome;
 use crate::bench::pair::{Effort, Memory, Pair};
-use crate::bench::{self, tagged};
+use crate::bench::tagged;
+use crate::setup;
 
 const PASSES: usize = 3;
 /// A run has under 300 figures, so this patience bounds it on a slow device too.
@@ -90,9 +91,9 @@ struct Tuner {
 }
 
 pub fn run(args: Args) -> Outcome {
-    let config = bench::config(args.device.as_deref())?;
+    let config = setup::config(args.device.as_deref())?;
     if !bootstrap::is_launched() {
-        return bench::launch(2, &config);
+        return setup::launch(2, &config);
     }
     let mut job = Job::with_config(&config)?;
     if job.size() != 2 {
@@ -105,7 +106,7 @@ pub fn run(args: Args) -> Outcome {
     job.barrier()?;
     let peer = job.peer(other);
     let device = job.device(peer).ok_or("the other rank has left")?;
-    let mut config = bench::config(Some(device))?.set("job.key", key.expose())?;
+    let mut config = setup::config(Some(device))?.set("job.key", key.expose())?;
     // A bad value of one parameter would hide the effect of another.
     let eager_limit = format!("{device}.eager_limit");
     for name in choices(device).iter().map(|choice| choice.name).chain([&*eager_limit]) {
@@ -118,7 +119,7 @@ pub fn run(args: Args) -> Outcome {
     let effort =
         gauge(Pair { engine: &mut job, peer, leads, memory: Memory::Heap, effort: BRIEF })?;
     let mut tuner =
-        Tuner { job, config, effort, bar: bench::progress(trials * PASSES, leads), profile };
+        Tuner { job, config, effort, bar: setup::progress(trials * PASSES, leads), profile };
     for choice in choices(device) {
         tuner.choose(choice)?;
     }
