@@ -4,6 +4,9 @@
 //! With the argument `shm` or `shm,udp`, one thread instead plays both ends inside `counted`, for
 //! `valgrind --tool=callgrind --toggle-collect='idle_udp::counted*'` and `strace -c`.
 
+#[path = "common/connect.rs"]
+mod connect;
+
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 
@@ -81,13 +84,7 @@ fn counted(ends: &mut [(&mut Engine, Peer); 2], trips: u32) {
 
 fn count(devices: &str) {
     let [(mut one, _first), (mut other, _second)] = [devices; 2].map(idle);
-    let peers = (one.connect(&other.address()), other.connect(&one.address()));
-    one.dial(peers.0).unwrap();
-    while one.device(peers.0).is_none() || other.device(peers.1).is_none() {
-        one.tick();
-        other.tick();
-        std::thread::yield_now();
-    }
+    let peers = connect::connect(&mut one, &mut other);
     counted(&mut [(&mut one, peers.0), (&mut other, peers.1)], TRIPS);
     println!("{} messages", 2 * TRIPS);
 }

@@ -7,6 +7,9 @@
 //! medians of each round's ratios; a further word keeps to the workloads that have it in their names.
 //! `-- asleep` measures waiting ranks. With neither, criterion times each workload on its own.
 
+#[path = "common/connect.rs"]
+mod connect;
+
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::task::{Context, Poll, Waker};
@@ -169,13 +172,7 @@ fn future_round_trips(trips: u64, cores: [usize; 2], park: bool) -> Duration {
 /// Two inline engines, each with its peer for the other.
 fn pair(config: &Config) -> [(Engine, Peer); 2] {
     let [mut one, mut other] = [(); 2].map(|()| Engine::with_config(config).unwrap());
-    let peers = (one.connect(&other.address()), other.connect(&one.address()));
-    one.dial(peers.0).unwrap();
-    while one.device(peers.0).is_none() || other.device(peers.1).is_none() {
-        one.tick();
-        other.tick();
-        thread::yield_now();
-    }
+    let peers = connect::connect(&mut one, &mut other);
     [(one, peers.0), (other, peers.1)]
 }
 

@@ -1,5 +1,7 @@
 //! Two engines on shared memory, driven by one thread, so that no other core is in the figures.
 
+mod connect;
+
 use tickwire::{Config, Engine, Payload, Peer, Source, Tag};
 
 /// One engine, its peer, and the buffers that are not in an operation.
@@ -13,13 +15,7 @@ pub struct End {
 pub fn pair(buffers: usize) -> (End, End) {
     let config = Config::new().set("device.include", "shm").unwrap();
     let [mut one, mut other] = [(); 2].map(|()| Engine::with_config(&config).unwrap());
-    let peers = (one.connect(&other.address()), other.connect(&one.address()));
-    one.dial(peers.0).unwrap();
-    while one.device(peers.0).is_none() || other.device(peers.1).is_none() {
-        one.tick();
-        other.tick();
-        std::thread::yield_now();
-    }
+    let peers = connect::connect(&mut one, &mut other);
     let end = |engine, peer| End {
         engine,
         peer,
