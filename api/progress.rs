@@ -11,9 +11,10 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use tickwire_engine::cache::Apart;
 use tickwire_engine::config::sections::wait::WaitSettings;
 use tickwire_engine::progress::{Seat, line};
-use tickwire_engine::rings::{Apart, Mailbox, Sleeper};
+use tickwire_engine::rings::{Mailbox, Sleeper};
 use tickwire_engine::sync::lock;
 
 pub(crate) use self::awaited::{Awaited, Intent, PostOnce, Receive};

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use tickwire_components::ids::Id;
-use tickwire_engine::rings::Apart;
+use tickwire_engine::cache::Apart;
 
 use super::EVENTS_KEPT;
 use crate::{Completion, Error, Event, Payload, Request, Status};

@@ -4,6 +4,7 @@
 
 pub mod address;
 pub mod bootstrap;
+pub mod cache;
 pub mod config;
 mod core;
 pub mod devices;

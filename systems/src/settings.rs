@@ -26,7 +26,7 @@ pub enum RailPolicy {
 
 /// Everything that the systems read from the parameters.
 #[derive(Clone, Debug)]
-#[allow(missing_docs, reason = "each field is the parameter of the same name")]
+#[allow(missing_docs, reason = "each field is a parameter, which the engine documents")]
 pub struct Tuning {
     pub close_timeout: Duration,
     pub cancel_timeout: Duration,

@@ -16,7 +16,6 @@ mod table;
 pub mod text;
 mod value;
 
-pub use crate::choice;
 pub use cpu::cpu_name;
 pub use document::FORMAT_VERSION;
 pub use layers::{Config, Resolve, check_everywhere, check_text, unchecked};
@@ -27,4 +26,5 @@ pub use sections::Settings;
 pub use settings::Provenance;
 pub(crate) use table::parameters;
 pub use table::{Parameter, Section};
+pub(crate) use value::choice;
 pub use value::{Secret, Value};

@@ -10,7 +10,7 @@
 //! parameters! {
 //!     /// The shared-memory device.
 //!     pub struct ShmSettings in shm, rules = rules {
-//!         /// Help for the user. The first sentence is the summary.
+//!         /// Help for the user.
 //!         ring_size: Size = "256K", range "4K"..="1G", level 4;
 //!         /// Level 1 is for everyone, 9 for developers. A range is optional.
 //!         protocol: Option<Protocol> = "auto", level 5;

@@ -137,10 +137,9 @@ impl<T: Value> Value for Vec<T> {
     }
 }
 
-/// Makes a field-less enum of any crate a [`Value`]. Words after a `|` are accepted aliases.
+/// Makes a field-less enum a [`Value`]. Words after a `|` are accepted aliases.
 ///
 /// `choice!(Protocol { Read = "read" | "rget", Write = "write" });`
-#[macro_export]
 macro_rules! choice {
     ($Enum:ty { $($Variant:ident = $word:literal $(| $alias:literal)*),+ $(,)? }) => {
         impl $crate::config::Value for $Enum {
@@ -162,3 +161,4 @@ macro_rules! choice {
         }
     };
 }
+pub(crate) use choice;

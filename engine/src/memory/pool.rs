@@ -10,11 +10,10 @@ use tickwire_components::memory::{Buffer, BufferSource, Lease, Recycle, RegionIn
 
 use super::free_list::FreeList;
 use super::{MemoryFile, PAGE};
+use crate::cache::LINE;
 use crate::config::sections::pool::PoolSettings;
 use crate::key::random;
 
-/// Every lease is a whole number of cache lines.
-const LINE: usize = 64;
 /// Leases of each power of two from [`LINE`] to 64 KiB are kept for reuse.
 const CLASSES: usize = 11;
 /// How many bytes each size class keeps, at most.

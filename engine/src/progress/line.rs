@@ -3,7 +3,8 @@
 
 use std::collections::VecDeque;
 
-use crate::rings::{Apart, Consumer, Front, Producer, Sleeper, ring};
+use crate::cache::Apart;
+use crate::rings::{Consumer, Front, Producer, Sleeper, ring};
 use crate::sync::{Arc, AtomicBool, Mutex, Ordering, lock};
 
 /// What was still on a line when its service ended, each in its order.

@@ -1,6 +1,5 @@
 //! What threads of one process pass to each other, and how they wake each other.
 
-mod cache;
 mod mailbox;
 #[cfg(all(test, loom))]
 mod models;
@@ -10,7 +9,6 @@ mod sleeper;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
-pub use cache::Apart;
 pub use mailbox::Mailbox;
 pub use promise::{Giver, Taker, promise};
 pub use ring::{Consumer, Front, Producer, ring};

@@ -7,7 +7,8 @@ use std::task::{Poll, Wake, Waker};
 use loom::sync::Condvar;
 use loom::thread;
 
-use super::{Apart, Front, Mailbox, Sleeper, promise, ring};
+use super::{Front, Mailbox, Sleeper, promise, ring};
+use crate::cache::Apart;
 use crate::progress::{Client, Service, line};
 use crate::sync::{Arc, Mutex, lock};
 

@@ -11,7 +11,7 @@
 use std::mem::MaybeUninit;
 use std::ops::Deref;
 
-use super::cache::{self, Apart};
+use crate::cache::{Apart, Purpose, prefetch};
 use crate::sync::{Arc, AtomicU32, AtomicU64, Ordering, UnsafeCell};
 
 /// How many slots ahead the consumer asks for the cache line.
@@ -61,7 +61,7 @@ impl<'a, T> Slots<'a, T> {
     #[inline(always)]
     unsafe fn front(self, next: &'a mut u32) -> Option<Front<'a, T>> {
         let label = self.label(*next)?;
-        cache::prefetch(self.at(next.wrapping_add(READ_AHEAD)));
+        prefetch(self.at(next.wrapping_add(READ_AHEAD)), Purpose::Reading);
         Some(Front { slot: self.at(*next), next, label })
     }
 }
@@ -160,7 +160,7 @@ impl<T> Producer<T> {
     pub fn prepare(&self, count: u32) {
         let slots = Slots(&self.shared.slots);
         for ahead in 1..count.min(WRITE_AHEAD) {
-            cache::prefetch_to_write(slots.at(self.next.wrapping_add(ahead)));
+            prefetch(slots.at(self.next.wrapping_add(ahead)), Purpose::Writing);
         }
     }
 
@@ -200,7 +200,7 @@ impl<T> Producer<T> {
         } else {
             slot.stamp.store(stamp, Ordering::Release);
         }
-        cache::prefetch_to_write(slots.at(position.wrapping_add(WRITE_AHEAD)));
+        prefetch(slots.at(position.wrapping_add(WRITE_AHEAD)), Purpose::Writing);
     }
 }
 

@@ -12,8 +12,8 @@ parameters! {
         window: Size = "4M", range "64K"..="256M", level 4;
         /// The longest frame that peers send on the priority channel, ahead of bulk data.
         priority_limit: Size = "1K", range "96"..="16K", level 5;
-        /// The least time before an unacknowledged datagram is sent again. The time-out follows the
-        /// measured round trip above this.
+        /// The least wait for an acknowledgement before the peer is asked what it lacks. Above this,
+        /// the wait follows the measured round trip.
         retransmit_timeout: Duration = "1ms", range "50us"..="1s", level 5;
         /// Whether datagrams carry a CRC-32 of their own, from memory to memory. A link has it if
         /// either end asks.

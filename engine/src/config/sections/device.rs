@@ -2,9 +2,26 @@
 
 use tickwire_components::link::DeviceKind;
 
-use crate::config::{Findings, Settings, choice, parameters};
+use crate::config::{Findings, Settings, Value, parameters};
 
-choice!(DeviceKind { Loopback = "self", Sim = "sim", Shm = "shm", Verbs = "verbs", Ud = "ud", Udp = "udp" });
+/// The devices that an engine can open. `self` alone gives one that reaches no other.
+const NAMED: [DeviceKind; 5] =
+    [DeviceKind::Loopback, DeviceKind::Shm, DeviceKind::Verbs, DeviceKind::Ud, DeviceKind::Udp];
+
+impl Value for DeviceKind {
+    fn syntax() -> String {
+        NAMED.map(Self::name).join(" | ")
+    }
+
+    fn parse(text: &str) -> Result<Self, String> {
+        let found = NAMED.into_iter().find(|kind| kind.name().eq_ignore_ascii_case(text));
+        found.ok_or_else(|| format!("{text:?} is not one of {}", NAMED.map(Self::name).join(", ")))
+    }
+
+    fn show(&self) -> String {
+        self.name().into()
+    }
+}
 
 parameters! {
     /// Which devices an engine opens. Each peer gets the best one that reaches it.
@@ -20,5 +37,8 @@ parameters! {
 fn rules(settings: &Settings, findings: &mut Findings) {
     if !settings.device.include.is_empty() && !settings.device.exclude.is_empty() {
         findings.error(&["device.include", "device.exclude"], "set only one of the two");
+    }
+    if settings.device.exclude.contains(&DeviceKind::Loopback) {
+        findings.error(&["device.exclude"], "an engine always reaches itself");
     }
 }

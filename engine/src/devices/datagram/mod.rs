@@ -6,6 +6,7 @@
 //! | `control` | Handshakes and liveness probes | housekeeping |
 //! | `station`, `links` | A carrier with its links, from their start to their end | either |
 //! | `device` | The `Device`, which drives the station while the engine ticks | the engine's |
+//! | `pace` | How often to look for datagrams | the engine's |
 //! | `deputy` | Drives the station while the engine does not | housekeeping |
 //! | `carrier` | What `udp` and `ud` each provide | both |
 

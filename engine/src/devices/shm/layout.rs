@@ -8,13 +8,13 @@ use std::ops::Deref;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use tickwire_components::memory::{Incoming, Outgoing};
+use tickwire_components::memory::{BULK_BYTES, Incoming, Outgoing};
 
 use super::guard::{Directory, Presence};
 use super::job::Job;
-use super::prefetch::{self, Purpose};
-use super::ring::{Claim, Consumer, Corrupt, HEADER, LINE, Producer, Shape, Storage};
-use super::signals::{Apart, Doorbell, Gate, Watch};
+use super::ring::{Claim, Consumer, Corrupt, HEADER, Producer, Shape, Storage};
+use super::signals::{Doorbell, Gate, Watch};
+use crate::cache::{Apart, LINE, Purpose, prefetch};
 use crate::memory::{Mapping, MemoryFile};
 use crate::sync::{AtomicU32, AtomicU64};
 
@@ -136,14 +136,14 @@ impl Producer<Lines> {
     /// Takes the line of the next frame from the peer that polls it.
     #[inline(always)]
     pub fn prepare(&self) {
-        prefetch::line(self.storage().line(self.next_line()), Purpose::Writing);
+        prefetch(self.storage().line(self.next_line()), Purpose::Writing);
     }
 
     /// Space for a frame, if there is known to be room.
     #[inline(always)]
     pub fn lend(&mut self, len: usize) -> Option<Outgoing<'_>> {
         let start = self.storage().line(self.reserve(len)?);
-        prefetch::frame(start, HEADER + len, Purpose::Writing);
+        prefetch_frame(start, HEADER + len, Purpose::Writing);
         // SAFETY: a reserved frame lies within the mapped footprint, and no reference to it exists.
         Some(unsafe { Outgoing::new(start.add(HEADER), len) })
     }
@@ -158,7 +158,7 @@ impl Consumer<Lines> {
     pub unsafe fn frame(&mut self, claim: Claim) -> Result<Incoming<'static>, Corrupt> {
         let (line, len) = self.take(claim)?;
         let start = self.storage().line(line);
-        prefetch::frame(start, HEADER + len, Purpose::Reading);
+        prefetch_frame(start, HEADER + len, Purpose::Reading);
         // SAFETY: a taken frame lies within the footprint, which stays mapped as the caller promises.
         Ok(unsafe { Incoming::new(start.add(HEADER), len) })
     }
@@ -202,5 +202,14 @@ impl Layout {
             Lines { start: start.expect("the file holds both rings"), shape, reader }
         };
         Ok((Producer::new(lines(1 - side as usize)), Consumer::new(lines(side as usize))))
+    }
+}
+
+/// Fetches the lines after the first of a frame that takes `bytes` of the ring, unless it is long:
+/// a long copy fetches ahead by itself, and loses by this.
+#[inline(always)]
+fn prefetch_frame(start: *const u8, bytes: usize, purpose: Purpose) {
+    if (LINE + 1..=BULK_BYTES).contains(&bytes) {
+        (1..bytes.div_ceil(LINE)).for_each(|nth| prefetch(start.wrapping_add(nth * LINE), purpose));
     }
 }

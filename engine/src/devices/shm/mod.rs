@@ -11,7 +11,6 @@ mod layout;
 mod link;
 #[cfg(all(test, loom))]
 mod models;
-mod prefetch;
 mod reach;
 mod ring;
 mod service;

@@ -7,8 +7,9 @@ use tickwire_components::remote::{RemoteKey, Rights, Verb};
 
 use super::guard::{Directory, Presence, Row};
 use super::job::{Job, Order, Progress};
-use super::ring::{Consumer, LINE, Producer, Shape, Storage};
-use super::signals::{Apart, Doorbell, Gate, Watch};
+use super::ring::{Consumer, Producer, Shape, Storage};
+use super::signals::{Doorbell, Gate, Watch};
+use crate::cache::{Apart, LINE};
 use crate::sync::{AtomicU32, AtomicU64, Ordering};
 
 /// A cell that loom watches for races. The models share it, and loom fails them if that is unsound.

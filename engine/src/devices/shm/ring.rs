@@ -13,10 +13,9 @@
 
 use tickwire_components::memory::BULK_BYTES;
 
+use crate::cache::LINE;
 use crate::sync::{AtomicU32, AtomicU64, Ordering};
 
-/// The unit of the ring.
-pub const LINE: usize = 64;
 /// The bytes before a frame's payload.
 pub const HEADER: usize = 4;
 

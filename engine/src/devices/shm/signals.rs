@@ -4,12 +4,8 @@
 //! sees the other. No step relies on a peer finishing what it began: one that is killed half way
 //! delays only its own link, which its exit ends anyway.
 
+use crate::cache::Apart;
 use crate::sync::{AtomicU32, AtomicU64, Ordering, fence};
-
-/// Gives a value two cache lines of its own, since processors fetch them in pairs.
-#[derive(Default)]
-#[repr(C, align(128))]
-pub struct Apart<T>(pub T);
 
 /// An engine's page, on which peers mark the links that need a look. It has `WORDS * 64` slots.
 #[repr(C)]

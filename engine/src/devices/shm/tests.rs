@@ -153,7 +153,7 @@ fn a_large_ring_is_used_whole_only_in_laps_with_a_long_frame() {
             laps += u32::from(line == 0);
             furthest = if laps == first_lap { 0 } else { furthest.max(line) };
         }
-        assert_eq!(furthest >= (128 << 10) / ring::LINE, long_in.is_some(), "{long_in:?}");
+        assert_eq!(furthest >= (128 << 10) / crate::cache::LINE, long_in.is_some(), "{long_in:?}");
     }
 }
 
