@@ -3,7 +3,7 @@
 use arrayvec::ArrayVec;
 use tickwire_components::error::{Cause, wire_version};
 use tickwire_components::ids::{Identity, MAX_QUEUES};
-use tickwire_components::link::{PathId, QueueLimits, Ticket, WIRE_VERSION};
+use tickwire_components::link::{LinkInfo, PathId, QueueLayout, QueueLimits, Ticket, WIRE_VERSION};
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -69,6 +69,33 @@ impl Hello {
     /// What the receiver's arbiter knows this link by.
     pub fn route(&self) -> Route {
         Route { peer: self.from, path: self.path, round: self.ticket.round }
+    }
+
+    /// The link to the speaker, for an end with these receive queues and this eager limit. It has
+    /// no remote access and the least speed, until its device says otherwise.
+    pub fn link(&self, queues: &[QueueLimits], eager_limit: usize) -> LinkInfo {
+        let at =
+            |queues: &[QueueLimits], index: usize| queues.get(index).copied().unwrap_or_default();
+        let layout = |index: usize| QueueLayout {
+            send: at(&self.queues, index),
+            receive: at(queues, index),
+            gated: false,
+        };
+        LinkInfo {
+            peer: self.from,
+            address: self.address.clone(),
+            path: self.path,
+            ticket: self.ticket,
+            name: self.name,
+            send_eager_limit: self.eager_limit as usize,
+            receive_eager_limit: eager_limit,
+            queues: (0..queues.len().max(self.queues.len())).map(layout).collect(),
+            remote: Default::default(),
+            local_domain: Default::default(),
+            remote_domain: Default::default(),
+            replaceable: false,
+            megabits_per_second: 1,
+        }
     }
 
     /// The message, with a proof that covers it and the other end's `challenge`.

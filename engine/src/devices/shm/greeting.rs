@@ -19,8 +19,8 @@ use rustix::process::Pid;
 use sha2::{Digest, Sha256};
 use tickwire_components::error::{Cause, Fault};
 use tickwire_components::ids::Identity;
-use tickwire_components::link::{LinkInfo, QueueLayout, QueueLimits, Ticket};
-use tickwire_components::remote::{Atomics, Domain, RemoteAccess};
+use tickwire_components::link::{LinkInfo, QueueLimits, Ticket};
+use tickwire_components::remote::{Atomics, RemoteAccess};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -216,26 +216,17 @@ impl Meeting {
             single_copy && probe(process, their.cookie_address.get(), their.cookie.get())
         });
         let reach = Reach::new(MemoryFile::adopt(pool)?, process, gone);
-        let queue = QueueLayout { send: theirs.queues[0], receive: ours.queues[0], gated: false };
         let info = LinkInfo {
-            peer: theirs.from,
-            address: theirs.address.clone(),
             path: ours.path,
             ticket: ours.ticket,
-            name: ours.name,
-            send_eager_limit: theirs.eager_limit as usize,
-            receive_eager_limit: ours.eager_limit as usize,
-            queues: [queue].into_iter().collect(),
             remote: RemoteAccess {
                 read: single_copy,
                 write: single_copy,
                 atomics: if single_copy { Atomics::Global } else { Atomics::None },
                 costly_registration: false,
             },
-            local_domain: Domain(0),
-            remote_domain: Domain(0),
-            replaceable: false,
             megabits_per_second: 80_000,
+            ..theirs.link(&ours.queues, ours.eager_limit as usize)
         };
         let (slot, _unseen) = (Slot(our.slot.get()), self.unseen.clone());
         Ok((info, Parts { slot, producer, consumer, knocker, reach, directory, _unseen }))

@@ -8,7 +8,7 @@ use std::io;
 use bumpalo::Bump;
 use tickwire_components::error::{Cause, Fault};
 use tickwire_components::ids::MAX_QUEUES;
-use tickwire_components::link::{LinkInfo, QueueLayout, QueueLimits};
+use tickwire_components::link::LinkInfo;
 use tickwire_components::remote::{Atomics, Domain, RemoteAccess};
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -308,31 +308,19 @@ pub fn initialise(
 }
 
 fn link_info(site: &Site, near: &Endpoint, far: &Endpoint, hello: &Hello) -> LinkInfo {
-    let ours = site.shape.offer();
-    let at = |queues: &[QueueLimits], index: usize| queues.get(index).copied().unwrap_or_default();
-    let queues = (0..ours.len().max(hello.queues.len())).map(|index| QueueLayout {
-        send: at(&hello.queues, index),
-        receive: at(&ours, index),
-        gated: index == FAST_PATH,
-    });
+    let mut link = hello.link(&site.shape.offer(), site.settings.eager_limit.bytes());
+    link.queues[FAST_PATH].gated = true;
     let read = near.reads.min(far.reads) > 0;
     let atomics = [Atomics::Domain, Atomics::Global].into_iter().find(|&atomics| {
         read && atomics as u8 == far.atomics && near.atomics != Atomics::None as u8
     });
     let atomics = atomics.unwrap_or_default();
     LinkInfo {
-        peer: hello.from,
-        address: hello.address.clone(),
-        path: hello.path,
-        ticket: hello.ticket,
-        name: hello.name,
-        send_eager_limit: hello.eager_limit as usize,
-        receive_eager_limit: site.settings.eager_limit.bytes(),
-        queues: queues.collect(),
         remote: RemoteAccess { read, write: true, atomics, costly_registration: true },
         local_domain: Domain(near.domain),
         remote_domain: Domain(far.domain),
         replaceable: true,
         megabits_per_second: near.megabits_per_second.get().min(far.megabits_per_second.get()),
+        ..link
     }
 }

@@ -17,6 +17,7 @@ mod operations;
 mod receive;
 mod ring;
 mod send;
+mod send_pools;
 mod shape;
 mod work_id;
 

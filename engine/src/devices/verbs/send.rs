@@ -4,81 +4,16 @@ use std::collections::VecDeque;
 use std::io;
 
 use bumpalo::Bump;
-use tickwire_components::error::Fault;
-use tickwire_components::link::MAX_FRAME_BYTES;
 use tickwire_components::remote::RemoteKey;
 
 use super::counters::Counters;
 use super::fabric::ffi::{self, ibv_send_flags as Flags, ibv_wr_opcode as opcode};
-use super::fabric::{Capacity, QueuePair, Segment, Vbuf, VbufPool};
-use super::local::Site;
+use super::fabric::{Capacity, QueuePair, Segment};
+use super::send_pools::{SendBuffer, SendPools};
 use super::work_id::{Queue, Serial, WorkId};
-
-/// The size of each pool's vbufs, and how many it starts with and grows by.
-const POOLS: [(u32, u32); 4] = [(256, 64), (2304, 32), (16 << 10, 8), (MAX_FRAME_BYTES, 4)];
 
 /// A long chain is signalled every so many bytes, so that its buffers come back as it goes.
 const SIGNAL_BYTES: u64 = 256 << 10;
-
-/// A vbuf that holds an outgoing frame.
-#[derive(Clone, Copy, Debug)]
-pub struct SendBuffer {
-    pool: u8,
-    vbuf: Vbuf,
-}
-
-/// The vbufs that one adapter's links send from.
-pub struct SendPools([VbufPool; POOLS.len()]);
-
-impl SendPools {
-    /// Every pool starts with some vbufs, so one that cannot grow always has some to wait for.
-    pub fn new(site: &Site) -> Result<Self, Fault> {
-        let mut pools = POOLS.map(|(size, _)| VbufPool::new(&site.adapter, size));
-        for (pool, (size, count)) in pools.iter_mut().zip(POOLS) {
-            let len = (size * count) as usize;
-            pool.grow(count).map_err(|error| site.registration_fault(len, &error))?;
-        }
-        Ok(Self(pools))
-    }
-
-    /// The memory that they start with.
-    pub fn initial_bytes() -> usize {
-        POOLS.iter().map(|(size, count)| (size * count) as usize).sum()
-    }
-
-    /// A vbuf of at least `len` bytes, unless no more memory can be registered.
-    #[inline]
-    pub fn take(&mut self, len: usize) -> Option<SendBuffer> {
-        let index = POOLS.iter().position(|&(size, _)| len <= size as usize).expect("a frame fits");
-        let pool = &mut self.0[index];
-        let vbuf =
-            pool.take().or_else(|| pool.grow(POOLS[index].1).ok().and_then(|()| pool.take()));
-        Some(SendBuffer { pool: index as u8, vbuf: vbuf? })
-    }
-
-    #[inline]
-    pub fn release(&mut self, buffer: SendBuffer) {
-        self.0[usize::from(buffer.pool)].release(buffer.vbuf);
-    }
-
-    /// Its first byte, which is aligned to a cache line.
-    #[inline]
-    pub fn start(&self, buffer: SendBuffer) -> *mut u8 {
-        self.0[usize::from(buffer.pool)].start(buffer.vbuf)
-    }
-
-    /// Its first `len` bytes.
-    #[inline]
-    pub fn segment(&self, buffer: SendBuffer, len: usize) -> Segment {
-        let whole = self.0[usize::from(buffer.pool)].segment(buffer.vbuf);
-        assert!(len <= whole.len as usize);
-        Segment { len: len as u32, ..whole }
-    }
-
-    pub fn in_use(&self) -> u64 {
-        self.0.iter().map(|pool| u64::from(pool.in_use())).sum()
-    }
-}
 
 /// What a work request does.
 #[derive(Clone, Copy, Debug)]

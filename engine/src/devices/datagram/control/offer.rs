@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tickwire_components::ids::Identity;
-use tickwire_components::link::{LinkInfo, PathId, QueueLayout, QueueLimits, Ticket};
+use tickwire_components::link::{LinkInfo, PathId, QueueLimits, Ticket};
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -122,22 +122,8 @@ impl Offer {
         if !sound {
             return None;
         }
-        let layout = |(&send, &receive)| QueueLayout { send, receive, gated: false };
-        let info = LinkInfo {
-            peer: theirs.from,
-            address: theirs.address.clone(),
-            path: ours.path,
-            ticket: ours.ticket,
-            name: ours.name,
-            send_eager_limit: theirs.eager_limit as usize,
-            receive_eager_limit: self.eager_limit,
-            queues: theirs.queues.iter().zip(&ours.queues).map(layout).collect(),
-            remote: Default::default(),
-            local_domain: Default::default(),
-            remote_domain: Default::default(),
-            replaceable: false,
-            megabits_per_second: 1,
-        };
+        let link = theirs.link(&ours.queues, self.eager_limit);
+        let info = LinkInfo { path: ours.path, ticket: ours.ticket, ..link };
         let terms = Terms {
             send_token: self.token(ours),
             datagram_bytes,

@@ -19,7 +19,8 @@ use super::Verbs;
 use super::link::State;
 use crate::devices::verbs::fabric::{Access, Pinned};
 use crate::devices::verbs::ring::Cursor;
-use crate::devices::verbs::send::{Action, Lane, SendPools, Work};
+use crate::devices::verbs::send::{Action, Lane, Work};
+use crate::devices::verbs::send_pools::SendPools;
 use crate::devices::verbs::shape::FAST_PATH;
 
 const OFFER: u32 = 1;

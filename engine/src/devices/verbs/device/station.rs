@@ -10,7 +10,7 @@ use crate::devices::verbs::cache::Cache;
 use crate::devices::verbs::fabric::{Completion, CompletionQueue};
 use crate::devices::verbs::local::Site;
 use crate::devices::verbs::receive::SharedBuffers;
-use crate::devices::verbs::send::SendPools;
+use crate::devices::verbs::send_pools::SendPools;
 
 /// A completion queue, and how far it has been read.
 pub struct Polled {

@@ -1,0 +1,70 @@
+//! The registered buffers that frames are sent from.
+
+use tickwire_components::error::Fault;
+use tickwire_components::link::MAX_FRAME_BYTES;
+
+use super::fabric::{Segment, Vbuf, VbufPool};
+use super::local::Site;
+
+/// The size of each pool's vbufs, and how many it starts with and grows by.
+const POOLS: [(u32, u32); 4] = [(256, 64), (2304, 32), (16 << 10, 8), (MAX_FRAME_BYTES, 4)];
+
+/// A vbuf that holds an outgoing frame.
+#[derive(Clone, Copy, Debug)]
+pub struct SendBuffer {
+    pool: u8,
+    vbuf: Vbuf,
+}
+
+/// The vbufs that one adapter's links send from.
+pub struct SendPools([VbufPool; POOLS.len()]);
+
+impl SendPools {
+    /// Every pool starts with some vbufs, so one that cannot grow always has some to wait for.
+    pub fn new(site: &Site) -> Result<Self, Fault> {
+        let mut pools = POOLS.map(|(size, _)| VbufPool::new(&site.adapter, size));
+        for (pool, (size, count)) in pools.iter_mut().zip(POOLS) {
+            let len = (size * count) as usize;
+            pool.grow(count).map_err(|error| site.registration_fault(len, &error))?;
+        }
+        Ok(Self(pools))
+    }
+
+    /// The memory that they start with.
+    pub fn initial_bytes() -> usize {
+        POOLS.iter().map(|(size, count)| (size * count) as usize).sum()
+    }
+
+    /// A vbuf of at least `len` bytes, unless no more memory can be registered.
+    #[inline]
+    pub fn take(&mut self, len: usize) -> Option<SendBuffer> {
+        let index = POOLS.iter().position(|&(size, _)| len <= size as usize).expect("a frame fits");
+        let pool = &mut self.0[index];
+        let vbuf =
+            pool.take().or_else(|| pool.grow(POOLS[index].1).ok().and_then(|()| pool.take()));
+        Some(SendBuffer { pool: index as u8, vbuf: vbuf? })
+    }
+
+    #[inline]
+    pub fn release(&mut self, buffer: SendBuffer) {
+        self.0[usize::from(buffer.pool)].release(buffer.vbuf);
+    }
+
+    /// Its first byte, which is aligned to a cache line.
+    #[inline]
+    pub fn start(&self, buffer: SendBuffer) -> *mut u8 {
+        self.0[usize::from(buffer.pool)].start(buffer.vbuf)
+    }
+
+    /// Its first `len` bytes.
+    #[inline]
+    pub fn segment(&self, buffer: SendBuffer, len: usize) -> Segment {
+        let whole = self.0[usize::from(buffer.pool)].segment(buffer.vbuf);
+        assert!(len <= whole.len as usize);
+        Segment { len: len as u32, ..whole }
+    }
+
+    pub fn in_use(&self) -> u64 {
+        self.0.iter().map(|pool| u64::from(pool.in_use())).sum()
+    }
+}
