@@ -12,7 +12,7 @@ use std::process::ExitCode;
 use clap::ValueEnum;
 use tickwire::{Error, Job};
 use tickwire_engine::bootstrap;
-use tickwire_engine::config::{Resolve, Size, Value};
+use tickwire_engine::config::{Size, Value};
 
 use self::pair::{Effort, Memory, Pair};
 use self::report::{Figure, Spread};

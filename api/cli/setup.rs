@@ -2,6 +2,7 @@
 
 use indicatif::{ProgressBar, ProgressStyle};
 use tickwire::{Config, Error};
+use tickwire_engine::config::Resolve;
 
 use crate::Outcome;
 use crate::ranks::Launch;

@@ -40,7 +40,7 @@ mod tests {
     use tickwire_systems::protocol::connect;
 
     use super::*;
-    use crate::config::Config;
+    use crate::config::{Config, Resolve};
 
     struct Bomb([u8; 8]);
 
