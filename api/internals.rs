@@ -1,6 +1,9 @@
 //! Ways into an engine for Tickwire's own command, tests and benchmarks. This is not a stable API.
 
+use tickwire_components::link::DeviceKind;
 use tickwire_engine::Core;
+use tickwire_engine::config::Settings;
+use tickwire_systems::device::Device;
 
 use crate::{Engine, Options};
 
@@ -10,13 +13,18 @@ pub trait Internals {
     fn from_core(core: Core) -> Self;
 
     /// The tables and devices, to be read.
-    fn core(&self) -> &Core;
+    ///
+    /// # Safety
+    /// The caller looks at no bytes of a buffer or a frame: a peer or a device may be writing them,
+    /// or they may have been freed.
+    unsafe fn core(&self) -> &Core;
 
     /// The tables and devices, to be changed.
     ///
     /// # Safety
-    /// Devices and peers reach buffers on the tables' word. The caller changes nothing that says
-    /// which memory is in use, except by running the systems in a tick's order.
+    /// As [`core`](Self::core). Also, devices and peers reach buffers on the tables' word, so the
+    /// caller changes nothing that says which memory is in use, except by running the systems in a
+    /// tick's order.
     unsafe fn core_mut(&mut self) -> &mut Core;
 }
 
@@ -26,13 +34,25 @@ impl Internals for Engine {
         Self { core }
     }
 
-    fn core(&self) -> &Core {
+    unsafe fn core(&self) -> &Core {
         &self.core
     }
 
     unsafe fn core_mut(&mut self) -> &mut Core {
         &mut self.core
     }
+}
+
+/// The values of an engine's parameters.
+pub fn settings(engine: &Engine) -> &Settings {
+    &engine.core.settings
+}
+
+/// Each device, whether the engine uses it, and what it found or else why not.
+pub fn device_reports(engine: &Engine) -> impl Iterator<Item = (DeviceKind, bool, Vec<String>)> {
+    let Core { devices, unused, .. } = &engine.core;
+    let used = devices.iter().map(|device| (device.kind(), true, device.describe()));
+    used.chain(unused.iter().map(|unused| (unused.kind, false, vec![unused.reason.clone()])))
 }
 
 /// The options, in the reserved context that is `offset` after the first.

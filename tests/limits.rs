@@ -211,7 +211,7 @@ fn a_message_that_the_pool_can_never_hold_fails_its_receive_and_blocks_no_other(
         assert_eq!(receiver.with(&mut sender, long).result, Err(Error::PoolFull("pool.max")));
         assert_eq!(receiver.with(&mut sender, short).buffer.bytes(), Some(&b"next"[..]));
         sender.with(&mut receiver, send).result.unwrap();
-        assert_eq!(receiver.engine.core().world.requests.in_use(), 0);
+        assert_eq!(receiver.engine.stats().usage.requests, 0);
     }
 }
 
@@ -293,7 +293,8 @@ fn a_peer_that_ignores_its_admission_is_failed_and_one_that_obeys_is_not() {
             receiver.engine.tick();
         }
         assert_eq!(
-            receiver.engine.core().world.endpoints.standing(receiver.peer),
+            // SAFETY: only the peer's standing is read.
+            unsafe { receiver.engine.core() }.world.endpoints.standing(receiver.peer),
             Standing::Connected
         );
 

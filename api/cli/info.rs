@@ -4,10 +4,9 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use tickwire::Engine;
-use tickwire::internals::Internals;
+use tickwire::internals::device_reports;
 use tickwire_components::link::{DeviceKind, WIRE_VERSION};
 use tickwire_engine::config::cpu_name;
-use tickwire_systems::device::Device;
 
 use crate::Outcome;
 
@@ -37,10 +36,8 @@ struct Row {
 
 pub fn run(args: Args) -> Outcome {
     let engine = Engine::new()?;
-    let used = engine.core().devices.iter().map(|device| (device.kind(), true, device.describe()));
-    let unused =
-        engine.core().unused.iter().map(|unused| (unused.kind, false, vec![unused.reason.clone()]));
-    let mut rows: Vec<_> = used.chain(unused).filter(|row| row.0 != DeviceKind::Loopback).collect();
+    let mut rows: Vec<_> =
+        device_reports(&engine).filter(|row| row.0 != DeviceKind::Loopback).collect();
     rows.sort_by_key(|row| row.0);
     let devices = rows
         .into_iter()

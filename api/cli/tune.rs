@@ -8,7 +8,6 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use indicatif::ProgressBar;
-use tickwire::internals::Internals;
 use tickwire::{Address, Config, Engine, Error, Job, Tag};
 use tickwire_engine::bootstrap;
 use tickwire_engine::config::{Parameter, Profile, cpu_name};
@@ -100,7 +99,7 @@ pub fn run(args: Args) -> Outcome {
         return Err("tuning takes exactly two ranks".into());
     }
     // The trial engines take the job's own key, which a launcher's job lacks in its parameters.
-    let key = job.core().settings.job.key.clone().ok_or("the job has no key")?;
+    let key = tickwire::internals::settings(&job).job.key.clone().ok_or("the job has no key")?;
     let (leads, other) = (job.rank() == 0, 1 - job.rank());
     // A peer has a device only once it has been spoken to.
     job.barrier()?;

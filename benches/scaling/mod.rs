@@ -13,8 +13,9 @@ use crate::common::{self, End};
 /// Makes `count` more peers known, with addresses like those of an engine on every default device.
 pub fn introduce(engine: &mut Engine, count: usize) {
     let model = Engine::with_config(&Config::new().set("net.include", "lo").unwrap()).unwrap();
-    let sections: Vec<_> =
-        model.core().devices.iter().map(|device| (device.kind(), device.address())).collect();
+    // SAFETY: only the devices' addresses are read.
+    let devices = &unsafe { model.core() }.devices;
+    let sections: Vec<_> = devices.iter().map(|device| (device.kind(), device.address())).collect();
     for identity in 0..count as u64 {
         engine.connect(&Address::new(Identity(identity), sections.iter().cloned()));
     }
@@ -25,7 +26,8 @@ pub fn introduce(engine: &mut Engine, count: usize) {
 pub fn reversed(sender: &mut End, receiver: &mut End, source: Source, unexpected: bool) {
     let depth = sender.buffers.len();
     sender.send_all(|index| depth as u64 - 1 - index);
-    while unexpected && receiver.engine.core().world.unexpected.count() < depth {
+    // SAFETY: only a count is read.
+    while unexpected && unsafe { receiver.engine.core() }.world.unexpected.count() < depth {
         sender.engine.tick();
         receiver.engine.tick();
     }

@@ -102,7 +102,10 @@ fn a_handle_listens_connects_and_reports() {
     server.wait(request).unwrap().result.unwrap();
     assert_eq!(server.stats().unwrap().systems.matching.messages, 1);
     server.stop_listening().unwrap();
-    assert!(server.with(|engine| internals::Internals::core(engine).offers.is_empty()).unwrap());
+    // SAFETY: only the list of ports is read.
+    let closed =
+        server.with(|engine| unsafe { internals::Internals::core(engine) }.offers.is_empty());
+    assert_eq!(closed, Ok(true));
 }
 
 #[test]

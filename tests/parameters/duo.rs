@@ -2,10 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use tickwire::internals::Internals;
 use tickwire::sim::{self, Fabric, Model};
 use tickwire::{Completion, Config, Engine, Payload, Peer, Request, Tag};
-use tickwire_systems::device::Device;
 
 use crate::common::{assert_received, patience, pattern};
 
@@ -19,8 +17,8 @@ pub fn config(parameters: Parameters) -> Config {
 
 /// One of the counters that an engine's last device keeps.
 pub fn device_counter(engine: &Engine, name: &str) -> u64 {
-    let counters = engine.core().devices.last().unwrap().counters();
-    counters.into_iter().find(|&(known, _)| known == name).expect(name).1
+    let device = engine.stats().devices.pop().unwrap();
+    *device.counters.get(name).or(device.gauges.get(name)).expect(name)
 }
 
 pub struct Duo {

@@ -1,6 +1,5 @@
 //! `requests.*`, `vbuf.*`, `pool.*`, `unexpected.*` and `peer.max_copied`.
 
-use tickwire::internals::Internals;
 use tickwire::sim::Model;
 use tickwire::{Engine, Error, Event, Source, Tag};
 
@@ -29,7 +28,7 @@ fn the_request_table_grows_by_its_increment() {
     let parameters = [("requests.initial", "5"), ("requests.increment", "3")];
     let post = |engine: &mut Engine| _ = engine.recv_sized(Source::Any, Tag(1), 1, 0).unwrap();
     assert_eq!(
-        growth(&parameters, 10, post, |engine| engine.core().world.requests.rows()),
+        growth(&parameters, 10, post, |engine| engine.stats().usage.requests_allocated as usize),
         [5, 8, 11]
     );
 }
@@ -43,7 +42,7 @@ fn vbufs_have_their_size_and_grow_by_their_increment() {
         engine.send_copy(me, Tag(1), &[0u8; 256]).unwrap();
     };
     assert_eq!(
-        growth(&parameters, 17, copy, |engine| engine.core().world.vbufs.total()),
+        growth(&parameters, 17, copy, |engine| engine.stats().usage.vbufs_allocated as usize),
         [11, 15, 19]
     );
 }
@@ -52,7 +51,7 @@ fn vbufs_have_their_size_and_grow_by_their_increment() {
 fn the_pool_grows_by_its_increment() {
     let parameters = [("pool.initial", "256K"), ("pool.increment", "512K")];
     let take = |engine: &mut Engine| std::mem::forget(engine.allocate(128 << 10).unwrap());
-    let kibibytes = |engine: &Engine| engine.core().pool.usage().0 >> 10;
+    let kibibytes = |engine: &Engine| engine.stats().usage.pool_bytes_allocated as usize >> 10;
     assert_eq!(growth(&parameters, 7, take, kibibytes), [0, 256, 768, 1280]);
 }
 
@@ -82,7 +81,7 @@ fn unexpected(parameters: Parameters) -> Duo {
 #[test]
 fn the_budget_decides_how_many_payloads_are_kept() {
     let kept = |budget| {
-        unexpected(&[("unexpected.budget", budget)]).receiver.core().world.unexpected.bytes()
+        unexpected(&[("unexpected.budget", budget)]).receiver.stats().usage.unexpected_bytes
     };
     assert!(kept("8M") > 2_000_000);
     assert!((100_000..400_000).contains(&kept("400000")));

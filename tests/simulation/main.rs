@@ -9,6 +9,7 @@
 
 mod actor;
 mod faults;
+mod inspect;
 mod ledger;
 mod program;
 mod rails;

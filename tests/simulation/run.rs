@@ -5,13 +5,13 @@ use std::time::Duration;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use tickwire::Address;
-use tickwire::internals::Internals;
 use tickwire::sim::{self, Fabric, Identity, Mishap};
 use tickwire_components::counters::Counters;
 use tickwire_components::ids::Id;
 use tickwire_components::tables::endpoints::Standing;
 
 use crate::actor::{Actor, Purpose};
+use crate::inspect::Inspect;
 use crate::ledger::{Fate, Ledger, Message};
 use crate::program::{Action, CONTEXTS, Envelope, LONGEST, Scenario, Step, Target};
 
