@@ -35,10 +35,7 @@ impl Engine {
     /// Waits for several requests, and returns their completions in the same order. If one is stale
     /// or is named twice, no completion is taken.
     pub fn wait_all(&mut self, requests: &[Request]) -> Result<Vec<Completion>, Error> {
-        let mut sorted = requests.to_vec();
-        sorted.sort_unstable();
-        let repeated = sorted.windows(2).any(|pair| pair[0] == pair[1]);
-        if repeated
+        if has_repeat(requests)
             || requests.iter().any(|&request| operations::is_stale(&self.core.world, request))
         {
             return Err(Error::StaleRequest);
@@ -180,6 +177,12 @@ impl Engine {
 #[inline]
 pub(crate) fn deadline(timeout: Option<Duration>) -> Option<Instant> {
     timeout.and_then(|timeout| Instant::now().checked_add(timeout))
+}
+
+pub(crate) fn has_repeat(requests: &[Request]) -> bool {
+    let mut sorted = requests.to_vec();
+    sorted.sort_unstable();
+    sorted.windows(2).any(|pair| pair[0] == pair[1])
 }
 
 /// Copies what a receive took into a buffer as long as `data`.

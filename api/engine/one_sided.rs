@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use tickwire_components::error::too_long;
 use tickwire_components::memory::{Carried, Exposed, WORD};
 use tickwire_components::remote::Verb;
 use tickwire_components::tables::requests::Report;
@@ -11,6 +10,7 @@ use tickwire_systems::protocol::one_sided::initiator::{self, Order};
 use tickwire_systems::protocol::one_sided::{prompt, window};
 use zerocopy::IntoBytes;
 
+use crate::engine::post::within;
 use crate::{
     Allow, Buffer, Context, Engine, Error, ForeignWindow, Options, Payload, Peer, Plain, Refused,
     RemoteWindow, Request, Tag, Window,
@@ -83,10 +83,8 @@ impl Engine {
         offset: usize,
         data: &[T],
     ) -> Result<(), Error> {
-        let (bytes, limit) = (data.as_bytes(), self.copy_limit());
-        if bytes.len() > limit {
-            return Err(too_long(bytes.len(), limit));
-        }
+        let bytes = data.as_bytes();
+        within(bytes.len(), self.copy_limit())?;
         let Core { world, devices, .. } = &mut self.core;
         if prompt::put(world, devices, &order(window, offset, Verb::Write), bytes) {
             return Ok(());

@@ -65,10 +65,7 @@ impl Engine {
         options: impl Into<Options>,
         data: &[T],
     ) -> Result<(), Error> {
-        let (len, limit) = (size_of_val(data), self.copy_limit());
-        if len > limit {
-            return Err(too_long(len, limit));
-        }
+        within(size_of_val(data), self.copy_limit())?;
         self.send_buffered(peer, options, data)
     }
 
@@ -292,4 +289,10 @@ pub(crate) fn writable(buffer: &Payload) -> Result<(), Error> {
     } else {
         Err(Error::Invalid("a shared buffer cannot be received into"))
     }
+}
+
+/// Checks the length of a copy.
+#[inline(always)]
+pub(crate) fn within(len: usize, limit: usize) -> Result<(), Error> {
+    if len > limit { Err(too_long(len, limit)) } else { Ok(()) }
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use tickwire_engine::Patience;
 use zerocopy::IntoBytes;
 
-use crate::engine::blocking::{copy_out, deadline};
+use crate::engine::blocking::{copy_out, deadline, has_repeat};
 use crate::{Completion, Error, Event, Handle, Options, Peer, Plain, Request, Source, Status};
 
 /// Polls between looks at the clock.
@@ -31,9 +31,7 @@ impl Handle {
 
     /// As [`Engine::wait_all`](crate::Engine::wait_all).
     pub fn wait_all(&mut self, requests: &[Request]) -> Result<Vec<Completion>, Error> {
-        let mut sorted = requests.to_vec();
-        sorted.sort_unstable();
-        if sorted.windows(2).any(|pair| pair[0] == pair[1]) {
+        if has_repeat(requests) {
             return Err(Error::StaleRequest);
         }
         requests.iter().try_for_each(|&request| self.ledger.is_done(request).map(drop))?;

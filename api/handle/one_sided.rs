@@ -1,11 +1,11 @@
 //! Windows, and accesses to peers' windows, through a handle.
 
-use tickwire_components::error::too_long;
 use tickwire_components::memory::WORD;
 use tickwire_components::remote::Verb;
 use zerocopy::IntoBytes;
 
 use crate::engine::one_sided::{fillable, notification_envelope};
+use crate::engine::post::within;
 use crate::progress::protocol::bufferless;
 use crate::{
     Allow, Buffer, Engine, Error, ForeignWindow, Handle, Options, Payload, Peer, Plain, Refused,
@@ -55,10 +55,8 @@ impl Handle {
         offset: usize,
         data: &[T],
     ) -> Result<(), Error> {
-        let (len, limit) = (size_of_val(data), self.copy_limit());
-        if len > limit {
-            return Err(too_long(len, limit));
-        }
+        let len = size_of_val(data);
+        within(len, self.copy_limit())?;
         permitted(window, Verb::Write, offset, len)?;
         self.admit(Some(window.peer))?;
         let (window, bytes) = (window.clone(), data.as_bytes().to_vec());

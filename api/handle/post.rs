@@ -1,10 +1,9 @@
 //! Posting operations through a handle.
 
-use tickwire_components::error::too_long;
 use tickwire_components::ids::Id;
 use zerocopy::IntoBytes;
 
-use crate::engine::post::writable;
+use crate::engine::post::{within, writable};
 use crate::progress::protocol::{
     Bar, COPY_PIECE, COPY_TAIL, Command, Deferred, Owner, Post, bufferless,
 };
@@ -53,10 +52,8 @@ impl Handle {
         options: impl Into<Options>,
         data: &[T],
     ) -> Result<(), Error> {
-        let (len, limit) = (size_of_val(data), self.copy_limit());
-        if len > limit {
-            return Err(too_long(len, limit));
-        }
+        let len = size_of_val(data);
+        within(len, self.copy_limit())?;
         let (peer, context, tag) = options.into().copy_envelope(peer)?;
         self.admit(Some(peer))?;
         if let Some(error) = &self.copies_barred {
