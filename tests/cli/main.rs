@@ -2,6 +2,7 @@
 #![cfg(feature = "cli")]
 
 mod check;
+mod compatibility;
 mod config;
 mod import;
 mod run;
