@@ -1,4 +1,4 @@
-//! Timers. While none is set, ticks read no clock.
+//! Timers. While none is set and no stripe is being timed, the systems ask for no clock.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
