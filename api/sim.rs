@@ -11,6 +11,7 @@ use tickwire_engine::config::Resolve;
 pub use tickwire_engine::devices::sim::{Fabric, Mishap, Model, Queue};
 use tickwire_engine::{Clock, Core};
 use tickwire_systems::device::Rest;
+pub use tickwire_systems::settings::Bounds;
 
 use crate::internals::Internals;
 use crate::{Config, Engine, Error};
@@ -25,6 +26,11 @@ pub fn engine(fabric: &Fabric, config: &Config, model: Model) -> Result<Engine, 
     };
     let plug_in = |index| Box::new(fabric.device(identity, index, model)) as _;
     Core::with_device(config.resolve()?, identity, clock, plug_in).map(Engine::from_core)
+}
+
+/// Changes the protocol's own limits. An engine's peers must be given the same.
+pub fn set_bounds(engine: &mut Engine, bounds: Bounds) {
+    engine.core.world.tuning.bounds = bounds;
 }
 
 /// What a [`Mishap`] knows an engine by.

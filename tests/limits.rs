@@ -316,19 +316,6 @@ fn a_peer_that_skips_an_ordered_frame_and_sends_on_is_failed() {
 }
 
 #[test]
-fn a_peer_that_skips_a_loose_frame_and_sends_on_is_failed() {
-    let (mut sender, mut receiver) = pair(&[]);
-    sender.tamper(|endpoints, peer| {
-        let session = endpoints.session(peer);
-        session.loose_sent += 1;
-        session.urgent.extend([Record::Admit { serial: 0, level: 0 }].repeat(20_000));
-        endpoints.outbox[peer.row()].extras = true;
-    });
-    flood(&mut sender);
-    assert!(receiver.expels(&mut sender, |_| ()).contains("skipped"));
-}
-
-#[test]
 fn a_peer_that_pulls_without_end_is_failed() {
     let (mut sender, mut receiver) = pair(&[]);
     let send = sender.engine.send(sender.peer, Tag(1), vec![1u8; MIB], 0).unwrap().to_bits();

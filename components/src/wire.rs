@@ -18,7 +18,8 @@ pub enum Lane {
     Ordered = 0,
     /// Bulk data and urgent notices: acted on once, on arrival.
     Loose = 1,
-    /// A header alone, without a number, that uses the link's reserve and not a credit.
+    /// A header without a number, that uses the link's reserve and not a credit. Only a
+    /// [`Record::Admit`] may follow it.
     Credit = 2,
 }
 

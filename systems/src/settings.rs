@@ -24,6 +24,26 @@ pub enum RailPolicy {
     Binding,
 }
 
+/// The protocol's own limits. They are no parameters, since both ends must have the same. Only a
+/// simulation lowers them, so that its short programs reach them.
+#[derive(Clone, Copy, Debug)]
+pub struct Bounds {
+    /// The most flushes that await one peer's answer, and likewise the most accesses.
+    pub questions: usize,
+    /// The most transfers from a peer and records for it, before it may send no new message.
+    pub backlog: usize,
+    /// The most bytes of a peer's frames that wait for an earlier one, before it is silenced.
+    pub early_bytes: usize,
+    /// How many frames a peer may be out by, beyond what its credits explain.
+    pub spare_frames: usize,
+}
+
+impl Default for Bounds {
+    fn default() -> Self {
+        Self { questions: 1 << 16, backlog: 1 << 16, early_bytes: 4 << 20, spare_frames: 1024 }
+    }
+}
+
 /// Everything that the systems read from the parameters.
 #[derive(Clone, Debug)]
 #[allow(missing_docs, reason = "each field is a parameter, which the engine documents")]
@@ -49,4 +69,6 @@ pub struct Tuning {
     pub rail_policy: RailPolicy,
     pub stripe_threshold: usize,
     pub failover: bool,
+    /// The limits that no parameter sets.
+    pub bounds: Bounds,
 }

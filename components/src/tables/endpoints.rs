@@ -32,8 +32,8 @@ pub enum Standing {
     Gone,
 }
 
-/// What a receiver lets a sender send.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+/// What a receiver lets a sender send. Each level forbids all that those before it do.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Admission {
     /// Messages, eagerly up to the limit.
     #[default]
@@ -42,6 +42,13 @@ pub enum Admission {
     Envelopes = 1,
     /// No new message.
     Nothing = 2,
+    /// No new ordered frame of any kind.
+    Silence = 3,
+}
+
+impl Admission {
+    /// Each one's position is its code on the wire.
+    pub const ALL: [Self; 4] = [Self::Payloads, Self::Envelopes, Self::Nothing, Self::Silence];
 }
 
 /// The sending side of a peer.

@@ -8,6 +8,7 @@ pub mod posted;
 pub mod queue_pairs;
 pub mod reports;
 pub mod requests;
+pub mod runs;
 pub mod session;
 pub mod unexpected;
 pub mod windows;

@@ -1,16 +1,17 @@
 //! The colder state of a peer in use. A peer that is merely known has none.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::time::Duration;
 
 use smallvec::SmallVec;
 
 use super::endpoints::Admission;
+use super::runs::Runs;
 use super::windows::Traffic;
 use crate::envelope::Status;
 use crate::error::{Error, Fault};
-use crate::ids::{DeviceIndex, LinkId, PieceId, Request};
+use crate::ids::{DeviceIndex, LinkId, PieceId, QueuePairId, Request};
 use crate::link::PathId;
 use crate::memory::Payload;
 use crate::wire::Record;
@@ -65,6 +66,15 @@ pub struct Epoch {
     pub answered: bool,
 }
 
+/// The frames in which a peer has sent what one level of admission forbids.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Overrun {
+    /// How many, less those that were already held when the level was imposed.
+    pub frames: i32,
+    /// The sequence number of the last.
+    pub last: u32,
+}
+
 /// How far a draining disconnect has come.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Farewell {
@@ -114,10 +124,8 @@ pub struct Session {
     pub packed: usize,
     /// Loose frames sent.
     pub loose_sent: u64,
-    /// Loose frames that have arrived with none missing before them.
-    pub loose_arrived: u64,
-    /// Loose frames that have arrived beyond those.
-    pub loose_early: BTreeSet<u64>,
+    /// Loose frames that have arrived.
+    pub loose_arrived: Runs,
     /// Ordered frames that came early, by sequence number and without their headers.
     pub early: BTreeMap<u32, Vec<u8>>,
     /// The bytes in `early`.
@@ -130,8 +138,14 @@ pub struct Session {
     pub admitted: (u64, Admission),
     /// What we let the peer send, likewise.
     pub admitting: (u64, Admission),
-    /// How many frames have gone against that since, and the sequence number of the last.
-    pub overrun: (u64, u32),
+    /// The queue pairs that must tell the peer so before they carry anything new.
+    pub untold: Vec<QueuePairId>,
+    /// How the peer has heeded each level after the first, since that was imposed.
+    pub overruns: [Overrun; 3],
+    /// The records that may need an answer, since the answers were last counted.
+    pub questions: usize,
+    /// How many of our flushes the peer has yet to answer.
+    pub unanswered_flushes: usize,
     /// The most frames that one of its links lets the peer have in flight.
     pub receive_credits: u32,
     /// The epochs that have yet to end. The last, if it has no flush, is the current one.

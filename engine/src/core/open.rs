@@ -8,7 +8,7 @@ use tickwire_components::link::DeviceKind;
 use tickwire_components::memory::{PoolLimits, Vbufs};
 use tickwire_components::tables::requests::Requests;
 use tickwire_systems::device::Device;
-use tickwire_systems::settings::Tuning;
+use tickwire_systems::settings::{Bounds, Tuning};
 use tickwire_systems::world::World;
 
 use super::{Clock, Core};
@@ -167,5 +167,6 @@ fn tuning(settings: &Settings) -> Tuning {
         rail_policy: rails.policy,
         stripe_threshold: rails.stripe_threshold.bytes(),
         failover: rails.failover,
+        bounds: Bounds::default(),
     }
 }

@@ -100,7 +100,7 @@ fn waits_for(world: &World, row: usize, peer: Option<Peer>) -> &'static str {
     let session = session.map(Option::as_ref);
     let connected =
         session.is_none_or(|session| session.is_some_and(|session| !session.rails.is_empty()));
-    let paused = session.flatten().is_some_and(|session| session.admitted.1 == Admission::Nothing);
+    let paused = session.flatten().is_some_and(|session| session.admitted.1 >= Admission::Nothing);
     match (state.kind, state.phase) {
         (Kind::Claim, _) => "`recv_claimed`",
         (Kind::CloseWindow, _) => {

@@ -3,6 +3,7 @@
 use tickwire_components::ids::{Id, Peer, Request};
 use tickwire_components::memory::{Carried, Outgoing, WORD};
 use tickwire_components::remote::Verb;
+use tickwire_components::tables::endpoints::Admission;
 use tickwire_components::tables::windows::{Outbound, Stage, Visit};
 use tickwire_components::wire::{HEADER_BYTES, Lane, Record};
 
@@ -25,6 +26,9 @@ pub(super) fn send<D: Device>(
 ) -> Result<bool, Stall> {
     let mut budget = world.tuning.coalesce_budget;
     while budget > 0 && !is_empty(world, peer) {
+        if world.endpoints.session(peer).admitted.1 == Admission::Silence {
+            return Err(Stall::Shut);
+        }
         let link = rails::for_frame(world, peer).ok_or(Stall::Shut)?;
         let len = wanted(world, peer);
         let queue_pair = route::holding(world, link, len)?;

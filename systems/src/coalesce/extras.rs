@@ -4,12 +4,12 @@
 use tickwire_components::error::{Cause, Fault};
 use tickwire_components::ids::{Id, LinkId, Peer, QueuePairId};
 use tickwire_components::memory::{Carried, Incoming, Outgoing};
-use tickwire_components::tables::endpoints::Standing;
+use tickwire_components::tables::endpoints::{Admission, Standing};
 use tickwire_components::wire::{FIRST_COUNT, FrameHeader, HEADER_BYTES, Lane, Record};
 
 use super::{Stall, accesses, frame, messages, route};
 use crate::device::Device;
-use crate::protocol::{depart, rails, sender};
+use crate::protocol::{admission, depart, rails, sender};
 use crate::world::World;
 
 /// How many pulls are tried in turn, so that one rail's stall leaves the others busy.
@@ -21,11 +21,15 @@ pub(super) fn serve<D: Device>(world: &mut World, devices: &mut [D], peer: Peer)
     let outbox = &mut world.endpoints.outbox[peer.row()];
     outbox.stalled = false;
     world.work.chores |= outbox.standing == Standing::Draining;
-    if world.endpoints.session(peer).rails.is_empty() {
+    let session = world.endpoints.session(peer);
+    if session.rails.is_empty() {
         return false;
     }
+    // The records that leave now may be what it was throttled for.
+    world.work.chores |= session.admitting.1 >= Admission::Nothing && !session.records.is_empty();
     let mut more = false;
     let outcome = resend(world, devices, peer).and_then(|()| {
+        send_throttles(world, devices, peer);
         let urgent = send_urgent(world, devices, peer).and(send_written(world, devices, peer));
         // Each lane has a budget of its own, so that neither starves the other.
         let ordered = send_ordered(world, devices, peer).map(|cut| more |= cut);
@@ -43,7 +47,8 @@ pub(super) fn serve<D: Device>(world: &mut World, devices: &mut [D], peer: Peer)
     }
     let accessed = accesses::is_empty(world, peer);
     let session = world.endpoints.session(peer);
-    let said = accessed && session.records.is_empty() && session.urgent.is_empty();
+    let told = session.urgent.is_empty() && session.untold.is_empty();
+    let said = accessed && told && session.records.is_empty();
     let moved = session.pulls.is_empty() && session.written.is_empty();
     let done = credited && said && moved && session.resend.is_empty();
     let outbox = &mut world.endpoints.outbox[peer.row()];
@@ -66,7 +71,7 @@ pub(super) fn stall<D: Device>(world: &mut World, devices: &mut [D], peer: Peer,
     for link in world.endpoints.session(peer).rails.clone() {
         let reserve = world.queue_pairs.reserve[link.row()];
         if reserve.earned != reserve.returned {
-            let _ = send_credit(world, devices, link);
+            let _ = send_credit(world, devices, peer, link);
         }
     }
 }
@@ -82,6 +87,9 @@ fn send_ordered<D: Device>(
         let waiting = records || !world.endpoints.outbox[peer.row()].queue.is_empty();
         if !waiting || budget == 0 {
             return Ok(waiting);
+        }
+        if world.endpoints.session(peer).admitted.1 == Admission::Silence {
+            return Err(Stall::Shut);
         }
         budget = budget.saturating_sub(messages::send_frame(world, devices, peer, records)?);
     }
@@ -112,6 +120,24 @@ fn resend<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> Result
         world.counters.coalesce.resent += 1;
     }
     Ok(())
+}
+
+/// Tells a throttled peer so on each queue pair that has yet to, and can. One that cannot can carry
+/// nothing else either, so the peer does not wait for it.
+fn send_throttles<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) {
+    for position in (0..world.endpoints.session(peer).untold.len()).rev() {
+        let session = world.endpoints.session(peer);
+        let (queue_pair, record) = (session.untold[position], admission::news(session));
+        let (len, fill) =
+            (HEADER_BYTES + record.size(), |_: &mut World, frame: &mut Outgoing<'_>| {
+                record.write(frame)
+            });
+        if world.queue_pairs.flow[queue_pair.row()].can_send()
+            && send_loose(world, devices, peer, queue_pair, len, fill).is_ok()
+        {
+            world.endpoints.session(peer).untold.swap_remove(position);
+        }
+    }
 }
 
 fn send_urgent<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> Result<(), Stall> {
@@ -198,7 +224,7 @@ fn send_credits<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> 
     for link in world.endpoints.session(peer).rails.clone() {
         let rows = world.queue_pairs.rows(link);
         while world.queue_pairs.flow[rows.clone()].iter().any(|flow| flow.owed() >= flow.window) {
-            if send_credit(world, devices, link).is_err() {
+            if send_credit(world, devices, peer, link).is_err() {
                 all = false;
                 break;
             }
@@ -210,6 +236,7 @@ fn send_credits<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> 
 fn send_credit<D: Device>(
     world: &mut World,
     devices: &mut [D],
+    peer: Peer,
     link: LinkId,
 ) -> Result<usize, Stall> {
     let reserve = world.queue_pairs.reserve[link.row()];
@@ -220,8 +247,12 @@ fn send_credit<D: Device>(
         return Err(Stall::Credit);
     }
     let queue_pair = link.queue_pair(reserve.queue.into());
-    let written =
-        frame::send(world, devices, queue_pair, (Lane::Credit, 0), HEADER_BYTES, |_, _| {})?;
+    let session = world.endpoints.session(peer);
+    let throttle = (session.admitting.1 != Admission::Payloads).then(|| admission::news(session));
+    let len = HEADER_BYTES + throttle.map_or(0, |record| record.size());
+    let written = frame::send(world, devices, queue_pair, (Lane::Credit, 0), len, |_, frame| {
+        throttle.into_iter().for_each(|record| record.write(frame))
+    })?;
     world.queue_pairs.reserve[link.row()].sent = reserve.sent.wrapping_add(1);
     world.counters.credit.frames += 1;
     Ok(written)

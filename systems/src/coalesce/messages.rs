@@ -221,13 +221,17 @@ pub fn lone<'d, D: Device + 'd>(
 #[inline(never)]
 fn prepare<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> bool {
     let session = world.endpoints.session(peer);
-    let (connected, admitted) =
-        (!session.rails.is_empty(), session.admitted.1 != Admission::Nothing);
+    let (connected, level) = (!session.rails.is_empty(), session.admitted.1);
     let Some(&first) = world.endpoints.outbox[peer.row()].queue.first() else { return false };
     let state = world.requests.state[first as usize];
-    if !connected || !admitted || state.phase != Phase::Queued {
-        return connected
-            && (admitted || state.phase == Phase::Sending || state.kind == Kind::Flush);
+    if !connected || level == Admission::Silence {
+        return false;
+    }
+    if state.kind == Kind::Flush {
+        return flush::may_begin(world, peer);
+    }
+    if level == Admission::Nothing || state.phase != Phase::Queued {
+        return level != Admission::Nothing || state.phase == Phase::Sending;
     }
     for position in 0..32 {
         let outbox = &world.endpoints.outbox[peer.row()];
@@ -274,9 +278,10 @@ fn pack_other(world: &mut World, peer: Peer, frame: &mut Outgoing<'_>, position:
         session.packed = offset + chunk;
         return session.packed == status.len;
     }
-    if state.kind == Kind::Flush {
+    let admitted = session.admitted.1 < Admission::Nothing;
+    if state.kind == Kind::Flush && flush::may_begin(world, peer) {
         flush::begin(world, row).write(frame);
-    } else if state.phase == Phase::Prepared && session.admitted.1 != Admission::Nothing {
+    } else if state.phase == Phase::Prepared && admitted {
         sender::announce(world, row).write(frame);
     } else {
         return false;

@@ -23,7 +23,7 @@ enum Stall {
     Credit,
     /// The device has no room.
     Room,
-    /// The peer has no link, or admits no message.
+    /// The peer has no link, or takes nothing of the kind for now.
     Shut,
 }
 

@@ -1,36 +1,49 @@
 //! Bounding what senders can make a receiver hold.
 //!
 //! Past the payload budget a sender is told to send envelopes only. Past its cap on envelopes, or
-//! while too many of its frames wait for an earlier one, it is told to send no new message.
+//! while too many of its messages are being dealt with, it is told to send no new message. While too
+//! many of its frames wait for an earlier one, it is told to send no ordered frame.
 //!
-//! A sender that goes on regardless is failed, but only where frames travel in single file. There
-//! the `Admit` reaches it ahead of later credits, so it can overrun by a few rounds of credits at
-//! most. Elsewhere the `Admit` can be held up on one queue pair while credits flow on another.
+//! A sender that goes on regardless is failed. It cannot plead that the `Admit` was held up: that
+//! goes ahead of all else on every queue pair, and in every credit-only frame, so no later credit
+//! reaches the sender without it.
 
-use tickwire_components::ids::{Id, Peer};
+use tickwire_components::ids::{Id, LinkId, Peer};
 use tickwire_components::tables::endpoints::{Admission, Standing};
+use tickwire_components::tables::session::{Overrun, Session};
 use tickwire_components::wire::Record;
 
-use super::{Violation, depart, rails};
+use super::{Violation, depart};
 use crate::device::Device;
 use crate::world::World;
 
 /// Throttling starts this far below the budget, to leave room for the frames already on their way.
 const HEADROOM_BYTES: usize = 2 << 20;
 
-/// The most bytes of one peer's frames that wait for an earlier frame before the peer is paused.
-const EARLY_BYTES: usize = 4 << 20;
+/// A peer has a round of credits on each path, and gets a new one with each link that is replaced.
+const ROUNDS_PER_PATH: usize = 16;
 
-/// A peer may overrun an `Admit` by this many rounds of its credits, and [`SPARE_FRAMES`] more.
-const OVERRUN_ROUNDS: u64 = 16;
-const SPARE_FRAMES: u64 = 1024;
+/// Far more frames than a peer can have on their way.
+pub(crate) fn allowance(world: &mut World, peer: Peer) -> usize {
+    let session = world.endpoints.session(peer);
+    ROUNDS_PER_PATH * session.paths.len() * session.receive_credits as usize
+        + world.tuning.bounds.spare_frames
+}
+
+/// What the peer's announcements can pile up, once they are not in the unexpected table.
+fn backlog(session: &Session) -> usize {
+    session.receiving as usize + session.records.len()
+}
 
 /// What a peer should be allowed, with every limit divided by `divisor`.
 fn deserved(world: &mut World, peer: Peer, divisor: usize) -> Admission {
-    let budget = world.tuning.unexpected_budget;
+    let (budget, bounds) = (world.tuning.unexpected_budget, world.tuning.bounds);
     let envelopes = world.endpoints.inbox[peer.row()].unexpected as usize;
-    if envelopes >= (world.tuning.max_envelopes as usize).div_ceil(divisor)
-        || world.endpoints.session(peer).early_bytes > EARLY_BYTES / divisor
+    let session = world.endpoints.session(peer);
+    if session.early_bytes > bounds.early_bytes / divisor {
+        Admission::Silence
+    } else if envelopes >= (world.tuning.max_envelopes as usize).div_ceil(divisor)
+        || backlog(session) > bounds.backlog / divisor
     {
         Admission::Nothing
     } else if world.unexpected.bytes() > (budget - HEADROOM_BYTES.min(budget / 2)) / divisor {
@@ -41,42 +54,74 @@ fn deserved(world: &mut World, peer: Peer, divisor: usize) -> Admission {
 }
 
 /// Throttles a peer, if what it has just made us keep calls for that.
-pub(crate) fn tighten(world: &mut World, peer: Peer) {
+fn tighten(world: &mut World, peer: Peer) {
     let (level, current) = (deserved(world, peer, 1), world.endpoints.session(peer).admitting.1);
-    if level as u8 > current as u8 {
-        if current == Admission::Payloads {
-            world.work.throttled.push(peer);
-        }
-        world.counters.credit.throttles += 1;
-        tell(world, peer, level);
+    if level <= current {
+        return;
+    }
+    if current == Admission::Payloads {
+        world.work.throttled.push(peer);
+    }
+    world.counters.credit.throttles += 1;
+    let session = world.endpoints.session(peer);
+    let fresh = Overrun { frames: -(session.early.len() as i32), last: 0 };
+    session.overruns[current as usize..level as usize].fill(fresh);
+    set_level(session, level);
+    session.untold.clear();
+    for link in session.rails.clone() {
+        tell_on(world, peer, link);
     }
 }
 
-/// Notes a message that is about to be kept, in case the peer was told not to send such a one.
-pub(crate) fn watch_message(world: &mut World, peer: Peer, has_payload: bool) {
-    let level = world.endpoints.session(peer).admitting.1;
-    if level == Admission::Nothing || level == Admission::Envelopes && has_payload {
-        overrun(world, peer, world.endpoints.inbox[peer.row()].sequence);
+/// Has each queue pair of a link tell the peer that it is throttled, if it is.
+pub(crate) fn tell_on(world: &mut World, peer: Peer, link: LinkId) {
+    let (session, queue_pairs) = (world.endpoints.session(peer), &world.queue_pairs);
+    if session.admitting.1 != Admission::Payloads {
+        let sending = queue_pairs.ids(link).filter(|id| queue_pairs.flow[id.row()].credits > 0);
+        session.untold.extend(sending);
+        world.schedule_extras(peer);
     }
 }
 
-/// Notes a frame that is held for an earlier one, in case the peer was told to pause.
-pub(crate) fn watch_early(world: &mut World, peer: Peer, sequence: u32) {
-    if world.endpoints.session(peer).admitting.1 == Admission::Nothing {
-        overrun(world, peer, sequence);
+/// Notes a message that has been kept.
+pub(crate) fn kept_message(world: &mut World, peer: Peer, has_payload: bool) {
+    let sequence = world.endpoints.inbox[peer.row()].sequence;
+    if has_payload {
+        watch(world, peer, Admission::Envelopes, sequence);
+    }
+    watch(world, peer, Admission::Nothing, sequence);
+    tighten(world, peer);
+}
+
+/// Notes an announcement, which costs memory even if it is matched or declined.
+#[inline]
+pub(crate) fn announced(world: &mut World, peer: Peer) {
+    if backlog(world.endpoints.session(peer)) > world.tuning.bounds.backlog {
+        kept_message(world, peer, false);
     }
 }
 
-fn overrun(world: &mut World, peer: Peer, sequence: u32) {
-    let (frames, last) = &mut world.endpoints.session(peer).overrun;
-    *frames += u64::from(std::mem::replace(last, sequence) != sequence);
-    world.work.chores |= is_heedless(world, peer);
+/// Notes a frame that is held for an earlier one.
+pub(crate) fn held_frame(world: &mut World, peer: Peer, sequence: u32) {
+    watch(world, peer, Admission::Silence, sequence);
+    tighten(world, peer);
+}
+
+/// Counts a frame against the peer, if it was told of the level that forbids the frame.
+fn watch(world: &mut World, peer: Peer, forbidding: Admission, sequence: u32) {
+    let session = world.endpoints.session(peer);
+    if session.admitting.1 >= forbidding {
+        let Overrun { frames, last } = &mut session.overruns[forbidding as usize - 1];
+        *frames = frames.saturating_add((std::mem::replace(last, sequence) != sequence).into());
+        world.work.chores |= is_heedless(world, peer);
+    }
 }
 
 fn is_heedless(world: &mut World, peer: Peer) -> bool {
+    let allowance = allowance(world, peer) as i64;
     let session = world.endpoints.session(peer);
-    session.overrun.0 > OVERRUN_ROUNDS * u64::from(session.receive_credits) + SPARE_FRAMES
-        && rails::is_single_file(world, peer)
+    let imposed = &session.overruns[..session.admitting.1 as usize];
+    imposed.iter().any(|overrun| i64::from(overrun.frames) > allowance)
 }
 
 /// Fails the throttled peers that have sent more than they could have without hearing of it.
@@ -99,23 +144,34 @@ pub(crate) fn relax(world: &mut World) {
         let (current, mut level) =
             (world.endpoints.session(peer).admitting.1, deserved(world, peer, 2));
         // Under the cap proper, the peer must go on: the receive that waits may be for its next message.
-        if level == Admission::Nothing && deserved(world, peer, 1) != Admission::Nothing {
+        if level == Admission::Nothing && deserved(world, peer, 1) < Admission::Nothing {
             level = Admission::Envelopes;
         }
-        if (level as u8) < current as u8 {
-            tell(world, peer, level);
+        if level < current {
+            let session = world.endpoints.session(peer);
+            session.untold.retain(|_| level != Admission::Payloads);
+            if !set_level(session, level) {
+                let news = news(session);
+                world.say_urgently(peer, news);
+            }
         }
         level != Admission::Payloads
     });
     world.work.throttled = throttled;
 }
 
-fn tell(world: &mut World, peer: Peer, level: Admission) {
-    let session = world.endpoints.session(peer);
-    let serial = session.admitting.0 + 1;
-    (session.admitting, session.overrun.0) = ((serial, level), 0);
-    session.urgent.retain(|record| !matches!(record, Record::Admit { .. }));
-    world.say_urgently(peer, Record::Admit { serial, level: level as u64 });
+/// Returns whether news of the last level was still waiting. That may have let the peer go on, so it
+/// is brought up to date and not dropped.
+fn set_level(session: &mut Session, level: Admission) -> bool {
+    session.admitting = (session.admitting.0 + 1, level);
+    let news = news(session);
+    let waiting = session.urgent.iter_mut().find(|record| matches!(record, Record::Admit { .. }));
+    waiting.map(|record| *record = news).is_some()
+}
+
+/// The record that says what the peer may send now.
+pub(crate) fn news(session: &Session) -> Record {
+    Record::Admit { serial: session.admitting.0, level: session.admitting.1 as u64 }
 }
 
 /// Obeys a peer's `Admit`.
@@ -125,8 +181,8 @@ pub(crate) fn obey(
     serial: u64,
     level: u64,
 ) -> Result<(), Violation> {
-    let levels = [Admission::Payloads, Admission::Envelopes, Admission::Nothing];
-    let level = *levels.get(level as usize).ok_or(Violation("an unknown level of admission"))?;
+    let level =
+        *Admission::ALL.get(level as usize).ok_or(Violation("an unknown level of admission"))?;
     let session = world.endpoints.session(peer);
     if serial > session.admitted.0 {
         session.admitted = (serial, level);

@@ -260,7 +260,7 @@ fn place(world: &mut World, found: Found, status: Status, body: Body) {
             world.say(peer, Record::Declined { send: send.to_bits() });
         }
         (found, body) => {
-            admission::watch_message(world, peer, matches!(body, Body::Bytes(_)));
+            let has_payload = matches!(body, Body::Bytes(_));
             let message = world.unexpected.insert(status, body);
             world.endpoints.inbox[peer.row()].unexpected += 1;
             if let Found::Starved(row) = found {
@@ -269,7 +269,7 @@ fn place(world: &mut World, found: Found, status: Status, body: Body) {
                 world.unexpected.list(message);
                 world.counters.matching.unexpected += 1;
             }
-            admission::tighten(world, peer);
+            admission::kept_message(world, peer, has_payload);
         }
     }
 }

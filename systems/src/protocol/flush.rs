@@ -15,11 +15,18 @@ fn current(session: &mut Session) -> &mut Epoch {
     session.epochs.back_mut().expect("there is a current epoch")
 }
 
+/// Whether the peer may be asked for another flush. If not, its next answer changes that.
+pub(crate) fn may_begin(world: &mut World, peer: Peer) -> bool {
+    world.endpoints.session(peer).unanswered_flushes < world.tuning.bounds.questions
+}
+
 /// Ends the current epoch with a flush, and gives the record for it.
 pub(crate) fn begin(world: &mut World, row: usize) -> Record {
     let (request, peer) = (world.requests.id(row), world.requests.status[row].source);
     world.requests.state[row].phase = Phase::Waiting;
-    current(world.endpoints.session(peer)).flush = Some(request);
+    let session = world.endpoints.session(peer);
+    current(session).flush = Some(request);
+    session.unanswered_flushes += 1;
     Record::Flush { flush: request.to_bits() }
 }
 
@@ -42,9 +49,11 @@ pub(crate) fn answered(world: &mut World, peer: Peer, flush: Request) {
     if flush == Request::NONE {
         return super::depart::confirmed(world, peer);
     }
-    let epochs = &mut world.endpoints.session(peer).epochs;
-    if let Some(epoch) = epochs.iter_mut().find(|epoch| epoch.flush == Some(flush)) {
+    let session = world.endpoints.session(peer);
+    let asked = |epoch: &&mut Epoch| epoch.flush == Some(flush) && !epoch.answered;
+    if let Some(epoch) = session.epochs.iter_mut().find(asked) {
         epoch.answered = true;
+        session.unanswered_flushes -= 1;
         settle(world, peer);
     }
 }

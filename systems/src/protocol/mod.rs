@@ -10,6 +10,7 @@ pub mod depart;
 pub(crate) mod flush;
 pub mod one_sided;
 pub(crate) mod ordering;
+pub(crate) mod questions;
 pub(crate) mod rails;
 pub(crate) mod receiver;
 pub(crate) mod records;

@@ -3,18 +3,15 @@
 
 use tickwire_components::ids::{Id, Peer};
 use tickwire_components::memory::{BufferSource, Incoming};
-use tickwire_components::wire::{FIRST_COUNT, FrameHeader, Lane};
+use tickwire_components::wire::{FIRST_COUNT, FrameHeader, Lane, Record};
 
-use super::{Violation, admission, rails, records};
+use super::{Violation, admission, records};
 use crate::device::Device;
 use crate::matching;
 use crate::world::World;
 
 /// What holding a frame costs beyond its bytes.
 const HELD_OVERHEAD: usize = 64;
-
-/// The most loose frames beyond a missing one, where frames travel in single file and none should be.
-const MAX_LOOSE_EARLY: usize = 1 << 14;
 
 /// Acts on a frame now, later or, if it is a duplicate, never.
 #[inline(never)]
@@ -28,12 +25,15 @@ pub(crate) fn take_frame<D: Device>(
     let header: FrameHeader = frame.read().ok_or(Violation("a frame without a header"))?;
     let sequence = header.sequence.get();
     match header.lane().ok_or(Violation("an unknown lane"))? {
-        Lane::Credit => Ok(()),
+        Lane::Credit if frame.is_empty() => Ok(()),
+        Lane::Credit => match Record::read(&mut frame) {
+            Some(Record::Admit { serial, level }) => admission::obey(world, peer, serial, level),
+            _ => Err(Violation("a record in a credit-only frame")),
+        },
         Lane::Loose if is_new_loose(world, peer, sequence) => {
-            if world.endpoints.session(peer).loose_early.len() > MAX_LOOSE_EARLY
-                && rails::is_single_file(world, peer)
-            {
-                return Err(Violation("frames after one that it skipped"));
+            let gaps = world.endpoints.session(peer).loose_arrived.gaps();
+            if gaps > 0 && gaps > admission::allowance(world, peer) {
+                return Err(Violation("frames after many that it skipped"));
             }
             records::take_loose(world, devices, peer, frame)
         }
@@ -52,17 +52,10 @@ pub(crate) fn take_frame<D: Device>(
 }
 
 fn is_new_loose(world: &mut World, peer: Peer, sequence: u32) -> bool {
-    let session = world.endpoints.session(peer);
-    let ahead =
-        sequence.wrapping_sub(FIRST_COUNT.wrapping_add(session.loose_arrived as u32)) as i32;
-    if ahead != 0 {
-        return ahead > 0 && session.loose_early.insert(session.loose_arrived + ahead as u64);
-    }
-    session.loose_arrived += 1;
-    while session.loose_early.remove(&session.loose_arrived) {
-        session.loose_arrived += 1;
-    }
-    true
+    let arrived = &mut world.endpoints.session(peer).loose_arrived;
+    let next = arrived.first_missing();
+    let ahead = sequence.wrapping_sub(FIRST_COUNT.wrapping_add(next as u32)) as i32;
+    ahead >= 0 && arrived.insert(next + ahead as u64)
 }
 
 fn hold(world: &mut World, peer: Peer, sequence: u32, frame: Incoming<'_>) {
@@ -76,8 +69,7 @@ fn hold(world: &mut World, peer: Peer, sequence: u32, frame: Incoming<'_>) {
     session.early_bytes += frame.len() + HELD_OVERHEAD;
     world.endpoints.inbox[peer.row()].holding = true;
     world.counters.matching.reordered += 1;
-    admission::watch_early(world, peer, sequence);
-    admission::tighten(world, peer);
+    admission::held_frame(world, peer, sequence);
 }
 
 /// Takes the frame whose turn it is, and then the held ones that follow it.

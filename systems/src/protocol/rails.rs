@@ -10,7 +10,7 @@ use tickwire_components::tables::reports::Notice;
 use tickwire_components::wire::{FIRST_COUNT, Record};
 
 use super::timers::Timer;
-use super::{connect, depart};
+use super::{admission, connect, depart};
 use crate::device::Device;
 use crate::post_sends;
 use crate::settings::RailPolicy;
@@ -30,14 +30,6 @@ pub(crate) fn active(world: &World, peer: Peer) -> &[LinkId] {
     let rails =
         world.endpoints.session[peer.row()].as_ref().map_or(&[][..], |session| &session.rails);
     &rails[..rails.len().min(world.tuning.max_rails)]
-}
-
-/// Whether all of a peer's frames take one queue pair that nothing can replace, so that none is
-/// ever overtaken, in either direction.
-pub(crate) fn is_single_file(world: &mut World, peer: Peer) -> bool {
-    let only = world.endpoints.outbox[peer.row()].only;
-    world.queue_pairs.flow.get(only.row()).is_some_and(|flow| !flow.retain)
-        && world.endpoints.session(peer).paths.len() == 1
 }
 
 /// The rail for the next frame or unstriped transfer.
@@ -111,6 +103,7 @@ pub(crate) fn add(world: &mut World, peer: Peer, link: LinkId) {
     session
         .rails
         .sort_by_key(|&rail| paths.iter().position(|path| path.id == queue_pairs.link(rail).path));
+    admission::tell_on(world, peer, link);
     reroute(world, peer);
 }
 
@@ -139,6 +132,7 @@ pub(crate) fn close<D: Device>(world: &mut World, devices: &mut [D], link: LinkI
     let session = world.endpoints.session(peer);
     session.rails.retain(|rail| *rail != link);
     session.closing.push(link);
+    session.untold.retain(|queue_pair| queue_pair.link().row() != link.row());
     for row in world.queue_pairs.rows(link) {
         let flow = &mut world.queue_pairs.flow[row];
         (flow.peer, flow.open) = (Peer::NONE, false);

@@ -12,7 +12,9 @@ use tickwire_components::tables::session::Pull;
 use tickwire_components::tables::unexpected::{Body, Offer};
 use tickwire_components::wire::Record;
 
-use super::{Violation, admission, deliver, depart, flush, one_sided, rails, receiver, sender};
+use super::{
+    Violation, admission, deliver, depart, flush, one_sided, questions, rails, receiver, sender,
+};
 use crate::device::Device;
 use crate::world::World;
 
@@ -40,6 +42,7 @@ pub(crate) fn take_ordered<'a, D: Device>(
         Record::Announce { context, tag, len, send } => {
             let status = arrive(world, peer, context, tag, len)?;
             deliver::body(world, pool, status, Body::Announced(Request::from_bits(send), None));
+            admission::announced(world, peer);
         }
         Record::Offer { context, tag, len, send, link, address, key } => {
             let status = arrive(world, peer, context, tag, len)?;
@@ -50,6 +53,7 @@ pub(crate) fn take_ordered<'a, D: Device>(
                 status,
                 Body::Announced(Request::from_bits(send), Some(offer)),
             );
+            admission::announced(world, peer);
         }
         Record::PullCopy { send, piece, offset, len, link } => {
             sender::pulled(
@@ -76,7 +80,10 @@ pub(crate) fn take_ordered<'a, D: Device>(
                 world.say(peer, Record::Withdrawn { send });
             }
         }
-        Record::Flush { flush } => world.say(peer, Record::Flushed { flush }),
+        Record::Flush { flush } => {
+            questions::note(world, peer)?;
+            world.say(peer, Record::Flushed { flush });
+        }
         Record::Flushed { flush } => flush::answered(world, peer, Request::from_bits(flush)),
         Record::Bye { messages } => {
             depart::farewell(world, devices, peer, messages);
@@ -88,7 +95,10 @@ pub(crate) fn take_ordered<'a, D: Device>(
         | Record::RailDown { .. } => {
             return Err(Violation("a loose record in an ordered frame"));
         }
-        access => return one_sided::target::take(world, devices, peer, access, frame),
+        access => {
+            questions::note(world, peer)?;
+            return one_sided::target::take(world, devices, peer, access, frame);
+        }
     }
     Ok(frame)
 }

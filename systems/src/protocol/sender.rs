@@ -20,6 +20,9 @@ use crate::world::World;
 /// asks for each once more. The pulls that may wait for one send are well above that.
 const PULLS_PER_SEND: usize = 128;
 
+/// Leaves room for the pulls that were on rails which failed one after another.
+const SPARE_SENDS: usize = 8;
+
 /// The receiver's last word on an announcement.
 pub(crate) enum Answer {
     /// It has the message.
@@ -110,7 +113,7 @@ pub(crate) fn pulled<D: Device>(
     if pull.range.is_empty() || pull.range.end > len {
         return Err(Violation("a pull outside its message"));
     }
-    limit_pulls(world, peer)?;
+    limit_pulls(world, peer, row)?;
     world.requests.state[row].phase = Phase::Moving;
     if let Some(key) = key
         && let Some(link) = rails::named(world, peer, pull.link)
@@ -129,9 +132,16 @@ pub(crate) fn pulled<D: Device>(
     Ok(())
 }
 
-/// Refuses more pulls than there could be pieces. Those of ended sends do not count.
-fn limit_pulls(world: &mut World, peer: Peer) -> Result<(), Violation> {
-    let limit = PULLS_PER_SEND * (world.requests.in_use() + 8);
+/// Refuses more pulls than there could be pieces, whether they are being written, are written or
+/// wait to be copied. Of the last, those of ended sends do not count.
+fn limit_pulls(world: &mut World, peer: Peer, row: usize) -> Result<(), Violation> {
+    const EXCESS: Violation = Violation("more pulls than its messages have pieces");
+    let limit = PULLS_PER_SEND * (world.requests.in_use() + SPARE_SENDS);
+    if transfer::of(world, row).pieces as usize > PULLS_PER_SEND * SPARE_SENDS
+        || world.endpoints.session(peer).written.len() > limit
+    {
+        return Err(EXCESS);
+    }
     if world.endpoints.session(peer).pulls.len() <= 2 * limit {
         return Ok(());
     }
@@ -139,7 +149,7 @@ fn limit_pulls(world: &mut World, peer: Peer) -> Result<(), Violation> {
     pulls.retain(|pull| !pull.range.is_empty() && is_moving(world, pull.send));
     let within = pulls.len() <= limit;
     world.endpoints.session(peer).pulls = pulls;
-    within.then_some(()).ok_or(Violation("more pulls than its messages have pieces"))
+    within.then_some(()).ok_or(EXCESS)
 }
 
 /// Queues a range to go through frames.

@@ -146,6 +146,9 @@ pub(super) fn advance<D: Device>(
     while let Some(&step) = traffic(world, peer).waiting.front() {
         match step {
             Step::Access(request) if live(world, request).is_none() => {}
+            Step::Access(_) if traffic(world, peer).active >= world.tuning.bounds.questions => {
+                return false;
+            }
             Step::Access(request) if start(world, devices, pool, request) => {}
             Step::Access(_) => return true,
             _ if traffic(world, peer).active > 0 => return false,
