@@ -1,12 +1,13 @@
 //! One engine's application: it posts what it is told to, and checks every completion.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
-use tickwire::sim::{self, Fabric};
+use tickwire::internals::Internals;
+use tickwire::sim::{self, Bounds, Fabric};
 use tickwire::{
     Address, Cause, Completion, Config, Context, Engine, Error, Event, Options, Payload, Peer,
-    Region, Request, Source, Tag,
+    Region, RemoteWindow, Request, Source, Tag,
 };
 use tickwire_components::memory::Carried;
 
@@ -24,12 +25,29 @@ pub enum Purpose {
         capacity: usize,
         target: Target,
     },
-    /// A flush or a disconnect, which vouches for the messages before this number.
+    /// A flush or a disconnect, which vouches for the messages and accesses before these numbers.
     Vouch {
         peer: Peer,
         before: usize,
+        accesses: usize,
         fate: Fate,
     },
+    /// An access that was posted behind this many fences.
+    Access {
+        access: usize,
+        peer: Peer,
+        fences: u32,
+    },
+    Close {
+        site: usize,
+    },
+}
+
+impl Purpose {
+    /// Whether an access's failure may be its own.
+    fn is_one_sided(self) -> bool {
+        matches!(self, Self::Access { .. } | Self::Vouch { accesses: 1.., .. })
+    }
 }
 
 /// A request whose final completion has yet to come.
@@ -52,12 +70,16 @@ pub struct Actor {
     /// Peers that refused a send, and owe word of room.
     pub crowded: Vec<Peer>,
     pub paused: u32,
+    /// By owner and window.
+    pub remotes: HashMap<(Peer, usize), RemoteWindow>,
+    pub fences: HashMap<Peer, u32>,
+    /// The next token. Zero is that of the engine's own requests.
+    pub tokens: u64,
     partings: bool,
     nonsense: bool,
-    tokens: u64,
 }
 
-fn payload(bytes: Vec<u8>, memory: Memory) -> Payload {
+pub fn payload(bytes: Vec<u8>, memory: Memory) -> Payload {
     match memory {
         Memory::Heap => bytes.into(),
         Memory::Region => Region::from_vec(bytes).into_buffer().into(),
@@ -67,17 +89,28 @@ fn payload(bytes: Vec<u8>, memory: Memory) -> Payload {
     }
 }
 
-fn options(envelope: Envelope, timeout: Option<Duration>) -> Options {
+pub fn options(envelope: Envelope, timeout: Option<Duration>) -> Options {
     let options = Options::new(Tag(envelope.tag)).context(Context(envelope.context));
     timeout.map_or(options, |timeout| options.timeout(timeout))
 }
 
+fn vouch(ledger: &Ledger, peer: Peer, fate: Fate) -> Purpose {
+    let (before, accesses) = (ledger.messages.len(), ledger.windows.accesses.len());
+    Purpose::Vouch { peer, before, accesses, fate }
+}
+
 impl Actor {
-    pub fn new(fabric: &Fabric, index: usize, machine: &Machine, partings: bool) -> Self {
+    pub fn new(
+        fabric: &Fabric,
+        index: usize,
+        machine: &Machine,
+        (bounds, partings): (Bounds, bool),
+    ) -> Self {
         let set = |config: Config, &(name, value)| config.set(name, value).unwrap();
         let config = machine.parameters.iter().fold(Config::new(), set);
-        let engine = sim::engine(fabric, &config, machine.model.clone()).unwrap();
-        let (open, peers, present, crowded) = Default::default();
+        let mut engine = sim::engine(fabric, &config, machine.model.clone()).unwrap();
+        sim::set_bounds(&mut engine, bounds);
+        let (open, peers, present, crowded, remotes, fences) = Default::default();
         Self {
             engine,
             index,
@@ -86,9 +119,11 @@ impl Actor {
             present,
             crowded,
             paused: 0,
+            remotes,
+            fences,
+            tokens: 1,
             partings,
             nonsense: false,
-            tokens: 0,
         }
     }
 
@@ -101,7 +136,7 @@ impl Actor {
     }
 
     /// Notes a request, or checks the reason for its refusal.
-    fn posted(
+    pub fn posted(
         &mut self,
         result: Result<Request, Error>,
         purpose: Purpose,
@@ -113,7 +148,7 @@ impl Actor {
         true
     }
 
-    fn accepted<T>(&mut self, result: Result<T, Error>) -> Option<T> {
+    pub fn accepted<T>(&mut self, result: Result<T, Error>) -> Option<T> {
         match &result {
             Ok(_) | Err(Error::PoolFull(_)) => {}
             Err(Error::TryAgain(peer)) => self.crowded.push(*peer),
@@ -133,7 +168,8 @@ impl Actor {
         let (number, peer) = (ledger.messages.len(), message.conversation.1);
         let bytes = contents(number, message.len);
         let accepted = match mode {
-            Mode::Buffered => {
+            Mode::Lone if self.send_lone(peer, message.envelope, &bytes) => true,
+            Mode::Buffered | Mode::Lone => {
                 let result =
                     self.engine.send_buffered(peer, options(message.envelope, None), &bytes);
                 self.accepted(result).is_some()
@@ -150,6 +186,11 @@ impl Actor {
         if accepted {
             ledger.sent(message);
         }
+    }
+
+    fn send_lone(&mut self, peer: Peer, Envelope { context, tag }: Envelope, bytes: &[u8]) -> bool {
+        // SAFETY: this runs the systems as a blocking send does.
+        unsafe { self.engine.core_mut() }.send_lone(peer, Context(context), Tag(tag), bytes)
     }
 
     /// Says whether the receive was posted.
@@ -180,41 +221,42 @@ impl Actor {
         let purpose = Purpose::Receive { receive: ledger.receives.len(), capacity, target };
         let posted = self.posted(result, purpose, timeout.is_some());
         if posted {
-            // A deadline or the source's leaving can end it at any moment.
-            let fragile = timeout.is_some() || source.is_some() && self.partings;
-            let (engine, many, given_up) =
-                (self.index, target == Target::Many, fragile.then_some(0));
-            let (got, spoiled) = (Vec::new(), 0);
-            ledger.receives.push(Receive {
-                engine,
-                source,
-                envelope,
-                mask,
-                many,
-                got,
-                spoiled,
-                given_up,
-            });
+            self.record_receive(ledger, (source, envelope, mask), target, timeout);
         }
         posted
     }
 
+    pub fn record_receive(
+        &self,
+        ledger: &mut Ledger,
+        (source, envelope, mask): (Option<Peer>, Envelope, u64),
+        target: Target,
+        timeout: Option<Duration>,
+    ) {
+        // A deadline or the source's leaving can end it at any moment.
+        let fragile = timeout.is_some() || source.is_some() && self.partings;
+        let (engine, many, given_up) = (self.index, target == Target::Many, fragile.then_some(0));
+        let (got, spoiled) = (Vec::new(), 0);
+        ledger.receives.push(Receive {
+            engine,
+            source,
+            envelope,
+            mask,
+            many,
+            got,
+            spoiled,
+            given_up,
+        });
+    }
+
     pub fn flush(&mut self, ledger: &Ledger, peer: Peer) -> bool {
         let result = self.engine.flush(peer, self.tokens);
-        self.posted(
-            result,
-            Purpose::Vouch { peer, before: ledger.messages.len(), fate: Fate::Confirmed },
-            false,
-        )
+        self.posted(result, vouch(ledger, peer, Fate::Confirmed), false)
     }
 
     pub fn disconnect(&mut self, ledger: &Ledger, peer: Peer) {
         let result = self.engine.disconnect(peer, self.tokens);
-        self.posted(
-            result,
-            Purpose::Vouch { peer, before: ledger.messages.len(), fate: Fate::HandedOver },
-            true,
-        );
+        self.posted(result, vouch(ledger, peer, Fate::HandedOver), true);
     }
 
     /// From now on, peers may leave.
@@ -240,8 +282,13 @@ impl Actor {
 
     /// Takes every event, and says whether there was any.
     pub fn take_events(&mut self, ledger: &mut Ledger, trace: bool) -> bool {
-        let mut any = false;
-        while let Some(event) = self.engine.next_event() {
+        // Every other engine reaps in batches.
+        let mut batch = Vec::new();
+        if self.index % 2 == 1 {
+            self.engine.take_completions(|completion| batch.push(Event::Completed(completion)));
+        }
+        let (mut any, mut batch) = (false, batch.into_iter());
+        while let Some(event) = batch.next().or_else(|| self.engine.next_event()) {
             any = true;
             if trace {
                 println!("engine {}: {event:?}", self.index);
@@ -276,7 +323,13 @@ impl Actor {
             Ok(_) | Err(Error::Truncated(_)) => {}
             Err(Error::Cancelled | Error::TimedOut | Error::Abandoned(_)) if open.impatient => {}
             Err(Error::PeerGone(..) | Error::TimedOut) if self.partings => {}
+            Err(Error::Denied(_) | Error::Indeterminate(_)) if open.purpose.is_one_sided() => {}
             Err(error) => panic!("engine {}: {open:?} failed: {error}", self.index),
+        }
+        if let Purpose::Close { site } = open.purpose {
+            ledger.windows.closed(site, buffer.into_buffer().expect("a window lost its buffer"));
+            self.open.remove(&token);
+            return;
         }
         let kept =
             buffer.is_empty() && matches!(result, Err(Error::Abandoned(_) | Error::PeerGone(..)));
@@ -308,10 +361,17 @@ impl Actor {
                     ledger.received(receive, &result, bytes, capacity);
                 }
             }
-            Purpose::Vouch { peer, before, fate } if result.is_ok() => {
-                ledger.confirm((self.index, peer), before, fate)
+            Purpose::Vouch { peer, before, accesses, fate } if result.is_ok() => {
+                ledger.confirm((self.index, peer), before, fate);
+                ledger.windows.confirm((self.index, peer), accesses);
             }
-            Purpose::Vouch { .. } => {}
+            Purpose::Access { access, peer, fences } => {
+                if result.is_ok() {
+                    self.check_fences(peer, fences);
+                }
+                ledger.windows.ended(access, result.as_ref().map(drop), bytes);
+            }
+            Purpose::Vouch { .. } | Purpose::Close { .. } => {}
         }
         if !more {
             self.open.remove(&token);

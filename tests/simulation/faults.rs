@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
-use tickwire::sim::{Mishap, Model, Queue};
+use tickwire::sim::{Bounds, Mishap, Model, Queue};
 use tickwire_components::counters::Counters;
 use tickwire_components::link::QueueLimits;
 
@@ -65,6 +65,7 @@ fn try_every_step(
         seed: 1,
         machines: vec![machine.clone(); 2],
         steps: steps.clone(),
+        bounds: Bounds::default(),
         partings,
     };
 

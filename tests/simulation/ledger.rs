@@ -1,12 +1,15 @@
 //! The record of a run, and the plain reference matcher that it is checked against.
 //!
-//! No two messages to one engine have the same envelope and length, so a status names its message.
+//! Only the messages of one batch have the same receiver, envelope and length. So a status names its
+//! message or its batch, within which the first bytes do.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use tickwire::{Error, Peer, Status};
 
-use crate::program::Envelope;
+use crate::program::{Envelope, TELLING_BYTES};
+use crate::windows::Windows;
 
 /// What the sender knows of a message's fate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,7 +29,7 @@ pub enum Fate {
 /// One engine's peer.
 pub type Conversation = (usize, Peer);
 
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct Message {
     pub conversation: Conversation,
     pub to: usize,
@@ -66,6 +69,7 @@ impl Receive {
 pub struct Ledger {
     pub messages: Vec<Message>,
     pub receives: Vec<Receive>,
+    pub windows: Windows,
     /// Pairs of engines, lower first, that have parted at some time.
     pub parted: Vec<[usize; 2]>,
     /// Who has disconnected or aborted whom.
@@ -73,7 +77,7 @@ pub struct Ledger {
     dead: Vec<usize>,
     /// Ticks whenever anything is recorded.
     pub clock: u64,
-    names: HashMap<(usize, u32, u64, usize), usize>,
+    names: HashMap<(usize, u32, u64, usize), Range<usize>>,
     /// The receiver's peer for each conversation, as far as messages have shown it.
     sources: HashMap<Conversation, Peer>,
 }
@@ -97,7 +101,8 @@ impl Ledger {
 
     pub fn sent(&mut self, message: Message) {
         let Envelope { context, tag } = message.envelope;
-        self.names.insert((message.to, context, tag, message.len), self.messages.len());
+        let (name, number) = ((message.to, context, tag, message.len), self.messages.len());
+        self.names.entry(name).or_insert(number..number).end += 1;
         self.messages.push(message);
     }
 
@@ -119,9 +124,11 @@ impl Ledger {
     }
 
     /// The message that an engine was told of.
-    pub fn identify(&mut self, engine: usize, status: Status) -> usize {
+    fn identify(&mut self, engine: usize, status: Status, bytes: &[u8]) -> usize {
         let name = (engine, status.context.0, status.tag.0, status.len);
-        let number = *self.names.get(&name).unwrap_or_else(|| panic!("nobody sent {status:?}"));
+        let batch = self.names.get(&name).unwrap_or_else(|| panic!("nobody sent {status:?}"));
+        let fits = |&number: &usize| bytes.starts_with(&contents(number, TELLING_BYTES));
+        let number = batch.clone().skip(1).find(fits).unwrap_or(batch.start);
         let source =
             self.sources.entry(self.messages[number].conversation).or_insert(status.source);
         assert_eq!(*source, status.source, "message {number} has the wrong source");
@@ -142,7 +149,7 @@ impl Ledger {
             Err(Error::Cancelled | Error::TimedOut) => return,
             Err(_) => return self.receives[receive].spoiled += 1,
         };
-        let number = self.identify(self.receives[receive].engine, status);
+        let number = self.identify(self.receives[receive].engine, status, bytes);
         assert_eq!(result.is_ok(), status.len <= capacity, "message {number}: wrong truncation");
         let len = status.len.min(capacity);
         assert!(bytes[..len] == contents(number, len), "message {number} is corrupt");

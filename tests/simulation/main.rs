@@ -7,13 +7,18 @@
 //! | `SIMULATION_SEED` | The first of them; alone, the only one |
 //! | `SIMULATION_TRACE` | Prints every step and event |
 
+mod accesses;
 mod actor;
+mod batches;
+mod credits;
 mod faults;
 mod inspect;
 mod ledger;
+mod limits;
 mod program;
 mod rails;
 mod run;
+mod windows;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -53,22 +58,37 @@ fn random_messages() {
     explore(Hazards::default(), Run::play);
 }
 
+const IMPATIENCE: Hazards =
+    Hazards { impatience: true, failovers: false, partings: false, windows: false };
+const FAILOVERS: Hazards = Hazards { failovers: true, ..IMPATIENCE };
+const PARTINGS: Hazards = Hazards { partings: true, ..IMPATIENCE };
+
 #[test]
 fn random_cancels_and_deadlines() {
-    explore(Hazards { impatience: true, ..Hazards::default() }, Run::play);
+    explore(IMPATIENCE, Run::play);
 }
 
 #[test]
 fn random_failovers() {
-    explore(Hazards { impatience: true, failovers: true, partings: false }, Run::play);
+    explore(FAILOVERS, Run::play);
 }
 
 #[test]
 fn random_partings_and_deaths() {
-    explore(Hazards { impatience: true, failovers: false, partings: true }, Run::play);
+    explore(PARTINGS, Run::play);
+}
+
+#[test]
+fn random_accesses_with_failovers() {
+    explore(Hazards { windows: true, ..FAILOVERS }, Run::play);
+}
+
+#[test]
+fn random_accesses_with_partings() {
+    explore(Hazards { windows: true, ..PARTINGS }, Run::play);
 }
 
 #[test]
 fn random_damage_to_frames() {
-    explore(Hazards { impatience: true, failovers: true, partings: false }, Run::play_garbled);
+    explore(Hazards { windows: true, ..FAILOVERS }, Run::play_garbled);
 }

@@ -5,12 +5,16 @@ use std::time::Duration;
 use rand::Rng;
 use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
-use tickwire::sim::Model;
+use tickwire::sim::{Bounds, Model};
 
 /// Messages use the contexts below this.
 pub const CONTEXTS: u32 = 2;
 /// No message is longer.
 pub const LONGEST: usize = 16_000;
+/// No put or get is as long.
+pub const LONGEST_ACCESS: usize = 1500;
+/// This many bytes tell the messages of a batch apart.
+pub const TELLING_BYTES: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Memory {
@@ -24,6 +28,18 @@ pub enum Mode {
     Standard(Memory),
     Synchronous(Memory),
     Buffered,
+    /// As a blocking call sends: straight into a frame if it can, and otherwise buffered.
+    Lone,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verb {
+    Put(Memory),
+    PutCopy,
+    Get,
+    FetchAdd,
+    Swap,
+    CompareSwap,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,7 +73,29 @@ pub enum Action {
         capacity: usize,
         target: Target,
     },
+    SendBatch {
+        to: usize,
+        envelope: Envelope,
+        len: usize,
+        count: usize,
+    },
+    ReceiveBatch {
+        from: Option<usize>,
+        envelope: Envelope,
+        capacity: usize,
+        count: usize,
+    },
     Flush(usize),
+    OpenWindow,
+    CloseWindow,
+    /// To the last window that the engine opened, even if it has closed it.
+    Access {
+        to: usize,
+        verb: Verb,
+        len: usize,
+    },
+    Fence(usize),
+    FlushWindows(usize),
     /// Cancels the open request that is this many before the newest.
     Cancel(usize),
     Disconnect(usize),
@@ -91,6 +129,7 @@ pub struct Scenario {
     pub seed: u64,
     pub machines: Vec<Machine>,
     pub steps: Vec<Step>,
+    pub bounds: Bounds,
     /// Whether anything in it may make a peer leave. If not, none may.
     pub partings: bool,
 }
@@ -104,6 +143,9 @@ pub struct Hazards {
     pub failovers: bool,
     /// Disconnects, aborts, reconnects, deaths, and cuts of any rail.
     pub partings: bool,
+    /// Windows, and accesses to them. One to a closed window breaks its link, so this needs
+    /// `failovers` or `partings`.
+    pub windows: bool,
 }
 
 fn pick<T: Copy>(random: &mut SmallRng, choices: &[T]) -> T {
@@ -134,6 +176,9 @@ const PARAMETERS: &[(&str, &[&str])] = &[
     ("rendezvous.pipeline_threshold", &["1", "2000"]),
     ("rendezvous.pipeline_copy", &["0", "1", "500"]),
     ("rendezvous.piece_size", &["64", "1000", "4K"]),
+    ("window.native", &["no", "yes", "yes"]),
+    ("window.put_threshold", &["0", "100"]),
+    ("window.get_threshold", &["0", "100"]),
     ("rails.max", &["1", "2"]),
     ("rails.policy", &["round_robin", "binding"]),
     ("rails.stripe_threshold", &["1", "1000"]),
@@ -158,7 +203,26 @@ fn length(random: &mut SmallRng) -> usize {
     random.random_range(0..longest)
 }
 
-fn action(random: &mut SmallRng, engines: usize, rails: usize, hazards: Hazards) -> Action {
+fn one_sided(random: &mut SmallRng, other: usize, memory: Memory) -> Action {
+    use Verb::*;
+    let put = Put(memory);
+    let verb = pick(random, &[put, put, PutCopy, Get, Get, FetchAdd, FetchAdd, Swap, CompareSwap]);
+    match random.random_range(0..50) {
+        0 => Action::CloseWindow,
+        1..5 => Action::OpenWindow,
+        5..11 => Action::Fence(other),
+        11..14 => Action::FlushWindows(other),
+        _ => Action::Access { to: other, verb, len: length(random) % LONGEST_ACCESS },
+    }
+}
+
+/// With `batches`, every receive is long enough to tell which message of one it got.
+fn action(
+    random: &mut SmallRng,
+    (engines, rails): (usize, usize),
+    hazards: Hazards,
+    batches: bool,
+) -> Action {
     let other = random.random_range(0..engines);
     let envelope =
         Envelope { context: random.random_bool(0.15).into(), tag: random.random_range(0..4) };
@@ -166,18 +230,27 @@ fn action(random: &mut SmallRng, engines: usize, rails: usize, hazards: Hazards)
     // Rail 0 is spared unless peers may part.
     let rail = (random.random_range(0..rails) as u8).max((!hazards.partings).into());
     let faulty = hazards.failovers || hazards.partings;
+    let (from, count) = (random.random_bool(0.6).then_some(other), random.random_range(1..8));
+    let capacity = if random.random_bool(0.8) { LONGEST } else { length(random) };
+    let capacity = if batches { capacity.max(TELLING_BYTES) } else { capacity };
     match random.random_range(0..200) {
+        0..125 if hazards.windows && random.random_bool(0.6) => one_sided(random, other, memory),
+        0..8 if batches => {
+            let len = TELLING_BYTES + length(random) / 8;
+            Action::SendBatch { to: other, envelope, len, count }
+        }
+        70..78 if batches => Action::ReceiveBatch { from, envelope, capacity, count },
         0..70 => {
-            let standard = Mode::Standard(memory);
-            let mode =
-                pick(random, &[standard, standard, Mode::Synchronous(memory), Mode::Buffered]);
+            let (standard, copied) =
+                (Mode::Standard(memory), pick(random, &[Mode::Buffered, Mode::Lone]));
+            let mode = pick(random, &[standard, standard, Mode::Synchronous(memory), copied]);
             Action::Send { to: other, envelope, len: length(random), mode }
         }
         70..125 => Action::Receive {
-            from: random.random_bool(0.6).then_some(other),
+            from,
             envelope,
             mask: pick(random, &[u64::MAX, u64::MAX, 1, 2, 0]),
-            capacity: if random.random_bool(0.8) { LONGEST } else { length(random) },
+            capacity,
             target: match random.random_range(0..20) {
                 0 => Target::Many,
                 1..4 => Target::Sized,
@@ -208,16 +281,28 @@ impl Scenario {
         if limited {
             machines[0].parameters.push(("requests.max", pick(random, &["1", "3", "12"])));
         }
-        let mut steps = Vec::new();
+        let bounds = if random.random_bool(0.3) {
+            let [questions, backlog] = [(); 2].map(|()| pick(random, &[1, 2, 8]));
+            Bounds { questions, backlog, early_bytes: pick(random, &[0, 500]), spare_frames: 0 }
+        } else {
+            Bounds::default()
+        };
+        let owners = (0..engines).filter(|_| hazards.windows);
+        let open = |engine| Step { engine, action: Action::OpenWindow, timeout: None };
+        let (mut steps, batches) = (owners.map(open).collect::<Vec<_>>(), random.random());
         for _ in 0..pick(random, &[10, 30, 100, 300]) {
-            let (engine, action) =
-                (random.random_range(0..engines), action(random, engines, rails, hazards));
+            let (engine, action) = (
+                random.random_range(0..engines),
+                action(random, (engines, rails), hazards, batches),
+            );
             let timeout = Duration::from_micros(pick(random, &[0, 3, 20, 100, 2000]));
             let timeout = (hazards.impatience && random.random_bool(0.15)).then_some(timeout);
-            if !(limited && engine == 0 && matches!(action, Action::Send { to: 0, .. })) {
+            let to_first =
+                matches!(action, Action::Send { to: 0, .. } | Action::SendBatch { to: 0, .. });
+            if !(limited && engine == 0 && to_first) {
                 steps.push(Step { engine, action, timeout });
             }
         }
-        Self { seed, machines, steps, partings: hazards.partings }
+        Self { seed, machines, steps, bounds, partings: hazards.partings }
     }
 }

@@ -150,3 +150,64 @@ fn a_hundred_cuts_and_repairs_lose_repeat_and_reorder_nothing() {
     }
     assert!(sender.counters().coalesce.resent > 0 && receiver.counters().matching.duplicates > 0);
 }
+
+#[test]
+fn a_last_rail_is_given_up_once_sixteen_links_in_a_row_have_carried_nothing() {
+    for (futile, survives) in [(15, true), (16, false)] {
+        let fabric = Fabric::new(1);
+        let [mut sender, mut receiver] = pair(&fabric, &Config::new(), &Model::default());
+        let (peer, identity) = (sender.connect(&receiver.address()), sim::identity(&sender));
+        let flush = sender.flush(peer, 0).unwrap();
+        let mut broken = 0;
+        let result = loop {
+            assert!(fabric.now().0 < 1_000_000_000, "the flush is stuck");
+            let frames = sender.counters().coalesce.frames;
+            sender.tick();
+            // The flush has just left on a new link, which breaks before the receiver can answer.
+            if broken < futile && sender.counters().coalesce.frames > frames {
+                broken += 1;
+                fabric.inflict(Mishap::Cut(identity, 0));
+                fabric.inflict(Mishap::Restore(identity, 0));
+            }
+            fabric.advance(Duration::from_micros(20));
+            receiver.tick();
+            if let Some(done) = sender.test(flush).unwrap() {
+                break done.result;
+            }
+        };
+        let gone = Error::PeerGone(peer, Cause::LinkFailed.into());
+        assert_eq!((broken, result.err()), (futile, (!survives).then_some(gone)));
+    }
+}
+
+#[test]
+fn a_peer_that_hangs_up_on_a_farewell_has_not_died() {
+    for hangs_up_first in [true, false] {
+        let fabric = Fabric::new(1);
+        let [mut leaver, mut other] = pair(&fabric, &Config::new(), &Model::default());
+        let peer = leaver.connect(&other.address());
+        let run = |engines: &mut [&mut Engine]| {
+            for _ in 0..10 {
+                fabric.advance(Duration::from_micros(20));
+                engines.iter_mut().for_each(|engine| engine.tick());
+            }
+        };
+        leaver.send_copy(peer, Tag(0), b"words").unwrap();
+        run(&mut [&mut leaver, &mut other]);
+        let (disconnect, frames) =
+            (leaver.disconnect(peer, 0).unwrap(), leaver.counters().coalesce.frames);
+        while leaver.counters().coalesce.frames == frames {
+            leaver.tick();
+        }
+        run(&mut [if hangs_up_first { &mut other } else { &mut leaver }]);
+        run(&mut [&mut leaver, &mut other]);
+        assert!(leaver.test(disconnect).unwrap().unwrap().result.is_ok());
+        let causes = [leaver, other].map(|mut engine| {
+            std::iter::from_fn(|| engine.next_event()).find_map(|event| match event {
+                Event::Left(_, fault) => Some(fault.cause()),
+                _ => None,
+            })
+        });
+        assert_eq!(causes, [Some(Cause::Disconnected), Some(Cause::Closed)]);
+    }
+}

@@ -11,6 +11,7 @@ use tickwire_components::ids::Id;
 use tickwire_components::tables::endpoints::Standing;
 
 use crate::actor::{Actor, Purpose};
+use crate::credits;
 use crate::inspect::Inspect;
 use crate::ledger::{Fate, Ledger, Message};
 use crate::program::{Action, CONTEXTS, Envelope, LONGEST, Scenario, Step, Target};
@@ -32,13 +33,15 @@ pub struct Run {
     /// Engines tick only when they would not sleep, which shows any lost wake-up.
     sleepy: bool,
     partings: bool,
+    garbled: bool,
     trace: bool,
 }
 
 impl Run {
     pub fn new(scenario: &Scenario) -> Self {
         let (fabric, partings) = (Fabric::new(scenario.seed), scenario.partings);
-        let make = |(index, machine)| Actor::new(&fabric, index, machine, partings);
+        let make =
+            |(index, machine)| Actor::new(&fabric, index, machine, (scenario.bounds, partings));
         let actors: Vec<_> = scenario.machines.iter().enumerate().map(make).collect();
         let mut random = SmallRng::seed_from_u64(!scenario.seed);
         let trace = std::env::var_os("SIMULATION_TRACE").is_some();
@@ -56,6 +59,7 @@ impl Run {
             fabric,
             random,
             partings,
+            garbled: false,
             trace,
         }
     }
@@ -67,6 +71,7 @@ impl Run {
         self.steps_before_parting = self.fabric.steps();
         self.part();
         self.ledger.check();
+        self.ledger.windows.check();
         self.actors.iter().flatten().map(|actor| actor.engine.counters().clone()).collect()
     }
 
@@ -74,6 +79,7 @@ impl Run {
     /// spin, and each must be able to part from its peers and end every request.
     pub fn play_garbled(&mut self, steps: &[Step]) {
         self.fabric.garble(0.03);
+        self.garbled = true;
         self.each(|actor, _| actor.expect_nonsense());
         steps.iter().for_each(|step| self.step(step));
         self.each(|actor, ledger| {
@@ -87,6 +93,7 @@ impl Run {
                 let _ = actor.engine.abort_peer(peer);
             }
         });
+        self.each(Actor::close_window);
         self.settle_fully();
         assert!(self.open() == 0, "stuck: {}", self.describe());
     }
@@ -98,13 +105,42 @@ impl Run {
         let (ledger, addresses, identity) =
             (&mut self.ledger, &self.addresses, self.identities[engine]);
         let Some(actor) = &mut self.actors[engine] else { return };
+        let message = |ledger: &Ledger, actor: &mut Actor, (to, envelope, len): (usize, _, _)| {
+            let conversation = (engine, actor.peer(&addresses[to]));
+            let (len, fate) = (ledger.distinct(to, envelope, len), Fate::Accepted);
+            Message { conversation, to, envelope, len, fate, matched_before: None }
+        };
+        // Where peers may part, a link that breaks may take its peer with it.
+        if self.partings && matches!(action, Action::Cut(_) | Action::CloseWindow) {
+            let pairs = (0..addresses.len()).map(|other| [engine.min(other), engine.max(other)]);
+            ledger.parted.extend(pairs);
+        }
         match action {
             Action::Send { to, envelope, len, mode } => {
-                let conversation = (engine, actor.peer(&addresses[to]));
-                let (len, fate) = (ledger.distinct(to, envelope, len), Fate::Accepted);
-                let message =
-                    Message { conversation, to, envelope, len, fate, matched_before: None };
+                let message = message(ledger, actor, (to, envelope, len));
                 actor.send(ledger, message, mode, timeout);
+            }
+            Action::SendBatch { to, envelope, len, count } => {
+                let message = message(ledger, actor, (to, envelope, len));
+                actor.send_batch(ledger, message, count);
+            }
+            Action::ReceiveBatch { from, envelope, capacity, count } => {
+                let source = from.map(|from| actor.peer(&addresses[from]));
+                actor.receive_batch(ledger, (source, envelope), (capacity, count));
+            }
+            Action::OpenWindow => ledger.windows.open(engine, &mut actor.engine),
+            Action::CloseWindow => actor.close_window(ledger),
+            Action::Access { to, verb, len } => {
+                let peer = actor.peer(&addresses[to]);
+                actor.access(ledger, (to, peer), (verb, len), timeout);
+            }
+            Action::Fence(other) => {
+                let peer = actor.peer(&addresses[other]);
+                actor.fence(peer);
+            }
+            Action::FlushWindows(other) => {
+                let peer = actor.peer(&addresses[other]);
+                actor.flush_windows(ledger, peer);
             }
             Action::Receive { from, envelope, mask, capacity, target } => {
                 let source = from.map(|from| actor.peer(&addresses[from]));
@@ -129,14 +165,7 @@ impl Run {
                 }
             }
             Action::Die => self.fabric.inflict(Mishap::Kill(identity)),
-            Action::Cut(rail) => {
-                if self.partings {
-                    ledger.parted.extend(
-                        (0..addresses.len()).map(|other| [engine.min(other), engine.max(other)]),
-                    );
-                }
-                self.fabric.inflict(Mishap::Cut(identity, rail));
-            }
+            Action::Cut(rail) => self.fabric.inflict(Mishap::Cut(identity, rail)),
             Action::Restore(rail) => self.fabric.inflict(Mishap::Restore(identity, rail)),
             Action::Pause(rounds) => actor.paused = rounds,
             Action::Run(rounds) => (0..rounds).for_each(|_| _ = self.round()),
@@ -189,13 +218,16 @@ impl Run {
         panic!("the engines never come to rest: {}", self.describe());
     }
 
-    /// Settles, and then again once every short timer has fired.
+    /// Settles, and then again once every short timer has fired. Then checks the credits.
     fn settle_fully(&mut self) {
         for _ in 0..3 {
             self.settle();
             self.fabric.advance(Duration::from_millis(700));
         }
         self.settle();
+        if !self.garbled {
+            credits::check(self.actors.iter().flatten().map(|actor| &actor.engine.core().world));
+        }
     }
 
     fn each(&mut self, mut act: impl FnMut(&mut Actor, &mut Ledger)) {
@@ -243,6 +275,11 @@ impl Run {
         self.each(|actor, _| {
             assert!(actor.crowded.is_empty(), "no word of room at {}", actor.index)
         });
+        if !self.ledger.windows.sites.is_empty() {
+            self.each(Actor::close_window);
+            self.settle_fully();
+            assert!(self.open() == 0, "a close is stuck: {}", self.describe());
+        }
         self.check_leaks(false);
     }
 
@@ -266,14 +303,15 @@ impl Run {
         for actor in self.actors.iter().flatten() {
             let (core, index) = (actor.engine.core(), actor.index);
             let world = &core.world;
+            // Open links keep their last frames for failover.
+            let kept: usize = world.queue_pairs.retained.iter().map(|kept| kept.frames.len()).sum();
             let held = [
                 ("requests", world.requests.in_use()),
                 ("pieces", world.pieces.count()),
                 ("unexpected messages", world.unexpected.count()),
                 ("pool bytes", core.pool.usage().1),
                 ("registrations", self.fabric.registrations(self.identities[index])),
-                // Open links keep their last frames for failover.
-                ("vbufs", if parted { world.vbufs.in_use() } else { 0 }),
+                ("vbufs", world.vbufs.in_use().saturating_sub(kept)),
                 ("links", if parted { world.completions.links.live() } else { 0 }),
             ];
             for (what, count) in held {

@@ -6,7 +6,7 @@ use tickwire_components::ids::Request;
 use tickwire_systems::device::{Device, Rest};
 use tickwire_systems::operations;
 
-use super::{Core, Patience};
+use super::{Clock, Core, Patience};
 
 /// Ticks between looks at the clock, which costs as much as several idle ticks.
 const TICKS_PER_LOOK: u32 = 128;
@@ -99,7 +99,8 @@ impl Core {
         if self.interrupted {
             self.send_now();
         }
-        if self.world.has_work() || self.wake.quiet() {
+        // Nobody sleeps by a virtual clock, and this system call would be most of a simulation's cost.
+        if self.world.has_work() || matches!(self.clock, Clock::Real(_)) && self.wake.quiet() {
             return Rest::Busy;
         }
         (self.armed, self.interrupted) = (true, true);

@@ -8,6 +8,8 @@ mod congestion;
 mod flight;
 mod inbox;
 mod outbox;
+#[cfg(test)]
+mod random_networks;
 mod ranges;
 mod round_trip;
 mod sender;
