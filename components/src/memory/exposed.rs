@@ -44,35 +44,78 @@ impl Exposed {
         }
     }
 
+    #[inline]
+    fn cells(&self) -> Cells<'_> {
+        // SAFETY: the buffer is aligned and owned, and its bytes are reached only through atomics.
+        unsafe { Cells::new(self.0.0.start.as_ptr(), self.size()) }
+    }
+
     /// The whole words.
     #[inline]
     pub fn words(&self) -> &[AtomicU64] {
-        // SAFETY: the buffer is aligned and owned, and its bytes are reached only through atomics.
-        unsafe { slice::from_raw_parts(self.0.0.start.as_ptr().cast(), self.size() / WORD) }
-    }
-
-    fn tail(&self) -> &[AtomicU8] {
-        let (start, len) = (self.size() / WORD * WORD, self.size() % WORD);
-        // SAFETY: as in `words`, for the bytes that it leaves out.
-        unsafe { slice::from_raw_parts(self.0.0.start.as_ptr().add(start).cast(), len) }
+        self.cells().words()
     }
 
     /// Copies bytes in. Panics if they do not fit.
-    pub fn write(&self, mut at: usize, mut bytes: Incoming<'_>) {
+    pub fn write(&self, at: usize, bytes: Incoming<'_>) {
+        self.cells().write(at, bytes);
+    }
+
+    /// Appends a range to `out`. Panics if it is out of bounds.
+    pub fn read(&self, range: Range<usize>, out: &mut Outgoing<'_>) {
+        self.cells().read(range, out);
+    }
+}
+
+/// The bytes of an [`Exposed`], as the atomics that they are accessed by.
+#[derive(Clone, Copy)]
+pub struct Cells<'a> {
+    words: &'a [AtomicU64],
+    tail: &'a [AtomicU8],
+}
+
+impl<'a> Cells<'a> {
+    /// The `len` bytes at `start`.
+    ///
+    /// # Safety
+    /// They are the whole of an [`Exposed`], which lives for `'a`.
+    #[inline]
+    pub unsafe fn new(start: *mut u8, len: usize) -> Self {
+        // SAFETY: an `Exposed` starts at a word, and is reached only through these very atomics.
+        unsafe {
+            let words = slice::from_raw_parts(start.cast(), len / WORD);
+            let tail = slice::from_raw_parts(start.add(len / WORD * WORD).cast(), len % WORD);
+            Self { words, tail }
+        }
+    }
+
+    /// The whole words.
+    #[inline]
+    pub fn words(self) -> &'a [AtomicU64] {
+        self.words
+    }
+
+    fn size(self) -> usize {
+        size_of_val(self.words) + self.tail.len()
+    }
+
+    /// Copies bytes in. Panics if they do not fit.
+    #[inline]
+    pub fn write(self, mut at: usize, mut bytes: Incoming<'_>) {
         assert!(at <= self.size() && bytes.len() <= self.size() - at);
         fence(Release);
         while !bytes.is_empty() {
             let (before, index, within) = (bytes.len(), at / WORD, at % WORD);
-            if index == self.words().len() {
-                self.tail()[within].store(bytes.read().unwrap_or(0), Relaxed);
+            if index == self.words.len() {
+                self.tail[within].store(bytes.read().unwrap_or(0), Relaxed);
             } else if within == 0 && before >= WORD {
-                for word in &self.words()[index..][..before / WORD] {
+                for word in &self.words[index..][..before / WORD] {
                     word.store(bytes.read().unwrap_or(0), Relaxed);
                 }
             } else {
                 let (mut part, len) = ([0; WORD], before.min(WORD - within));
                 part[..len].fill_with(|| bytes.read().unwrap_or(0));
-                self.words()[index].update(Relaxed, Relaxed, |word| {
+                self.words[index].update(Relaxed, Relaxed, |word| {
                     let mut word = word.to_ne_bytes();
                     word[within..][..len].copy_from_slice(&part[..len]);
                     u64::from_ne_bytes(word)
@@ -83,18 +126,19 @@ impl Exposed {
     }
 
     /// Appends a range to `out`. Panics if it is out of bounds.
-    pub fn read(&self, mut range: Range<usize>, out: &mut Outgoing<'_>) {
+    #[inline]
+    pub fn read(self, mut range: Range<usize>, out: &mut Outgoing<'_>) {
         assert!(range.end <= self.size());
         while !range.is_empty() {
             let (before, index, within) = (out.written(), range.start / WORD, range.start % WORD);
-            if index == self.words().len() {
-                out.write(self.tail()[within].load(Relaxed));
+            if index == self.words.len() {
+                out.write(self.tail[within].load(Relaxed));
             } else if within == 0 && range.len() >= WORD {
-                for word in &self.words()[index..][..range.len() / WORD] {
+                for word in &self.words[index..][..range.len() / WORD] {
                     out.write(word.load(Relaxed));
                 }
             } else {
-                let word = self.words()[index].load(Relaxed).to_ne_bytes();
+                let word = self.words[index].load(Relaxed).to_ne_bytes();
                 out.append(word[within..WORD.min(within + range.len())].into());
             }
             range.start += out.written() - before;

@@ -12,7 +12,7 @@ pub mod vector;
 
 pub use buffer::{Buffer, BufferSource, Lease, Recycle, SharedBuffer};
 pub use carried::Carried;
-pub use exposed::{Exposed, WORD, apply};
+pub use exposed::{Cells, Exposed, WORD, apply};
 pub use frame::{BULK_BYTES, BulkCopy, Incoming, Outgoing};
 pub use payload::Payload;
 pub use plain::{Plain, elements};

@@ -12,7 +12,6 @@ use tickwire_components::remote::{Atomics, Domain, Operation, Registration, Righ
 use tickwire_systems::device::{Activity, Device, Rest};
 
 use super::connection::EndId;
-use super::memory::WINDOW;
 use super::network::{Action, Item, Network};
 use super::{Fabric, Mishap, Model, Queue};
 use crate::handshake::Route;
@@ -308,7 +307,7 @@ impl Device for Sim {
         rights: Rights,
     ) -> Result<Registration, Fault> {
         let mut registration = self.register(domain, span, rights)?;
-        registration.remote.key |= WINDOW;
+        self.fabric.lock().nodes[self.node].memory.expose(&mut registration);
         Ok(registration)
     }
 

@@ -1,9 +1,7 @@
 //! One end's registrations, and the checks on their use.
 
-use std::sync::atomic::AtomicU64;
-
 use hashbrown::HashMap;
-use tickwire_components::memory::Span;
+use tickwire_components::memory::{Cells, Span};
 use tickwire_components::remote::{Domain, Operation, Registration, RemoteKey, Rights};
 
 /// Set in the key of a window, which peers may go on using after it has closed.
@@ -15,6 +13,7 @@ struct Entry {
     rights: Rights,
     /// How many of the owner's operations use it.
     users: u32,
+    is_window: bool,
 }
 
 impl Entry {
@@ -41,8 +40,15 @@ impl Memory {
         assert!(span.size() > 0, "sim: an empty span was registered");
         self.keys_made += 1;
         let key = self.keys_made;
-        self.entries.insert(key, Entry { span: span.clone(), domain, rights, users: 0 });
+        let entry = Entry { span: span.clone(), domain, rights, users: 0, is_window: false };
+        self.entries.insert(key, entry);
         Registration { handle: key, remote: RemoteKey { address: span.start().addr() as u64, key } }
+    }
+
+    /// Notes that a registration is of the whole of a window.
+    pub fn expose(&mut self, registration: &mut Registration) {
+        self.entries.entry(registration.handle).and_modify(|entry| entry.is_window = true);
+        registration.remote.key |= WINDOW;
     }
 
     pub fn deregister(&mut self, registration: Registration) {
@@ -68,7 +74,7 @@ impl Memory {
 
     /// The bytes that a peer's key names, if it has these rights to them in this domain.
     pub fn resolve(
-        &mut self,
+        &self,
         remote: RemoteKey,
         len: usize,
         domain: Domain,
@@ -80,6 +86,23 @@ impl Memory {
             && (entry.rights.write || !needs.write)
             && (entry.rights.atomic || !needs.atomic);
         entry.part(remote.address, len).filter(|_| allowed).map(|start| Bytes { start, len })
+    }
+
+    /// The same for a window, which its owner may be using on another thread: all of it, and where in
+    /// it those bytes start.
+    pub fn window(
+        &self,
+        remote: RemoteKey,
+        len: usize,
+        domain: Domain,
+        needs: Rights,
+    ) -> Option<(Cells<'_>, usize)> {
+        let offset = |bytes: Bytes, span: &Span| bytes.start.addr() - span.start().addr();
+        let bytes = self.resolve(remote, len, domain, needs)?;
+        let Entry { span, .. } =
+            self.entries.get(&(remote.key & !WINDOW)).filter(|entry| entry.is_window)?;
+        // SAFETY: a window outlasts its registrations, and this one cannot end while it is borrowed.
+        Some((unsafe { Cells::new(span.start(), span.size()) }, offset(bytes, span)))
     }
 }
 
@@ -98,14 +121,6 @@ impl Bytes {
     pub fn read(&self) -> &[u8] {
         // SAFETY: the range is valid, as the type says, and its owner leaves it alone meanwhile.
         unsafe { std::slice::from_raw_parts(self.start, self.len) }
-    }
-
-    /// The range as the word of an atomic operation.
-    pub fn word(&self) -> &AtomicU64 {
-        let word = self.start.cast::<u64>();
-        assert!(self.len == 8 && word.is_aligned(), "sim: an atomic operation on no word");
-        // SAFETY: the range is valid, and was just checked to be a word.
-        unsafe { AtomicU64::from_ptr(word) }
     }
 
     /// Overwrites the start of a range that is the destination of a transfer.

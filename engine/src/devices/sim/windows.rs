@@ -3,7 +3,7 @@
 
 use rand::Rng;
 use tickwire_components::error::Cause;
-use tickwire_components::memory::apply;
+use tickwire_components::memory::{Cells, WORD, apply};
 use tickwire_components::remote::{Domain, Outcome, Rights, Verb};
 
 use super::connection::Phase;
@@ -11,12 +11,21 @@ use super::memory::Bytes;
 use super::network::{Action, Network};
 use super::operations::Flight;
 
+fn atomic((window, at): (Cells<'_>, usize), flight: &Flight) -> u64 {
+    let operation = &flight.operation;
+    assert!(
+        operation.local.size() == WORD && at % WORD == 0,
+        "sim: an atomic operation on no word"
+    );
+    apply(&window.words()[at / WORD], operation.verb)
+}
+
 impl Network {
-    /// The bytes that an access is for, or its outcome if it cannot have them.
-    fn window(&mut self, flight: &Flight) -> Result<Bytes, Outcome> {
+    /// The window that an access is for and its offset there, or its outcome if it cannot have them.
+    fn window(&self, flight: &Flight) -> Result<(Cells<'_>, usize), Outcome> {
         let connection = self.connections.get(&flight.from.name).ok_or(Outcome::Lost)?;
         let (end, operation) = (&connection.ends[1 - flight.from.side], &flight.operation);
-        let node = &mut self.nodes[end.node];
+        let node = &self.nodes[end.node];
         if !node.alive || end.phase >= Phase::Fenced {
             return Err(Outcome::Lost);
         }
@@ -26,7 +35,7 @@ impl Network {
             _ => Rights { atomic: true, ..Rights::LOCAL },
         };
         let (len, domain) = (operation.local.size(), Domain(connection.rail));
-        node.memory.resolve(operation.remote, len, domain, needs).ok_or(Outcome::Denied)
+        node.memory.window(operation.remote, len, domain, needs).ok_or(Outcome::Denied)
     }
 
     /// Lands an access whose initiator is alive.
@@ -44,20 +53,26 @@ impl Network {
         let window = self.window(flight);
         flight.outcome = window.as_ref().err().copied().unwrap_or(Outcome::Done);
         match (window, flight.operation.verb) {
-            (Ok(window), Verb::Read) => local.write(window.read()),
-            (Ok(window), Verb::Write) => window.write(local.read()),
-            (Ok(window), verb) => local.write(&apply(window.word(), verb).to_ne_bytes()),
+            (Ok((window, at)), Verb::Read) => {
+                let mut bytes = vec![0; flight.operation.local.size()];
+                window.read(at..at + bytes.len(), &mut bytes.as_mut_slice().into());
+                local.write(&bytes);
+            }
+            (Ok((window, at)), Verb::Write) => window.write(at, local.read().into()),
+            (Ok(place), _) => local.write(&atomic(place, flight).to_ne_bytes()),
             (Err(_), _) => self.sever(flight.from.name, Cause::LinkFailed),
         }
     }
 
     /// Lands some or all of a put, or perhaps an atomic operation, that was given up.
     pub fn land_access_late(&mut self, flight: &Flight) {
-        let Ok(window) = self.window(flight) else { return };
+        let (share, applied) = (self.random.random_range(0.0..2.0), self.random.random());
+        let Ok((window, at)) = self.window(flight) else { return };
         if let Some(bytes) = &flight.bytes {
-            window.write(&bytes[..self.random.random_range(0..=2 * bytes.len()).min(bytes.len())]);
-        } else if flight.operation.verb.is_atomic() && self.random.random() {
-            apply(window.word(), flight.operation.verb);
+            let len = bytes.len().min((share * bytes.len() as f64) as usize);
+            window.write(at, bytes[..len].into());
+        } else if flight.operation.verb.is_atomic() && applied {
+            atomic((window, at), flight);
         }
     }
 }
