@@ -1,6 +1,7 @@
 //! One engine's application: it posts what it is told to, and checks every completion.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use tickwire::internals::Internals;
@@ -13,6 +14,9 @@ use tickwire_components::memory::Carried;
 
 use crate::ledger::{Fate, Ledger, Message, Receive, contents};
 use crate::program::{Envelope, Machine, Memory, Mode, Target};
+
+/// Parsing these anew for each engine would be a twentieth of a run.
+static DEFAULTS: LazyLock<Config> = LazyLock::new(Config::new);
 
 #[derive(Clone, Copy, Debug)]
 pub enum Purpose {
@@ -107,7 +111,7 @@ impl Actor {
         (bounds, partings): (Bounds, bool),
     ) -> Self {
         let set = |config: Config, &(name, value)| config.set(name, value).unwrap();
-        let config = machine.parameters.iter().fold(Config::new(), set);
+        let config = machine.parameters.iter().fold(DEFAULTS.clone(), set);
         let mut engine = sim::engine(fabric, &config, machine.model.clone()).unwrap();
         sim::set_bounds(&mut engine, bounds);
         let (open, peers, present, crowded, remotes, fences) = Default::default();

@@ -169,8 +169,8 @@ fn a_last_rail_is_given_up_once_sixteen_links_in_a_row_have_carried_nothing() {
                 fabric.inflict(Mishap::Cut(identity, 0));
                 fabric.inflict(Mishap::Restore(identity, 0));
             }
-            fabric.advance(Duration::from_micros(20));
             receiver.tick();
+            fabric.advance(Duration::from_micros(20));
             if let Some(done) = sender.test(flush).unwrap() {
                 break done.result;
             }

@@ -178,7 +178,10 @@ impl Run {
         self.fabric.advance(Duration::from_nanos(self.random.random_range(0..3000)));
         let mut busy = false;
         for (index, slot) in self.actors.iter_mut().enumerate() {
-            if slot.take_if(|_| !self.fabric.is_alive(self.identities[index])).is_some() {
+            if slot
+                .take_if(|_| self.partings && !self.fabric.is_alive(self.identities[index]))
+                .is_some()
+            {
                 self.ledger.died(index);
             }
             let Some(actor) = slot else { continue };
@@ -194,7 +197,7 @@ impl Run {
             }
             busy |= actor.engine.counters().post.batches != frames;
             // What a killed engine makes of its last tick does not count.
-            if self.fabric.is_alive(self.identities[index])
+            if (!self.partings || self.fabric.is_alive(self.identities[index]))
                 && actor.take_events(&mut self.ledger, self.trace)
             {
                 // Dropped pool buffers wake nobody.
