@@ -222,11 +222,16 @@ impl Endpoints {
         self.session[peer.row()].get_or_insert_with(Box::default)
     }
 
+    /// A peer's session, unless it has none or its row has gone to another.
+    #[inline]
+    pub fn session_of(&self, peer: Peer) -> Option<&Session> {
+        self.slots.contains(peer).then(|| self.session[peer.row()].as_deref())?
+    }
+
     /// The error for an operation on a peer that is draining or gone.
     #[cold]
     pub fn gone(&self, peer: Peer) -> Error {
-        let session =
-            self.slots.contains(peer).then(|| self.session[peer.row()].as_ref()).flatten();
+        let session = self.session_of(peer);
         let fault =
             session.map(|session| session.fault.clone().unwrap_or(Cause::Disconnected.into()));
         Error::PeerGone(peer, fault.unwrap_or(Fault::from(Cause::Forgotten)))

@@ -9,7 +9,7 @@ mod wait;
 use std::time::{Duration, Instant};
 
 use tickwire_components::envelope::{Context, Tag};
-use tickwire_components::ids::{DeviceSet, Id, Peer, Request};
+use tickwire_components::ids::{DeviceSet, Peer, Request};
 use tickwire_components::link::DeviceKind;
 use tickwire_components::time::Time;
 use tickwire_systems::device::Device;
@@ -226,9 +226,7 @@ impl Core {
 
     /// The kind of device that a connected peer is reached by.
     pub fn device_of(&self, peer: Peer) -> Option<DeviceKind> {
-        let endpoints = &self.world.endpoints;
-        let session =
-            endpoints.slots.contains(peer).then(|| endpoints.session[peer.row()].as_ref())??;
+        let session = self.world.endpoints.session_of(peer)?;
         let device = session.device.filter(|_| session.joined)?;
         Some(self.devices[usize::from(device.0)].kind())
     }

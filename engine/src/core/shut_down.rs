@@ -77,13 +77,7 @@ impl Core {
 
     /// Why a message that was accepted for a peer may not have arrived.
     fn loss_of(&self, peer: Peer) -> Option<Error> {
-        let endpoints = &self.world.endpoints;
-        endpoints
-            .slots
-            .contains(peer)
-            .then(|| endpoints.session[peer.row()].as_ref())??
-            .loss
-            .clone()
+        self.world.endpoints.session_of(peer)?.loss.clone()
     }
 
     fn has_no_closing_link(&self) -> bool {

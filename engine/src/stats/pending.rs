@@ -93,14 +93,11 @@ fn operation(world: &World, row: usize) -> Pending {
 
 fn waits_for(world: &World, row: usize, peer: Option<Peer>) -> &'static str {
     let state = world.requests.state[row];
-    let session = peer
-        .filter(|&peer| world.endpoints.slots.contains(peer))
-        .map(|peer| &world.endpoints.session[peer.row()]);
+    let session = peer.and_then(|peer| world.endpoints.session_of(peer));
     let stalled = || peer.is_some_and(|peer| world.endpoints.outbox[peer.row()].stalled);
-    let session = session.map(Option::as_ref);
-    let connected =
-        session.is_none_or(|session| session.is_some_and(|session| !session.rails.is_empty()));
-    let paused = session.flatten().is_some_and(|session| session.admitted.1 >= Admission::Nothing);
+    let connected = peer.is_none_or(|peer| !world.endpoints.slots.contains(peer))
+        || session.is_some_and(|session| !session.rails.is_empty());
+    let paused = session.is_some_and(|session| session.admitted.1 >= Admission::Nothing);
     match (state.kind, state.phase) {
         (Kind::Claim, _) => "`recv_claimed`",
         (Kind::CloseWindow, _) => {
@@ -111,7 +108,7 @@ fn waits_for(world: &World, row: usize, peer: Option<Peer>) -> &'static str {
         }
         (_, Phase::Starved) => "a pool buffer to be dropped, since the pool is at `pool.max`",
         (_, Phase::Ending) => "the messages that it has matched",
-        _ if session.flatten().is_some_and(|session| !session.closing.is_empty()) && !connected => {
+        _ if session.is_some_and(|session| !session.closing.is_empty()) && !connected => {
             "the link to the peer to close"
         }
         _ if !connected => "the connection to the peer",

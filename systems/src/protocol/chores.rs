@@ -4,7 +4,7 @@ use tickwire_components::completions::DeviceEvent;
 use tickwire_components::ids::{Id, Peer, QueuePairId};
 use tickwire_components::memory::BufferSource;
 
-use super::{admission, connect, deliver, depart, one_sided, rails, transfer};
+use super::{admission, connect, deliver, depart, failover, one_sided, transfer};
 use crate::device::Device;
 use crate::world::World;
 
@@ -18,7 +18,7 @@ pub(crate) fn run<D: Device>(world: &mut World, devices: &mut [D], pool: &mut dy
             DeviceEvent::DialFailed { peer, path, ticket, fault } => {
                 connect::dial_failed(world, devices, (peer, path, ticket), fault);
             }
-            DeviceEvent::Down(link, fault) => rails::down(world, devices, link, fault),
+            DeviceEvent::Down(link, fault) => failover::down(world, devices, link, fault),
             DeviceEvent::Closed(link) => depart::link_closed(world, devices, link),
             DeviceEvent::Room(queue_pair) => retry(world, queue_pair),
             DeviceEvent::Gate(queue_pair, open) => {

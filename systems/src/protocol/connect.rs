@@ -13,7 +13,7 @@ use tickwire_components::tables::reports::Notice;
 use tickwire_components::tables::session::Path;
 
 use super::timers::Timer;
-use super::{admission, depart, rails};
+use super::{admission, depart, failover};
 use crate::device::Device;
 use crate::world::World;
 
@@ -235,7 +235,7 @@ pub(crate) fn link_up<D: Device>(
     if std::mem::replace(&mut session.paths[position], new_path(info.path)).failed {
         world.notify(peer, Notice::RailUp);
     }
-    rails::add(world, peer, link);
+    failover::add(world, peer, link);
 }
 
 /// The peer whose conversation a link belongs to, which is new if the link starts one.

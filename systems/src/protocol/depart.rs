@@ -10,7 +10,7 @@ use tickwire_components::tables::session::{Farewell, Session};
 use tickwire_components::wire::Record;
 
 use super::timers::Timer;
-use super::{Violation, cancel, complete, deliver, one_sided, rails, transfer};
+use super::{Violation, cancel, complete, deliver, failover, one_sided, transfer};
 use crate::device::Device;
 use crate::operations;
 use crate::world::World;
@@ -118,13 +118,14 @@ pub(crate) fn farewell<D: Device>(world: &mut World, devices: &mut [D], peer: Pe
 
 /// Whether a peer closed in good order after receiving every message that was accepted for it.
 pub(crate) fn left_with_everything(world: &World, peer: Peer) -> bool {
-    let session =
-        world.endpoints.slots.contains(peer).then(|| world.endpoints.session[peer.row()].as_ref());
     let closed = |session: &Session| {
         session.fault.as_ref().is_some_and(|fault| fault.cause() == Cause::Closed)
     };
     world.endpoints.standing(peer) == Standing::Gone
-        && session.flatten().is_some_and(|session| closed(session) && session.loss.is_none())
+        && world
+            .endpoints
+            .session_of(peer)
+            .is_some_and(|session| closed(session) && session.loss.is_none())
 }
 
 /// Fails a peer that has broken the protocol.
@@ -171,7 +172,7 @@ pub(crate) fn leave<D: Device>(world: &mut World, devices: &mut [D], peer: Peer,
 fn part<D: Device>(world: &mut World, devices: &mut [D], peer: Peer, fault: Fault, how: Closing) {
     let error = Error::PeerGone(peer, fault.clone());
     for link in world.endpoints.session(peer).rails.clone() {
-        rails::close(world, devices, link, how);
+        failover::close(world, devices, link, how);
     }
     let outbox = &mut world.endpoints.outbox[peer.row()];
     let was = std::mem::replace(&mut outbox.standing, Standing::Gone);

@@ -7,6 +7,7 @@ pub(crate) mod complete;
 pub mod connect;
 pub(crate) mod deliver;
 pub mod depart;
+pub(crate) mod failover;
 pub(crate) mod flush;
 pub mod one_sided;
 pub(crate) mod ordering;

@@ -13,7 +13,8 @@ use tickwire_components::tables::unexpected::{Body, Offer};
 use tickwire_components::wire::Record;
 
 use super::{
-    Violation, admission, deliver, depart, flush, one_sided, questions, rails, receiver, sender,
+    Violation, admission, deliver, depart, failover, flush, one_sided, questions, rails, receiver,
+    sender,
 };
 use crate::device::Device;
 use crate::world::World;
@@ -129,7 +130,7 @@ pub(crate) fn take_loose<D: Device>(
             Record::Admit { serial, level } => admission::obey(world, peer, serial, level)?,
             Record::RailDown { link } => {
                 if let Some(link) = rails::named(world, peer, link) {
-                    rails::down(
+                    failover::down(
                         world,
                         devices,
                         link,

@@ -112,9 +112,7 @@ fn is_live(world: &World, timer: Timer) -> bool {
         }
         Timer::Windows => true,
         Timer::Close(peer) => {
-            let session =
-                world.endpoints.slots.contains(peer).then(|| &world.endpoints.session[peer.row()]);
-            session.and_then(Option::as_ref).is_some_and(|session| !session.disconnects.is_empty())
+            world.endpoints.session_of(peer).is_some_and(|session| !session.disconnects.is_empty())
         }
     }
 }

@@ -15,7 +15,7 @@ use tickwire_components::tables::endpoints::Standing;
 use tickwire_components::tables::pieces::{Motion, Piece, Transfer};
 use tickwire_components::tables::session::Pull;
 
-use super::{complete, flush, rails, receiver, sender};
+use super::{complete, failover, flush, rails, receiver, sender};
 use crate::device::Device;
 use crate::settings::Protocol;
 use crate::world::World;
@@ -176,7 +176,7 @@ pub(crate) fn finished<D: Device>(
     let Some(piece) = retire(world, devices, id) else { return };
     let (row, peer) = (piece.request, world.requests.status[piece.request].source);
     if outcome == Outcome::Lost {
-        rails::down(
+        failover::down(
             world,
             devices,
             piece.link,

@@ -14,7 +14,7 @@ use tickwire_components::wire::Record;
 
 use super::{initiator, of, traffic};
 use crate::device::Device;
-use crate::protocol::rails;
+use crate::protocol::{failover, rails};
 use crate::world::World;
 
 /// An access that was lost with this many links goes as a message: it may be what kills them.
@@ -110,7 +110,7 @@ pub(crate) fn finished<D: Device>(
     let (device, name) = (world.queue_pairs.link(link).device, world.queue_pairs.link(link).name);
     devices[usize::from(device.0)].deregister(registration);
     if outcome == Outcome::Lost {
-        rails::down(world, devices, link, Fault::new(Cause::LinkFailed, "an access failed"));
+        failover::down(world, devices, link, Fault::new(Cause::LinkFailed, "an access failed"));
     }
     let gone = world.endpoints.standing(peer) == Standing::Gone;
     let access = of(world, row);

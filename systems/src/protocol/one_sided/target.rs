@@ -13,7 +13,7 @@ use tickwire_components::wire::Record;
 
 use super::{initiator, list, traffic};
 use crate::device::Device;
-use crate::protocol::{Violation, rails};
+use crate::protocol::{Violation, failover, rails};
 use crate::world::World;
 
 const MALFORMED: Violation = Violation("a malformed access");
@@ -94,7 +94,7 @@ pub(crate) fn take<'a, D: Device>(
             list(world, peer);
             if let Some(link) = rails::named(world, peer, name) {
                 let fault = Fault::new(Cause::LinkFailed, "the peer lost an access on it");
-                rails::down(world, devices, link, fault);
+                failover::down(world, devices, link, fault);
             }
             if world.endpoints.standing(peer) == Standing::Gone {
                 return Ok(Incoming::from(&[][..]));
