@@ -63,19 +63,24 @@ fn rails_add_up_though_they_claim_the_same_speed() {
 
 #[test]
 fn a_disconnect_says_so_if_its_only_rail_fails_under_the_last_frames() {
-    let fabric = Fabric::new(3);
-    let [mut sender, receiver] = pair(&fabric, &Config::new(), &Model::default());
-    let peer = sender.connect(&receiver.address());
-    sender.send_copy(peer, Tag(0), b"last words").unwrap();
-    let disconnect = sender.disconnect(peer, 0).unwrap();
-    sender.tick();
-    fabric.advance(Duration::from_millis(1));
-    (0..10).for_each(|_| sender.tick());
-    fabric.inflict(Mishap::Cut(sim::identity(&receiver), 0));
-    fabric.advance(Duration::from_millis(1));
-    sender.tick();
-    let result = sender.test(disconnect).unwrap().unwrap().result;
-    assert_eq!(result, Err(Error::PeerGone(peer, Cause::LinkFailed.into())));
+    // The rail fails before the farewell is packed, before the link is closed, or as it lingers.
+    for (ticks, replaceable) in (0..6).flat_map(|ticks| [(ticks, true), (ticks, false)]) {
+        let (fabric, model) = (Fabric::new(3), Model { replaceable, ..Model::default() });
+        let [mut sender, receiver] = pair(&fabric, &Config::new(), &model);
+        let peer = sender.connect(&receiver.address());
+        sender.send_copy(peer, Tag(0), b"last words").unwrap();
+        let disconnect = sender.disconnect(peer, 0).unwrap();
+        sender.tick();
+        fabric.advance(Duration::from_millis(1));
+        (0..ticks).for_each(|_| sender.tick());
+        fabric.inflict(Mishap::Cut(sim::identity(&receiver), 0));
+        for _ in 0..5 {
+            fabric.advance(Duration::from_millis(1));
+            sender.tick();
+        }
+        let result = sender.test(disconnect).unwrap().unwrap().result;
+        assert_eq!(result, Err(Error::PeerGone(peer, Cause::LinkFailed.into())), "{ticks} ticks");
+    }
 }
 
 #[test]

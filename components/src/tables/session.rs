@@ -86,7 +86,10 @@ pub enum Farewell {
     /// It has done so.
     Confirmed,
     /// The `Bye` has yet to leave.
-    Speaking,
+    Speaking {
+        /// Whether the peer has confirmed that it has everything else.
+        confirmed: bool,
+    },
 }
 
 /// The state of a conversation with one peer.

@@ -91,10 +91,11 @@ fn say_farewell<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) {
         }
         Farewell::Confirming => {}
         Farewell::Working | Farewell::Confirmed => {
-            session.farewell = Farewell::Speaking;
+            session.farewell =
+                Farewell::Speaking { confirmed: session.farewell == Farewell::Confirmed };
             world.say(peer, Record::Bye { messages: inbox.messages - u64::from(inbox.assembling) });
         }
-        Farewell::Speaking => {
+        Farewell::Speaking { .. } => {
             part(world, devices, peer, Cause::Disconnected.into(), Closing::Linger)
         }
     }
@@ -157,16 +158,27 @@ pub(crate) fn leave<D: Device>(world: &mut World, devices: &mut [D], peer: Peer,
     }
     // A quick peer hangs up on our `Bye` before our next tick does.
     let session = world.endpoints.session(peer);
-    let answered = session.farewell == Farewell::Speaking && session.records.is_empty();
+    let answered = matches!(session.farewell, Farewell::Speaking { .. })
+        && session.records.is_empty()
+        && matches!(fault.cause(), Cause::Died | Cause::Closed);
     let fault =
         if answered && fault.cause() == Cause::Died { Cause::Disconnected.into() } else { fault };
     tracing::info!(?peer, %fault, "a peer is gone");
-    let sent = world.endpoints.outbox[peer.row()].messages > 0;
-    let session = world.endpoints.session(peer);
-    if sent && matches!(session.farewell, Farewell::Working | Farewell::Confirming) {
-        session.loss = Some(Error::PeerGone(peer, fault.clone()));
+    if !answered {
+        doubt_delivery(world, peer, &fault);
     }
     part(world, devices, peer, fault, Closing::Abort);
+}
+
+/// Notes that a fault may have cost a message, unless the peer has confirmed that it has them all.
+fn doubt_delivery(world: &mut World, peer: Peer, fault: &Fault) {
+    let sent = world.endpoints.outbox[peer.row()].messages > 0;
+    let session = world.endpoints.session(peer);
+    let confirmed =
+        matches!(session.farewell, Farewell::Confirmed | Farewell::Speaking { confirmed: true });
+    if sent && !confirmed {
+        session.loss = Some(Error::PeerGone(peer, fault.clone()));
+    }
 }
 
 fn part<D: Device>(world: &mut World, devices: &mut [D], peer: Peer, fault: Fault, how: Closing) {
@@ -187,6 +199,7 @@ fn part<D: Device>(world: &mut World, devices: &mut [D], peer: Peer, fault: Faul
         closing: old.closing,
         disconnects: old.disconnects,
         spent_round: old.spent_round,
+        farewell: old.farewell,
         loss: old.loss,
         fault: Some(fault.clone()),
         ..Session::default()
@@ -238,14 +251,8 @@ pub(crate) fn linger_failed(world: &mut World, link: LinkId, fault: &Fault) {
     let (peer, lingering) =
         (world.queue_pairs.link(link).peer, world.queue_pairs.link(link).lingering);
     // A peer that has our farewell hangs up, perhaps before its acknowledgement is here.
-    if !lingering || matches!(fault.cause(), Cause::Closed | Cause::Died) {
-        return;
-    }
-    let sent = world.endpoints.outbox[peer.row()].messages > 0;
-    let session = world.endpoints.session(peer);
-    // With several paths, the peer confirmed everything before the farewell.
-    if sent && session.paths.len() == 1 {
-        session.loss = Some(Error::PeerGone(peer, fault.clone()));
+    if lingering && !matches!(fault.cause(), Cause::Closed | Cause::Died) {
+        doubt_delivery(world, peer, fault);
     }
 }
 
