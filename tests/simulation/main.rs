@@ -28,6 +28,8 @@ use rand::rngs::SmallRng;
 use run::Run;
 
 const QUICK_RUNS: u64 = 100;
+/// Seeds that have failed in a campaign, which the quick set also tries.
+const FINDINGS: [u64; 5] = [1642, 5251, 7064, 8173, 8845];
 
 fn variable(name: &str) -> Option<u64> {
     std::env::var(name)
@@ -49,7 +51,8 @@ fn explore<T>(hazards: Hazards, play: fn(&mut Run, &[Step]) -> T) {
         failed
     };
     let seeds = (first.unwrap_or(0)..).take(runs as usize);
-    let failed: Vec<u64> = seeds.filter(fails).take(8).collect();
+    let findings = FINDINGS.into_iter().filter(|_| first.is_none() && runs == QUICK_RUNS);
+    let failed: Vec<u64> = seeds.chain(findings).filter(fails).take(8).collect();
     assert!(failed.is_empty(), "to replay, set SIMULATION_SEED to one of {failed:?}");
 }
 

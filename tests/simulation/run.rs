@@ -257,17 +257,17 @@ impl Run {
         // One context's messages can hold up another's, and a full table may hold just one receive.
         let mut idle_turns = 0;
         for context in (0..CONTEXTS).cycle() {
-            let before = self.ledger.clock;
+            let (before, mut posted) = (self.ledger.clock, true);
             self.each(|actor, ledger| {
                 let pattern = (None, Envelope { context, tag: 0 }, 0);
-                actor.receive(ledger, pattern, (LONGEST, Target::Many), None);
+                posted &= actor.receive(ledger, pattern, (LONGEST, Target::Many), None);
             });
             self.settle_fully();
             let open = self.open();
             self.cancel_receives();
             self.settle();
             let usual = self.actors.iter().flatten().count();
-            let idle = self.ledger.clock == before && open - self.open() == usual;
+            let idle = posted && self.ledger.clock == before && open - self.open() == usual;
             idle_turns = if idle { idle_turns + 1 } else { 0 };
             assert!(self.fabric.now().0 < 3_000_000_000_000, "stuck: {}", self.describe());
             if idle_turns == CONTEXTS {
