@@ -14,7 +14,7 @@ const REORDERING_PACKETS: u64 = 3;
 #[derive(Clone, Copy)]
 enum Fate {
     Carrying(Fragment),
-    Pinging,
+    Pinging { repeated: bool },
     Settled,
 }
 
@@ -56,18 +56,20 @@ impl Flight {
 
     /// Numbers a ping. Pings in a row share a number, so a silent peer costs no more memory.
     pub fn ping(&mut self, now: Time) -> u64 {
-        if !matches!(self.packets.back(), Some((_, Fate::Pinging))) {
-            self.packets.push_back((now, Fate::Pinging));
+        match self.packets.back_mut() {
+            Some((_, Fate::Pinging { repeated })) => *repeated = true,
+            _ => self.packets.push_back((now, Fate::Pinging { repeated: false })),
         }
         self.next_number() - 1
     }
 
     /// Settles packets that have arrived, and gives the sending time of the last, if any is news.
+    /// With it comes whether that was a repeated ping, of which any copy may have been answered.
     pub fn acknowledge(
         &mut self,
         numbers: Range<u64>,
         mut arrived: impl FnMut(&Fragment),
-    ) -> Option<Time> {
+    ) -> Option<(Time, bool)> {
         if numbers.is_empty() || numbers.end <= self.first || numbers.end > self.next_number() {
             return None;
         }
@@ -76,15 +78,16 @@ impl Flight {
             numbers.start.saturating_sub(self.first) as usize..(numbers.end - self.first) as usize;
         let mut latest = None;
         for (sent, fate) in self.packets.range_mut(rows) {
-            match std::mem::replace(fate, Fate::Settled) {
+            let repeated = match std::mem::replace(fate, Fate::Settled) {
                 Fate::Settled => continue,
-                Fate::Pinging => {}
+                Fate::Pinging { repeated } => repeated,
                 Fate::Carrying(fragment) => {
                     self.bytes -= cost(&fragment);
                     arrived(&fragment);
+                    false
                 }
-            }
-            latest = Some(*sent);
+            };
+            latest = Some((*sent, repeated));
         }
         latest
     }

@@ -49,7 +49,8 @@ fn exchange(seed: u64) {
         simulation.run(Duration::from_millis(random.random_range(0..3000)));
         simulation.network.loss = network.loss;
     }
-    assert!(simulation.run(Duration::from_secs(3600)), "the exchange never ends");
+    let ended = simulation.run(Duration::from_secs(3600));
+    assert!(ended, "it never ends: {terms:?} {network:?} {:?}", simulation.counters);
     for (index, end) in simulation.ends.iter().enumerate() {
         assert_eq!(end.received, counts[index ^ 1]);
         assert!(end.connection.is_drained());

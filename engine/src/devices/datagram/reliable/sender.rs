@@ -148,9 +148,9 @@ impl Sender {
             });
             latest = latest.max(sent);
         }
-        let Some(sent) = latest else { return };
-        // Repeated pings share a number, so it is not known which of them was answered.
-        if self.timeouts <= 1 || longest > 0 {
+        let Some((sent, repeated)) = latest else { return };
+        // Timing a repeated ping would count time-outs into the round trip, and lengthen the next.
+        if !repeated {
             self.round_trip.measure(now - sent);
         }
         if 2 * before >= self.window.bytes() {

@@ -11,7 +11,7 @@ use super::*;
 const CREDITS: u32 = 64;
 
 /// The network between the senders and their receivers. Only that direction has the bottleneck.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Network {
     pub bytes_per_microsecond: u64,
     pub queue_bytes: u64,
