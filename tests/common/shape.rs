@@ -60,7 +60,10 @@ impl Recipe {
         let Variant { device, shape, drive } = &self.variant;
         let chosen = std::env::var_os("TICKWIRE_TEST_DEVICE").is_some();
         let mut config = if chosen { Config::load().unwrap() } else { Config::new() };
-        let mut parameters = vec![("device.include", &device[..]), ("job.key", "test")];
+        let mut parameters = vec![("job.key", "test")];
+        if device != "sim" {
+            parameters.push(("device.include", &device[..]));
+        }
         if config.get("net.include") == Config::new().get("net.include") {
             parameters.push(("net.include", "lo"));
         }
