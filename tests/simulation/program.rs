@@ -219,7 +219,7 @@ fn one_sided(random: &mut SmallRng, other: usize, memory: Memory) -> Action {
 /// With `batches`, every receive is long enough to tell which message of one it got.
 fn action(
     random: &mut SmallRng,
-    (engines, rails): (usize, usize),
+    (engines, rails): (usize, &[u8]),
     hazards: Hazards,
     batches: bool,
 ) -> Action {
@@ -227,8 +227,7 @@ fn action(
     let envelope =
         Envelope { context: random.random_bool(0.15).into(), tag: random.random_range(0..4) };
     let memory = pick(random, &[Memory::Heap, Memory::Heap, Memory::Region, Memory::Vectored]);
-    // Rail 0 is spared unless peers may part.
-    let rail = (random.random_range(0..rails) as u8).max((!hazards.partings).into());
+    let rail = rails[random.random_range(0..rails.len())];
     let faulty = hazards.failovers || hazards.partings;
     let (from, count) = (random.random_bool(0.6).then_some(other), random.random_range(1..8));
     let capacity = if random.random_bool(0.8) { LONGEST } else { length(random) };
@@ -287,13 +286,18 @@ impl Scenario {
         } else {
             Bounds::default()
         };
+        // One rail is spared, and it need not be the one that frames prefer.
+        let mut fragile: Vec<u8> = (0..rails as u8).collect();
+        if hazards.failovers {
+            fragile.remove(random.random_range(0..rails));
+        }
         let owners = (0..engines).filter(|_| hazards.windows);
         let open = |engine| Step { engine, action: Action::OpenWindow, timeout: None };
         let (mut steps, batches) = (owners.map(open).collect::<Vec<_>>(), random.random());
         for _ in 0..pick(random, &[10, 30, 100, 300]) {
             let (engine, action) = (
                 random.random_range(0..engines),
-                action(random, (engines, rails), hazards, batches),
+                action(random, (engines, &fragile), hazards, batches),
             );
             let timeout = Duration::from_micros(pick(random, &[0, 3, 20, 100, 2000]));
             let timeout = (hazards.impatience && random.random_bool(0.15)).then_some(timeout);
