@@ -12,6 +12,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use tickwire_engine::progress::Seat;
+use tickwire_engine::shortage;
 use tickwire_engine::sync::lock;
 
 pub(crate) use self::awaited::{Awaited, Intent, PostOnce, Receive};
@@ -75,8 +76,8 @@ impl Progress {
             let result = seat.as_ref().map_or(Ok(()), Seat::occupy);
             report.send(result.clone()).ok().and(result.ok()).map(|()| server.run())
         };
-        let thread = (thread::Builder::new().name("tickwire-engine".into()).spawn(serve))
-            .map_err(|error| Error::system("starting the progress thread", error))?;
+        let thread = shortage::spawn("tickwire-engine", serve)
+            .map_err(|error| shortage::refusal("starting the progress thread", error))?;
         let progress = Self { hub, first, core, thread: Some(thread) };
         pinned.recv().unwrap_or(Err(Error::Stopped)).map(|()| progress)
     }

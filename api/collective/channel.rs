@@ -4,12 +4,16 @@
 //! filled those cannot make room while it is blocked in a collective.
 
 use tickwire_components::envelope::{ANY_SOURCE, Pattern};
+use tickwire_components::memory::fallible;
 use tickwire_components::tables::requests::{Kind, Report};
 use tickwire_systems::operations;
 use tickwire_systems::protocol::connect;
 use tickwire_systems::world::World;
 
 use crate::{Context, Error, Job, Payload, Plain, Request, Tag};
+
+/// What a collective allocates for.
+pub(super) const PURPOSE: &str = "a collective's data";
 
 /// The reserved contexts.
 #[derive(Clone, Copy)]
@@ -38,7 +42,7 @@ pub(super) struct Failure {
 }
 
 impl Failure {
-    fn of(rank: usize, error: Error) -> Self {
+    pub(super) fn of(rank: usize, error: Error) -> Self {
         match error {
             Error::PeerGone(_, fault) => Self { rank, reason: fault.to_string() },
             other => Self { rank, reason: other.to_string() },
@@ -87,10 +91,12 @@ impl Pending {
         (channel, tag): (Channel, Tag),
         len: usize,
     ) -> Result<Self, Failure> {
+        let buffer: Vec<T> =
+            fallible::zeroed(len, PURPOSE).map_err(|error| Failure::of(job.rank(), error))?;
         Self::posted(rank, || {
             let pattern = Pattern::new(job.try_peer(rank)?, channel.context(), tag, u64::MAX);
             let found = operations::find(&mut job.engine.core.world, pattern)?;
-            Ok(accept(job, &pattern, found, vec![T::new_zeroed(); len].into()))
+            Ok(accept(job, &pattern, found, buffer.into()))
         })
     }
 

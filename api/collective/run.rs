@@ -3,8 +3,11 @@
 use std::task::Poll;
 use std::{fmt, vec};
 
+use tickwire_components::error::out_of_memory;
+use tickwire_components::memory::fallible;
+
 use super::call::{Call, Operation};
-use super::channel::{Channel, Failure, Pending};
+use super::channel::{Channel, Failure, PURPOSE, Pending};
 use super::revoke;
 use super::schedule::{self, Keep, Ring, Round};
 use crate::{Error, Job, Plain, Tag};
@@ -21,6 +24,8 @@ pub struct Collective<T> {
     /// Elements in one rank's data.
     block_len: usize,
     held: Vec<T>,
+    /// Why there is nothing in `held`, until the first step reports it.
+    unheld: Option<Error>,
     started: bool,
     rounds: vec::IntoIter<Round>,
     keep: Keep,
@@ -73,11 +78,13 @@ impl<T: Plain + Copy> Collective<T> {
             Operation::AllReduce => schedule::all_reduce(ring),
         };
         let contributes = operation != Operation::Broadcast || root == ring.rank;
+        let held = fallible::copied(if contributes { data } else { &[] }, PURPOSE);
         Self {
             call: Call { operation, root, bytes: size_of_val(data) },
             ring,
             block_len: data.len(),
-            held: if contributes { data.to_vec() } else { Vec::new() },
+            unheld: held.as_ref().err().cloned(),
+            held: held.unwrap_or_default(),
             started: false,
             rounds: rounds.into_iter(),
             keep: Keep::Append,
@@ -126,6 +133,9 @@ impl<T: Plain + Copy> Collective<T> {
         job: &mut Job,
         mut operator: impl FnMut(T, T) -> T,
     ) -> Result<bool, Failure> {
+        if let Some(error) = self.unheld.take() {
+            return Err(Failure::of(self.ring.rank, error));
+        }
         if !std::mem::replace(&mut self.started, true) {
             self.post_check(job)?;
         }
@@ -138,7 +148,13 @@ impl<T: Plain + Copy> Collective<T> {
             }
             if let Some(received) = Pending::take::<T>(&mut self.receive, job)? {
                 match self.keep {
-                    Keep::Append => self.held.extend(received),
+                    Keep::Append => {
+                        self.held.try_reserve_exact(received.len()).map_err(|_| {
+                            let error = out_of_memory(PURPOSE, size_of_val(&received[..]));
+                            Failure::of(self.ring.rank, error)
+                        })?;
+                        self.held.extend(received);
+                    }
                     Keep::Replace => self.held = received,
                     Keep::Combine => self
                         .held
@@ -172,7 +188,8 @@ impl<T: Plain + Copy> Collective<T> {
             let data = if self.lent {
                 std::mem::take(&mut self.held)
             } else {
-                self.held[..to.blocks * self.block_len].to_vec()
+                fallible::copied(&self.held[..to.blocks * self.block_len], PURPOSE)
+                    .map_err(|error| Failure::of(self.ring.rank, error))?
             };
             self.send = Some(Pending::send(job, to.rank, envelope, data)?);
         }

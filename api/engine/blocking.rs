@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use tickwire_components::memory::Carried;
+use tickwire_components::memory::{Carried, fallible};
 use tickwire_components::tables::requests::Report;
 use tickwire_systems::operations;
 use zerocopy::IntoBytes;
@@ -10,6 +10,9 @@ use zerocopy::IntoBytes;
 use crate::{
     Completion, Engine, Error, Event, Options, Payload, Peer, Plain, Request, Source, Status,
 };
+
+/// What a blocking call allocates when it cannot lend the caller's slice.
+pub(crate) const STAND_IN: &str = "a blocking call's own buffer";
 
 /// Ends the process if it is dropped. A panic must not unwind past a borrow that a peer can reach.
 struct Outlast;
@@ -89,7 +92,7 @@ impl Engine {
             self.wait_for_room(peer, &mut options)?;
         }
         let buffer = match options.timeout {
-            Some(_) => data.to_vec().into(),
+            Some(_) => fallible::copied(data, STAND_IN)?.into(),
             // SAFETY: `outlast` returns only with the final completion, which for a borrowed payload
             // comes only once every access has ended.
             None => unsafe { Payload::borrow(data) },
@@ -114,7 +117,7 @@ impl Engine {
     ) -> Result<Status, Error> {
         let (source, options, data) = (source.into(), options.into(), data.as_mut_bytes());
         let buffer = match options.timeout {
-            Some(_) => vec![0u8; data.len()].into(),
+            Some(_) => fallible::zeroed::<u8>(data.len(), STAND_IN)?.into(),
             // SAFETY: as in `send_blocking`.
             None => unsafe { Payload::borrow_mut(data) },
         };

@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 
+use tickwire_engine::shortage::refusal;
 use tickwire_systems::device::Rest;
 
 use crate::{Engine, Error};
@@ -45,7 +46,7 @@ impl Engine {
             Rest::Busy => Ok(false),
             Rest::UntilWoken => Ok(true),
             Rest::For(span) => (self.core.wake.set_alarm(span).map(|()| true))
-                .map_err(|error| Error::system("setting the engine's timer", error)),
+                .map_err(|error| refusal("setting the engine's timer", error)),
         }
     }
 }

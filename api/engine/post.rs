@@ -128,8 +128,9 @@ impl Engine {
     }
 
     /// Receives one message of up to `max_len` bytes into a pool [`Buffer`](crate::Buffer) of its
-    /// own length. If the pool is at its maximum, the message waits until a buffer is dropped.
-    /// One that `pool.max` could never hold is dropped, and completes with [`Error::PoolFull`].
+    /// own length. If the pool is at its maximum or the system is out of memory, the message waits.
+    /// One that `pool.max` or the address space could never hold is dropped, and completes with
+    /// [`Error::PoolFull`] or [`Error::OutOfMemory`].
     pub fn recv_sized(
         &mut self,
         source: impl Into<Source>,

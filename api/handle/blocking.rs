@@ -5,10 +5,11 @@ use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
+use tickwire_components::memory::fallible;
 use tickwire_engine::Patience;
 use zerocopy::IntoBytes;
 
-use crate::engine::blocking::{copy_out, deadline, has_repeat};
+use crate::engine::blocking::{STAND_IN, copy_out, deadline, has_repeat};
 use crate::{Completion, Error, Event, Handle, Options, Peer, Plain, Request, Source, Status};
 
 /// Polls between looks at the clock.
@@ -63,7 +64,8 @@ impl Handle {
         options: impl Into<Options>,
         data: &[T],
     ) -> Result<(), Error> {
-        let (options, mut copy) = (options.into(), data.as_bytes().to_vec().into());
+        let (options, mut copy) =
+            (options.into(), fallible::copied(data.as_bytes(), STAND_IN)?.into());
         let deadline = deadline(options.timeout);
         loop {
             let options = deadline.map_or(options, |deadline| options.deadline(deadline));
@@ -85,7 +87,8 @@ impl Handle {
         data: &mut [T],
     ) -> Result<Status, Error> {
         let data = data.as_mut_bytes();
-        let request = self.recv(source, options, vec![0u8; data.len()], 0)?;
+        let request =
+            self.recv(source, options, fallible::zeroed::<u8>(data.len(), STAND_IN)?, 0)?;
         self.wait(request).and_then(|done| copy_out(done, data))
     }
 

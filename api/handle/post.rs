@@ -1,6 +1,7 @@
 //! Posting operations through a handle.
 
 use tickwire_components::ids::Id;
+use tickwire_components::memory::fallible;
 use zerocopy::IntoBytes;
 
 use crate::engine::post::{within, writable};
@@ -81,10 +82,10 @@ impl Handle {
         }
         let to = options.into().copy_envelope(peer)?;
         self.admit(Some(peer))?;
-        let bytes = data.as_bytes().to_vec();
+        let bytes = fallible::copied(data.as_bytes(), "the copy of a message")?;
         self.run(move |server, desk| {
             let (desk, engine) = server.at(desk);
-            desk.copy(engine, to, &bytes);
+            desk.copy_long(engine, to, bytes);
         })
     }
 

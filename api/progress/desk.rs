@@ -223,7 +223,15 @@ impl Desk {
     /// Sends a copy, which can no longer be refused unless its peer has gone.
     pub fn copy(&mut self, engine: &mut Engine, to: (Peer, Context, Tag), bytes: &[u8]) {
         if let Err(error) = operations::send_copy(&mut engine.core.world, to, bytes) {
-            self.copy_anyway(engine, to, bytes, error);
+            self.copy_anyway(engine, to, bytes.to_vec(), error);
+        }
+    }
+
+    /// The same for a copy that is longer than a vbuf, which is sent as it is.
+    pub fn copy_long(&mut self, engine: &mut Engine, to: (Peer, Context, Tag), bytes: Vec<u8>) {
+        match operations::admit_copy(&mut engine.core.world, to.0) {
+            Ok(()) => _ = engine.core.force_copy(to, bytes, false),
+            Err(error) => self.copy_anyway(engine, to, bytes, error),
         }
     }
 
@@ -232,17 +240,18 @@ impl Desk {
         &mut self,
         engine: &mut Engine,
         to: (Peer, Context, Tag),
-        bytes: &[u8],
+        bytes: Vec<u8>,
         error: Error,
     ) {
         match error {
-            Error::PoolFull("vbuf.max") => {
-                self.spills.push((engine.core.force_copy(to, bytes, false), bytes.len()));
+            Error::PoolFull("vbuf.max") | Error::OutOfMemory { purpose: "vbufs", .. } => {
+                let len = bytes.len();
+                self.spills.push((engine.core.force_copy(to, bytes, false), len));
                 if !std::mem::replace(&mut self.starved, true) {
                     self.tell(Bar::Copies(Some(error)));
                 }
             }
-            Error::TryAgain(_) | Error::PoolFull(_) => {
+            Error::TryAgain(_) | Error::PoolFull(_) | Error::OutOfMemory { .. } => {
                 self.crowd(to.0);
                 engine.core.force_copy(to, bytes, true);
             }

@@ -8,6 +8,10 @@ use crate::ids::Peer;
 use crate::link::WIRE_VERSION;
 use crate::window::Denial;
 
+/// What to do about a want of memory, for the end of an error's text.
+pub const MEMORY_REMEDY: &str =
+    "free some memory, or raise `ulimit -v`, `ulimit -d` or `vm.max_map_count`";
+
 /// Why a peer left, or was never reached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -102,6 +106,15 @@ pub enum Error {
     /// A pool is at the maximum that the named parameter sets. Take completions or drop buffers.
     #[error("the pool is at its limit, `{0}`: take completions or drop buffers, and try again")]
     PoolFull(&'static str),
+    /// The system has no memory for this. Nothing has changed, and the call can be made again.
+    #[error("out of memory for {purpose} ({bytes} bytes): {MEMORY_REMEDY}")]
+    #[non_exhaustive]
+    OutOfMemory {
+        /// What the memory was for.
+        purpose: &'static str,
+        /// How much was asked for.
+        bytes: usize,
+    },
     /// The peer has left, or cannot be reached.
     #[error("{0:?} is gone: {1}")]
     PeerGone(Peer, Fault),
@@ -181,6 +194,11 @@ impl Error {
 #[inline]
 pub fn too_long(len: usize, limit: usize) -> Error {
     Error::TooLong { len, limit }
+}
+
+/// An [`Error::OutOfMemory`].
+pub fn out_of_memory(purpose: &'static str, bytes: usize) -> Error {
+    Error::OutOfMemory { purpose, bytes }
 }
 
 /// An [`Error::Collective`].

@@ -9,13 +9,14 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::Instant;
 
 use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 
+use crate::shortage;
 use crate::wake::Bell;
 
 /// When a service wants to run next, besides whenever it is nudged or a descriptor is ready.
@@ -73,7 +74,7 @@ impl Housekeeper {
         epoll::add(&epoll, &bell, EventData::new_u64(0), EventFlags::IN)?;
         let next_service = AtomicU32::new(1);
         let shared = Arc::new(Shared { epoll, bell, next_service, inbox: Mutex::default() });
-        let thread = thread::Builder::new().name("tickwire-keeper".into()).spawn({
+        let thread = shortage::spawn("tickwire-keeper", {
             let shared = shared.clone();
             move || keep_house(&shared)
         })?;

@@ -18,6 +18,7 @@ pub mod memory;
 pub mod net;
 pub mod progress;
 pub mod rings;
+pub mod shortage;
 pub mod stats;
 pub mod sync;
 pub mod wake;

@@ -76,7 +76,7 @@ pub(crate) fn take_ordered<D: Device>(
         let payloads =
             frame.split(count * status.len).ok_or(Violation("a message past its frame's end"))?;
         if count != 1 {
-            deliver_run(world, pool, &status, count, payloads);
+            deliver_run(world, pool, &status, count, payloads)?;
         } else if let Some(&row) = world.posted.in_order().first()
             && let mut requests = world.requests.hot()
             && fill(&mut requests, row, &status, payloads)
@@ -84,7 +84,7 @@ pub(crate) fn take_ordered<D: Device>(
             complete::plainly(&mut requests.state[row as usize], row, &mut world.reports);
             world.posted.skip(1);
         } else {
-            deliver::eager(world, pool, &status, payloads);
+            deliver::eager(world, pool, &status, payloads)?;
         }
     }
     Ok(())
@@ -98,15 +98,17 @@ fn deliver_run(
     message: &Status,
     mut count: usize,
     mut payloads: Incoming<'_>,
-) {
+) -> Result<(), Violation> {
     loop {
         let receives = world.posted.in_order();
         let receives = &receives[..count.min(receives.len())];
         let delivered = walk(&mut world.requests, &mut world.reports, receives, message, payloads);
         world.posted.skip(delivered);
         payloads.split(delivered * message.len);
-        let Some(bytes) = payloads.split(message.len).filter(|_| delivered < count) else { return };
-        deliver::eager(world, pool, message, bytes);
+        let Some(bytes) = payloads.split(message.len).filter(|_| delivered < count) else {
+            return Ok(());
+        };
+        deliver::eager(world, pool, message, bytes)?;
         count -= delivered + 1;
     }
 }

@@ -12,8 +12,6 @@ use crate::protocol::one_sided::initiator;
 use crate::protocol::{complete, connect, deliver, depart};
 use crate::world::World;
 
-const REQUESTS_FULL: Error = Error::PoolFull("requests.max");
-
 /// Checks that a send or flush to `peer` can be accepted now.
 #[inline(always)]
 pub fn admit_send(world: &mut World, peer: Peer) -> Result<(), Error> {
@@ -29,7 +27,7 @@ fn admit_slowly(world: &mut World, peer: Peer) -> Result<(), Error> {
     if world.endpoints.outbox[peer.row()].queue.len() >= world.tuning.max_queued {
         return Err(refuse(world, peer));
     }
-    world.requests.has_room().then_some(()).ok_or(REQUESTS_FULL)
+    world.requests.make_room()
 }
 
 #[cold]
@@ -55,16 +53,23 @@ pub fn send(
     request
 }
 
+/// Checks that a copied send to `peer` can be accepted now, if there is room for the copy itself.
+#[inline(always)]
+pub fn admit_copy(world: &mut World, peer: Peer) -> Result<(), Error> {
+    admit_send(world, peer)?;
+    if world.endpoints.outbox[peer.row()].copied >= world.tuning.max_copied {
+        return Err(refuse(world, peer));
+    }
+    Ok(())
+}
+
 /// Queues a copy of `bytes`, with no completion.
 #[inline(always)]
 pub fn send_copy(world: &mut World, to: (Peer, Context, Tag), bytes: &[u8]) -> Result<(), Error> {
-    admit_send(world, to.0)?;
+    admit_copy(world, to.0)?;
     let outbox = &mut world.endpoints.outbox[to.0.row()];
-    if outbox.copied >= world.tuning.max_copied {
-        return Err(refuse(world, to.0));
-    }
     let Some(copy) = world.vbufs.stage(&mut outbox.staging, bytes.into()) else {
-        return Err(Error::PoolFull("vbuf.max"));
+        return Err(world.vbufs.refusal(bytes.len()));
     };
     outbox.copied += bytes.len();
     send(world, to, (Kind::SendCopy, Report::Nobody), copy, 0);
@@ -92,8 +97,8 @@ pub(crate) fn wait_on(
     (kind, report): (Kind, Report),
     token: u64,
 ) -> Result<Request, Error> {
-    if report == Report::Queue && !world.requests.has_room() {
-        return Err(REQUESTS_FULL);
+    if report == Report::Queue {
+        world.requests.make_room()?;
     }
     let status = Status::new(peer, Context(0), Tag(0), 0);
     Ok(world.requests.insert((kind, Phase::Waiting, report), status, Payload::default(), token))
@@ -112,7 +117,8 @@ pub fn admit_receive(world: &mut World, pattern: &Pattern) -> Result<Option<u32>
 
 #[cold]
 fn admit_receive_slowly(world: &mut World, pattern: Pattern) -> Result<Option<u32>, Error> {
-    if world.requests.has_room() { find(world, pattern) } else { Err(REQUESTS_FULL) }
+    world.requests.make_room()?;
+    find(world, pattern)
 }
 
 /// The oldest kept message that matches. With none, a peer that can send no more is an error.

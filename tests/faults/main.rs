@@ -7,6 +7,7 @@ pub mod common;
 
 mod allocation;
 mod denied;
+mod exhaustion;
 mod floods;
 mod huge;
 mod kills;

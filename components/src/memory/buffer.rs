@@ -8,14 +8,18 @@ use std::sync::{Arc, Weak};
 
 use super::plain::{elements, elements_mut};
 use super::{Plain, RegionInfo};
+use crate::error::Error;
 
 /// Where the engine gets buffers for receives that size themselves.
 pub trait BufferSource {
     /// A buffer of exactly `len` bytes, or nothing if the pool is full for now.
     fn take(&mut self, len: usize) -> Option<Buffer>;
 
-    /// Whether the pool's maximum allows `len` bytes, were every buffer dropped.
-    fn could_hold(&self, len: usize) -> bool;
+    /// Fails if the pool's maximum or the address space rules `len` bytes out, whatever is dropped.
+    fn could_hold(&self, len: usize) -> Result<(), Error>;
+
+    /// Whether the system would give the process `len` more bytes now.
+    fn has_memory(&self, len: usize) -> bool;
 }
 
 /// A pool that wants its leases back.

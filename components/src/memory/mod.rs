@@ -3,6 +3,7 @@
 mod buffer;
 mod carried;
 mod exposed;
+pub mod fallible;
 mod frame;
 mod payload;
 mod plain;

@@ -158,13 +158,11 @@ unsafe impl Send for Pages {}
 impl Pages {
     const ALIGN: usize = 4096;
 
-    pub(super) fn new(len: usize) -> Self {
+    pub(super) fn new(len: usize) -> Option<Self> {
         // Aligning by hand lets the allocator use `calloc`, which touches no page.
-        let layout =
-            Layout::array::<u8>(len.saturating_add(Self::ALIGN)).expect("capacity overflow");
+        let layout = Layout::array::<u8>(len.saturating_add(Self::ALIGN)).ok()?;
         // SAFETY: the layout is not empty.
-        let allocation = NonNull::new(unsafe { alloc::alloc_zeroed(layout) });
-        Self { allocation: allocation.unwrap_or_else(|| alloc::handle_alloc_error(layout)), layout }
+        Some(Self { allocation: NonNull::new(unsafe { alloc::alloc_zeroed(layout) })?, layout })
     }
 
     pub(super) fn start(&self) -> NonNull<u8> {
@@ -181,9 +179,11 @@ impl Drop for Pages {
 }
 
 impl Region {
-    /// Allocates `len` zeroed bytes, aligned to a page.
+    /// Allocates `len` zeroed bytes, aligned to a page. Like `vec!`, it aborts if there is no memory.
     pub fn new(len: usize) -> Self {
-        let pages = Pages::new(len);
+        let pages = Pages::new(len).unwrap_or_else(|| {
+            alloc::handle_alloc_error(Layout::array::<u8>(len).expect("capacity overflow"))
+        });
         // SAFETY: the pages are fresh, and live as long as their owner.
         Self(unsafe { RegionInfo::new(pages.start(), len, None, pages) })
     }

@@ -4,8 +4,14 @@ use std::ptr::NonNull;
 
 use super::frame::copy;
 use super::region::Pages;
-use super::{Incoming, Payload};
+use super::{Incoming, Payload, fallible};
+use crate::error::{Error, out_of_memory};
 use crate::ids::{Id, VbufId};
+
+/// What the table's columns take for each vbuf.
+const ROW_BYTES: usize = size_of::<(NonNull<u8>, Usage, u32, u32)>();
+
+const LONG_COPY: &str = "the copy of a message";
 
 /// How a pool grows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,7 +69,8 @@ pub struct Vbufs {
 unsafe impl Send for Vbufs {}
 
 impl Vbufs {
-    /// A table of vbufs of `size` bytes, each aligned to a cache line.
+    /// A table of vbufs of `size` bytes, each aligned to a cache line. It starts empty if there is
+    /// no memory.
     pub fn new(size: usize, limits: PoolLimits) -> Self {
         assert!(u32::try_from(size).is_ok());
         let (start, usage, slab, free, slabs) = Default::default();
@@ -88,7 +95,7 @@ impl Vbufs {
         self.start.len() - self.free.len()
     }
 
-    /// Takes a whole vbuf, or nothing if the pool is at its maximum.
+    /// Takes a whole vbuf, or nothing if the pool cannot grow.
     #[inline]
     pub fn acquire(&mut self) -> Option<VbufId> {
         if self.free.is_empty() {
@@ -125,14 +132,14 @@ impl Vbufs {
     }
 
     /// Copies bytes in after the last ones staged through `staging`, or onto the heap if they are
-    /// longer than a vbuf. Gives nothing if the pool is at its maximum.
+    /// longer than a vbuf. Gives nothing if there is no room: [`Self::refusal`] says why.
     ///
     /// The payload stays inside the engine that owns this table, and ends in [`Self::unstage`].
     #[inline]
     pub fn stage(&mut self, staging: &mut Staging, bytes: Incoming<'_>) -> Option<Payload> {
         let len = bytes.len();
         if len > self.size {
-            return Some(bytes.to_vec().into());
+            return stage_on_heap(bytes);
         }
         let fits = |usage: &Usage| {
             usage.generation == staging.0.generation() && len <= self.size - usage.filled as usize
@@ -150,6 +157,16 @@ impl Vbufs {
             usage.filled += len as u32;
             copy(bytes.start, start, len);
             Some(Payload::staged(start, len, row))
+        }
+    }
+
+    /// Why `len` bytes could not be staged.
+    #[cold]
+    pub fn refusal(&self, len: usize) -> Error {
+        match self.limits.step(self.total()) {
+            _ if len > self.size => out_of_memory(LONG_COPY, len),
+            0 => Error::PoolFull("vbuf.max"),
+            count => out_of_memory("vbufs", count.saturating_mul(self.size)),
         }
     }
 
@@ -184,8 +201,9 @@ impl Vbufs {
             return;
         }
         let stride = self.size.next_multiple_of(64);
-        let len = count.checked_mul(stride).expect("capacity overflow");
-        let pages = Pages::new(len);
+        let len = count.saturating_mul(stride);
+        let columns = (first + count) * 2 * ROW_BYTES;
+        let Some(pages) = Pages::new(len).filter(|_| fallible::has_room(columns)) else { return };
         // SAFETY: every offset is inside the slab.
         self.start.extend((0..count).map(|index| unsafe { pages.start().add(index * stride) }));
         self.usage.resize(first + count, Usage::default());
@@ -194,4 +212,11 @@ impl Vbufs {
         self.free.extend((first..first + count).rev().map(|row| row as u32));
         self.slabs.push((pages, len));
     }
+}
+
+#[inline(never)]
+fn stage_on_heap(bytes: Incoming<'_>) -> Option<Payload> {
+    let mut copy = fallible::with_capacity(bytes.len(), LONG_COPY).ok()?;
+    bytes.append_to(&mut copy);
+    Some(copy.into())
 }

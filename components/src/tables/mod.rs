@@ -3,6 +3,7 @@
 mod chain;
 pub mod endpoints;
 pub mod fifo;
+mod headroom;
 pub mod pieces;
 pub mod posted;
 pub mod queue_pairs;

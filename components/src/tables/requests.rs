@@ -4,11 +4,18 @@ use std::mem::{self, ManuallyDrop};
 use std::ops::{Deref, DerefMut};
 
 use crate::envelope::{Context, Pattern, Status, Tag};
-use crate::error::Error;
+use crate::error::{Error, out_of_memory};
 use crate::ids::{Id, Identity, Peer, Request};
-use crate::memory::{Payload, PoolLimits};
+use crate::memory::{Payload, PoolLimits, fallible};
 use crate::tables::fifo::Fifo;
 use crate::tables::pieces::Transfer;
+
+/// What the columns take for each row, roughly.
+const ROW_BYTES: usize = 150;
+
+/// What the queues and indexes that name requests may take for each row. They cannot fail to grow, so
+/// the table grows only if this much is left.
+const LISTING_BYTES: usize = 32;
 
 /// What an operation is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -215,7 +222,7 @@ pub struct Requests {
 }
 
 impl Requests {
-    /// A table of the initial size.
+    /// A table of the initial size, or an empty one if there is no memory for that.
     pub fn new(limits: PoolLimits, engine: Identity) -> Self {
         let (mask, related, failure, transfer, free) = Default::default();
         let mut table = Self {
@@ -231,7 +238,7 @@ impl Requests {
             limits,
             first_generation: engine.first_generation(),
         };
-        table.grow(limits.step(0));
+        _ = table.make_room();
         table
     }
 
@@ -262,9 +269,10 @@ impl Requests {
         !self.free.is_empty()
     }
 
-    /// Whether a caller may have a row, after growing the table if need be.
-    pub fn has_room(&mut self) -> bool {
-        self.has_free_row() || self.grow(self.limits.step(self.rows()))
+    /// Sees that a row is free for a caller, growing the table if need be.
+    #[inline]
+    pub fn make_room(&mut self) -> Result<(), Error> {
+        if self.has_free_row() { Ok(()) } else { self.grow_by_a_step() }
     }
 
     /// Fills a row. The engine's own rows are exempt from the maximum, so that it never blocks itself.
@@ -279,7 +287,7 @@ impl Requests {
         let row = loop {
             match self.free.pop() {
                 Some(row) => break row,
-                None => _ = self.grow(1),
+                None => self.grow(1),
             }
         };
         self.hot().fill(row, state, (status, payload, token))
@@ -392,7 +400,41 @@ impl Requests {
     }
 
     #[cold]
-    fn grow(&mut self, count: usize) -> bool {
+    fn grow_by_a_step(&mut self) -> Result<(), Error> {
+        let (count, capacity) = (self.limits.step(self.rows()), self.state.0.capacity());
+        if count == 0 {
+            return Err(Error::PoolFull("requests.max"));
+        }
+        if self.rows() + count > capacity {
+            let wanted = (self.rows() + count).max(2 * capacity);
+            if !self.set_capacity(wanted) || !fallible::has_room(wanted * LISTING_BYTES) {
+                self.set_capacity(capacity);
+                return Err(out_of_memory("the request table", wanted * ROW_BYTES));
+            }
+        }
+        self.grow(count);
+        Ok(())
+    }
+
+    /// Gives every column room for `rows` and no more, and says whether there was memory for that.
+    fn set_capacity(&mut self, rows: usize) -> bool {
+        fn fit<T>(column: &mut Vec<T>, rows: usize) -> bool {
+            column.shrink_to(rows);
+            column.try_reserve_exact(rows - column.len()).is_ok()
+        }
+        fit(&mut self.status.0, rows)
+            & fit(&mut self.payload.0, rows)
+            & fit(&mut self.token.0, rows)
+            & fit(&mut self.mask, rows)
+            & fit(&mut self.related, rows)
+            & fit(&mut self.failure, rows)
+            & fit(&mut self.transfer, rows)
+            & fit(&mut self.state.0, rows)
+            & fit(&mut self.free, rows)
+    }
+
+    #[cold]
+    fn grow(&mut self, count: usize) {
         let (first, rows) = (self.rows(), self.rows() + count);
         let (kind, phase, report) = (Kind::Send, Phase::Done, Report::Nobody);
         self.status.0.resize(rows, Status::new(Peer::NONE, Context(0), Tag(0), 0));
@@ -406,6 +448,5 @@ impl Requests {
         self.state.0.resize(rows, State { generation, kind, phase, report, marked: false });
         self.free.reserve(rows);
         self.free.extend((first..rows).rev().map(|row| row as u32));
-        count > 0
     }
 }

@@ -5,10 +5,15 @@
 //! stay under 96 bytes.
 
 use super::chain::{self, Chains, Neighbours};
+use super::headroom::Headroom;
 use super::{push, set};
 use crate::envelope::{ANY_SOURCE, Context, Pattern, Status, Tag};
 use crate::ids::{Id, Peer, Request};
+use crate::memory::BufferSource;
 use crate::remote::RemoteKey;
+
+/// The most that a row and its share of the indexes take.
+const ROW_BYTES: usize = 96;
 
 /// Lets the receiver read a message from the sender's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,6 +34,10 @@ pub enum Body {
 }
 
 impl Body {
+    fn payload_len(&self) -> usize {
+        if let Body::Bytes(bytes) = self { bytes.len() } else { 0 }
+    }
+
     /// What keeping it costs against the payload budget, with the allocator's overhead.
     fn cost(&self) -> usize {
         match self {
@@ -84,6 +93,7 @@ pub struct Unexpected {
     free_bodies: Vec<u32>,
     count: usize,
     bytes: usize,
+    headroom: Headroom,
 }
 
 impl Unexpected {
@@ -102,6 +112,19 @@ impl Unexpected {
     #[inline]
     pub fn bytes(&self) -> usize {
         self.bytes
+    }
+
+    /// Whether memory is so short that senders should keep their payloads, whatever the budget.
+    #[inline]
+    pub fn is_short_of_memory(&self) -> bool {
+        self.headroom.is_scarce()
+    }
+
+    /// Says whether there is memory to [`insert`](Self::insert) a message with this body.
+    #[inline]
+    pub fn make_room(&mut self, body: &Body, system: &dyn BufferSource) -> bool {
+        let overhead = self.count * (ROW_BYTES / 2);
+        self.headroom.take(ROW_BYTES + body.payload_len(), overhead, |len| system.has_memory(len))
     }
 
     /// Keeps a message, aside from matching until it is [listed](Self::list).
@@ -201,11 +224,13 @@ impl Unexpected {
         let word = std::mem::replace(&mut self.word[row as usize], next_free);
         self.count -= 1;
         if !self.place[row as usize].has_body {
+            self.headroom.give(ROW_BYTES);
             return (self.status(row), Body::Announced(Request::from_bits(word), None));
         }
         let body = self.bodies[word as usize].take().expect("the row has a body");
         self.free_bodies.push(word as u32);
         self.bytes -= body.cost();
+        self.headroom.give(ROW_BYTES + body.payload_len());
         (self.status(row), body)
     }
 

@@ -98,6 +98,16 @@ pub enum BootstrapError {
     /// The process has run out of threads or descriptors.
     #[error("cannot start the thread that watches over the job: {0}")]
     Resources(io::Error),
+    /// Rank 0 could never hold a connection from every rank.
+    #[error(
+        "rank 0 needs a descriptor for each of {size} ranks, and may have only {limit} in all: raise `ulimit -n`"
+    )]
+    TooManyRanks {
+        /// The number of ranks.
+        size: u32,
+        /// The process's limit on descriptors.
+        limit: u64,
+    },
     /// The launcher refused a request, went away or broke its protocol.
     #[error("{protocol} launcher: {problem}")]
     Launcher {
@@ -130,7 +140,7 @@ impl From<BootstrapError> for Error {
             | WrongKey { .. }
             | DuplicateRank { .. }
             | SizeMismatch { .. } => Self::Config(error.to_string().into()),
-            _ => Self::System(error.to_string().into()),
+            _ => Self::System(crate::shortage::advise(error).into()),
         }
     }
 }

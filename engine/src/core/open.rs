@@ -20,8 +20,12 @@ use crate::devices::{AnyDevice, NETWORK_DEVICES, Setup};
 use crate::housekeeping::Housekeeper;
 use crate::key::{JobKey, random};
 use crate::memory::Pool;
+use crate::shortage::{Shortage, refusal};
 use crate::stats::Reporter;
 use crate::wake::WakeSet;
+
+/// The highest `requests.max`, which leaves a row's 32 bits room for the engine's own requests.
+const MAX_REQUESTS: usize = 1 << 30;
 
 /// A device that an engine did not open.
 #[derive(Clone, Debug)]
@@ -38,7 +42,7 @@ impl Core {
         let identity = Identity(u64::from_ne_bytes(random()));
         let mut core = Self::bare(settings, identity, Clock::Real(Instant::now()))?;
         let housekeeper = Housekeeper::start()
-            .map_err(|error| Error::system("starting the housekeeping thread", error))?;
+            .map_err(|error| refusal("starting the housekeeping thread", error))?;
         let housekeeper = &*core.housekeeper.insert(housekeeper);
         let (settings, key) = (&*core.settings, &JobKey::from_settings(&core.settings));
 
@@ -56,6 +60,9 @@ impl Core {
             });
             match opened {
                 Ok(device) => core.devices.push(device),
+                Err(reason) if is_passing(kind, &reason) => {
+                    return Err(refusal(format_args!("opening {}", kind.name()), reason));
+                }
                 Err(reason) => core.unused.push(Unused { kind, reason }),
             }
         }
@@ -91,18 +98,22 @@ impl Core {
         let requests = PoolLimits {
             initial: requests.initial,
             increment: requests.increment,
-            max: requests.max,
+            max: requests.max.or(Some(MAX_REQUESTS)),
         };
         let vbufs = PoolLimits { initial: vbuf.initial, increment: vbuf.increment, max: vbuf.max };
-        let (requests, vbufs) =
+        let (mut requests, vbufs) =
             (Requests::new(requests, identity), Vbufs::new(vbuf.size.bytes(), vbufs));
+        requests.make_room()?;
+        if vbufs.total() == 0 {
+            return Err(vbufs.refusal(0));
+        }
         Ok(Self {
             devices: vec![AnyDevice::Other(Box::new(Loopback::new(identity, DeviceIndex(0))))],
             world: World::new(tuning(&settings), identity, requests, vbufs),
             pool: Pool::new(&settings.pool)
-                .map_err(|error| Error::system("making the buffer pool", error))?,
+                .map_err(|error| refusal("making the buffer pool", error))?,
             wake: WakeSet::new()
-                .map_err(|error| Error::system("making the engine's descriptors", error))?,
+                .map_err(|error| refusal("making the engine's descriptors", error))?,
             clock,
             armed: false,
             interrupted: false,
@@ -129,6 +140,17 @@ impl Core {
     /// Has the next tick poll every device.
     pub(super) fn wake_devices(&mut self) {
         self.world.work.awake = DeviceSet((1 << self.devices.len()) - 1);
+    }
+}
+
+/// Whether a device failed for want of something that may come back. An engine that went on without
+/// it would be slow, or cut off, for its whole life. An adapter's want of memory is the standing
+/// limit on locked memory, under which a host simply does not have that device.
+fn is_passing(kind: DeviceKind, reason: &str) -> bool {
+    match Shortage::behind(reason) {
+        Some(Shortage::Descriptors) => true,
+        Some(Shortage::Memory) => !matches!(kind, DeviceKind::Verbs | DeviceKind::Ud),
+        None => false,
     }
 }
 

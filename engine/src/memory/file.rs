@@ -129,3 +129,13 @@ impl Drop for Mapping {
         let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
     }
 }
+
+/// Whether the system would give the process `len` more bytes of private memory now.
+pub fn can_map(len: usize) -> bool {
+    let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE);
+    // SAFETY: the kernel picks an unused address, and only that new range is unmapped.
+    unsafe {
+        let start = mm::mmap_anonymous(ptr::null_mut(), len, access, flags);
+        start.map(|start| mm::munmap(start, len)).is_ok()
+    }
+}

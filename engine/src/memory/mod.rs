@@ -6,5 +6,5 @@ mod pool;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use file::{Mapping, MemoryFile, PAGE};
+pub(crate) use file::{Mapping, MemoryFile, PAGE, can_map};
 pub use pool::Pool;

@@ -5,11 +5,12 @@ use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 use crossbeam_queue::ArrayQueue;
-use tickwire_components::error::Error;
+use rustix::process::{Resource, getrlimit};
+use tickwire_components::error::{Error, out_of_memory};
 use tickwire_components::memory::{Buffer, BufferSource, Lease, Recycle, RegionInfo};
 
 use super::free_list::FreeList;
-use super::{MemoryFile, PAGE};
+use super::{MemoryFile, PAGE, can_map};
 use crate::cache::LINE;
 use crate::config::sections::pool::PoolSettings;
 use crate::key::random;
@@ -20,6 +21,10 @@ const CLASSES: usize = 11;
 const CLASS_BYTES: usize = 16 << 20;
 /// How many leases each size class keeps, at most.
 const CLASS_LEASES: usize = 4096;
+
+/// The most that Linux maps for a process that does not ask for high addresses.
+const ADDRESS_SPACE_BYTES: u64 = 1 << 47;
+const PURPOSE: &str = "the buffer pool";
 
 /// Lends buffers that peers on the host can map. They may be dropped on any thread, and may outlive
 /// the pool.
@@ -33,6 +38,8 @@ pub struct Pool {
     initial: usize,
     increment: usize,
     max: usize,
+    /// The system refused the last buffer that a receive asked for.
+    starving: bool,
 }
 
 /// The part of a pool that dropped buffers come back to.
@@ -83,6 +90,7 @@ impl Pool {
             initial: settings.initial.bytes(),
             increment: settings.increment.bytes(),
             max: settings.max.map_or(usize::MAX, |max| max.bytes()),
+            starving: false,
         })
     }
 
@@ -119,16 +127,14 @@ impl Pool {
     }
 
     fn carve(&mut self, size: usize) -> Result<Arc<Lease>, Error> {
-        let take = |pool: &Self| pool.home.free().take(size);
-        let mut found = take(self);
-        if found.is_none() && size > self.max - self.mapped {
-            self.shed();
-            found = take(self);
-        }
-        let offset = match found {
-            Some(offset) => offset,
-            None => self.grow(size)?,
+        let find = |pool: &mut Self| {
+            let found = pool.home.free().take(size);
+            found.map_or_else(|| pool.grow(size), Ok)
         };
+        let offset = find(self).or_else(|_| {
+            self.shed();
+            find(self)
+        })?;
         let (start, segment) = self.segments.range(..=offset).next_back().expect("it is mapped");
         let home: Weak<Home> = Arc::downgrade(&self.home);
         // SAFETY: the range was free, and is free again only once the lease has been dropped.
@@ -157,10 +163,10 @@ impl Pool {
             return Err(Error::PoolFull("pool.max"));
         }
         let step = if self.next_offset == 0 { self.initial } else { self.increment };
-        let (offset, len) = (self.next_offset, (step.min(room) / LINE * LINE).max(size));
-        let mapping = self.file.extend(offset, len).map_err(|error| {
-            Error::system(format_args!("growing the pool by {len} bytes"), error)
-        })?;
+        let (offset, step) = (self.next_offset, (step.min(room) / LINE * LINE).max(size));
+        // The system may still have the buffer itself when it does not have a whole step.
+        let map = |len| Some((len, self.file.extend(offset, len).ok()?));
+        let (len, mapping) = map(step).or_else(|| map(size)).ok_or(out_of_memory(PURPOSE, size))?;
         let place = Some((self.home.id, offset as u64));
         // SAFETY: this part of the file has never been used, and the mapping lives as long as the region.
         let segment = unsafe { RegionInfo::new(mapping.start(), len, place, mapping) };
@@ -177,10 +183,24 @@ impl Pool {
 impl BufferSource for Pool {
     #[inline]
     fn take(&mut self, len: usize) -> Option<Buffer> {
-        self.allocate(len).ok()
+        let taken = self.allocate(len);
+        let starving = matches!(taken, Err(Error::OutOfMemory { .. }));
+        if let (false, true, Err(error)) = (self.starving, starving, &taken) {
+            tracing::warn!(%error, "an operation has to do without the pool, or wait for it");
+        }
+        self.starving = starving;
+        taken.ok()
     }
 
-    fn could_hold(&self, len: usize) -> bool {
-        len.checked_next_multiple_of(LINE).is_some_and(|size| size <= self.max)
+    fn could_hold(&self, len: usize) -> Result<(), Error> {
+        if len.checked_next_multiple_of(LINE).unwrap_or(usize::MAX) > self.max {
+            return Err(Error::PoolFull("pool.max"));
+        }
+        let space = getrlimit(Resource::As).current.unwrap_or(u64::MAX).min(ADDRESS_SPACE_BYTES);
+        if len as u64 >= space { Err(out_of_memory(PURPOSE, len)) } else { Ok(()) }
+    }
+
+    fn has_memory(&self, len: usize) -> bool {
+        can_map(len)
     }
 }

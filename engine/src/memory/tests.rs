@@ -39,7 +39,7 @@ fn an_emptied_pool_serves_its_whole_maximum_at_once() {
 fn an_impossible_size_is_an_error_that_leaves_the_pool_usable() {
     let mut pool = pool("4K", "4K", "none");
     for len in [usize::MAX, usize::MAX - 100, 1 << 62] {
-        assert!(matches!(pool.allocate(len), Err(Error::System(_))));
+        assert!(matches!(pool.allocate(len), Err(Error::OutOfMemory { .. })));
     }
     assert_eq!(pool.allocate(10).unwrap().len(), 10);
 }

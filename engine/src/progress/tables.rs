@@ -21,13 +21,12 @@ impl Core {
     pub fn force_copy(
         &mut self,
         to: (Peer, Context, Tag),
-        bytes: &[u8],
+        bytes: Vec<u8>,
         awaits_room: bool,
     ) -> Request {
         let outbox = &mut self.world.endpoints.outbox[to.0.row()];
         outbox.copied += bytes.len();
         outbox.refused |= awaits_room;
-        let copy = bytes.to_vec().into();
-        operations::send(&mut self.world, to, (Kind::SendCopy, Report::Nobody), copy, 0)
+        operations::send(&mut self.world, to, (Kind::SendCopy, Report::Nobody), bytes.into(), 0)
     }
 }

@@ -106,7 +106,9 @@ fn waits_for(world: &World, row: usize, peer: Option<Peer>) -> &'static str {
         (Kind::Access, _) if connected => {
             "the accesses before a fence, its device, or the peer to tick"
         }
-        (_, Phase::Starved) => "a pool buffer to be dropped, since the pool is at `pool.max`",
+        (_, Phase::Starved) => {
+            "a pool buffer to be dropped: the pool is at `pool.max`, or out of memory"
+        }
         (_, Phase::Ending) => "the messages that it has matched",
         _ if session.is_some_and(|session| !session.closing.is_empty()) && !connected => {
             "the link to the peer to close"

@@ -1,8 +1,8 @@
 //! Bounding what senders can make a receiver hold.
 //!
-//! Past the payload budget a sender is told to send envelopes only. Past its cap on envelopes, or
-//! while too many of its messages are being dealt with, it is told to send no new message. While too
-//! many of its frames wait for an earlier one, it is told to send no ordered frame.
+//! Past the payload budget, or short of memory, a sender is told to send envelopes only. Past its cap
+//! on envelopes, or while too many of its messages are being dealt with, it is told to send no new
+//! message. While too many of its frames wait for an earlier one, it is told to send no ordered frame.
 //!
 //! A sender that goes on regardless is failed. It cannot plead that the `Admit` was held up: that
 //! goes ahead of all else on every queue pair, and in every credit-only frame, so no later credit
@@ -46,7 +46,9 @@ fn deserved(world: &mut World, peer: Peer, divisor: usize) -> Admission {
         || backlog(session) > bounds.backlog / divisor
     {
         Admission::Nothing
-    } else if world.unexpected.bytes() > (budget - HEADROOM_BYTES.min(budget / 2)) / divisor {
+    } else if world.unexpected.bytes() > (budget - HEADROOM_BYTES.min(budget / 2)) / divisor
+        || world.unexpected.is_short_of_memory()
+    {
         Admission::Envelopes
     } else {
         Admission::Payloads

@@ -1,7 +1,6 @@
 //! Bringing a message and its receive together, whichever came first.
 
 use tickwire_components::envelope::{ANY_SOURCE, Status};
-use tickwire_components::error::Error;
 use tickwire_components::ids::{Id, Peer, Request};
 use tickwire_components::memory::{BufferSource, Carried, Incoming, Payload};
 use tickwire_components::tables::endpoints::Standing;
@@ -14,6 +13,7 @@ use super::{Violation, admission, complete, receiver};
 use crate::world::World;
 
 /// The receive that a message has found.
+#[derive(Clone, Copy)]
 enum Found {
     /// One that has its buffer.
     Ready(usize),
@@ -45,17 +45,18 @@ pub(crate) fn eager(
     pool: &mut dyn BufferSource,
     status: &Status,
     bytes: Incoming<'_>,
-) {
+) -> Result<(), Violation> {
     let posted = world.posted.take(&world.requests, status);
     if let Some(row) = posted {
         let requests = world.requests.hot();
         let state = &mut requests.state[row];
         if state.kind == Kind::Receive && requests.payload[row].try_fill(bytes) {
             (state.marked, requests.status[row]) = (false, *status);
-            return complete::plainly(state, row as u32, &mut world.reports);
+            complete::plainly(state, row as u32, &mut world.reports);
+            return Ok(());
         }
     }
-    eager_otherwise(world, pool, (posted, status), bytes);
+    eager_otherwise(world, pool, (posted, status), bytes)
 }
 
 /// The same, where no receive matches or the one that does is not plain.
@@ -65,17 +66,43 @@ fn eager_otherwise(
     pool: &mut dyn BufferSource,
     (posted, status): (Option<usize>, &Status),
     bytes: Incoming<'_>,
-) {
-    match engage(world, pool, posted, status) {
-        Found::Ready(row) => fill(world, row, bytes),
-        found => place(world, found, *status, Body::Bytes(bytes.to_vec())),
+) -> Result<(), Violation> {
+    let found = engage(world, pool, posted, status);
+    if let Found::Ready(row) = found {
+        fill(world, row, bytes);
+        return Ok(());
     }
+    let mut copy = space(world, found, bytes.len())?;
+    bytes.append_to(&mut copy);
+    place(world, pool, found, *status, Body::Bytes(copy))
+}
+
+/// Memory for the payload of a message that must be kept.
+#[inline]
+fn space(world: &mut World, found: Found, len: usize) -> Result<Vec<u8>, Violation> {
+    let mut bytes = Vec::new();
+    bytes.try_reserve_exact(len).map_err(|_| lose(world, found))?;
+    Ok(bytes)
+}
+
+/// Gives up on a message. A receive that it has matched fails with its peer, as if half filled.
+#[cold]
+fn lose(world: &mut World, found: Found) -> Violation {
+    if let Found::Starved(row) = found {
+        world.requests.state[row].phase = Phase::Assembling;
+    }
+    Violation::UNKEPT
 }
 
 /// Delivers or keeps a message that is not in a frame.
-pub(crate) fn body(world: &mut World, pool: &mut dyn BufferSource, status: Status, body: Body) {
+pub(crate) fn body(
+    world: &mut World,
+    pool: &mut dyn BufferSource,
+    status: Status,
+    body: Body,
+) -> Result<(), Violation> {
     let found = find(world, pool, &status);
-    place(world, found, status, body);
+    place(world, pool, found, status, body)
 }
 
 /// Starts an eager message of several frames. If it has no receive yet, it is matched again once
@@ -88,11 +115,11 @@ pub(crate) fn begin(
     if status.len > world.endpoints.session(status.source).receive_eager_limit {
         return Err(Violation("an eager message over the limit"));
     }
-    let space = || Some(Vec::with_capacity(status.len));
-    let (receive, bytes) = match find(world, pool, &status) {
+    let found = find(world, pool, &status);
+    let (receive, bytes) = match found {
         Found::Ready(row) => (Some(row), None),
-        Found::Starved(row) => (Some(row), space()),
-        Found::Nothing => (None, space()),
+        Found::Starved(row) => (Some(row), Some(space(world, found, status.len)?)),
+        Found::Nothing => (None, Some(space(world, found, status.len)?)),
     };
     if let Some(row) = receive {
         world.requests.state[row].phase = Phase::Assembling;
@@ -127,8 +154,10 @@ pub(crate) fn extend(
     world.endpoints.inbox[peer.row()].assembling = false;
     match (receive, bytes) {
         (Some(row), None) => complete::succeed(world, row),
-        (Some(row), Some(bytes)) => place(world, Found::Starved(row), status, Body::Bytes(bytes)),
-        (None, bytes) => body(world, pool, status, Body::Bytes(bytes.unwrap_or_default())),
+        (Some(row), Some(bytes)) => {
+            place(world, pool, Found::Starved(row), status, Body::Bytes(bytes))?
+        }
+        (None, bytes) => body(world, pool, status, Body::Bytes(bytes.unwrap_or_default()))?,
     }
     Ok(())
 }
@@ -244,13 +273,21 @@ fn give_buffer(world: &mut World, pool: &mut dyn BufferSource, row: usize) -> bo
     let len = world.requests.status[row].len.min(world.requests.mask[row] as usize);
     match pool.take(len) {
         Some(buffer) => world.requests.payload[row] = buffer.into(),
-        None if pool.could_hold(len) => return false,
-        None => complete::early(world, row, Error::PoolFull("pool.max"), Payload::default()),
+        None => match pool.could_hold(len) {
+            Ok(()) => return false,
+            Err(error) => complete::early(world, row, error, Payload::default()),
+        },
     }
     true
 }
 
-fn place(world: &mut World, found: Found, status: Status, body: Body) {
+fn place(
+    world: &mut World,
+    pool: &dyn BufferSource,
+    found: Found,
+    status: Status,
+    body: Body,
+) -> Result<(), Violation> {
     let peer = status.source;
     match (found, body) {
         (Found::Ready(row), body) => start(world, row, body),
@@ -260,6 +297,9 @@ fn place(world: &mut World, found: Found, status: Status, body: Body) {
             world.say(peer, Record::Declined { send: send.to_bits() });
         }
         (found, body) => {
+            if !world.unexpected.make_room(&body, pool) {
+                return Err(lose(world, found));
+            }
             let has_payload = matches!(body, Body::Bytes(_));
             let message = world.unexpected.insert(status, body);
             world.endpoints.inbox[peer.row()].unexpected += 1;
@@ -272,6 +312,7 @@ fn place(world: &mut World, found: Found, status: Status, body: Body) {
             admission::kept_message(world, peer, has_payload);
         }
     }
+    Ok(())
 }
 
 fn starve(world: &mut World, row: usize, message: u32) {

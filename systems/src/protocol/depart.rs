@@ -1,6 +1,6 @@
 //! Parting from peers: draining, aborting, and failing what a departed peer leaves behind.
 
-use tickwire_components::error::{Cause, Error, Fault};
+use tickwire_components::error::{Cause, Error, Fault, MEMORY_REMEDY};
 use tickwire_components::ids::{Id, LinkId, Peer, Request};
 use tickwire_components::link::Closing;
 use tickwire_components::tables::endpoints::Standing;
@@ -137,12 +137,13 @@ pub(crate) fn violation<D: Device>(
     peer: Peer,
     violation: Violation,
 ) {
-    leave(
-        world,
-        devices,
-        peer,
-        Fault::new(Cause::Protocol, format_args!("it sent {}", violation.0)),
-    );
+    let fault = if violation == Violation::UNKEPT {
+        let remedy = format_args!("receive sooner, or else {MEMORY_REMEDY}");
+        Fault::new(Cause::Exhausted, format_args!("it sent {}: {remedy}", violation.0))
+    } else {
+        Fault::new(Cause::Protocol, format_args!("it sent {}", violation.0))
+    };
+    leave(world, devices, peer, fault);
 }
 
 /// Fails a peer for the loss of a rail whose frames were not kept.

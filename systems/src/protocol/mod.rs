@@ -20,5 +20,10 @@ pub mod timers;
 pub(crate) mod transfer;
 
 /// Something that a peer sent and the protocol forbids. It fails that peer, and nothing else.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Violation(pub &'static str);
+
+impl Violation {
+    /// No fault of the peer's, but it ends the same way: no later message may follow a lost one.
+    pub(crate) const UNKEPT: Self = Self("more unexpected messages than there is memory for");
+}

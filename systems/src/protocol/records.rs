@@ -42,7 +42,7 @@ pub(crate) fn take_ordered<'a, D: Device>(
         }
         Record::Announce { context, tag, len, send } => {
             let status = arrive(world, peer, context, tag, len)?;
-            deliver::body(world, pool, status, Body::Announced(Request::from_bits(send), None));
+            deliver::body(world, pool, status, Body::Announced(Request::from_bits(send), None))?;
             admission::announced(world, peer);
         }
         Record::Offer { context, tag, len, send, link, address, key } => {
@@ -53,7 +53,7 @@ pub(crate) fn take_ordered<'a, D: Device>(
                 pool,
                 status,
                 Body::Announced(Request::from_bits(send), Some(offer)),
-            );
+            )?;
             admission::announced(world, peer);
         }
         Record::PullCopy { send, piece, offset, len, link } => {

@@ -174,7 +174,11 @@ impl Caller {
     /// The next message, which is due.
     pub(super) fn expect(&mut self, deadline: Instant) -> io::Result<Message> {
         self.receive(deadline)?.ok_or_else(|| {
-            io::Error::new(ErrorKind::TimedOut, "it accepted the call but fell silent")
+            let guess = "is it stopped, or out of descriptors (`ulimit -n`)?";
+            io::Error::new(
+                ErrorKind::TimedOut,
+                format!("it took the call but fell silent: {guess}"),
+            )
         })
     }
 

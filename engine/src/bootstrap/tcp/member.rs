@@ -15,6 +15,10 @@ use super::wire::{Message, Purpose};
 use crate::bootstrap::{BootstrapError, Meeting, Place, deadline_after, exit_at_once};
 use crate::housekeeping::{Housekeeper, Next, Port, Service};
 use crate::key::JobKey;
+use crate::shortage::descriptor_limit;
+
+/// The fewest descriptors that rank 0 has besides its callers': its engine's, and the meeting's own.
+const OTHER_DESCRIPTORS: u64 = 14;
 
 /// How long rank 0 has to answer a rank that is giving up or aborting.
 const LAST_WORD_TIME: Duration = Duration::from_secs(5);
@@ -53,6 +57,10 @@ impl Member {
 
     /// Starts rank 0's service, and from then on calls it by an address that is sure to be local.
     fn open_root(&mut self, housekeeper: &Housekeeper) -> Result<(), BootstrapError> {
+        let (size, limit) = (self.place.size, descriptor_limit());
+        if u64::from(size) + OTHER_DESCRIPTORS > limit {
+            return Err(BootstrapError::TooManyRanks { size, limit });
+        }
         let listener = self.root.endpoint.listen_as_root()?;
         let cannot_listen = |source| self.root.endpoint.cannot_listen(source);
         let mut local = listener.local_addr().map_err(cannot_listen)?;

@@ -29,6 +29,9 @@ const POLLS_IN_WAKE_SET: u32 = 4096;
 /// How long the engine may sleep if the carrier cannot join the wake set.
 const BLIND_SLEEP: Duration = Duration::from_millis(1);
 
+/// How soon a frame that there was no memory for is tried again.
+const MEMORY_RETRY: Duration = Duration::from_millis(10);
+
 /// Reliable links over a carrier's datagrams.
 pub struct DatagramDevice<C: Carrier> {
     shared: Arc<Shared<C>>,
@@ -38,6 +41,8 @@ pub struct DatagramDevice<C: Carrier> {
     lent: Frame,
     committed: bool,
     unsupported: Vec<OperationId>,
+    /// The queue pairs that were refused a frame for want of memory, and when to tell them of room.
+    starved: Option<(Time, Vec<QueuePairId>)>,
 }
 
 /// Whether the carrier's descriptors wake the engine.
@@ -93,6 +98,7 @@ impl<C: Carrier> DatagramDevice<C> {
             lent: Frame::default(),
             committed: false,
             unsupported: Vec::new(),
+            starved: None,
         })
     }
 
@@ -199,7 +205,14 @@ impl<C: Carrier> Device for DatagramDevice<C> {
         while let Some(id) = self.unsupported.pop() {
             completions.event(DeviceEvent::Finished(id, Outcome::Unsupported));
         }
-        if pace.is_idle(now) && !has_work(station) && !has_missed_arrival(station) {
+        if let Some((_, starved)) = self.starved.take_if(|(retry, _)| *retry <= now) {
+            starved.into_iter().for_each(|pair| completions.event(DeviceEvent::Room(pair)));
+        }
+        if pace.is_idle(now)
+            && self.starved.is_none()
+            && !has_work(station)
+            && !has_missed_arrival(station)
+        {
             pace.alert();
             self.shared.hand_over(station);
             return Activity::Dormant;
@@ -207,8 +220,16 @@ impl<C: Carrier> Device for DatagramDevice<C> {
         Activity::Awake
     }
 
-    fn lend(&mut self, _queue_pair: QueuePairId, len: usize) -> Option<Outgoing<'_>> {
-        self.lent = self.shared.lock().links.buffers.take(len);
+    fn lend(&mut self, queue_pair: QueuePairId, len: usize) -> Option<Outgoing<'_>> {
+        let Some(frame) = self.shared.lock().links.frame_for(queue_pair.link(), len) else {
+            let retry = self.shared.clock.now() + MEMORY_RETRY;
+            let (_, starved) = self.starved.get_or_insert((retry, Vec::new()));
+            if !starved.contains(&queue_pair) {
+                starved.push(queue_pair);
+            }
+            return None;
+        };
+        self.lent = frame;
         Some(self.lent.bytes_mut().into())
     }
 
@@ -259,7 +280,9 @@ impl<C: Carrier> Device for DatagramDevice<C> {
         }
         let joined = self.waking.join(&station.carrier);
         let longest = if joined { Rest::UntilWoken } else { Rest::For(BLIND_SLEEP) };
-        station.links.deadline().map_or(longest, |deadline| longest.min(Rest::For(deadline - now)))
+        let retry = self.starved.as_ref().map(|(retry, _)| *retry);
+        let deadline = station.links.deadline().into_iter().chain(retry).min();
+        deadline.map_or(longest, |deadline| longest.min(Rest::For(deadline - now)))
     }
 
     fn disarm(&mut self) {
@@ -281,8 +304,14 @@ impl<C: Carrier> Device for DatagramDevice<C> {
             ("mtu_reductions", counters.mtu_reductions),
             ("stray_datagrams", links.strays),
             ("rejected_control_messages", station.keeper.rejected()),
+            ("memory_refusals", links.buffers.refusals),
+            ("spare_bytes", links.buffers.spare_bytes() as u64),
         ];
         own.into_iter().chain(station.carrier.counters()).collect()
+    }
+
+    fn gauges(&self) -> &'static [&'static str] {
+        &["spare_bytes"]
     }
 
     fn describe(&self) -> Vec<String> {

@@ -153,6 +153,15 @@ impl<C: Carrier> Links<C> {
         self.by_row.get(id.row())?.filter(|known| known.0 == id).map(|known| known.1)
     }
 
+    /// A frame to fill for a link, if there is memory for one.
+    pub fn frame_for(&mut self, id: LinkId, len: usize) -> Option<Frame> {
+        let Self { buffers, by_row, by_name, .. } = self;
+        buffers.take(len, || {
+            let link = by_row.get(id.row()).and_then(|known| by_name.get(&known.as_ref()?.1));
+            link.is_some_and(|link| link.connection.is_drained())
+        })
+    }
+
     /// Queues a frame. A link that is down swallows it.
     pub fn send(&mut self, id: LinkId, channel: Channel, frame: Frame) {
         let link = self.name_of(id).and_then(|name| self.by_name.get_mut(&name));

@@ -4,9 +4,10 @@
 //! 2. The dialler sends a `Dial`: its own challenge and its hello.
 //! 3. The acceptor answers `Accept`, with its hello, its descriptors and the link's file; or not.
 //! 4. The dialler sends `Confirm`, with its descriptors.
+//! 5. The acceptor answers `Ready`; or `Exhausted`, which it may say in place of any message.
 //!
 //! So each end hands over descriptors only once the other has proved the job key, and by the time
-//! that either can write a frame, the other needs nothing more from it.
+//! that either can write a frame, the other needs nothing more from it or from the system.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -28,11 +29,13 @@ use super::layout::{FRONT_BYTES, Layout, Page, Side, map_front};
 use super::link::{Knocker, Parts, Slot};
 use super::reach::{Reach, probe};
 use super::ring::Shape;
+use super::socket::Socket;
 use crate::config::sections::shm::ShmSettings;
 use crate::devices::Setup;
-use crate::handshake::{Hello, Route};
+use crate::handshake::{Hello, PREAMBLE, Route};
 use crate::key::{JobKey, random};
 use crate::memory::{MemoryFile, Pool};
+use crate::shortage::{Shortage, advise};
 use crate::wake::Bell;
 
 /// The byte that follows the preamble of each message.
@@ -43,7 +46,9 @@ pub mod kind {
     pub const CONFIRM: u8 = 4;
     pub const CROSSED: u8 = 5;
     pub const WRONG_KEY: u8 = 6;
+    /// A `Shortage` follows, if it is one of those.
     pub const EXHAUSTED: u8 = 7;
+    pub const READY: u8 = 8;
 }
 
 pub type Challenge = [u8; 16];
@@ -66,8 +71,35 @@ pub fn fault(error: io::Error) -> Fault {
         ConnectionRefused => Fault::new(Cause::Unreachable, "its engine has closed or exited"),
         UnexpectedEof | BrokenPipe | ConnectionReset => Cause::Died.into(),
         InvalidData | InvalidInput | PermissionDenied => Fault::new(Cause::Protocol, error),
-        _ => Fault::new(Cause::Exhausted, format_args!("connecting over shared memory: {error}")),
+        _ => Fault::new(
+            Cause::Exhausted,
+            advise(format_args!("connecting over shared memory: {error}")),
+        ),
     }
+}
+
+/// The fault for what follows a peer's `Exhausted`.
+pub fn peer_exhausted(body: &[u8]) -> Fault {
+    let shortages = [Shortage::Descriptors, Shortage::Memory];
+    let detail = match shortages.into_iter().find(|&shortage| body == [shortage as u8]) {
+        Some(shortage) => format!("the peer is {shortage}"),
+        None => format!("the peer has no room for a link, of which it may have {}", Page::SLOTS),
+    };
+    Fault::new(Cause::Exhausted, detail)
+}
+
+/// Tells a caller why it gets no link, if that is something that it should hear.
+pub fn refuse(socket: &Socket, fault: &Fault) {
+    // A caller that cannot be told sees its socket close.
+    let _ = match fault.cause() {
+        Cause::WrongKey => socket.send(&[&PREAMBLE, &[kind::WRONG_KEY]], &[]),
+        Cause::Exhausted => {
+            tracing::warn!(%fault, "refused a connection");
+            let shortage = Shortage::behind(&fault.to_string()).map(|shortage| shortage as u8);
+            socket.send(&[&PREAMBLE, &[kind::EXHAUSTED], shortage.as_slice()], &[])
+        }
+        _ => Ok(()),
+    };
 }
 
 /// What this engine brings to every link.

@@ -1,5 +1,8 @@
 //! The device's part on the housekeeping thread: it dials, accepts, and watches for peers' ends.
 
+#[cfg(all(test, not(loom)))]
+mod tests;
+
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
@@ -16,7 +19,7 @@ use tickwire_components::error::{Cause, Fault};
 use tickwire_components::ids::Identity;
 use tickwire_components::link::{LinkInfo, PathId, Ticket};
 
-use super::greeting::{Challenge, Local, Meeting, fault, kind};
+use super::greeting::{Challenge, Local, Meeting, fault, kind, peer_exhausted, refuse};
 use super::layout::{Page, Side};
 use super::link::{Parts, Slot};
 use super::socket::{Message, Socket};
@@ -24,12 +27,14 @@ use crate::handshake::{Arbiter, Hello, PREAMBLE, Route, Verdict, check_preamble}
 use crate::housekeeping::{Next, Port, Service};
 use crate::key::random;
 use crate::memory::MemoryFile;
-use crate::wake::Signal;
+use crate::wake::{Bell, Signal};
 
 /// The listener's token. A call's token is its slot.
 const LISTENER: u32 = u32::MAX;
-/// The pause before a dial that crossed another is repeated, or a failed accept.
+/// The pause before a dial that crossed another is repeated, or more strangers are let in.
 const RETRY: Duration = Duration::from_millis(5);
+/// The pause after an accept that failed.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 /// How many callers may be yet to prove the key. Others wait in the listener's backlog.
 const MAX_STRANGERS: usize = 256;
 
@@ -68,12 +73,16 @@ enum Attempt {
     Calling(Slot),
 }
 
+/// A link, and the flag that tells it of its peer's end.
+type Joint = (Box<(LinkInfo, Parts)>, Arc<AtomicBool>);
+
 /// What a handshake waits for.
 enum Stage {
     Challenge(Route, Ticket),
     Answer(Box<Hello>, Challenge),
     Dial(Challenge),
     Confirm(Box<Meeting>, MemoryFile),
+    Ready(Option<Joint>),
 }
 
 struct Call {
@@ -94,13 +103,15 @@ struct Line {
 /// How a message moved a handshake on.
 enum Step {
     Next(Stage),
-    Linked(Box<(LinkInfo, Parts)>, Arc<AtomicBool>),
+    Linked(Joint),
     Crossed,
 }
 
 pub struct Switchboard {
     local: Arc<Local>,
     listener: Socket,
+    /// A descriptor to give up when there is no other, so that a caller can be told as much.
+    spare: Option<Bell>,
     /// When to watch the listener again, after a pause.
     resume_at: Option<Instant>,
     port: Port,
@@ -124,11 +135,13 @@ impl Switchboard {
         notices: Sender<Notice>,
     ) -> io::Result<Self> {
         let (listener, arbiter) = (Socket::listen(local.identity)?, Arbiter::new(local.identity));
+        let spare = Some(Bell::new()?);
         port.watch(&listener, LISTENER, EventFlags::IN)?;
         let (wishes, calls, lines, free_slots, resume_at, slots_made) = Default::default();
         Ok(Self {
             local,
             listener,
+            spare,
             resume_at,
             port,
             signal,
@@ -149,45 +162,68 @@ impl Switchboard {
         self.signal.raise();
     }
 
-    fn begin(&mut self, socket: Socket, stage: Stage, route: Option<Route>) -> io::Result<Slot> {
+    /// Finds a new call a slot, and watches its socket.
+    fn seat(&mut self, socket: &Socket) -> io::Result<Slot> {
         if self.free_slots.is_empty() && self.slots_made < Page::SLOTS {
             self.free_slots.push(Slot(self.slots_made));
             self.slots_made += 1;
         }
         let full = || io::Error::other(format!("an engine has at most {} links", Page::SLOTS));
         let slot = *self.free_slots.last().ok_or_else(full)?;
-        self.port.watch(&socket, slot.0, EventFlags::IN)?;
+        self.port.watch(socket, slot.0, EventFlags::IN)?;
         self.free_slots.pop();
-        let deadline = Instant::now() + self.local.timeout;
-        self.calls.insert(slot, Call { socket, stage, route, deadline });
         Ok(slot)
     }
 
-    fn accept(&mut self, now: Instant) {
-        let mut strangers = self.calls.values().filter(|call| call.route.is_none()).count();
-        while strangers < MAX_STRANGERS {
-            let socket = match self.listener.accept() {
-                Ok(socket) => socket,
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
-                Err(_) => break,
-            };
-            let challenge: Challenge = random();
-            // A caller that we fail here sees its socket close.
-            if socket.send(&[&PREAMBLE, &[kind::CHALLENGE], &challenge], &[]).is_ok() {
-                let _ = self.begin(socket, Stage::Dial(challenge), None);
+    fn begin(&mut self, slot: Slot, socket: Socket, stage: Stage, route: Option<Route>) {
+        let deadline = Instant::now() + self.local.timeout;
+        self.calls.insert(slot, Call { socket, stage, route, deadline });
+    }
+
+    /// Challenges the next caller, or turns it away.
+    fn greet(&mut self) -> io::Result<()> {
+        self.spare = self.spare.take().or_else(|| Bell::new().ok());
+        let socket = match self.listener.accept() {
+            Err(error) if error.kind() != io::ErrorKind::WouldBlock && self.spare.is_some() => {
+                self.spare = None;
+                let refused = self.listener.accept().map(|socket| refuse(&socket, &fault(error)));
+                self.spare = Bell::new().ok();
+                return refused;
             }
-            strangers += 1;
+            accepted => accepted?,
+        };
+        match self.seat(&socket) {
+            Ok(slot) => {
+                let challenge: Challenge = random();
+                // A caller that has gone already is noticed like any other.
+                let _ = socket.send(&[&PREAMBLE, &[kind::CHALLENGE], &challenge], &[]);
+                self.begin(slot, socket, Stage::Dial(challenge), None);
+            }
+            Err(error) => refuse(&socket, &fault(error)),
         }
+        Ok(())
+    }
+
+    fn accept(&mut self, now: Instant) {
+        let strangers = self.calls.values().filter(|call| call.route.is_none()).count();
+        let greeted = (strangers..MAX_STRANGERS).try_for_each(|_| self.greet());
+        let pause = match greeted {
+            Ok(()) => RETRY,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
+            Err(_) => ACCEPT_PAUSE,
+        };
         self.port.unwatch(&self.listener);
-        self.resume_at = Some(now + RETRY);
+        self.resume_at = Some(now + pause);
     }
 
     fn dial(&mut self, route: Route, ticket: Ticket, now: Instant) {
         let mut attempt = Attempt::Due(now + RETRY);
         if self.arbiter.dial(route) {
-            let stage = Stage::Challenge(route, ticket);
-            match Socket::connect(route.peer).and_then(|to| self.begin(to, stage, Some(route))) {
-                Ok(slot) => attempt = Attempt::Calling(slot),
+            match Socket::connect(route.peer).and_then(|to| Ok((self.seat(&to)?, to))) {
+                Ok((slot, socket)) => {
+                    self.begin(slot, socket, Stage::Challenge(route, ticket), Some(route));
+                    attempt = Attempt::Calling(slot);
+                }
                 Err(error) => {
                     self.arbiter.release(route);
                     if error.kind() != io::ErrorKind::WouldBlock {
@@ -228,7 +264,7 @@ impl Switchboard {
         };
         match step {
             Ok(Step::Next(stage)) => drop(self.calls.insert(slot, Call { stage, ..call })),
-            Ok(Step::Linked(link, gone)) => {
+            Ok(Step::Linked((link, gone))) => {
                 let Call { socket, route, .. } = call;
                 let pidfd = socket.peer_process().map(|pid| pidfd_open(pid, PidfdFlags::empty()));
                 // A peer that has exited and been reaped already may have left a child with the socket.
@@ -245,13 +281,8 @@ impl Switchboard {
             }
             Ok(Step::Crossed) => self.hang_up(slot, call, None),
             Err(fault) => {
-                let refusal = match fault.cause() {
-                    Cause::WrongKey => Some(kind::WRONG_KEY),
-                    Cause::Exhausted => Some(kind::EXHAUSTED),
-                    _ => None,
-                };
-                if let (Stage::Dial(_), Some(refusal)) = (&call.stage, refusal) {
-                    let _ = call.socket.send(&[&PREAMBLE, &[refusal]], &[]);
+                if matches!(call.stage, Stage::Dial(_) | Stage::Confirm(..)) {
+                    refuse(&call.socket, &fault);
                 }
                 tracing::debug!(%fault, "a shared-memory handshake failed");
                 self.hang_up(slot, call, Some(fault));
@@ -267,10 +298,10 @@ impl Switchboard {
             let (descriptors, gone) =
                 (descriptors.try_into().or(Err(Cause::Protocol))?, Arc::default());
             let link = meeting.link(file, descriptors, socket.peer_process(), Arc::clone(&gone));
-            Ok::<_, Fault>(Step::Linked(Box::new(link.map_err(fault)?), gone))
+            Ok::<Joint, Fault>((Box::new(link.map_err(fault)?), gone))
         };
-        match (&call.stage, kind) {
-            (&Stage::Challenge(route, ticket), kind::CHALLENGE) => {
+        match (&mut call.stage, kind) {
+            (&mut Stage::Challenge(route, ticket), kind::CHALLENGE) => {
                 let hello = local.hello(route, ticket, u64::from_ne_bytes(random()), slot);
                 let (challenge, sealed): (Challenge, _) = (random(), hello.seal(&local.key, body));
                 socket
@@ -278,21 +309,28 @@ impl Switchboard {
                     .map_err(fault)?;
                 Ok(Step::Next(Stage::Answer(Box::new(hello), challenge)))
             }
-            (&Stage::Dial(challenge), kind::DIAL) => self.answer(slot, call, &challenge, body),
+            (&mut Stage::Dial(challenge), kind::DIAL) => self.answer(slot, call, &challenge, body),
             (Stage::Answer(ours, challenge), kind::ACCEPT) => {
                 let theirs = Hello::open(body, &local.key, challenge)?;
                 let meeting = Meeting::new(local, Hello::clone(ours), theirs, Side::Dialler)?;
                 let file = MemoryFile::adopt(descriptors.pop().ok_or(Cause::Protocol)?);
                 let linked = link(&meeting, &file.map_err(fault)?, descriptors)?;
                 socket.send(&[&PREAMBLE, &[kind::CONFIRM]], &local.descriptors()).map_err(fault)?;
-                Ok(linked)
+                Ok(Step::Next(Stage::Ready(Some(linked))))
             }
             (Stage::Answer(..), kind::CROSSED) => Ok(Step::Crossed),
             (Stage::Answer(..), kind::WRONG_KEY) => Err(Cause::WrongKey.into()),
-            (Stage::Answer(..), kind::EXHAUSTED) => {
-                Err(Fault::new(Cause::Exhausted, "the peer is out of descriptors or memory"))
+            (Stage::Challenge(..) | Stage::Answer(..) | Stage::Ready(_), kind::EXHAUSTED) => {
+                Err(peer_exhausted(body))
             }
-            (Stage::Confirm(meeting, file), kind::CONFIRM) => link(meeting, file, descriptors),
+            (Stage::Confirm(meeting, file), kind::CONFIRM) => {
+                let linked = link(meeting, file, descriptors)?;
+                socket.send(&[&PREAMBLE, &[kind::READY]], &[]).map_err(fault)?;
+                Ok(Step::Linked(linked))
+            }
+            (Stage::Ready(linked), kind::READY) => {
+                Ok(Step::Linked(linked.take().ok_or(Cause::Protocol)?))
+            }
             _ => Err(Cause::Protocol.into()),
         }
     }
@@ -372,7 +410,8 @@ impl Switchboard {
     fn keep_time(&mut self, now: Instant) {
         let late: Vec<_> = self.calls.extract_if(|_, call| call.deadline <= now).collect();
         for (slot, call) in late {
-            self.hang_up(slot, call, Some(Cause::TimedOut.into()));
+            let guess = "no answer within peer.timeout: is it stopped, or out of descriptors?";
+            self.hang_up(slot, call, Some(Fault::new(Cause::TimedOut, guess)));
         }
         let due = |(&route, wish): (&Route, &Wish)| {
             matches!(wish.attempt, Attempt::Due(at) if at <= now).then_some((

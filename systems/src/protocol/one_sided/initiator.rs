@@ -48,7 +48,7 @@ pub fn admit(world: &mut World, order: &Order<'_>, len: usize) -> Result<(), Err
         traffic(world, peer).refused = true;
         return Err(Error::TryAgain(peer));
     }
-    world.requests.has_room().then_some(()).ok_or(Error::PoolFull("requests.max"))
+    world.requests.make_room()
 }
 
 /// Whether a peer's accesses are under its limits, divided by `divisor`.

@@ -36,6 +36,9 @@ pub use offer::{Established, Offer};
 /// The most notices that one run takes, so that a flood cannot hold up the timers.
 const MAX_NOTICES: usize = 256;
 
+/// Room for so many timers is never given back.
+const SPARE_TIMERS: usize = 64;
+
 /// A request to connect.
 #[derive(Clone, Debug)]
 pub struct DialOrder {
@@ -117,6 +120,11 @@ impl<P: ControlPort> Control<P> {
             if self.ended.get(&name).is_some_and(|(_, until)| *until <= now) {
                 self.ended.remove(&name);
             }
+        }
+        // A burst of short links must not cost memory for ever.
+        if self.timers.capacity() > 8 * self.timers.len() + SPARE_TIMERS {
+            self.timers.shrink_to(2 * self.timers.len());
+            self.ended.shrink_to_fit();
         }
         if drained { self.timers.peek().map(|next| next.0.0) } else { Some(now) }
     }

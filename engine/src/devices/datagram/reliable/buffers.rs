@@ -1,5 +1,8 @@
 //! Memory for frames that wait to be acknowledged, completed or read. All links share it.
 
+use tickwire_components::memory::fallible;
+use zerocopy::FromZeros;
+
 /// The two sizes of buffer. The pages of a large one cost nothing until they are touched.
 const SIZES: [usize; 2] = [2048, 65_536];
 
@@ -34,14 +37,31 @@ impl Frame {
 #[derive(Default)]
 pub struct Buffers {
     spare: [Vec<Vec<u8>>; 2],
+    /// How often there was no memory for a buffer.
+    pub refusals: u64,
 }
 
 impl Buffers {
-    /// A frame of `len` bytes, at most 64 KiB, with whatever content.
-    pub fn take(&mut self, len: usize) -> Frame {
+    /// A frame of `len` bytes, at most 64 KiB, with whatever content. Nothing, if there is no memory.
+    ///
+    /// A `vital` frame is one without which its link cannot move. It may use the heap's margin, since
+    /// the memory that is short may be held by the very messages that wait to leave.
+    pub fn take(&mut self, len: usize, vital: impl FnOnce() -> bool) -> Option<Frame> {
         let class = usize::from(len > SIZES[0]);
-        let buffer = self.spare[class].pop().unwrap_or_else(|| vec![0; SIZES[class]]);
-        Frame { buffer, len }
+        let buffer = self.spare[class].pop().or_else(|| self.allocate(SIZES[class], vital()))?;
+        Some(Frame { buffer, len })
+    }
+
+    #[cold]
+    fn allocate(&mut self, size: usize, vital: bool) -> Option<Vec<u8>> {
+        let buffer = u8::new_vec_zeroed(size).ok().filter(|_| vital || fallible::has_room(0));
+        self.refusals += u64::from(buffer.is_none());
+        buffer
+    }
+
+    /// The memory in the free buffers.
+    pub fn spare_bytes(&self) -> usize {
+        self.spare.iter().zip(SIZES).map(|(spare, size)| spare.len() * size).sum()
     }
 
     /// Takes back a frame's buffer.

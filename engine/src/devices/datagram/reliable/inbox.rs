@@ -17,6 +17,8 @@ pub enum Reception {
     Duplicate,
     /// It breaks the limits that the sender was given, and was dropped.
     Invalid,
+    /// There is no memory for it. It counts as lost, and so comes again.
+    Unkept,
 }
 
 struct Assembly {
@@ -68,10 +70,12 @@ impl Inbox {
         if self.frames.len() <= ahead {
             self.frames.resize_with(ahead + 1, || None);
         }
-        let assembly = self.frames[ahead].get_or_insert_with(|| Assembly {
-            frame: buffers.take(frame_len),
-            filled: Ranges::default(),
-        });
+        let place = &mut self.frames[ahead];
+        if place.is_none() {
+            let filled = Ranges::default();
+            *place = buffers.take(frame_len, || ahead == 0).map(|frame| Assembly { frame, filled });
+        }
+        let Some(assembly) = place else { return Reception::Unkept };
         let bytes = fragment.bytes();
         if assembly.frame.bytes().len() != frame_len {
             Reception::Invalid

@@ -162,7 +162,7 @@ impl Connection {
                 inbox.insert(fragment, packet.body, in_place, buffers)
             }
         };
-        if reception != Reception::Invalid {
+        if !matches!(reception, Reception::Invalid | Reception::Unkept) {
             counters.duplicates += u64::from(reception == Reception::Duplicate);
             self.note_arrival(packet, now);
             let run = std::iter::once(packet.arrived.packets(near));

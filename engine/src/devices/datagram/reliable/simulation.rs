@@ -166,7 +166,7 @@ impl Simulation {
             while sent.len() < allowed
                 && let Some(len) = backlog[channel as usize].pop()
             {
-                let mut frame = self.buffers.take(len);
+                let mut frame = self.buffers.take(len, || true).unwrap();
                 frame.bytes_mut().copy_from_slice(&self.pattern[sent.len() % 65_536..][..len]);
                 connection.send(channel, frame);
                 sent.push(len);

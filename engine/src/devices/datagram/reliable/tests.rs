@@ -152,7 +152,10 @@ fn no_datagram_makes_a_connection_panic() {
         let mut ends = [(); 2].map(|()| Connection::new(&terms()));
         for step in 0..40 {
             let (from, now) = (step % 2, Time(step as u64 * 400_000));
-            ends[from].send(Channel::ALL[step / 2 % 2], buffers.take(random.random_range(0..4000)));
+            ends[from].send(
+                Channel::ALL[step / 2 % 2],
+                buffers.take(random.random_range(0..4000), || true).unwrap(),
+            );
             let burst = ends[from].transmit(now, 2 + step, &mut counters, flatten);
             for mut datagram in burst.unwrap_or_default() {
                 let at = random.random_range(0..datagram.len().min(HEADER_BYTES + 12));

@@ -6,9 +6,10 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use arrayvec::ArrayVec;
-use tickwire_components::error::{Cause, Fault};
+use tickwire_components::error::{Cause, Error, Fault};
 use tickwire_components::ids::Identity;
 use tickwire_components::link::{DeviceKind, PathId};
+use tickwire_components::memory::fallible;
 use zerocopy::IntoBytes;
 
 use super::address::{Home, Section};
@@ -81,10 +82,10 @@ impl DataSockets {
         ports: Vec<Port>,
         description: Vec<String>,
         connected_buffer_bytes: Option<usize>,
-    ) -> Self {
-        let slots = vec![0; MAX_MESSAGES * SLOT_BYTES];
+    ) -> Result<Self, Error> {
+        let slots = fallible::zeroed(MAX_MESSAGES * SLOT_BYTES, "arriving datagrams")?;
         let (send_calls, send_failures, segmented_sends) = (0, 0, 0);
-        Self {
+        Ok(Self {
             home,
             ports,
             turn: 0,
@@ -95,7 +96,7 @@ impl DataSockets {
             send_calls,
             send_failures,
             segmented_sends,
-        }
+        })
     }
 
     fn connect(&self, port: usize, to: SocketAddr) -> Option<(Socket, Arc<()>)> {

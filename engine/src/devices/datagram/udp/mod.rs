@@ -17,6 +17,7 @@ use super::device::DatagramDevice;
 use crate::config::sections::udp::{PortRange, UdpSettings};
 use crate::devices::Setup;
 use crate::net;
+use crate::shortage::Shortage;
 use address::{Endpoint, Home, MAX_ENDPOINTS, Section};
 use control::ControlSockets;
 use data::{DataSockets, Port};
@@ -67,11 +68,12 @@ fn sockets(setup: &Setup<'_>) -> Result<(DataSockets, ControlSockets), String> {
     if endpoints.is_empty() {
         return Err(failure);
     }
-    let home = Home { identity: setup.identity, section: Section { stack: stack(), endpoints } };
+    let home = Home { identity: setup.identity, section: Section { stack: stack()?, endpoints } };
     let mtu = settings.mtu.map(|mtu| mtu.bytes());
     let control = ControlSockets { home: home.clone(), sockets, mtu, buffer_bytes, turn: 0 };
     let connected_buffer_bytes = settings.ports.is_none().then_some(settings.socket_buffer.bytes());
-    Ok((DataSockets::new(home, ports, description, connected_buffer_bytes), control))
+    let data = DataSockets::new(home, ports, description, connected_buffer_bytes);
+    Ok((data.map_err(|error| error.to_string())?, control))
 }
 
 /// The addresses to listen on, and a line for each of the others.
@@ -114,13 +116,19 @@ fn bind(address: IpAddr, ports: Option<PortRange>) -> io::Result<Socket> {
 }
 
 /// A number for this boot of this host, and for the calling thread's network namespace.
-fn stack() -> u32 {
+fn stack() -> Result<u32, String> {
     let mut hasher = crc32fast::Hasher::new();
     let boot = std::fs::read("/proc/sys/kernel/random/boot_id");
+    // Another number than its neighbours' would cut the engine off from them.
+    if let Err(error) = &boot
+        && Shortage::behind(&error.to_string()).is_some()
+    {
+        return Err(format!("cannot read the host's boot id: {error}"));
+    }
     hasher.update(&boot.unwrap_or_else(|_| rustix::system::uname().nodename().to_bytes().into()));
     let namespace = std::fs::metadata("/proc/thread-self/ns/net").map_or(0, |file| file.ino());
     hasher.update(&namespace.to_le_bytes());
-    hasher.finalize()
+    Ok(hasher.finalize())
 }
 
 /// The longest datagram that goes from `socket` to `to` in one IP packet of at most `mtu` bytes.
