@@ -2,6 +2,7 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::sync::atomic::{AtomicIsize, Ordering};
 
 /// One thread's use of the heap.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -13,6 +14,9 @@ pub struct Usage {
     /// The most that `held` has been.
     pub peak: isize,
 }
+
+/// Bytes allocated, less those freed, by all threads together.
+pub static LIVE_BYTES: AtomicIsize = AtomicIsize::new(0);
 
 thread_local! {
     static USAGE: Cell<Usage> = const { Cell::new(Usage { allocations: 0, held: 0, peak: 0 }) };
@@ -33,6 +37,7 @@ pub struct Counting;
 fn count(allocations: u64, bytes: isize) {
     let Usage { allocations: before, held, peak } = USAGE.get();
     let held = held + bytes;
+    LIVE_BYTES.fetch_add(bytes, Ordering::Relaxed);
     USAGE.set(Usage { allocations: before + allocations, held, peak: peak.max(held) });
 }
 

@@ -7,6 +7,7 @@ pub mod common;
 
 mod allocation;
 mod denied;
+mod endurance;
 mod exhaustion;
 mod floods;
 mod huge;
