@@ -9,7 +9,7 @@ use crate::error::{Error, out_of_memory};
 use crate::ids::{Id, VbufId};
 
 /// What the table's columns take for each vbuf.
-const ROW_BYTES: usize = size_of::<(NonNull<u8>, Usage, u32, u32)>();
+const ROW_BYTES: usize = size_of::<(NonNull<u8>, Usage, u32)>();
 
 const LONG_COPY: &str = "the copy of a message";
 
@@ -51,16 +51,12 @@ struct Usage {
     holders: u32,
 }
 
-/// Fixed-size buffers whose addresses never change.
-///
-/// The engine packs copies into its table with [`stage`](Self::stage). A device may keep tables of
-/// its own and use whole vbufs, with [`acquire`](Self::acquire), registering each slab it sees.
+/// Fixed-size buffers whose addresses never change, into which [`stage`](Self::stage) packs copies.
 pub struct Vbufs {
     start: Vec<NonNull<u8>>,
     usage: Vec<Usage>,
-    slab: Vec<u32>,
     free: Vec<u32>,
-    slabs: Vec<(Pages, usize)>,
+    slabs: Vec<Pages>,
     size: usize,
     limits: PoolLimits,
 }
@@ -73,8 +69,8 @@ impl Vbufs {
     /// no memory.
     pub fn new(size: usize, limits: PoolLimits) -> Self {
         assert!(u32::try_from(size).is_ok());
-        let (start, usage, slab, free, slabs) = Default::default();
-        let mut vbufs = Self { start, usage, slab, free, slabs, size, limits };
+        let (start, usage, free, slabs) = Default::default();
+        let mut vbufs = Self { start, usage, free, slabs, size, limits };
         vbufs.grow();
         vbufs
     }
@@ -97,7 +93,7 @@ impl Vbufs {
 
     /// Takes a whole vbuf, or nothing if the pool cannot grow.
     #[inline]
-    pub fn acquire(&mut self) -> Option<VbufId> {
+    fn acquire(&mut self) -> Option<VbufId> {
         if self.free.is_empty() {
             self.grow();
         }
@@ -105,30 +101,6 @@ impl Vbufs {
         let usage = &mut self.usage[row as usize];
         (usage.filled, usage.holders) = (0, 1);
         Some(VbufId::new(row, usage.generation))
-    }
-
-    /// Gives back an acquired vbuf. Panics if it was given back already.
-    #[inline]
-    pub fn release(&mut self, vbuf: VbufId) {
-        assert_eq!(self.usage[vbuf.row()].generation, vbuf.generation(), "vbuf released twice");
-        self.let_go(vbuf.row());
-    }
-
-    /// The first of a vbuf's initialised bytes, which stay where they are while the table lives.
-    #[inline]
-    pub fn start(&self, vbuf: VbufId) -> NonNull<u8> {
-        self.start[vbuf.row()]
-    }
-
-    /// The number of the slab that holds a vbuf. Slabs are numbered in the order they were made.
-    #[inline]
-    pub fn slab_of(&self, vbuf: VbufId) -> usize {
-        self.slab[vbuf.row()] as usize
-    }
-
-    /// The start and length of each slab.
-    pub fn slabs(&self) -> impl ExactSizeIterator<Item = (NonNull<u8>, usize)> + '_ {
-        self.slabs.iter().map(|(pages, len)| (pages.start(), *len))
     }
 
     /// Copies bytes in after the last ones staged through `staging`, or onto the heap if they are
@@ -207,10 +179,9 @@ impl Vbufs {
         // SAFETY: every offset is inside the slab.
         self.start.extend((0..count).map(|index| unsafe { pages.start().add(index * stride) }));
         self.usage.resize(first + count, Usage::default());
-        self.slab.resize(first + count, self.slabs.len() as u32);
         self.free.reserve(first + count);
         self.free.extend((first..first + count).rev().map(|row| row as u32));
-        self.slabs.push((pages, len));
+        self.slabs.push(pages);
     }
 }
 
