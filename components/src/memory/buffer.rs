@@ -92,7 +92,9 @@ unsafe impl Sync for Range {}
 impl Range {
     #[inline]
     fn bytes(&self) -> &[u8] {
-        // SAFETY: the lease keeps the initialised range alive, and nothing writes it during the borrow.
+        // SAFETY: the lease keeps the initialised range alive, and nothing in this process writes it
+        // during the borrow. Others can map the pool: peers that hold the job key, which are trusted
+        // to write only where they are asked to, and forked children, which must not use it.
         unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.len) }
     }
 
