@@ -7,7 +7,7 @@ use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use rustix::process::Signal;
-use tickwire::{Cause, Engine, Event, Source};
+use tickwire::{Cause, Engine, Error, Event, Source};
 
 use super::census::{Census, Holdings};
 use super::talk::{self, HELLO, Parting, Talk, finish};
@@ -102,7 +102,7 @@ impl<'a> Host<'a> {
     /// Sleeps in the engine. No request may be open.
     pub fn idle(&mut self, span: Duration) {
         let stray = self.engine.wait_completion(Some(span));
-        assert!(stray.is_none(), "{stray:?}");
+        assert!(matches!(stray, Err(Error::TimedOut)), "{stray:?}");
     }
 
     pub fn talk_to_residents(&mut self, rounds: u64) {

@@ -74,8 +74,8 @@ fn connections_that_come_and_go_leave_nothing_behind_on_udp() {
 fn soak(host: &mut Host, enough: impl Fn(&Host) -> bool) {
     while !enough(host) {
         let start = Instant::now();
-        host.talk_to_residents(20);
-        host.see_connections(8);
+        host.talk_to_residents(8);
+        host.see_connections(5);
         host.see_one_killed();
         host.idle(start.elapsed());
     }

@@ -93,7 +93,7 @@ impl Talk {
         };
         self.exchange(engine)?;
         let put = engine.put(&remote, PUT_OFFSET, pattern(self.rounds, PUT_BYTES), 0)?;
-        finish(engine, put)?;
+        drop(finish(engine, put)?);
         let get = engine.get(&remote, PUT_OFFSET, vec![0u8; PUT_BYTES], 0)?;
         assert_pattern(finish(engine, get)?.buffer.bytes().unwrap(), self.rounds, PUT_BYTES);
         let add = engine.fetch_add(&remote, 0, 1, 0)?;
@@ -150,7 +150,7 @@ impl Talk {
             engine.send_copy::<u8>(self.peer, DONE, &[]).unwrap();
         }
         let receive = engine.recv(self.peer, DONE, Vec::<u8>::new(), 0).unwrap();
-        finish(engine, receive).unwrap();
+        drop(finish(engine, receive).unwrap());
         assert!(self.window.load(0).unwrap() >= self.rounds);
         if hang_up {
             engine.send_copy::<u8>(self.peer, DONE, &[]).unwrap();
@@ -194,7 +194,7 @@ impl Parting {
             Self::VisitorAborts | Self::HostAborts => engine.abort_peer(talk.peer).unwrap(),
             Self::VisitorDisconnects | Self::HostDisconnects => {
                 let disconnect = engine.disconnect(talk.peer, 0).unwrap();
-                finish(engine, disconnect).unwrap();
+                drop(finish(engine, disconnect).unwrap());
             }
         }
         departure(engine, talk.peer);

@@ -9,8 +9,8 @@ use crate::common::windows::Memory;
 #[test]
 fn an_address_past_the_longest_is_refused() {
     let refusal = |len| Address::from_bytes(&vec![1; len]).unwrap_err();
-    assert_says(&refusal(Address::MAX_LEN), &["checksum"]);
-    assert_says(&refusal(Address::MAX_LEN + 1), &["too long"]);
+    assert_says(&refusal(Address::MAX_BYTES), &["checksum"]);
+    assert_says(&refusal(Address::MAX_BYTES + 1), &["too long"]);
 }
 
 #[test]
