@@ -14,12 +14,12 @@ mod carrier;
 mod control;
 mod deputy;
 mod device;
-#[cfg(all(test, not(loom)))]
-mod hosts;
 mod links;
 mod pace;
 mod reliable;
 mod station;
+#[cfg(all(test, not(loom)))]
+mod trials;
 #[cfg(feature = "verbs")]
 pub mod ud;
 pub mod udp;

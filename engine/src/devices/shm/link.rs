@@ -12,7 +12,7 @@ use super::layout::{Lines, Page, Shared, WindowDirectory};
 use super::reach::Reach;
 use super::ring::{Claim, Consumer, Producer};
 use super::transfers::{Transfers, Workshop};
-use super::windows::Visits;
+use super::visits::Visits;
 use crate::wake::Bell;
 
 /// A link's number on its engine's doorbell. The housekeeping thread knows links by it too.

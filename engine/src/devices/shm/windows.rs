@@ -1,28 +1,18 @@
-//! Windows: the owner's list of them, and one link's accesses to its peer's.
+//! The owner's list of its windows.
 
-use std::collections::VecDeque;
-use std::sync::atomic::Ordering;
-
-use tickwire_components::completions::DeviceEvent;
 use tickwire_components::error::{Cause, Fault};
-use tickwire_components::memory::{Span, WORD, apply};
-use tickwire_components::remote::{Operation, Outcome, Registration, RemoteKey, Rights, Verb};
+use tickwire_components::memory::Span;
+use tickwire_components::remote::{Registration, RemoteKey, Rights};
 
-use super::job::CHUNK_BYTES;
-use super::layout::{End, Shared, WINDOWS, WindowDirectory};
-use super::reach::{Direction, Reach, Refusal};
-use super::transfers::Workshop;
+use super::layout::{Shared, WINDOWS, WindowDirectory};
 use crate::devices::registry::IN_POOL;
 
 /// Set in a window's key. No registration has a row this high.
 const WINDOW: u64 = 1 << 31;
 
-/// Accesses up to this long are made as they are posted, and not in the next poll.
-const AT_ONCE_BYTES: usize = 4096;
-
 /// Whether a key names a window.
 #[inline]
-fn is_window(remote: RemoteKey) -> bool {
+pub fn is_window(remote: RemoteKey) -> bool {
     remote.key & WINDOW != 0
 }
 
@@ -67,164 +57,4 @@ impl Exposures {
         self.free.extend(empty.then_some(window.handle));
         empty
     }
-}
-
-/// A part of an access: `len` bytes, `done` from its start.
-#[derive(Clone, Copy)]
-struct Part {
-    verb: Verb,
-    remote: RemoteKey,
-    local: *mut u8,
-    total: usize,
-    done: usize,
-    len: usize,
-}
-
-/// One link's accesses, made one at a time and in order.
-pub struct Visits {
-    directory: Shared<WindowDirectory>,
-    queue: VecDeque<Operation>,
-    /// How many bytes of the first are done. While any are, we stay in its window.
-    done: usize,
-}
-
-impl Visits {
-    pub fn new(directory: Shared<WindowDirectory>) -> Self {
-        Self { directory, queue: VecDeque::new(), done: 0 }
-    }
-
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.queue.is_empty()
-    }
-
-    /// Queues an access, and says whether it is best made at once.
-    pub fn post(&mut self, operation: Operation) -> bool {
-        let short = operation.local.size() <= AT_ONCE_BYTES;
-        self.queue.push_back(operation);
-        short && self.queue.len() == 1
-    }
-
-    /// Makes a whole put, or nothing.
-    #[inline]
-    pub fn put_now(
-        &self,
-        reach: &mut Reach,
-        theirs: &End,
-        remote: RemoteKey,
-        bytes: &[u8],
-    ) -> bool {
-        let (local, len) = (bytes.as_ptr().cast_mut(), bytes.len());
-        let part = Part { verb: Verb::Write, remote, local, total: len, done: 0, len };
-        // SAFETY: a write only reads its local side.
-        self.is_empty() && unsafe { self.visit(reach, theirs, part) }.is_ok()
-    }
-
-    /// Makes a whole get or atomic operation, or changes nothing at the peer.
-    #[inline]
-    pub fn fetch_now(
-        &self,
-        reach: &mut Reach,
-        theirs: &End,
-        (remote, verb): (RemoteKey, Verb),
-        into: &mut [u8],
-    ) -> bool {
-        let (local, len) = (into.as_mut_ptr(), into.len());
-        let part = Part { verb, remote, local, total: len, done: 0, len };
-        // SAFETY: the local side is borrowed uniquely, which serves for every verb.
-        self.is_empty() && unsafe { self.visit(reach, theirs, part) }.is_ok()
-    }
-
-    /// Does about a chunk's worth of the queue.
-    pub fn advance(
-        &mut self,
-        reach: &mut Reach,
-        theirs: &End,
-        shop: &mut Workshop,
-    ) -> Result<(), Cause> {
-        let mut budget = CHUNK_BYTES;
-        while budget > 0
-            && let Some(operation) = self.queue.front()
-        {
-            let Operation { verb, remote, ref local, .. } = *operation;
-            let (total, done) = (local.size(), self.done);
-            let len = (total - done).min(CHUNK_BYTES);
-            let part = Part { verb, remote, local: local.start(), total, done, len };
-            // SAFETY: the engine keeps an operation's span valid until its outcome.
-            let result = unsafe { self.visit(reach, theirs, part) };
-            shop.bytes_copied += result.map_or(0, |()| len as u64);
-            (self.done, budget) = (done + len, budget.saturating_sub(len.max(64)));
-            if self.done == total || result.is_err() {
-                self.done = 0;
-                shop.finish(operation, result)?;
-                self.queue.pop_front();
-            }
-        }
-        Ok(())
-    }
-
-    /// Makes a part of an access under both guards: the window's, which is held from the first part
-    /// to the last, and the link's.
-    ///
-    /// # Safety
-    /// The part's local side is valid for its verb.
-    #[inline(always)]
-    unsafe fn visit(&self, reach: &mut Reach, theirs: &End, part: Part) -> Result<(), Refusal> {
-        let (presence, gate) = (&theirs.presence.0, &theirs.gate.0);
-        presence.announce(part.remote.key);
-        // Passing the gate is the full fence that the directory needs.
-        let result = gate.pass(
-            #[inline(always)]
-            || {
-                if reach.is_gone() {
-                    Err(Refusal::Gone)
-                } else if part.done == 0 && !self.admits(part) {
-                    Err(Refusal::BadRange)
-                } else {
-                    // SAFETY: the caller's promise.
-                    unsafe { perform(reach, part) }
-                }
-            },
-        );
-        let result = result.unwrap_or(Err(Refusal::Gone));
-        if part.done + part.len == part.total || result.is_err() {
-            presence.leave();
-        }
-        result
-    }
-
-    /// Whether the whole of an access lies in an open window that allows it.
-    #[inline]
-    fn admits(&self, Part { verb, remote, total, .. }: Part) -> bool {
-        is_window(remote) && self.directory.admits(remote, total, verb)
-    }
-
-    /// Reports every access as lost.
-    pub fn abandon(&mut self, shop: &mut Workshop) {
-        let lost = |operation: Operation| DeviceEvent::Finished(operation.id, Outcome::Lost);
-        shop.events.extend(self.queue.drain(..).map(lost));
-    }
-}
-
-/// A mapped word is read and written whole, and once.
-///
-/// # Safety
-/// The part's local side is valid for its verb.
-#[inline(always)]
-unsafe fn perform(reach: &mut Reach, part: Part) -> Result<(), Refusal> {
-    let Part { verb, remote, local, total, done, len } = part;
-    let target = reach.locate(remote, total)?;
-    // SAFETY: the caller's promise; where there is a word, the local side has its eight bytes.
-    unsafe {
-        match (verb, (total == WORD).then(|| target.word()).flatten()) {
-            (Verb::Write, Some(word)) => {
-                word.store(local.cast::<u64>().read_unaligned(), Ordering::Release)
-            }
-            (_, Some(word)) => local.cast::<u64>().write_unaligned(apply(word, verb)),
-            (Verb::Write, None) => target.copy(Direction::Out, local, done, len)?,
-            (Verb::Read, None) => target.copy(Direction::In, local, done, len)?,
-            (_, None) => return Err(Refusal::Forbidden),
-        }
-    }
-    Ok(())
 }

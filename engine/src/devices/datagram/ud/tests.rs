@@ -2,46 +2,46 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use super::*;
-use crate::devices::datagram::hosts::{self, Parameters, linked};
+use crate::devices::datagram::trials::{self, Parameters, linked};
 
-fn host(parameters: Parameters<'_>) -> hosts::Host<DatagramDevice<DataQueues>> {
-    hosts::Host::open(device, &[&[("verbs.include", "rxe0")], parameters].concat()).unwrap()
+fn host(parameters: Parameters<'_>) -> trials::Host<DatagramDevice<DataQueues>> {
+    trials::Host::open(device, &[&[("verbs.include", "rxe0")], parameters].concat()).unwrap()
 }
 
 #[test]
 #[ignore = "needs scripts/guest"]
 fn frames_cross_both_ways_on_both_queue_pairs() {
-    hosts::frames_cross_both_ways_on_both_queue_pairs(host, 100);
+    trials::frames_cross_both_ways_on_both_queue_pairs(host, 100);
 }
 
 #[test]
 #[ignore = "needs scripts/guest"]
 fn a_close_lingers_until_its_frames_are_acknowledged() {
-    hosts::a_close_lingers_until_its_frames_are_acknowledged(host);
+    trials::a_close_lingers_until_its_frames_are_acknowledged(host);
 }
 
 #[test]
 #[ignore = "needs scripts/guest"]
 fn a_dropped_device_is_down_after_its_last_frame() {
-    hosts::a_dropped_device_is_down_after_its_last_frame(host);
+    trials::a_dropped_device_is_down_after_its_last_frame(host);
 }
 
 #[test]
 #[ignore = "needs scripts/guest"]
 fn a_wrong_key_is_refused_and_counted() {
-    hosts::a_wrong_key_is_refused_and_counted(host);
+    trials::a_wrong_key_is_refused_and_counted(host);
 }
 
 #[test]
 #[ignore = "needs scripts/guest"]
 fn a_frame_wakes_a_dormant_device_and_a_sleeping_engine() {
-    hosts::a_frame_wakes_a_dormant_device_and_a_sleeping_engine(host);
+    trials::a_frame_wakes_a_dormant_device_and_a_sleeping_engine(host);
 }
 
 #[test]
 #[ignore = "needs scripts/guest"]
 fn frames_cross_while_either_end_does_not_tick() {
-    hosts::frames_cross_while_either_end_does_not_tick(host);
+    trials::frames_cross_while_either_end_does_not_tick(host);
 }
 
 #[test]

@@ -8,11 +8,11 @@ use tickwire_components::time::Time;
 use tickwire_systems::device::Rest;
 
 use super::*;
-use crate::devices::datagram::hosts::{self, Parameters, linked};
+use crate::devices::datagram::trials::{self, Parameters, linked};
 use crate::devices::rig::Seen;
 use crate::heap;
 
-type Host = hosts::Host<DatagramDevice<DataSockets>>;
+type Host = trials::Host<DatagramDevice<DataSockets>>;
 
 const LOOPBACK: Parameters<'_> = &[("net.include", "127.0.0.1")];
 
@@ -64,32 +64,32 @@ impl Relay {
 
 #[test]
 fn frames_cross_both_ways_on_both_queue_pairs() {
-    hosts::frames_cross_both_ways_on_both_queue_pairs(host, 300);
+    trials::frames_cross_both_ways_on_both_queue_pairs(host, 300);
 }
 
 #[test]
 fn a_close_lingers_until_its_frames_are_acknowledged() {
-    hosts::a_close_lingers_until_its_frames_are_acknowledged(host);
+    trials::a_close_lingers_until_its_frames_are_acknowledged(host);
 }
 
 #[test]
 fn a_dropped_device_is_down_after_its_last_frame() {
-    hosts::a_dropped_device_is_down_after_its_last_frame(host);
+    trials::a_dropped_device_is_down_after_its_last_frame(host);
 }
 
 #[test]
 fn a_wrong_key_is_refused_and_counted() {
-    hosts::a_wrong_key_is_refused_and_counted(host);
+    trials::a_wrong_key_is_refused_and_counted(host);
 }
 
 #[test]
 fn a_frame_wakes_a_dormant_device_and_a_sleeping_engine() {
-    hosts::a_frame_wakes_a_dormant_device_and_a_sleeping_engine(host);
+    trials::a_frame_wakes_a_dormant_device_and_a_sleeping_engine(host);
 }
 
 #[test]
 fn frames_cross_while_either_end_does_not_tick() {
-    hosts::frames_cross_while_either_end_does_not_tick(host);
+    trials::frames_cross_while_either_end_does_not_tick(host);
 }
 
 #[test]

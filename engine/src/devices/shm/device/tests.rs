@@ -7,14 +7,14 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tickwire_components::memory::{Carried, Payload};
 use tickwire_components::remote::{Outcome, RemoteKey, Verb};
 
-use super::greeting::kind;
-use super::job::Order;
-use super::ring::Storage;
-use super::socket::Socket;
 use super::*;
 use crate::config::{Config, Resolve};
 use crate::devices::registry::IN_POOL;
 use crate::devices::rig::{Rig, Seen};
+use crate::devices::shm::greeting::kind;
+use crate::devices::shm::job::Order;
+use crate::devices::shm::ring::Storage;
+use crate::devices::shm::socket::{self, Socket};
 use crate::handshake::PREAMBLE;
 use crate::housekeeping::Housekeeper;
 use crate::key::{JobKey, random};
@@ -232,7 +232,7 @@ fn files_that_could_shrink_or_are_short_are_refused() {
     let short = MemoryFile::new("test", 100).unwrap();
     assert!(rustix::fs::ftruncate(&short, 0).is_err());
     let short = MemoryFile::adopt(short.as_fd().try_clone_to_owned().unwrap()).unwrap();
-    assert!(super::layout::map_front(&short).is_err());
+    assert!(layout::map_front(&short).is_err());
 }
 
 #[test]

@@ -4,8 +4,10 @@ use rustix::event::{PollFd, PollFlags, poll};
 use tickwire_components::ids::DeviceIndex;
 
 use super::*;
-use crate::config::Config;
+use crate::config::{Config, Resolve};
 use crate::devices::Setup;
+use crate::devices::shm::greeting::peer_exhausted;
+use crate::handshake::check_preamble;
 use crate::housekeeping::Housekeeper;
 use crate::key::JobKey;
 use crate::memory::Pool;

@@ -1,0 +1,480 @@
+//! The device that the engine sees: it polls the rings, and sees to the links' chores.
+
+#[cfg(all(test, not(loom)))]
+mod tests;
+
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::time::{Duration, Instant};
+
+use tickwire_components::completions::{Completions, DeviceEvent};
+use tickwire_components::error::{Cause, Fault};
+use tickwire_components::ids::{DeviceIndex, Id, Identity, LinkId, QueuePairId};
+use tickwire_components::link::{Closing, DeviceKind, Dial, PathId};
+use tickwire_components::memory::{Outgoing, Span};
+use tickwire_components::remote::{
+    Atomics, Domain, Operation, Registration, RemoteKey, Rights, Verb,
+};
+use tickwire_systems::device::{Activity, Device, Rest};
+
+use super::greeting::Local;
+use super::layout::{self, Page, Shared};
+use super::link::{Link, State};
+use super::service::{Command, Notice, Switchboard};
+use super::transfers::Workshop;
+use super::windows::Exposures;
+use crate::devices::Setup;
+use crate::housekeeping::Port;
+use crate::memory::Pool;
+
+/// While others are polled too, a link is left to the doorbell after this many empty polls, divided
+/// by the square of their number: the longer the list, the more each poll costs.
+const PATIENCE: u32 = 16_384;
+/// Shorter pieces of a lone message would cost more in frames than they gain by overlapping.
+const PIECE_BYTES: u32 = (8 << 10) + 128;
+/// How often a sleeping engine looks whether a peer has left the memory of a closing link.
+const CLOSING_POLL: Duration = Duration::from_millis(1);
+/// How long dropping the device waits for peers to finish the chunks that they are copying.
+const DROP_WAIT: Duration = Duration::from_secs(1);
+
+/// The links, by the row of their ids.
+#[derive(Default)]
+struct Links(Vec<Option<Link>>);
+
+impl Links {
+    #[inline(always)]
+    fn at(&mut self, row: usize) -> &mut Link {
+        self.0[row].as_mut().expect("the link is this device's")
+    }
+}
+
+/// The shared-memory device.
+pub struct Shm {
+    links: Links,
+    /// The rows of the links whose rings are polled directly.
+    hot: Vec<usize>,
+    /// The rows of the links with frames or operations since the last `submit`.
+    unsubmitted: Vec<usize>,
+    /// The rows of the links whose rings have a release due.
+    unreleased: Vec<usize>,
+    /// The rows of the links with copying to do, or on their way down.
+    chores: Vec<usize>,
+    /// The next poll has more to do than to look at rings.
+    eventful: bool,
+    doorbell: Shared<Page>,
+    row_of_slot: Vec<Option<usize>>,
+    open_links: u64,
+    doorbells: u64,
+    ring_stalls: u64,
+    shop: Workshop,
+    windows: Exposures,
+    index: DeviceIndex,
+    pool: u64,
+    local: Arc<Local>,
+    port: Port,
+    commands: Sender<Command>,
+    notices: Receiver<Notice>,
+}
+
+impl Shm {
+    /// Opens the device, or says why it cannot be used here.
+    pub fn open(setup: &Setup<'_>, pool: &Pool) -> Result<Self, String> {
+        let open = || {
+            let local = Arc::new(Local::new(setup, pool)?);
+            let (doorbell, directory) = layout::map_front(&local.doorbell)?;
+            let ((commands, inbox), (outbox, notices)) = (channel(), channel());
+            let (port, signal) = (setup.housekeeper.port(), setup.wake.signal(setup.index));
+            setup.wake.watch(&local.bell)?;
+            port.serve(Switchboard::new(local.clone(), port.clone(), signal, inbox, outbox)?);
+            std::io::Result::Ok(Self {
+                links: Links::default(),
+                hot: Vec::new(),
+                unsubmitted: Vec::new(),
+                unreleased: Vec::new(),
+                chores: Vec::new(),
+                eventful: false,
+                doorbell,
+                row_of_slot: Vec::new(),
+                open_links: 0,
+                doorbells: 0,
+                ring_stalls: 0,
+                shop: Workshop::default(),
+                windows: Exposures::new(directory),
+                index: setup.index,
+                pool: pool.id(),
+                local,
+                port,
+                commands,
+                notices,
+            })
+        };
+        open().map_err(|error| format!("shared memory cannot be set up: {error}"))
+    }
+
+    /// Where a span lies in the pool's file, if it does.
+    fn pool_offset(&self, span: &Span) -> Option<u64> {
+        let region = span.region()?;
+        let within = span.start().addr() - region.start().addr().get();
+        Some(region.offset_in_pool(self.pool)? + within as u64)
+    }
+
+    fn command(&self, command: Command) {
+        // The service ends only after the device.
+        let _ = self.commands.send(command);
+        self.port.nudge();
+    }
+
+    /// Has the next poll see to a link's chores.
+    fn list(&mut self, row: usize) {
+        self.links.at(row).list_in(&mut self.chores);
+        self.eventful = true;
+    }
+
+    /// Looks at a link that may have news of any kind, and polls its ring from now on.
+    fn rouse(&mut self, row: usize) {
+        let link = self.links.at(row);
+        link.inspect(&mut self.shop);
+        link.empty_polls = 0;
+        if matches!(link.state, State::Open | State::Draining) && !link.hot {
+            link.hot = true;
+            self.hot.push(row);
+        }
+        self.list(row);
+    }
+
+    /// Stops polling a link for good.
+    fn cool(&mut self, row: usize) {
+        self.links.at(row).hot = false;
+        self.hot.retain(|&other| other != row);
+    }
+
+    /// The part of a poll that steady traffic through the rings does not need.
+    #[cold]
+    fn see_to_chores(&mut self, completions: &mut Completions) {
+        if self.doorbell.is_rung() {
+            let mut rung = smallvec::SmallVec::<[usize; 64]>::new();
+            let row_of = |slot| self.row_of_slot.get(slot as usize).copied().flatten();
+            self.doorbell.answer(|slot| rung.extend(row_of(slot)));
+            self.doorbells += rung.len() as u64;
+            rung.into_iter().for_each(|row| self.rouse(row));
+        }
+        let mut chores = std::mem::take(&mut self.chores);
+        chores.retain(|&row| self.chore(row));
+        self.eventful = !chores.is_empty();
+        self.chores = chores;
+        completions.events.append(&mut self.shop.events);
+    }
+
+    /// Takes one step with a listed link, and says whether it stays listed.
+    fn chore(&mut self, row: usize) -> bool {
+        let link = self.links.at(row);
+        let id = link.queue_pair.link();
+        if link.state == State::Open {
+            link.copy(&mut self.shop);
+        }
+        let fault = match link.state {
+            State::Open => {
+                link.listed =
+                    link.may_help || !link.transfers.is_empty() || !link.visits.is_empty();
+                return link.listed;
+            }
+            State::Draining if link.consumer.peek().is_some() => {
+                if !std::mem::replace(&mut link.hot, true) {
+                    self.hot.push(row);
+                }
+                return true;
+            }
+            State::Draining => Fault::from(Cause::Died),
+            State::Corrupt => Fault::new(Cause::Protocol, "the shared ring is corrupt"),
+            State::Down => {
+                link.listed = false;
+                return false;
+            }
+            State::Closing if !link.is_fenced() => return true,
+            State::Closing => {
+                link.transfers.abandon(&mut self.shop);
+                link.visits.abandon(&mut self.shop);
+                self.shop.events.push(DeviceEvent::Closed(id));
+                let slot = link.slot;
+                (self.links.0[row], self.row_of_slot[slot.0 as usize]) = (None, None);
+                self.unsubmitted.retain(|&other| other != row);
+                self.unreleased.retain(|&other| other != row);
+                self.open_links -= 1;
+                self.command(Command::Forget(slot));
+                return false;
+            }
+        };
+        (link.state, link.listed) = (State::Down, false);
+        self.shop.events.push(DeviceEvent::Down(id, fault));
+        self.cool(row);
+        false
+    }
+
+    /// Polls one ring, and says whether it had no frame.
+    #[inline(always)]
+    fn poll_ring(&mut self, row: usize, completions: &mut Completions) -> bool {
+        let link = self.links.at(row);
+        let Some(first) = link.consumer.peek() else { return true };
+        // An answer is likely, and its line can change cores while this frame is dealt with.
+        link.producer.prepare();
+        let sound = link.receive(first, completions);
+        if link.consumer.release_is_due() {
+            std::hint::cold_path();
+            self.unreleased.push(row);
+        }
+        if !sound {
+            link.fail(Cause::Protocol);
+            self.list(row);
+        }
+        false
+    }
+
+    /// Polls several rings, in turn and fairly, and leaves the quiet ones to the doorbell.
+    #[inline(never)]
+    fn poll_rings(&mut self, completions: &mut Completions) {
+        let patience = (PATIENCE as usize / self.hot.len().pow(2)).max(4) as u32;
+        let mut index = 0;
+        while let Some(&row) = self.hot.get(index) {
+            if completions.room() == 0 {
+                return self.hot.rotate_left(index);
+            }
+            let empty = self.poll_ring(row, completions);
+            let link = self.links.at(row);
+            link.empty_polls = if empty { link.empty_polls + 1 } else { 0 };
+            if link.empty_polls > patience && link.stop_polling() {
+                self.hot.swap_remove(index);
+            } else {
+                index += 1;
+            }
+        }
+    }
+
+    #[cold]
+    fn release_rings(&mut self) {
+        while let Some(row) = self.unreleased.pop() {
+            self.links.at(row).release();
+        }
+    }
+}
+
+impl Device for Shm {
+    fn kind(&self) -> DeviceKind {
+        DeviceKind::Shm
+    }
+
+    fn address(&self) -> Vec<u8> {
+        self.local.host.to_vec()
+    }
+
+    fn paths(&self, _peer: Identity, address: &[u8]) -> Result<Vec<PathId>, Fault> {
+        if address != self.local.host {
+            let reason = "it is on another host, or in another network namespace";
+            return Err(Fault::new(Cause::Unreachable, reason));
+        }
+        Ok(vec![PathId(0)])
+    }
+
+    fn connect(&mut self, dial: Dial<'_>) {
+        self.command(Command::Dial { peer: dial.peer, path: dial.path, ticket: dial.ticket });
+    }
+
+    fn close(&mut self, link: LinkId, _how: Closing) {
+        // Committed frames are in a file that the peer has mapped, so lingering takes no time.
+        let row = link.row();
+        let Some(Some(open)) = self.links.0.get_mut(row) else { return };
+        if open.queue_pair.link() == link && open.state != State::Closing {
+            open.close();
+            let slot = open.slot;
+            self.command(Command::Unroute(slot));
+            self.cool(row);
+            self.list(row);
+        }
+    }
+
+    fn attend(&mut self, completions: &mut Completions) {
+        while let Ok(notice) = self.notices.try_recv() {
+            match notice {
+                Notice::Up(established) => {
+                    let (info, parts) = *established;
+                    let (id, slot) = (completions.link_up(self.index, info), parts.slot.0 as usize);
+                    self.links.0.resize_with(self.links.0.len().max(id.row() + 1), || None);
+                    self.links.0[id.row()] = Some(Link::new(parts, id.queue_pair(0)));
+                    self.row_of_slot.resize(self.row_of_slot.len().max(slot + 1), None);
+                    self.row_of_slot[slot] = Some(id.row());
+                    self.open_links += 1;
+                    self.rouse(id.row());
+                }
+                Notice::Gone(slot) => {
+                    if let Some(&Some(row)) = self.row_of_slot.get(slot.0 as usize) {
+                        self.rouse(row);
+                    }
+                }
+                Notice::Failed(event) => completions.event(event),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, completions: &mut Completions) -> Activity {
+        if self.eventful | self.doorbell.is_rung() {
+            self.see_to_chores(completions);
+        }
+        match *self.hot {
+            [row] => _ = self.poll_ring(row, completions),
+            [] if self.open_links == 0 => return Activity::Dormant,
+            [] => {}
+            _ => self.poll_rings(completions),
+        }
+        Activity::Awake
+    }
+
+    #[inline(always)]
+    fn lend(&mut self, queue_pair: QueuePairId, len: usize) -> Option<Outgoing<'_>> {
+        let row = queue_pair.link().row();
+        let link = self.links.at(row);
+        if !link.producer.has_room(len) && !link.find_room(len) {
+            // A `Room` or a `Down` will follow.
+            (link.stalled, self.ring_stalls) = (Some(len), self.ring_stalls + 1);
+            if link.state == State::Corrupt {
+                self.eventful = true;
+                link.list_in(&mut self.chores);
+            }
+            return None;
+        }
+        Some(link.producer.lend(len)?.copied_by(&mut link.copier))
+    }
+
+    #[inline(always)]
+    fn commit(&mut self, queue_pair: QueuePairId, len: usize) {
+        let row = queue_pair.link().row();
+        let link = self.links.at(row);
+        link.copier.finish();
+        link.producer.commit(len);
+        if !std::mem::replace(&mut link.unsubmitted, true) {
+            self.unsubmitted.push(row);
+        }
+    }
+
+    fn piece_bytes(&self) -> u32 {
+        PIECE_BYTES
+    }
+
+    fn post(&mut self, operation: Operation) {
+        let row = operation.link.row();
+        if operation.id.is_access() {
+            let link = self.links.at(row);
+            if link.visits.post(operation) && link.state == State::Open {
+                link.visit(&mut self.shop);
+            }
+            return self.list(row);
+        }
+        let to = self.shop.registry.key_of(operation.registration, &operation.local);
+        let link = self.links.at(row);
+        link.transfers.post(operation, to);
+        if link.transfers.publish(&link.consumer.storage().reader) {
+            link.knocker.knock();
+        }
+        self.list(row);
+    }
+
+    #[inline(always)]
+    fn submit(&mut self) {
+        while let Some(row) = self.unsubmitted.pop() {
+            let link = self.links.at(row);
+            link.unsubmitted = false;
+            link.announce();
+        }
+    }
+
+    #[inline(always)]
+    fn refill(&mut self) {
+        if !self.unreleased.is_empty() {
+            self.release_rings();
+        }
+    }
+
+    fn domains(&self) -> u8 {
+        1
+    }
+
+    fn register(&mut self, _: Domain, span: &Span, rights: Rights) -> Result<Registration, Fault> {
+        let pool_offset = self.pool_offset(span);
+        Ok(self.shop.registry.insert(span, rights, pool_offset))
+    }
+
+    fn deregister(&mut self, registration: Registration) {
+        self.shop.registry.remove(registration);
+    }
+
+    fn atomics(&self, _: Domain, span: &Span) -> Atomics {
+        self.pool_offset(span).map_or(Atomics::None, |_| Atomics::Global)
+    }
+
+    fn expose(&mut self, _: Domain, span: &Span, rights: Rights) -> Result<Registration, Fault> {
+        self.windows.open(span, rights, self.pool_offset(span))
+    }
+
+    fn conceal(&mut self, registration: Registration) -> bool {
+        self.windows.close(registration, |key| {
+            Arc::strong_count(&self.local.unseen) > 1
+                || self.links.0.iter().flatten().any(|link| link.is_visiting(key))
+        })
+    }
+
+    #[inline(always)]
+    fn put_now(&mut self, link: LinkId, remote: RemoteKey, bytes: &[u8]) -> bool {
+        self.links.at(link.row()).put_now(remote, bytes)
+    }
+
+    #[inline]
+    fn fetch_now(&mut self, link: LinkId, remote: RemoteKey, verb: Verb, into: &mut [u8]) -> bool {
+        self.links.at(link.row()).fetch_now(remote, verb, into)
+    }
+
+    fn arm(&mut self) -> Rest {
+        self.local.bell.quiet();
+        self.hot.retain(|&row| !self.links.at(row).stop_polling());
+        let busy = !self.doorbell.fall_asleep()
+            || !self.hot.is_empty()
+            || !self.shop.events.is_empty()
+            || self.chores.iter().any(|&row| self.links.at(row).can_advance());
+        if busy {
+            Rest::Busy
+        } else if self.chores.iter().any(|&row| self.links.at(row).state == State::Closing) {
+            Rest::For(CLOSING_POLL)
+        } else {
+            Rest::UntilWoken
+        }
+    }
+
+    fn disarm(&mut self) {
+        self.doorbell.wake_up();
+    }
+
+    fn counters(&self) -> Vec<(&'static str, u64)> {
+        vec![
+            ("doorbells", self.doorbells),
+            ("ring_stalls", self.ring_stalls),
+            ("bytes_copied", self.shop.bytes_copied),
+            ("bytes_helped", self.shop.bytes_helped),
+            ("copies_refused", self.shop.refused),
+        ]
+    }
+
+    fn describe(&self) -> Vec<String> {
+        vec![self.local.describe()]
+    }
+}
+
+impl Drop for Shm {
+    fn drop(&mut self) {
+        self.links.0.iter_mut().flatten().for_each(|link| link.close());
+        let deadline = Instant::now() + DROP_WAIT;
+        while self.links.0.iter().flatten().any(|link| !link.is_fenced())
+            && Instant::now() < deadline
+        {
+            std::thread::sleep(Duration::from_micros(100));
+        }
+        self.command(Command::Stop);
+    }
+}
