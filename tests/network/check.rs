@@ -8,17 +8,18 @@ use crate::hosts::Host;
 
 const CUTS: usize = 100;
 
-/// How long a check lasts, at least.
-const CHECKING: Duration = Duration::from_secs(15);
+/// About how long a cut and its repair take.
+const CYCLE: Duration = Duration::from_millis(480);
 
-/// Cuts stop well before that: a closing link cannot fail over, so a cut could take its farewell.
-const CUTTING: Duration = Duration::from_secs(12);
+/// How long a check goes on after the last cut. A closing link cannot fail over, so a cut could take
+/// its farewell.
+const CALM: Duration = Duration::from_secs(4);
 
-fn start(host: &Host, rank: usize, seed: usize) -> Child {
+fn start(host: &Host, rank: usize, seed: usize, span: Duration) -> Child {
     host.enter();
     let mut command = Command::new("timeout");
     command.args(["120", env!("CARGO_BIN_EXE_tickwire"), "check", "--device", "udp", "--json"]);
-    command.args(["--seconds", &CHECKING.as_secs().to_string(), "--seed", &seed.to_string()]);
+    command.args(["--seconds", &span.as_secs_f64().to_string(), "--seed", &seed.to_string()]);
     command.env("TICKWIRE_RANK", rank.to_string()).envs([
         ("TICKWIRE_SIZE", "2"),
         ("TICKWIRE_ROOT", "10.0.0.1:7000"),
@@ -34,10 +35,10 @@ fn start(host: &Host, rank: usize, seed: usize) -> Child {
 }
 
 /// Runs one check, and cuts a rail whenever rank 0 reports both. Returns how many it saw fail.
-fn check_under_cuts(seed: usize) -> usize {
+fn check_under_cuts(seed: usize, cutting: Duration) -> usize {
     let hosts = Host::pair(2);
-    let last_cut = Instant::now() + CUTTING;
-    let mut ranks = [0, 1].map(|rank| start(&hosts[rank], rank, seed));
+    let last_cut = Instant::now() + cutting;
+    let mut ranks = [0, 1].map(|rank| start(&hosts[rank], rank, seed, cutting + CALM));
     let (mut cuts, mut is_cut, mut last_words) = (0, false, String::new());
     for line in BufReader::new(ranks[0].stderr.take().unwrap()).lines().map(Result::unwrap) {
         let (host, rail) = (&hosts[cuts / 2 % 2], cuts % 2);
@@ -69,6 +70,6 @@ fn check_passes_through_a_hundred_cuts_and_repairs() {
             break;
         }
         assert!(seed < 20, "only {cuts} cuts were noticed");
-        cuts += check_under_cuts(seed);
+        cuts += check_under_cuts(seed, CYCLE * (CUTS - cuts).max(10) as u32);
     }
 }
