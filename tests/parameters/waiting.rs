@@ -2,30 +2,31 @@
 
 use std::time::Duration;
 
-use tickwire::Engine;
+use tickwire::{Engine, Error};
 
+use crate::common::patience;
 use crate::duo::{Parameters, config};
 
-/// Whether an idle wait gave up the processor of its own accord, which yielding does not count as.
-fn sleeps(parameters: Parameters) -> bool {
-    let sleeps_so_far = || {
-        let status = std::fs::read_to_string("/proc/thread-self/status").unwrap();
-        let count = status.lines().find_map(|line| line.strip_prefix("voluntary_ctxt_switches:"));
-        count.unwrap().trim().parse::<u64>().unwrap()
-    };
+/// Far more ticks than an idle wait makes if it sleeps, however long it is.
+const SPINNING: u64 = 2000;
+
+fn ticks_in_idle_wait(parameters: Parameters, span: Duration) -> u64 {
     let mut engine = Engine::with_config(&config(parameters)).unwrap();
-    // A page fault may sleep too, and a busy machine may use up a wait, so most waits decide.
-    let slept = (0..9).filter(|_| {
-        let before = sleeps_so_far();
-        assert!(engine.wait_completion(Some(Duration::from_millis(50))).is_err());
-        sleeps_so_far() > before
-    });
-    slept.count() > 4
+    assert_eq!(engine.wait_completion(Some(span)).unwrap_err(), Error::TimedOut);
+    engine.counters().ticks
 }
 
 #[test]
 fn a_wait_sleeps_once_it_has_spun_unless_told_not_to() {
-    assert!(sleeps(&[("wait.spin", "0s")]));
-    assert!(!sleeps(&[("wait.spin", "1h")]));
-    assert!(!sleeps(&[("wait.spin", "0s"), ("wait.sleep", "false")]));
+    assert!(ticks_in_idle_wait(&[("wait.spin", "0s")], Duration::from_millis(200)) < SPINNING);
+    for parameters in [&[("wait.spin", "1h")][..], &[("wait.spin", "0s"), ("wait.sleep", "false")]]
+    {
+        // A busy machine may leave a short wait no time to spin in.
+        let spans = (0..).map(|doublings| Duration::from_millis(20 << doublings));
+        let mut spans = spans.take_while(|&span| span < patience());
+        assert!(
+            spans.any(|span| ticks_in_idle_wait(parameters, span) > SPINNING),
+            "{parameters:?}"
+        );
+    }
 }
