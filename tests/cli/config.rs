@@ -99,6 +99,21 @@ fn files_that_are_not_settings_are_refused() {
 }
 
 #[test]
+fn a_file_whose_parts_would_multiply_is_refused() {
+    let user = User::new();
+    let rows: String = (0..1000).map(|row| format!("k{row}=1,")).collect();
+    user.write("table", format!("{} = {{{rows}}}", "a".repeat(1000)));
+    user.refused(&["check", "table"], &["table:1: a table's name is over 128 bytes"]);
+    user.write("list", format!("net.include = {}", "a,".repeat(10_000)));
+    user.refused(&["check", "list"], &["list:1: it is longer than 16 KiB"]);
+    user.write("words", format!("--mca btl {}", "a,".repeat(10_000)));
+    user.refused(&["import", "words"], &["words:1: it is longer than 16 KiB"]);
+    user.write("profiles", "[[profile]]\n".repeat(2000));
+    let report = user.refused(&["check", "profiles"], &[]).stderr;
+    assert_eq!(report, "tickwire: profiles:1025: a file has at most 1024 profiles\n");
+}
+
+#[test]
 fn a_mistyped_variable_gets_the_nearest_real_one() {
     let mut user = User::new();
     user.export("TICKWIRE_RANK", "0").export("TICKWIRE_TEST_SEED", "1").export("MV2_VBUF_MAX", "x");

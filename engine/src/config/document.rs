@@ -10,6 +10,9 @@ use std::sync::Arc;
 /// The format that this release writes. A file without `version` is taken to have this one.
 pub const FORMAT_VERSION: u32 = 1;
 
+/// Each profile is checked against a copy of all the other values.
+const MOST_PROFILES: usize = 1024;
+
 /// What a file says. Every value has been checked against its own row.
 #[derive(Default)]
 pub(super) struct Document {
@@ -42,7 +45,7 @@ impl Document {
             if let Err(cause) = result {
                 problems.add(format!("{place}: {cause}"));
             }
-            if reader.is_unknown_format || problems.is_full() {
+            if reader.has_given_up || problems.is_full() {
                 break;
             }
         }
@@ -61,7 +64,8 @@ struct Reader {
     /// What the last header puts before each name.
     prefix: String,
     in_profile: bool,
-    is_unknown_format: bool,
+    /// The rest of the file is not read.
+    has_given_up: bool,
     /// The line and value of each name so far, by the number of its profile.
     seen: HashMap<(Option<usize>, String), (usize, String)>,
 }
@@ -71,6 +75,10 @@ impl Reader {
         self.in_profile = false;
         self.prefix = format!("{header}.");
         if header == "profile" {
+            if self.document.profiles.len() == MOST_PROFILES {
+                self.has_given_up = true;
+                return Err(format!("a file has at most {MOST_PROFILES} profiles"));
+            }
             self.document.profiles.push(Profile::starting_at(place.clone()));
         }
         if let Some(section) = self.prefix.strip_prefix("profile.") {
@@ -111,8 +119,8 @@ impl Reader {
             return profile.read_pair(name, value, place);
         }
         if name == "version" {
-            self.is_unknown_format = u32::parse(value)? != FORMAT_VERSION;
-            if self.is_unknown_format {
+            self.has_given_up = u32::parse(value)? != FORMAT_VERSION;
+            if self.has_given_up {
                 return Err(format!("this release reads format {FORMAT_VERSION}, not {value}"));
             }
             return Ok(());

@@ -11,6 +11,11 @@ use toml::de::DeValue;
 
 const LARGEST_FILE_BYTES: u64 = 1 << 20;
 
+/// Readers copy a name or a value for each of many others. These two limits keep a file's cost from
+/// growing with the square of its size.
+const LONGEST_STATEMENT_BYTES: usize = 16 << 10;
+const LONGEST_TABLE_NAME_BYTES: usize = 128;
+
 /// What a line says.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Statement {
@@ -33,7 +38,12 @@ pub fn read(path: &Path) -> Result<String, String> {
     if bytes.len() as u64 > LARGEST_FILE_BYTES {
         return Err("is larger than 1 MiB, the limit for a file of settings".into());
     }
-    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+    decode(&bytes)
+}
+
+/// A file's bytes as text whose lines end in `\n`.
+pub fn decode(bytes: &[u8]) -> Result<String, String> {
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
     if text.contains('\0') {
         return Err("is not a text file: save it as UTF-8".into());
     }
@@ -46,11 +56,23 @@ pub fn statements(text: &str) -> Vec<(usize, Statement)> {
     let (mut rest, mut line) = (text, 1);
     while !rest.is_empty() {
         let (statements, after) = next(rest);
-        found.extend(statements.into_iter().map(|statement| (line, statement)));
+        found.extend(statements.into_iter().map(|statement| (line, bounded(statement))));
         line += rest[..rest.len() - after.len()].matches('\n').count();
         rest = after;
     }
     found
+}
+
+fn bounded(statement: Statement) -> Statement {
+    let len = match &statement {
+        Statement::Header(text) | Statement::Words(text) => text.len(),
+        Statement::Pair(name, value) => name.len() + value.len(),
+        Statement::Malformed(_) => 0,
+    };
+    if len > LONGEST_STATEMENT_BYTES {
+        return Statement::Malformed("it is longer than 16 KiB, the limit for one setting".into());
+    }
+    statement
 }
 
 /// A name in the form of the table's: lower case, with `_` for `-` and no quotes or padding.
@@ -215,6 +237,9 @@ fn flatten(name: &str, value: &toml::Spanned<DeValue<'_>>, source: &str) -> Vec<
         _ => source.get(value.span()).map(str::to_owned),
     };
     let text = match value.get_ref() {
+        DeValue::Table(_) if name.len() > LONGEST_TABLE_NAME_BYTES => {
+            return malformed(format!("a table's name is over {LONGEST_TABLE_NAME_BYTES} bytes"));
+        }
         DeValue::Table(table) => {
             let rows = table.iter().map(|(key, row)| (format!("{name}.{}", key.get_ref()), row));
             return rows.flat_map(|(name, row)| flatten(&name, row, source)).collect();
