@@ -96,13 +96,17 @@ impl<C: Carrier> Station<C> {
         }
     }
 
-    fn link_up(&mut self, established: Established) {
+    pub(super) fn link_up(&mut self, established: Established) {
         let Established { mut info, terms, receive_token } = established;
+        let name = Name(info.name);
+        // The keeper forgets an ended link's name sooner than an engine that does not tick.
+        if self.links.get(name).is_some() {
+            return self.keeper.order(Order::Close(name, Parting::Failed));
+        }
         let found = self.carrier.route(info.peer, &info.address, info.path);
         let paths = self.carrier.paths(info.peer, &info.address);
         info.replaceable = paths.is_ok_and(|paths| paths.len() > 1);
         info.megabits_per_second = found.as_ref().map_or(1, |(_, speed)| *speed);
-        let name = Name(info.name);
         let route = Route { peer: info.peer, path: info.path, round: info.ticket.round };
         let (destination, fault) = match found {
             Ok((destination, _)) => (Some(destination), None),

@@ -119,6 +119,8 @@ impl<P: ControlPort> Control<P> {
             return None;
         }
         if !self.links.contains_key(&name) {
+            // The name is the peer's choice, and our dial of that name may yet become a link.
+            (!self.dials.contains_key(&name)).then_some(())?;
             let theirs = Hello::open(message.body, &self.offer.key, b"request").ok()?;
             let remote = self.port.locate(theirs.from, &theirs.address, theirs.path)?;
             let capacity = self.port.capacity(&remote);

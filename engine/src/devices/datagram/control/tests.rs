@@ -218,3 +218,17 @@ fn replayed_or_damaged_messages_make_no_link_and_cost_no_memory_and_the_key_is_i
     }
     assert!(pair.hosts[1].ended.is_empty() && pair.hosts[1].timers.is_empty());
 }
+
+#[test]
+fn a_request_cannot_take_the_name_of_a_dial() {
+    let mut pair = Pair::new(1, 0.0, ["key"; 2]);
+    pair.dial(0, 1, 0);
+    let name = *pair.hosts[0].dials.keys().next().unwrap();
+    let (Control { offer, port, .. }, to) = (&pair.hosts[1], Identity(0));
+    let hello = offer.hello(to, name, (PathId(1), Ticket::default()), port.capacity(&1));
+    let body = &hello.seal(&offer.key, b"request");
+    let request = Message { body, ..pair.hosts[1].message(Kind::Request, to, name, pair.now.0) };
+    pair.network.lock().unwrap().inboxes[0].push_back((1, request.seal(&offer.key).to_vec()));
+    assert_eq!(pair.run(SECOND), ["up"; 2]);
+    assert_eq!(pair.hosts[0].rejected, 1);
+}

@@ -1,4 +1,5 @@
 use std::net::UdpSocket;
+use std::time::Duration;
 
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -8,6 +9,8 @@ use tickwire_components::time::Time;
 use tickwire_systems::device::Rest;
 
 use super::*;
+use crate::devices::datagram::control::Established;
+use crate::devices::datagram::reliable::{Terms, Token};
 use crate::devices::datagram::trials::{self, Parameters, linked};
 use crate::devices::rig::Seen;
 use crate::heap;
@@ -264,4 +267,24 @@ fn no_time_out_comes_before_the_least() {
     assert!(near.rig.send(0, b"never acknowledged"));
     near.rig.tick_until(|rig| rig.counter("timeouts") > 0);
     assert!(start.elapsed().as_millis() >= 500);
+}
+
+#[test]
+fn a_new_link_cannot_take_the_name_of_one_that_the_engine_has() {
+    let (mut a, mut b) = (host(&[]), host(&[]));
+    a.connect(&mut b);
+    let info = b.rig.links[0].1.clone();
+    let terms = Terms {
+        send_token: Token(1),
+        datagram_bytes: 1400,
+        max_flight_bytes: 1400,
+        checksum: false,
+        retransmit_timeout: Duration::from_millis(1),
+        receive: [info.queues[0].receive; 2],
+    };
+    b.rig.device.seize().link_up(Established { info, terms, receive_token: Token(2) });
+    b.rig.tick();
+    b.rig.device.close(b.rig.links[0].0, Closing::Abort);
+    b.rig.tick_until(|rig| rig.seen.contains(&Seen::Closed));
+    assert_eq!(b.rig.links.len(), 1);
 }
