@@ -3,6 +3,9 @@
 mod bench;
 mod check;
 mod config;
+#[cfg(test)]
+#[path = "../../tests/common/fuzz.rs"]
+pub mod fuzz;
 mod info;
 mod ranks;
 mod run;

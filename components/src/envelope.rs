@@ -79,7 +79,7 @@ impl Pattern {
 
 /// Spreads a word's bits by folding a wide product.
 #[inline]
-pub(crate) fn fold(word: u64) -> u64 {
+pub fn fold(word: u64) -> u64 {
     let product = u128::from(word ^ 0x243f_6a88_85a3_08d3) * 0x9e37_79b9_7f4a_7c15;
     product as u64 ^ (product >> 64) as u64
 }

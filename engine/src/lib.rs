@@ -8,6 +8,8 @@ pub mod cache;
 pub mod config;
 mod core;
 pub mod devices;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 pub mod handshake;
 #[cfg(test)]
 #[path = "../../tests/common/heap.rs"]

@@ -7,16 +7,19 @@ use tickwire::{Peer, Tag};
 
 use crate::common::{LONG, Node, Plan, assert_received, pattern};
 
-/// Makes `process_vm_readv` and `process_vm_writev` fail with `errno` on every thread of the process.
 fn deny_single_copy(errno: i32) {
-    let step = |code: u32, jt, k| sock_filter { code: code as u16, jt, jf: 0, k };
-    let mut filter = [
-        step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
-        step(BPF_JMP | BPF_JEQ | BPF_K, 2, libc::SYS_process_vm_readv as u32),
-        step(BPF_JMP | BPF_JEQ | BPF_K, 1, libc::SYS_process_vm_writev as u32),
-        step(BPF_RET | BPF_K, 0, libc::SECCOMP_RET_ALLOW),
-        step(BPF_RET | BPF_K, 0, libc::SECCOMP_RET_ERRNO | errno as u32),
-    ];
+    deny(&[libc::SYS_process_vm_readv, libc::SYS_process_vm_writev], errno);
+}
+
+/// Makes system calls fail with `errno` on every thread of the process.
+pub fn deny(calls: &[libc::c_long], errno: i32) {
+    let step = |code: u32, jf, k| sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut filter = vec![step(BPF_LD | BPF_W | BPF_ABS, 0, 0)];
+    for &call in calls {
+        filter.push(step(BPF_JMP | BPF_JEQ | BPF_K, 1, call as u32));
+        filter.push(step(BPF_RET | BPF_K, 0, libc::SECCOMP_RET_ERRNO | errno as u32));
+    }
+    filter.push(step(BPF_RET | BPF_K, 0, libc::SECCOMP_RET_ALLOW));
     let program = sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
     rustix::thread::set_no_new_privs(true).unwrap();
     let (mode, flags) = (libc::SECCOMP_SET_MODE_FILTER, libc::SECCOMP_FILTER_FLAG_TSYNC);

@@ -4,12 +4,15 @@
 
 #[path = "../common/mod.rs"]
 pub mod common;
+#[path = "../common/fuzz.rs"]
+pub mod fuzz;
 
 mod allocation;
 mod denied;
 mod endurance;
 mod exhaustion;
 mod floods;
+mod hostile;
 mod huge;
 mod kills;
 mod stalls;

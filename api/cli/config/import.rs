@@ -2,6 +2,8 @@
 
 mod convert;
 mod draft;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod knobs;
 mod queues;
 mod sources;
@@ -26,15 +28,7 @@ pub fn run(files: &[PathBuf]) -> Outcome {
     for file in files {
         sources.read_file(file);
     }
-    let mut report = Report { errors: sources.errors, notes: Vec::new() };
-    if sources.settings.is_empty() && sources.adapters.is_empty() && report.errors.is_empty() {
-        report.notes.push("found no settings of Open MPI or MVAPICH".into());
-    }
-    let mut text = format!("# Written by `tickwire config import`.\nversion = {FORMAT_VERSION}\n");
-    text += &Draft::translate(&sources.settings, "", &mut report).to_toml();
-    for section in sources.adapters {
-        text += &format!("\n{}", adapter_profile(section, &mut report));
-    }
+    let (text, report) = translate(sources);
     for note in &report.notes {
         eprintln!("{note}");
     }
@@ -52,6 +46,20 @@ pub fn run(files: &[PathBuf]) -> Outcome {
         eprintln!("warning: {warning}");
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// The file that the sources come to, which is of use only if the report has no error.
+fn translate(sources: Sources) -> (String, Report) {
+    let mut report = Report { errors: sources.errors, notes: Vec::new() };
+    if sources.settings.is_empty() && sources.adapters.is_empty() && report.errors.is_empty() {
+        report.notes.push("found no settings of Open MPI or MVAPICH".into());
+    }
+    let mut text = format!("# Written by `tickwire config import`.\nversion = {FORMAT_VERSION}\n");
+    text += &Draft::translate(&sources.settings, "", &mut report).to_toml();
+    for section in sources.adapters {
+        text += &format!("\n{}", adapter_profile(section, &mut report));
+    }
+    (text, report)
 }
 
 fn adapter_profile(section: AdapterSection, report: &mut Report) -> Profile {

@@ -57,7 +57,7 @@ impl Launcher {
     }
 
     /// Launchers nest and the outer one's variables leak through, so the usual innermost comes first.
-    fn detect(variables: &Variables<'_>) -> Result<Self, BootstrapError> {
+    pub(super) fn detect(variables: &Variables<'_>) -> Result<Self, BootstrapError> {
         if let Some(given) = [RANK_VARIABLE, SIZE_VARIABLE, ROOT_VARIABLE]
             .into_iter()
             .find(|name| variables.has(name))
@@ -97,7 +97,7 @@ impl Launcher {
 }
 
 /// An environment in which an empty variable counts as unset.
-struct Variables<'a>(&'a dyn Fn(&str) -> Option<String>);
+pub(super) struct Variables<'a>(pub(super) &'a dyn Fn(&str) -> Option<String>);
 
 impl Variables<'_> {
     fn get(&self, name: &str) -> Option<String> {

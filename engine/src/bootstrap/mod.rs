@@ -5,6 +5,8 @@
 
 mod detect;
 mod error;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod pmi1;
 mod pmix;
 mod socket;

@@ -51,14 +51,17 @@ impl Sources {
         }
     }
 
-    /// The kind of file shows in its lines, so its name does not matter.
     pub fn read_file(&mut self, path: &Path) {
-        let text = match text::read(path) {
-            Ok(text) => text,
-            Err(cause) => return self.errors.push(format!("{}: {cause}", path.display())),
-        };
+        match text::read(path) {
+            Ok(text) => self.read_text(&text, path),
+            Err(cause) => self.errors.push(format!("{}: {cause}", path.display())),
+        }
+    }
+
+    /// The kind of file shows in its lines, so its name does not matter.
+    pub fn read_text(&mut self, text: &str, path: &Path) {
         let earlier_sections = self.adapters.len();
-        for (line, statement) in text::statements(&text) {
+        for (line, statement) in text::statements(text) {
             let place = format!("{}:{line}", path.display());
             let pairs = match statement {
                 Statement::Header(name) => {

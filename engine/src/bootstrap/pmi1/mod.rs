@@ -46,7 +46,11 @@ impl Pmi1 {
         Self::over(claim(descriptor)?, place, timeout)
     }
 
-    fn over(stream: UnixStream, place: Place, timeout: Duration) -> Result<Self, BootstrapError> {
+    pub(super) fn over(
+        stream: UnixStream,
+        place: Place,
+        timeout: Duration,
+    ) -> Result<Self, BootstrapError> {
         let stream = BufReader::new(stream);
         let mut session =
             Self { stream, line: Vec::new(), place, timeout, store_name: String::new(), fences: 0 };

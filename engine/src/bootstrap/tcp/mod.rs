@@ -10,7 +10,7 @@ mod offer;
 mod root;
 #[cfg(test)]
 mod tests;
-mod wire;
+pub(super) mod wire;
 
 pub(super) use self::endpoint::Endpoint;
 pub use self::endpoint::ReservedPort;

@@ -17,7 +17,7 @@ pub(super) const GATE_PROOF: &[u8] = b"meeting gate";
 
 /// What a listener is for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Purpose {
+pub enum Purpose {
     Root = 0,
     Offer = 1,
 }
@@ -32,7 +32,7 @@ impl Purpose {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(super) enum Message {
+pub enum Message {
     /// The listener's first words.
     Challenge {
         version: u16,
@@ -74,10 +74,10 @@ pub(super) enum Message {
 
 /// Bytes that are no message.
 #[derive(Debug, PartialEq, Eq)]
-pub(super) struct Malformed;
+pub struct Malformed;
 
 impl Message {
-    pub(super) fn encode(&self) -> Vec<u8> {
+    pub fn encode(&self) -> Vec<u8> {
         let body = match self {
             Self::Challenge { version, purpose, nonce } => {
                 [&[0][..], &MAGIC, &version.to_le_bytes(), &[*purpose as u8], nonce].concat()
@@ -142,18 +142,18 @@ impl Message {
 
 /// Bytes received that have not yet made a whole message.
 #[derive(Default)]
-pub(super) struct Inbox(Vec<u8>);
+pub struct Inbox(Vec<u8>);
 
 impl Inbox {
     /// How much to read at a time, which with one message bounds what an inbox holds.
     pub(super) const READ_BYTES: usize = 2048;
 
-    pub(super) fn extend(&mut self, bytes: &[u8]) {
+    pub fn extend(&mut self, bytes: &[u8]) {
         self.0.extend_from_slice(bytes);
     }
 
     /// The next message, if all of it is here.
-    pub(super) fn next(&mut self) -> Result<Option<Message>, Malformed> {
+    pub fn next(&mut self) -> Result<Option<Message>, Malformed> {
         let Some((length, rest)) = self.0.split_first_chunk() else { return Ok(None) };
         let length = usize::from(u16::from_le_bytes(*length));
         if length > BODY_MAX_BYTES {
@@ -166,29 +166,31 @@ impl Inbox {
     }
 }
 
+/// A message of each kind.
+#[cfg(any(test, fuzzing))]
+pub fn one_of_each() -> Vec<Message> {
+    vec![
+        Message::Challenge { version: VERSION, purpose: Purpose::Offer, nonce: [1; 16] },
+        Message::Response { nonce: [2; 16], proof: [3; 16] },
+        Message::Admitted { proof: [4; 16] },
+        Message::WrongKey,
+        Message::Join { rank: 1, size: 2, address: "a".repeat(ADDRESS_MAX_BYTES) },
+        Message::DuplicateRank,
+        Message::SizeMismatch { size: 3 },
+        Message::Address("b".into()),
+        Message::Expired,
+        Message::Missing((5..50).collect()),
+        Message::Received,
+        Message::Abort { rank: 6, code: 7 },
+    ]
+}
+
 #[cfg(test)]
 mod tests {
     use rand::rngs::SmallRng;
     use rand::{Rng, SeedableRng};
 
     use super::*;
-
-    fn one_of_each() -> Vec<Message> {
-        vec![
-            Message::Challenge { version: VERSION, purpose: Purpose::Offer, nonce: [1; 16] },
-            Message::Response { nonce: [2; 16], proof: [3; 16] },
-            Message::Admitted { proof: [4; 16] },
-            Message::WrongKey,
-            Message::Join { rank: 1, size: 2, address: "a".repeat(ADDRESS_MAX_BYTES) },
-            Message::DuplicateRank,
-            Message::SizeMismatch { size: 3 },
-            Message::Address("b".into()),
-            Message::Expired,
-            Message::Missing((5..50).collect()),
-            Message::Received,
-            Message::Abort { rank: 6, code: 7 },
-        ]
-    }
 
     #[test]
     fn messages_survive_arriving_a_byte_at_a_time() {

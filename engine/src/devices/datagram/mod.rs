@@ -14,6 +14,8 @@ mod carrier;
 mod control;
 mod deputy;
 mod device;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod links;
 mod pace;
 mod reliable;

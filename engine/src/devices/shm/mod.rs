@@ -5,6 +5,8 @@
 
 mod copier;
 mod device;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod greeting;
 mod guard;
 mod job;

@@ -10,6 +10,8 @@ mod connection;
 mod counters;
 mod device;
 pub mod fabric;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod gate;
 mod keeper;
 mod local;

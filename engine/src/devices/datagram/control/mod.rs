@@ -7,6 +7,8 @@
 //! [`ControlPort`], so it runs under simulation; [`service`] puts it on the housekeeping thread.
 
 mod dialling;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod liveness;
 mod message;
 mod offer;

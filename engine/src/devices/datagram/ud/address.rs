@@ -1,5 +1,8 @@
 //! The `ud` section of an address: the `verbs` device's list of ports, and their queue pairs.
 
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
+
 use tickwire_components::ids::Identity;
 use tickwire_components::link::PathId;
 use zerocopy::little_endian::{U16, U32};

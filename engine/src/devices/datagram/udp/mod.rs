@@ -1,6 +1,6 @@
 //! The `udp` device: two sockets on each usable address, one for frames and one for control.
 
-mod address;
+pub(super) mod address;
 mod control;
 mod data;
 mod socket;

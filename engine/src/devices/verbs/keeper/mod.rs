@@ -11,7 +11,7 @@ mod librdmacm;
 mod rdma_cm;
 mod reach;
 mod scout;
-mod wire;
+pub(super) mod wire;
 
 use std::io;
 use std::net::TcpListener;

@@ -58,7 +58,7 @@ pub enum Message {
 }
 
 impl Message {
-    fn encode(&self) -> Vec<u8> {
+    pub fn encode(&self) -> Vec<u8> {
         let (tag, body): (u8, Vec<u8>) = match self {
             Self::Challenge(challenge) => (0, [&PREAMBLE[..], challenge].concat()),
             Self::Hello(sealed) => (1, sealed.clone()),
@@ -105,7 +105,7 @@ impl Message {
     }
 
     /// Takes the first message off the front of `bytes`, if all of it is there.
-    fn take(bytes: &mut Vec<u8>) -> Result<Option<Self>, Cause> {
+    pub fn take(bytes: &mut Vec<u8>) -> Result<Option<Self>, Cause> {
         let Some((len, rest)) = bytes.split_first_chunk() else { return Ok(None) };
         let len = usize::from(u16::from_le_bytes(*len));
         if len > MAX_MESSAGE_BYTES {

@@ -1,0 +1,114 @@
+//! Fuzz targets: a launcher's variables and replies, and the messages of a TCP meeting. A host's
+//! name is parsed, and never resolved.
+
+use std::io::Write;
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use super::detect::{Launcher, Variables};
+use super::pmi1::Pmi1;
+use super::store::share_key;
+use super::tcp::Endpoint;
+use super::tcp::wire::{Inbox, Message, one_of_each};
+use super::{BootstrapError, Meeting, Place, RANKS_MAX};
+use crate::fuzz::Target;
+
+pub const TARGETS: &[Target] = &[
+    Target { name: "launcher-variables", seeds: environments, run: environment },
+    Target { name: "host-port", seeds: endpoints, run: endpoint },
+    Target { name: "pmi", seeds: pmi_sessions, run: pmi_session },
+    Target { name: "meeting", seeds: streams, run: stream },
+];
+
+fn environments() -> Vec<Vec<u8>> {
+    let texts = [
+        "TICKWIRE_RANK=1\nTICKWIRE_SIZE=2\nTICKWIRE_ROOT=[::1]:7000",
+        "PMI_FD=6\nPMI_RANK=5\nPMI_SIZE=8\nMPI_LOCALRANKID=1\nSLURM_LOCALID=0",
+        "PMIX_RANK=0",
+        "SLURM_STEP_NUM_TASKS=1\nOMPI_COMM_WORLD_SIZE=1",
+    ];
+    texts.map(Vec::from).into()
+}
+
+fn environment(input: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(input);
+    let get = |name: &str| {
+        text.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
+    };
+    let launcher = Launcher::detect(&Variables(&get));
+    if let Ok(Launcher::Variables { place, .. } | Launcher::Pmi1 { place, .. }) = &launcher {
+        assert!(place.rank < place.size && place.size <= RANKS_MAX);
+    }
+    launcher.is_ok()
+}
+
+fn endpoints() -> Vec<Vec<u8>> {
+    ["node1:7000", "localhost:0", "127.0.0.1:65535", "[fe80::1%2]:7000"].map(Vec::from).into()
+}
+
+fn endpoint(input: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(input);
+    let Ok(endpoint) = Endpoint::parse(&text) else { return false };
+    let (host, port) = text.rsplit_once(':').expect("it has a port");
+    assert_eq!((port.parse(), endpoint.to_string()), (Ok(endpoint.port()), text.to_string()));
+    assert!(!endpoint.is_loopback() || host == "localhost" || host.starts_with(['1', '[']));
+    true
+}
+
+/// All that a launcher says to rank 1, as Hydra and as Slurm.
+fn pmi_sessions() -> Vec<Vec<u8>> {
+    let session = |published| {
+        let fence = format!("cmd=publish_result {published}\ncmd=barrier_out");
+        let got = "cmd=get_result rc=0 msg=success value";
+        format!(
+            "cmd=response_to_init pmi_version=1 pmi_subversion=1 rc=0\ncmd=my_kvsname kvsname=job\n\
+             {fence}\n{got}=drawn.00ff\ncmd=put_result rc=0\n{fence}\n\
+             {got}=mtw-\n{got}=lAQ\ncmd=finalize_ack\n"
+        )
+    };
+    ["rc=0", "info=ok"].map(session).map(Vec::from).into()
+}
+
+fn pmi_session(input: &[u8]) -> bool {
+    let (ours, mut launcher) = UnixStream::pair().expect("a socket pair");
+    // So much fits the socket's buffer, and then no read waits.
+    launcher.write_all(&input[..input.len().min(16 << 10)]).expect("the socket is open");
+    launcher.shutdown(Shutdown::Write).expect("the socket is open");
+    let place = Place { rank: 1, size: 2, local_rank: None };
+    let converse = || {
+        let mut session = Pmi1::over(ours, place, Duration::from_secs(60))?;
+        share_key(&mut session, place, None)?;
+        session.exchange("tw-AQ")?;
+        session.address(0)?;
+        session.finalize()
+    };
+    let outcome = converse();
+    assert!(matches!(
+        outcome,
+        Ok(()) | Err(BootstrapError::Launcher { .. } | BootstrapError::WrongKey { .. })
+    ));
+    outcome.is_ok()
+}
+
+/// A stream follows a byte that says how much of it arrives at a time.
+fn streams() -> Vec<Vec<u8>> {
+    let stream = |message: &Message| [vec![2], message.encode(), message.encode()].concat();
+    one_of_each().iter().map(stream).collect()
+}
+
+fn stream(input: &[u8]) -> bool {
+    let [step, stream @ ..] = input else { return false };
+    let (mut inbox, mut unread) = (Inbox::default(), stream);
+    for part in stream.chunks(usize::from(*step) + 1) {
+        inbox.extend(part);
+        while let Some(next) = inbox.next().transpose() {
+            let Ok(message) = next else { return false };
+            unread = unread.strip_prefix(&message.encode()[..]).expect("it writes back the same");
+            if let Message::Missing(missing) = message {
+                assert!(missing.to_string().contains("rank"));
+            }
+        }
+    }
+    unread.is_empty()
+}

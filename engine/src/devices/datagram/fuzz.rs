@@ -1,0 +1,174 @@
+//! Fuzz targets: `udp` addresses, and a link's datagrams. Nothing is sent anywhere.
+
+use std::time::Duration;
+
+use tickwire_components::ids::Identity;
+use tickwire_components::link::{PathId, QueueLimits};
+use tickwire_components::time::Time;
+use zerocopy::IntoBytes;
+
+use super::reliable::{
+    Buffers, Channel, Connection, Content, Counters, MAX_BURST, MIN_DATAGRAM_BYTES, Packet,
+    Reception, Terms, Token,
+};
+use super::udp::address::{Endpoint, Home, Section};
+use crate::fuzz::{Script, Target};
+
+pub const TARGETS: &[Target] = &[
+    Target { name: "udp-address", seeds: sections, run: section },
+    Target { name: "datagrams", seeds: exchanges, run: exchange },
+    super::control::fuzz::TARGET,
+    #[cfg(feature = "verbs")]
+    super::ud::address::fuzz::TARGET,
+];
+
+fn host(stack: u32) -> Section {
+    let networks =
+        [format!("10.1.0.{stack}/16"), format!("fd00::{stack}/64"), "127.0.0.1/8".into()];
+    let endpoint = |(interface, network): (u8, String)| {
+        let network = network.parse().expect("it is a subnet");
+        Endpoint { interface, network, data_port: 7000, control_port: 7001 }
+    };
+    Section { stack, endpoints: (0..).zip(networks).map(endpoint).collect() }
+}
+
+fn sections() -> Vec<Vec<u8>> {
+    vec![host(1).encode(), host(2).encode()]
+}
+
+fn section(input: &[u8]) -> bool {
+    let Some(theirs) = Section::decode(input) else { return false };
+    assert_eq!(theirs.encode(), input);
+    let home = Home { identity: Identity(2), section: host(1) };
+    for peer in [Identity(1), Identity(3)] {
+        let paths = home.paths(peer, &theirs);
+        let far = Home { identity: peer, section: theirs.clone() };
+        assert_eq!(far.paths(home.identity, &home.section), paths);
+        assert!(paths.iter().all(|&path| home.ends(peer, input, path).is_some()));
+        assert!(home.ends(peer, input, PathId(u64::MAX)).is_none());
+    }
+    true
+}
+
+const QUEUE: QueueLimits =
+    QueueLimits { frame_bytes: 4000, credits: 8, window: 2, repost_batch: 1, reserve: 2 };
+
+/// The steps of an exchange. A step is one of these, an end, and two bytes more.
+const SEND: u8 = 0;
+const TRANSMIT: u8 = 1;
+const DELIVER: u8 = 2;
+const WAIT: u8 = 3;
+const LOSE: u8 = 4;
+const REPEAT: u8 = 5;
+const DAMAGE: u8 = 6;
+const FORGE: u8 = 7;
+
+/// One end of a link, with the datagrams that are on their way to it.
+struct End {
+    connection: Connection,
+    arriving: Vec<Vec<u8>>,
+    /// The frames that it has sent on each channel, and how many of the other end's it has taken.
+    sent: [Vec<Vec<u8>>; 2],
+    taken: [usize; 2],
+}
+
+fn exchanges() -> Vec<Vec<u8>> {
+    let round = |end| [[TRANSMIT, end, 90, 0], [DELIVER, 1 - end, 0, 1], [DELIVER, 1 - end, 0, 0]];
+    let exchange = |mishap| {
+        let start = [[SEND, 0, 0, 3], [SEND, 0, 1, 60], [TRANSMIT, 0, 90, 0], [mishap, 1, 1, 0]];
+        let rest = [&round(0)[..], &[[WAIT, 0, 200, 0]], &round(1)].concat().repeat(4);
+        [&[0, 0], start.as_flattened(), rest.as_flattened()].concat()
+    };
+    [DELIVER, LOSE, REPEAT].map(exchange).into()
+}
+
+/// Runs two ends over a network that does as the script says. Until a datagram is damaged or forged,
+/// each end must get exactly the other's frames.
+fn exchange(input: &[u8]) -> bool {
+    let mut script = Script(input);
+    let [flight, length] = script.take();
+    let terms = Terms {
+        send_token: Token(1),
+        datagram_bytes: MIN_DATAGRAM_BYTES + 8 * usize::from(length),
+        max_flight_bytes: 1 << (20 - flight % 21),
+        checksum: false,
+        retransmit_timeout: Duration::from_millis(1),
+        receive: [QUEUE; 2],
+    };
+    let mut ends = [(); 2].map(|()| {
+        let (arriving, sent, taken) = Default::default();
+        End { connection: Connection::new(&terms), arriving, sent, taken }
+    });
+    let (mut buffers, mut counters) = (Buffers::default(), Counters::default());
+    let (mut now, mut honest) = (Time(1), true);
+    while let Some([step, side, first, second]) = script.step() {
+        let [this, other] = ends
+            .get_disjoint_mut([0, 1].map(|far| usize::from(side ^ far) % 2))
+            .expect("there are two ends");
+        let chosen = usize::from(first).checked_rem(this.arriving.len());
+        match (step % 8, chosen) {
+            (SEND, _) => {
+                let channel = usize::from(first % 2);
+                let number = this.sent[channel].len();
+                if number.saturating_sub(other.taken[channel]) < QUEUE.credits as usize {
+                    let mut frame =
+                        buffers.take(usize::from(second) * 15, || true).expect("there is memory");
+                    (number..)
+                        .zip(frame.bytes_mut())
+                        .for_each(|(at, byte)| *byte = (at % 251) as u8);
+                    this.sent[channel].push(frame.bytes().to_vec());
+                    this.connection.send(Channel::ALL[channel], frame);
+                }
+            }
+            (TRANSMIT, _) => {
+                let room = usize::from(first).clamp(2, MAX_BURST);
+                this.connection.transmit(now, room, &mut counters, |datagrams| {
+                    assert!(datagrams.len() <= room);
+                    for datagram in datagrams {
+                        assert!(datagram.wire_bytes() <= terms.datagram_bytes);
+                        other.arriving.push([datagram.header.as_bytes(), datagram.body].concat());
+                    }
+                });
+            }
+            (DELIVER, Some(at)) => {
+                let bytes = this.arriving.remove(at);
+                let Some(packet) = Packet::parse(&bytes) else { continue };
+                let in_place = second % 2 == 1 && !this.connection.has_frame();
+                let reception =
+                    this.connection.receive(&packet, in_place, now, &mut buffers, &mut counters);
+                assert!(reception != Reception::Invalid || !honest);
+                let mut take = |channel: Channel, bytes: &[u8]| {
+                    let (channel, taken) = (channel as usize, &mut this.taken[channel as usize]);
+                    assert!(bytes.len() <= QUEUE.frame_bytes as usize);
+                    assert!(!honest || other.sent[channel][*taken] == bytes);
+                    *taken += 1;
+                };
+                if let (Reception::Frame, Content::Data(fragment)) = (reception, packet.content) {
+                    take(fragment.channel, packet.body);
+                }
+                while let Some((channel, frame)) = this.connection.take_frame() {
+                    take(channel, frame.bytes());
+                    buffers.give(frame);
+                }
+            }
+            (WAIT, _) => now = now + Duration::from_micros(u64::from(first) << (second % 20)),
+            (LOSE, Some(at)) => drop(this.arriving.remove(at)),
+            (REPEAT, Some(at)) => this.arriving.push(this.arriving[at].clone()),
+            (DAMAGE, Some(at)) => {
+                let [change] = script.take();
+                this.arriving[at]
+                    .iter_mut()
+                    .skip(second.into())
+                    .take(1)
+                    .for_each(|byte| *byte ^= change);
+                honest = false;
+            }
+            (FORGE, _) => {
+                this.arriving.push(script.slice(first.into()).to_vec());
+                honest = false;
+            }
+            _ => {}
+        }
+    }
+    honest && ends[1].taken == [1, 1]
+}

@@ -1,0 +1,24 @@
+//! A fuzz target: the `ud` section of an address.
+
+use super::*;
+use crate::devices::verbs::fuzz::host;
+use crate::fuzz::Target;
+
+pub const TARGET: Target =
+    Target { name: "ud-address", seeds: || vec![home().encode()], run: section };
+
+fn home() -> Home {
+    let section = Section { listeners: Vec::new(), variants: 1, ..host() };
+    let numbers = Numbers { lid: 3.into(), data: 4.into(), control: 5.into() };
+    Home { identity: Identity(2), numbers: vec![numbers; section.ports.len()], section }
+}
+
+fn section(input: &[u8]) -> bool {
+    let home = home();
+    [Identity(1), Identity(3)].into_iter().all(|peer| {
+        let Some(paths) = home.paths(peer, input) else { return false };
+        assert!(paths.iter().all(|&path| home.ends(peer, input, path).is_some()));
+        assert!(home.ends(peer, input, PathId(u64::MAX)).is_none());
+        true
+    })
+}
