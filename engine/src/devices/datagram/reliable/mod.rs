@@ -149,7 +149,9 @@ impl Connection {
         let near = self.sender.next_number();
         let reception = match &packet.content {
             Content::Acknowledgement => {
-                let Ok(runs) = <[Run]>::ref_from_bytes(packet.body) else {
+                // Each run may cost a walk over all that is in flight.
+                let runs = <[Run]>::ref_from_bytes(packet.body).ok();
+                let Some(runs) = runs.filter(|runs| runs.len() <= MAX_RUNS) else {
                     return Reception::Invalid;
                 };
                 let runs = runs.iter().map(|run| run.packets(near));

@@ -171,3 +171,16 @@ fn no_datagram_makes_a_connection_panic() {
     }
     assert!(invalid > 0);
 }
+
+#[test]
+fn an_acknowledgement_of_more_runs_than_any_end_lists_is_dropped() {
+    for (runs, expected) in [(MAX_RUNS, Reception::Absorbed), (MAX_RUNS + 1, Reception::Invalid)] {
+        let (arrived, content) = (Run::default(), Content::Acknowledgement);
+        let body = &arrived.as_bytes().repeat(runs);
+        let packet = Packet { token: Token(1), number: 0, arrived, urgent: false, content, body };
+        let (buffers, counters) = &mut Default::default();
+        let reception =
+            Connection::new(&terms()).receive(&packet, true, Time(0), buffers, counters);
+        assert_eq!(reception, expected);
+    }
+}
