@@ -198,3 +198,14 @@ fn no_value_makes_a_translation_panic() {
         assert!(output.succeeded || output.stderr.contains("\nerror: odd:"), "{}", output.stderr);
     }
 }
+
+#[test]
+fn bytes_that_are_not_utf_8_never_reach_the_output() {
+    let user = User::new();
+    user.write("label", b"[Caf\xe9]\nvendor_id = 1\nvendor_part_id = 2\nmtu = 1024\n");
+    assert!(user.config(&["import", "label"]).stdout.contains("name = \"Caf?\""));
+    import(&user, &["label"]);
+    user.write("value", b"--mca btl_openib_if_include caf\xe9\n");
+    let parts = ["value:1: btl_openib_if_include: the value is not UTF-8"];
+    assert_eq!(user.refused(&["import", "value"], &parts).stdout, "");
+}

@@ -110,6 +110,9 @@ impl<'a> Draft<'a> {
     /// Gives a parameter a value that was worked out from its present one.
     pub fn refine(&mut self, name: &'static str, value: impl Display) -> Translated {
         let value = value.to_string();
+        if value.contains(char::REPLACEMENT_CHARACTER) {
+            return Err(Skip::Invalid("the value is not UTF-8".into()));
+        }
         Parameter::find(name)?.check(&value).map_err(|cause| format!("{cause} (as {name})"))?;
         let (held, origins) = self.values.entry(name).or_default();
         *held = value;

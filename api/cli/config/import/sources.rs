@@ -65,6 +65,8 @@ impl Sources {
             let place = format!("{}:{line}", path.display());
             let pairs = match statement {
                 Statement::Header(name) => {
+                    // The name is only a label, so bytes that are not UTF-8 need not stop the import.
+                    let name = name.replace(char::REPLACEMENT_CHARACTER, "?");
                     self.adapters.push(AdapterSection { name, place, settings: Vec::new() });
                     continue;
                 }
