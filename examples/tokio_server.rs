@@ -49,10 +49,10 @@ async fn serve(wire: AsyncHandle, mut questions: u64) -> Outcome<()> {
             eprintln!("waiting for {questions} more questions");
             continue;
         };
-        let (client, wire) = (done.result?.source, wire.clone());
-        let mut number = done.buffer.into_vec::<u64>().ok_or("the buffer changed its type")?;
+        let (client, wire) = (done.status()?.source, wire.clone());
+        let mut number = done.into_received::<u64>()?;
         answers.spawn(async move {
-            number[0] *= number[0];
+            number.iter_mut().for_each(|number| *number *= *number);
             wire.send(client, ANSWER, number).await.result
         });
         questions -= 1;
@@ -71,9 +71,7 @@ async fn ask(engine: Engine, server: Address, first: u64) -> Outcome<()> {
     for number in first..first + QUESTIONS {
         engine.get_mut().recv(server, ANSWER, vec![0u64], 0)?;
         engine.get_mut().send_copy(server, QUESTION, &[number])?;
-        let done = completion(&mut engine).await?;
-        done.result?;
-        if done.buffer.into_vec() != Some(vec![number * number]) {
+        if completion(&mut engine).await?.received::<u64>()? != [number * number] {
             return Err(format!("the square of {number} is wrong").into());
         }
     }
