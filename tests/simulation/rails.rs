@@ -64,7 +64,9 @@ fn rails_add_up_though_they_claim_the_same_speed() {
 #[test]
 fn a_disconnect_says_so_if_its_only_rail_fails_under_the_last_frames() {
     // The rail fails before the farewell is packed, before the link is closed, or as it lingers.
-    for (ticks, replaceable) in (0..6).flat_map(|ticks| [(ticks, true), (ticks, false)]) {
+    // The receiver may then die, while the rail is being dialled again.
+    let ways = [(true, false), (false, false), (true, true)];
+    for (ticks, (replaceable, dies)) in (0..6).flat_map(|ticks| ways.map(|way| (ticks, way))) {
         let (fabric, model) = (Fabric::new(3), Model { replaceable, ..Model::default() });
         let [mut sender, receiver] = pair(&fabric, &Config::new(), &model);
         let peer = sender.connect(&receiver.address());
@@ -74,12 +76,16 @@ fn a_disconnect_says_so_if_its_only_rail_fails_under_the_last_frames() {
         fabric.advance(Duration::from_millis(1));
         (0..ticks).for_each(|_| sender.tick());
         fabric.inflict(Mishap::Cut(sim::identity(&receiver), 0));
-        for _ in 0..5 {
+        for step in 0..5 {
             fabric.advance(Duration::from_millis(1));
+            if dies && step == 0 {
+                fabric.inflict(Mishap::Kill(sim::identity(&receiver)));
+            }
             sender.tick();
         }
         let result = sender.test(disconnect).unwrap().unwrap().result;
-        assert_eq!(result, Err(Error::PeerGone(peer, Cause::LinkFailed.into())), "{ticks} ticks");
+        let Err(Error::PeerGone(_, fault)) = result else { panic!("{ticks} ticks: {result:?}") };
+        assert!(dies || fault.cause() == Cause::LinkFailed, "{ticks} ticks: {fault}");
     }
 }
 

@@ -28,8 +28,9 @@ pub(super) fn serve<D: Device>(world: &mut World, devices: &mut [D], peer: Peer)
     // The records that leave now may be what it was throttled for.
     world.work.chores |= session.admitting.1 >= Admission::Nothing && !session.records.is_empty();
     let mut more = false;
+    // A frame that is resent carries fresh credits too.
+    send_throttles(world, devices, peer);
     let outcome = resend(world, devices, peer).and_then(|()| {
-        send_throttles(world, devices, peer);
         let urgent = send_urgent(world, devices, peer).and(send_written(world, devices, peer));
         // Each lane has a budget of its own, so that neither starves the other.
         let ordered = send_ordered(world, devices, peer).map(|cut| more |= cut);

@@ -179,6 +179,8 @@ pub(crate) fn dial_failed<D: Device>(
         session.fault = Some(fault);
         redial_later(world, peer, path);
     } else if session.joined || conclusive(&fault) {
+        // With no link to hear it on, a death is no answer to our farewell.
+        depart::doubt_delivery(world, peer, &fault);
         depart::leave(world, devices, peer, fault);
     } else {
         session.fault = Some(fault);

@@ -172,7 +172,7 @@ pub(crate) fn leave<D: Device>(world: &mut World, devices: &mut [D], peer: Peer,
 }
 
 /// Notes that a fault may have cost a message, unless the peer has confirmed that it has them all.
-fn doubt_delivery(world: &mut World, peer: Peer, fault: &Fault) {
+pub(crate) fn doubt_delivery(world: &mut World, peer: Peer, fault: &Fault) {
     let sent = world.endpoints.outbox[peer.row()].messages > 0;
     let session = world.endpoints.session(peer);
     let confirmed =
