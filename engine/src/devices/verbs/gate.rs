@@ -17,6 +17,7 @@ use std::num::NonZeroU8;
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use tickwire_components::remote::RemoteKey;
+use xxhash_rust::xxh3::xxh3_64;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -24,22 +25,34 @@ use super::fabric::{Access, MemoryRegion, Pinned, Segment};
 use super::local::Site;
 use super::send::{Action, Work};
 
-/// The byte that all of an adapter's gates register. It has a page to itself, since older kernels
-/// keep registered pages from a forked child.
-#[derive(Default)]
+/// The page of which each of an adapter's gates registers a byte. Nothing else is in it, since older
+/// kernels keep registered pages from a forked child.
 #[repr(align(4096))]
-pub struct Knocker(AtomicU8);
+pub struct Knocker([AtomicU8; 4096]);
+
+impl Default for Knocker {
+    fn default() -> Self {
+        Self([const { AtomicU8::new(0) }; _])
+    }
+}
+
+/// Which byte is a window's. Gates differ in it, so that one seldom opens to the key of an earlier
+/// one, which the adapter may have given out again.
+fn knocker_offset(window: RemoteKey) -> usize {
+    (xxh3_64(&(window.key as u32).to_le_bytes()) % size_of::<Knocker>() as u64) as usize
+}
 
 /// A window's gate, which is open until this is dropped.
 pub struct Gate(MemoryRegion);
 
 impl Gate {
     /// Opens a gate, which must be dropped before its site.
-    pub fn new(site: &Site) -> io::Result<Self> {
+    pub fn new(site: &Site, window: RemoteKey) -> io::Result<Self> {
+        let byte = site.knocker.0[knocker_offset(window)].as_ptr();
         let access = Access::IBV_ACCESS_LOCAL_WRITE | Access::IBV_ACCESS_REMOTE_WRITE;
         // SAFETY: the device drops its stations, and so their gates, before its sites. Nothing
         // reads the byte.
-        unsafe { MemoryRegion::new(&site.adapter, site.knocker.0.as_ptr(), 1, access) }.map(Self)
+        unsafe { MemoryRegion::new(&site.adapter, byte, 1, access) }.map(Self)
     }
 
     /// A window's key, with the gate's in the half that adapters do not use.
@@ -102,7 +115,7 @@ impl Flags {
     /// The second, for the window with this key.
     pub fn knock(&self, window: RemoteKey) -> Work {
         let gate = RemoteKey { address: self.theirs.knocker.get(), key: window.key >> 32 };
-        self.write(0, Action::Write(gate))
+        self.write(0, Action::Write(gate.at(knocker_offset(window))))
     }
 
     /// The last. A write may overtake a read unless it is fenced.

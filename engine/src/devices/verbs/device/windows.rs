@@ -28,10 +28,12 @@ impl Verbs {
         span: &Span,
         rights: Rights,
     ) -> Result<Registration, Fault> {
+        let window = self.register(domain, &span.without_region(), rights)?;
         let index = usize::from(domain.0);
         let site = &self.local.sites[index];
-        let gate = Gate::new(site).map_err(|error| site.registration_fault(1, &error))?;
-        let window = self.register(domain, &span.without_region(), rights)?;
+        let gate =
+            Gate::new(site, window.remote).map_err(|error| site.registration_fault(1, &error));
+        let gate = gate.inspect_err(|_| self.deregister(window))?;
         let remote = gate.join(window.remote);
         self.stations[index].windows.open.insert(window.handle, gate);
         Ok(Registration { remote, ..window })

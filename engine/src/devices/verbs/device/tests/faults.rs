@@ -214,7 +214,11 @@ fn a_caller_without_the_key_gets_no_answer_to_a_probe_and_keeps_nobody_out() {
     stranger.write_all(&PING).unwrap();
     stranger.read_to_end(&mut answer).unwrap();
     assert_eq!(answer[2], 8, "it is told only that this is the end");
-    // More than are let in at once. The listener pauses, and goes on once they have left.
-    drop(Vec::from_iter((0..300).map(|_| call())));
+
+    // More than are let in at once. The first has to make way, and is told so.
+    let mut silent = Vec::from_iter((0..300).map(|_| call()));
     a.connect(&mut b);
+    silent[0].set_read_timeout(Some(Duration::from_secs(30))).unwrap();
+    silent[0].read_to_end(&mut answer).unwrap();
+    assert!(answer.ends_with(b"waiting to prove the key"));
 }
