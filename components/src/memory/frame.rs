@@ -3,6 +3,7 @@
 //! A peer or an adapter may be able to write that memory at any time, so these never make a
 //! reference to it: bytes are copied in or out, and only the copies are looked at.
 
+use std::alloc::{self, Layout};
 use std::marker::PhantomData;
 use std::ptr;
 
@@ -112,6 +113,23 @@ impl<'a> Incoming<'a> {
         unsafe {
             copy(self.start, bytes.as_mut_ptr().add(bytes.len()), self.len);
             bytes.set_len(bytes.len() + self.len);
+        }
+    }
+
+    /// A copy of what is left, unless there is no memory. It avoids `try_reserve`, whose general
+    /// path every unexpected message would pay for.
+    #[inline]
+    pub fn try_to_vec(self) -> Option<Vec<u8>> {
+        if self.len == 0 {
+            return Some(Vec::new());
+        }
+        let layout = Layout::array::<u8>(self.len).ok()?;
+        // SAFETY: the layout is not empty, and is that of a vector of this capacity. The copy
+        // initialises all of it.
+        unsafe {
+            let start = ptr::NonNull::new(alloc::alloc(layout))?.as_ptr();
+            copy(self.start, start, self.len);
+            Some(Vec::from_raw_parts(start, self.len, self.len))
         }
     }
 

@@ -187,7 +187,5 @@ impl Vbufs {
 
 #[inline(never)]
 fn stage_on_heap(bytes: Incoming<'_>) -> Option<Payload> {
-    let mut copy = fallible::with_capacity(bytes.len(), LONG_COPY).ok()?;
-    bytes.append_to(&mut copy);
-    Some(copy.into())
+    bytes.try_to_vec().filter(|_| fallible::has_room(0)).map(Payload::from)
 }

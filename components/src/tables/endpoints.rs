@@ -219,7 +219,14 @@ impl Endpoints {
     /// A peer's session, made on first use.
     #[inline]
     pub fn session(&mut self, peer: Peer) -> &mut Session {
-        self.session[peer.row()].get_or_insert_with(Box::default)
+        #[cold]
+        fn start(slot: &mut Option<Box<Session>>) -> &mut Session {
+            slot.insert(Box::default())
+        }
+        match &mut self.session[peer.row()] {
+            Some(session) => session,
+            slot => start(slot),
+        }
     }
 
     /// A peer's session, unless it has none or its row has gone to another.

@@ -87,11 +87,13 @@ pub(crate) fn tell_on(world: &mut World, peer: Peer, link: LinkId) {
 
 /// Notes a message that has been kept.
 pub(crate) fn kept_message(world: &mut World, peer: Peer, has_payload: bool) {
-    let sequence = world.endpoints.inbox[peer.row()].sequence;
-    if has_payload {
-        watch(world, peer, Admission::Envelopes, sequence);
+    if world.endpoints.session(peer).admitting.1 != Admission::Payloads {
+        let sequence = world.endpoints.inbox[peer.row()].sequence;
+        if has_payload {
+            watch(world, peer, Admission::Envelopes, sequence);
+        }
+        watch(world, peer, Admission::Nothing, sequence);
     }
-    watch(world, peer, Admission::Nothing, sequence);
     tighten(world, peer);
 }
 

@@ -72,13 +72,11 @@ fn eager_otherwise(
         fill(world, row, bytes);
         return Ok(());
     }
-    let mut copy = space(world, found, bytes.len())?;
-    bytes.append_to(&mut copy);
+    let copy = bytes.try_to_vec().ok_or_else(|| lose(world, found))?;
     place(world, pool, found, *status, Body::Bytes(copy))
 }
 
 /// Memory for the payload of a message that must be kept.
-#[inline]
 fn space(world: &mut World, found: Found, len: usize) -> Result<Vec<u8>, Violation> {
     let mut bytes = Vec::new();
     bytes.try_reserve_exact(len).map_err(|_| lose(world, found))?;
