@@ -68,7 +68,8 @@ pub fn descriptor_limit() -> u64 {
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 
-/// Starts a thread. One that got its stack but nothing more would abort the process as it started.
+/// Starts a thread. One that got its stack but nothing more would abort the process as it started, so
+/// this sees that there is more, and returns only once the thread has taken what it needs.
 pub fn spawn<T: Send + 'static>(
     name: &str,
     body: impl FnOnce() -> T + Send + 'static,
@@ -76,7 +77,13 @@ pub fn spawn<T: Send + 'static>(
     if !can_map(THREAD_BYTES) {
         return Err(Errno::NOMEM.into());
     }
-    std::thread::Builder::new().name(name.into()).spawn(body).map_err(|error| {
+    let (announce, started) = std::sync::mpsc::channel();
+    let body = move || {
+        let _ = announce.send(());
+        body()
+    };
+    let spawned = std::thread::Builder::new().name(name.into()).spawn(body);
+    spawned.inspect(|_| _ = started.recv()).map_err(|error| {
         let remedy = "raise `ulimit -u` or the cgroup's `pids.max`, or free memory for a stack";
         io::Error::other(format!("{error}; the process is out of threads: {remedy}"))
     })

@@ -287,7 +287,7 @@ impl Requests {
         let row = loop {
             match self.free.pop() {
                 Some(row) => break row,
-                None => self.grow(1),
+                None => self.grow_regardless(),
             }
         };
         self.hot().fill(row, state, (status, payload, token))
@@ -405,8 +405,10 @@ impl Requests {
         if count == 0 {
             return Err(Error::PoolFull("requests.max"));
         }
-        if self.rows() + count > capacity {
-            let wanted = (self.rows() + count).max(2 * capacity);
+        // The rest is for the engine's own rows, so that it can flush and close after a refusal.
+        let needed = (self.rows() + count) * 17 / 16;
+        if needed > capacity {
+            let wanted = needed.max(2 * capacity);
             if !self.set_capacity(wanted) || !fallible::has_room(wanted * LISTING_BYTES) {
                 self.set_capacity(capacity);
                 return Err(out_of_memory("the request table", wanted * ROW_BYTES));
@@ -414,6 +416,16 @@ impl Requests {
         }
         self.grow(count);
         Ok(())
+    }
+
+    /// Adds a row that cannot be refused, with as little memory as it takes if memory is short.
+    #[cold]
+    fn grow_regardless(&mut self) {
+        let rows = self.rows();
+        if rows == self.state.0.capacity() && !self.set_capacity(2 * rows + 1) {
+            self.set_capacity(rows + 64);
+        }
+        self.grow(1);
     }
 
     /// Gives every column room for `rows` and no more, and says whether there was memory for that.

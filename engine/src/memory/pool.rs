@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+use std::time::{Duration, Instant};
 
 use crossbeam_queue::ArrayQueue;
 use rustix::process::{Resource, getrlimit};
@@ -24,6 +25,8 @@ const CLASS_LEASES: usize = 4096;
 
 /// The most that Linux maps for a process that does not ask for high addresses.
 const ADDRESS_SPACE_BYTES: u64 = 1 << 47;
+/// How often ticks ask the system for a buffer that it has refused.
+const SYSTEM_RETRY: Duration = Duration::from_millis(1);
 const PURPOSE: &str = "the buffer pool";
 
 /// Lends buffers that peers on the host can map. They may be dropped on any thread, and may outlive
@@ -38,8 +41,8 @@ pub struct Pool {
     initial: usize,
     increment: usize,
     max: usize,
-    /// The system refused the last buffer that a receive asked for.
-    starving: bool,
+    /// If the system refused the last buffer that a tick asked for: when, and the address space then.
+    refusal: Option<(Instant, u64)>,
 }
 
 /// The part of a pool that dropped buffers come back to.
@@ -90,7 +93,7 @@ impl Pool {
             initial: settings.initial.bytes(),
             increment: settings.increment.bytes(),
             max: settings.max.map_or(usize::MAX, |max| max.bytes()),
-            starving: false,
+            refusal: None,
         })
     }
 
@@ -183,12 +186,17 @@ impl Pool {
 impl BufferSource for Pool {
     #[inline]
     fn take(&mut self, len: usize) -> Option<Buffer> {
-        let taken = self.allocate(len);
-        let starving = matches!(taken, Err(Error::OutOfMemory { .. }));
-        if let (false, true, Err(error)) = (self.starving, starving, &taken) {
-            tracing::warn!(%error, "an operation has to do without the pool, or wait for it");
+        if self.refusal.is_some_and(|(at, _)| at.elapsed() < SYSTEM_RETRY) {
+            return None;
         }
-        self.starving = starving;
+        let (taken, earlier) = (self.allocate(len), self.refusal.take());
+        if let Err(error @ Error::OutOfMemory { .. }) = &taken {
+            if earlier.is_none() {
+                tracing::warn!(%error, "an operation has to do without the pool, or wait for it");
+            }
+            let space = getrlimit(Resource::As).current.unwrap_or(u64::MAX);
+            self.refusal = Some((Instant::now(), space.min(ADDRESS_SPACE_BYTES)));
+        }
         taken.ok()
     }
 
@@ -196,8 +204,10 @@ impl BufferSource for Pool {
         if len.checked_next_multiple_of(LINE).unwrap_or(usize::MAX) > self.max {
             return Err(Error::PoolFull("pool.max"));
         }
-        let space = getrlimit(Resource::As).current.unwrap_or(u64::MAX).min(ADDRESS_SPACE_BYTES);
-        if len as u64 >= space { Err(out_of_memory(PURPOSE, len)) } else { Ok(()) }
+        match self.refusal {
+            Some((_, space)) if len as u64 >= space => Err(out_of_memory(PURPOSE, len)),
+            _ => Ok(()),
+        }
     }
 
     fn has_memory(&self, len: usize) -> bool {

@@ -142,13 +142,13 @@ fn a_job_with_more_ranks_than_rank_0_has_descriptors_is_refused_at_once() {
         let root = port.address().to_string();
         let output = std::process::Command::new(std::env::current_exe().unwrap())
             .args([std::thread::current().name().unwrap(), "--exact"])
-            .envs([(SIZE, "1000"), ("TICKWIRE_RANK", "0"), ("TICKWIRE_ROOT", &root)])
+            .envs([(SIZE, "200"), ("TICKWIRE_RANK", "0"), ("TICKWIRE_ROOT", &root)])
             .output()
             .unwrap();
         return assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
     }
     let config = tickwire::Config::new().set("device.include", "shm").unwrap();
-    let _limit = Lowered::to(Resource::Nofile, 1000);
+    let _limit = Lowered::to(Resource::Nofile, 200);
     let error = Job::with_config(&config.set("job.key", "test").unwrap()).unwrap_err();
-    assert_says(&error, &["1000 ranks", "raise `ulimit -n`"]);
+    assert_says(&error, &["200 ranks", "raise `ulimit -n`"]);
 }

@@ -95,6 +95,7 @@ fn a_sized_receive_waits_for_memory_unless_its_message_could_never_fit() {
     Plan::processes().pair(
         |node, peer| {
             node.greet(peer);
+            node.share(status_kib("VmSize"));
             node.probe_blocking(peer, Tag(2)).unwrap();
             let limit = address_room(LEN / 2);
             let [never, later] =
@@ -107,8 +108,9 @@ fn a_sized_receive_waits_for_memory_unless_its_message_could_never_fit() {
         },
         |node, peer| {
             node.greet(peer);
-            // Its pages are never touched.
-            let vast = Region::new(2 << 30).into_buffer();
+            // More than the receiver's whole address space. Its pages are never touched.
+            let their_kib: usize = node.share("")[0].parse().unwrap();
+            let vast = Region::new((their_kib << 10) + 200 * MIB).into_buffer();
             node.send(peer, Tag(1), vast, 0).unwrap();
             node.send_blocking(peer, Tag(2), &pattern(2, LEN)).unwrap();
         },
@@ -167,6 +169,7 @@ fn copies_are_refused_and_those_that_were_accepted_arrive() {
 fn a_request_table_that_cannot_grow_refuses_and_gives_the_buffer_back() {
     Plan::shm().ranks(1).run(|node| {
         let (own, mut posted) = (node.peer(0), 0);
+        let stranger = Engine::with_config(&node.config()).unwrap();
         let limit = heap_room(2 * MIB);
         while node.recv(Source::Any, Tag(posted), Vec::<u8>::new(), posted).is_ok() {
             posted += 1;
@@ -174,12 +177,32 @@ fn a_request_table_that_cannot_grow_refuses_and_gives_the_buffer_back() {
         let refused = node.recv(Source::Any, Tag(posted), vec![7u8], 0).unwrap_err();
         assert_out_of(&refused.error, "the request table");
         assert_eq!(refused.buffer.bytes(), Some(&[7][..]));
+        // A disconnect's own request needs no more memory.
+        let other = node.connect(&stranger.address());
+        node.abort_peer(other).unwrap();
         drop(limit);
         for tag in 0..posted {
             node.send_copy::<u8>(own, Tag(tag), &[]).unwrap();
         }
         (0..posted).for_each(|tag| assert_eq!(node.completion().token, tag));
     });
+}
+
+#[test]
+fn an_engine_whose_request_table_cannot_grow_still_closes() {
+    Plan::shm().pair(
+        |node, peer| {
+            node.greet(peer);
+            node.send_copy(peer, Tag(1), &pattern(1, SHORT)).unwrap();
+            let _limit = heap_room(2 * MIB);
+            while node.recv(Source::Any, Tag(2), Vec::<u8>::new(), 0).is_ok() {}
+            node.take().close().unwrap();
+        },
+        |node, peer| {
+            node.greet(peer);
+            node.expect(peer, Tag(1), 1, SHORT);
+        },
+    );
 }
 
 #[test]

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use hashbrown::HashMap;
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
-use rustix::process::{PidfdFlags, pidfd_open};
+use rustix::process::{PidfdFlags, pidfd_open, test_kill_process};
 use tickwire_components::completions::DeviceEvent;
 use tickwire_components::error::{Cause, Fault};
 use tickwire_components::ids::Identity;
@@ -311,6 +311,16 @@ impl Switchboard {
     }
 
     fn keep_time(&mut self, now: Instant) {
+        // The acceptor may have its link already, and be in our windows: only its word or its end can
+        // undo the call. That it is slow to answer is no different from a peer that does not tick.
+        for call in self.calls.values_mut().filter(|call| call.deadline <= now) {
+            let exited = |pid| test_kill_process(pid) == Err(Errno::SRCH);
+            if matches!(call.stage, Stage::Ready(_))
+                && !call.socket.peer_process().is_some_and(exited)
+            {
+                call.deadline = now + self.local.timeout;
+            }
+        }
         let late: Vec<_> = self.calls.extract_if(|_, call| call.deadline <= now).collect();
         for (slot, call) in late {
             let guess = "no answer within peer.timeout: is it stopped, or out of descriptors?";
