@@ -15,6 +15,7 @@ use super::gate::Knocker;
 use super::shape::Shape;
 use crate::config::sections::verbs::VerbsSettings;
 use crate::key::JobKey;
+use crate::shortage::advise;
 
 /// This end.
 pub struct Local {
@@ -59,7 +60,7 @@ impl Site {
             Some(libc::ENOMEM | libc::EMFILE | libc::ENFILE | libc::EAGAIN) => Cause::Exhausted,
             _ => Cause::LinkFailed,
         };
-        Fault::new(cause, format_args!("{doing} on {}: {error}", self.adapter.name()))
+        Fault::new(cause, advise(format_args!("{doing} on {}: {error}", self.adapter.name())))
     }
 
     /// The fault for `len` bytes that could not be registered.

@@ -12,6 +12,7 @@ use crate::devices::verbs::address::{Path, Section};
 use crate::devices::verbs::connection::Near;
 use crate::devices::verbs::work_id::Serial;
 use crate::handshake::Route;
+use crate::shortage::advise;
 
 const CROSSED_PAUSE: Duration = Duration::from_millis(50);
 
@@ -118,7 +119,10 @@ impl Keeper {
                         Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM) => Cause::Exhausted,
                         _ => Cause::Unreachable,
                     };
-                    dial.note(Fault::new(cause, format_args!("calling {}: {error}", call.to)));
+                    dial.note(Fault::new(
+                        cause,
+                        advise(format_args!("calling {}: {error}", call.to)),
+                    ));
                     dial.calls.pop_front();
                 }
             }

@@ -1,11 +1,11 @@
 //! Whole engines over the `verbs` device. `.ci/verbs` runs these in the guest, one at a time.
 #![cfg(feature = "verbs")]
 
+mod shortages;
+
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use tickwire::{
     Allow, Completion, Config, Engine, Error, Event, Payload, Peer, Region, RemoteWindow, Request,
     Source, Tag, Window, WindowKey,
@@ -254,21 +254,6 @@ fn sixteen_senders_lose_nothing_to_a_shared_queue_that_is_too_small() {
     }
     assert!(sink.done.iter().all(|done| done.buffer.bytes().unwrap() == pattern(900, done.token)));
     assert_eq!(sink.counter("receive_bytes"), memory);
-}
-
-#[test]
-#[ignore = "needs the guest"]
-fn memory_that_cannot_be_locked_is_copied() {
-    // Capabilities belong to the thread, which ends with the test.
-    let (limit, mut weaker) = (getrlimit(Resource::Memlock), capabilities(None).unwrap());
-    weaker.effective.remove(CapabilitySet::IPC_LOCK);
-    set_capabilities(None, weaker).unwrap();
-    // Soft-RoCE's doorbell refuses a thread whose credentials have changed since it was opened.
-    let mut pair = Pair::new(&[SMALL_QUEUES]);
-    setrlimit(Resource::Memlock, Rlimit { current: Some(64 << 10), ..limit }).unwrap();
-    pair.transfer(pattern(1 << 20, 3).into(), vec![0u8; 1 << 20].into());
-    setrlimit(Resource::Memlock, limit).unwrap();
-    assert!(matches!(pair.pieces(), [0, 0, copied] if copied > 0), "{:?}", pair.pieces());
 }
 
 #[test]
