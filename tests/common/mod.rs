@@ -44,7 +44,9 @@ fn divisor(variable: &str) -> u32 {
 }
 
 fn scale() -> u32 {
-    divisor("TICKWIRE_TEST_SCALE")
+    // Reading a variable allocates, and some tests count allocations.
+    static SCALE: LazyLock<u32> = LazyLock::new(|| divisor("TICKWIRE_TEST_SCALE"));
+    *SCALE
 }
 
 /// A count, divided by `TICKWIRE_TEST_SCALE`.

@@ -5,6 +5,7 @@
 //! service makes a link's queue pairs and posts their buffers, so neither end need be ticking. It
 //! also reads the adapters' events.
 
+mod accepting;
 mod dialling;
 mod handshake;
 mod librdmacm;
@@ -17,7 +18,7 @@ use std::io;
 use std::net::TcpListener;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use hashbrown::{HashMap, HashSet};
 use rustix::event::epoll::EventFlags;
@@ -47,15 +48,6 @@ const FIRST_SCOUT_CHANNEL: u32 = 4 * Serial::LIMIT;
 /// A link times out when this many probes, spread over `peer.timeout`, go unanswered. Counting
 /// probes, not time, spares the peers of a process that was itself stopped for a while.
 const PROBES: u32 = 8;
-
-/// The most callers that may hold a descriptor before they have proved the key.
-const MAX_STRANGERS: usize = 256;
-
-/// With that many, those that have had this long make way.
-const STRANGERS_GRACE: Duration = Duration::from_secs(1);
-
-/// How long to stop accepting when there are that many, or the process is out of descriptors.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// From the engine's thread.
 pub enum Command {
@@ -244,48 +236,6 @@ impl Keeper {
                 self.notify(Notice::Event(domain, event));
             }
         }
-    }
-
-    fn watch_listeners(&self, events: EventFlags) -> io::Result<()> {
-        let mut listeners = (FIRST_LISTENER..).zip(&self.listeners);
-        listeners.try_for_each(|(token, listener)| self.port.watch(listener, token, events))
-    }
-
-    fn accept(&mut self, listener: usize) {
-        let accepted = (self.count_strangers()..MAX_STRANGERS).try_for_each(|_| {
-            let (stream, _) = self.listeners[listener].accept()?;
-            self.open_session(stream, None, Instant::now() + self.local.timeout).map(drop)
-        });
-        match accepted {
-            Ok(()) => {}
-            Err(error) => match error.kind() {
-                io::ErrorKind::WouldBlock | io::ErrorKind::ConnectionAborted => return,
-                _ => tracing::warn!("verbs cannot accept a connection: {error}"),
-            },
-        }
-        let _ = self.watch_listeners(EventFlags::empty());
-        self.resume_accepting = Some(Instant::now() + ACCEPT_PAUSE);
-    }
-
-    /// Counts the callers that have yet to prove the key, after hanging up on the slow ones if they
-    /// would keep others out.
-    fn count_strangers(&mut self) -> usize {
-        let is_stranger = |session: &Session| !session.dialled && !session.stage.has_proof();
-        let shaking = self.deadlines.iter().map(|(&serial, &deadline)| (serial, deadline));
-        let mut strangers: Vec<_> = shaking
-            .filter(|(serial, _)| self.sessions.get(serial).is_some_and(is_stranger))
-            .collect();
-        if strangers.len() >= MAX_STRANGERS {
-            let fresh_deadline = Instant::now() + self.local.timeout;
-            let slow = |&mut (_, deadline): &mut (_, Instant)| {
-                deadline + STRANGERS_GRACE <= fresh_deadline
-            };
-            for (serial, _) in strangers.extract_if(.., slow) {
-                let why = "too many callers are waiting to prove the key";
-                self.advance(serial, |_, _| Err(Fault::new(Cause::Exhausted, why).into()));
-            }
-        }
-        strangers.len()
     }
 
     /// Starts a session that we `dialled`, or else that we accepted.
