@@ -25,6 +25,8 @@ const BRIEF: Effort =
 const WINDOW_TIME: Duration = Duration::from_millis(10);
 /// A smaller gain than this factor is noise.
 const MARGIN: f64 = 0.97;
+/// The gain for which a choice that has other effects is made.
+const CLEAR_MARGIN: f64 = 0.9;
 /// The eager limits that can be chosen.
 const EAGER_SIZES: &[usize] =
     &[1 << 10, 4 << 10, 8 << 10, 16 << 10, 32 << 10, 64 << 10, 128 << 10, 256 << 10];
@@ -56,7 +58,8 @@ fn choices(device: &str) -> &'static [Choice] {
                 name: "shm.single_copy",
                 values: &["true", "false"],
                 sizes: LARGE_SIZES,
-                margin: MARGIN,
+                // Without it, windows outside the pool need their owner to tick.
+                margin: CLEAR_MARGIN,
             },
             PROTOCOL,
         ],
@@ -78,7 +81,7 @@ const PROTOCOL: Choice = Choice {
     name: "rendezvous.protocol",
     values: &["auto", "rget", "rput", "r3"],
     sizes: LARGE_SIZES,
-    margin: 0.9,
+    margin: CLEAR_MARGIN,
 };
 
 struct Tuner {

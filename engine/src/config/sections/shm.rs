@@ -15,8 +15,8 @@ parameters! {
         frame_size: Size = "16512", range "128"..="64K", level 5;
         /// How many frames a peer may have in the ring.
         credits: u32 = "512", range "1"..="1048576", level 6;
-        /// Whether large messages are copied straight between the two processes' buffers. Where the
-        /// kernel forbids that, heap buffers go through the ring anyway.
+        /// Whether the kernel copies straight between the two processes, where it allows that. If
+        /// not, large messages and accesses go through the ring. Pool buffers never need to.
         single_copy: bool = "true", level 3;
     }
 }

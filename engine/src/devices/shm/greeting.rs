@@ -147,7 +147,7 @@ impl Local {
     pub fn describe(&self) -> String {
         let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope");
         let large = if !self.settings.single_copy {
-            "large messages go through the ring, as shm.single_copy is off"
+            "large heap buffers go through the ring, as shm.single_copy is off"
         } else if !probe(rustix::process::getpid(), self.cookie_address(), self.cookie) {
             "large heap buffers go through the ring, as process_vm_readv is denied"
         } else if scope.is_ok_and(|scope| scope.trim() != "0") {
@@ -252,9 +252,9 @@ impl Meeting {
             path: ours.path,
             ticket: ours.ticket,
             remote: RemoteAccess {
-                read: single_copy,
-                write: single_copy,
-                atomics: if single_copy { Atomics::Global } else { Atomics::None },
+                read: true,
+                write: true,
+                atomics: Atomics::Global,
                 costly_registration: false,
             },
             megabits_per_second: 80_000,

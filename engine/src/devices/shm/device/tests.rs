@@ -100,12 +100,11 @@ fn next_message(socket: &Socket) -> std::io::Result<socket::Message> {
 #[test]
 fn each_end_adopts_the_limits_of_the_other() {
     let mut a = Host::new(&[("shm.eager_limit", "100"), ("shm.credits", "3")]);
-    let mut b = Host::new(&[SMALL_RING[0], SMALL_RING[1], ("shm.single_copy", "no")]);
+    let mut b = Host::new(SMALL_RING);
     a.connect(&mut b);
     let (at_a, at_b) = (&a.rig.links[0].1, &b.rig.links[0].1);
     assert_eq!((at_b.send_eager_limit, at_b.queues[0].send.credits), (100, 3));
     assert_eq!((at_a.queues[0].send.frame_bytes, at_a.name), (256, at_b.name));
-    assert!(!at_a.remote.read && !at_b.remote.write);
     let fit = |host: &mut Host| (0..).take_while(|_| host.rig.send(0, b"x")).count();
     assert_eq!((fit(&mut a), fit(&mut b)), (15, 2048));
 }
