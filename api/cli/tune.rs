@@ -28,8 +28,18 @@ const MARGIN: f64 = 0.97;
 /// The gain for which a choice that has other effects is made.
 const CLEAR_MARGIN: f64 = 0.9;
 /// The eager limits that can be chosen.
-const EAGER_SIZES: &[usize] =
-    &[1 << 10, 4 << 10, 8 << 10, 16 << 10, 32 << 10, 64 << 10, 128 << 10, 256 << 10];
+const EAGER_SIZES: &[usize] = &[
+    1 << 10,
+    4 << 10,
+    8 << 10,
+    16 << 10,
+    32 << 10,
+    64 << 10,
+    128 << 10,
+    256 << 10,
+    512 << 10,
+    1 << 20,
+];
 const LARGE_SIZES: &[usize] = &[512 << 10, 2 << 20];
 
 #[derive(clap::Args)]
@@ -61,7 +71,8 @@ fn choices(device: &str) -> &'static [Choice] {
                 // Without it, windows outside the pool need their owner to tick.
                 margin: CLEAR_MARGIN,
             },
-            PROTOCOL,
+            // The choice above covers copying, without taking RDMA from the other devices.
+            Choice { values: &["auto", "rget", "rput"], ..PROTOCOL },
         ],
         "verbs" => &[
             Choice {
