@@ -1,6 +1,8 @@
 //! Whole engines over the `verbs` device. `.ci/verbs` runs these in the guest, one at a time.
 #![cfg(feature = "verbs")]
 
+#[path = "../common/lowered.rs"]
+mod lowered;
 mod shortages;
 
 use std::process::Command;

@@ -1,27 +1,11 @@
 //! Running out of lockable memory or descriptors, and going on once they are back.
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::Resource;
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use tickwire::Cause;
 
+use super::lowered::Lowered;
 use super::*;
-
-/// Lowers a limit until it is dropped.
-struct Lowered(Resource, Rlimit);
-
-impl Lowered {
-    fn to(resource: Resource, most: u64) -> Self {
-        let limit = getrlimit(resource);
-        setrlimit(resource, Rlimit { current: Some(most), ..limit }).unwrap();
-        Self(resource, limit)
-    }
-}
-
-impl Drop for Lowered {
-    fn drop(&mut self) {
-        setrlimit(self.0, self.1).unwrap();
-    }
-}
 
 /// Holds this test's thread, and the threads that it starts, to `ulimit -l`. It comes before any
 /// engine: Soft-RoCE's doorbell refuses a thread whose credentials have changed since it was opened.

@@ -3,14 +3,16 @@
 
 mod descriptors;
 mod limits;
+#[path = "../../common/lowered.rs"]
+mod lowered;
 mod memory;
 
 use std::fmt::Display;
 use std::time::Instant;
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tickwire::{Cause, Config, Engine, Peer, Source, Tag};
 
+use self::lowered::Lowered;
 use crate::common::drive::Driver;
 use crate::common::{LONG, Node, SHORT, assert_received, cause_of, patience, pattern};
 
@@ -19,24 +21,6 @@ pub fn status_kib(name: &str) -> u64 {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
     let line = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
     line.unwrap().trim().trim_end_matches(" kB").parse().unwrap()
-}
-
-/// A soft limit that is lowered until this is dropped.
-#[must_use]
-struct Lowered(Resource, Rlimit);
-
-impl Lowered {
-    fn to(resource: Resource, limit: u64) -> Self {
-        let before = getrlimit(resource);
-        setrlimit(resource, Rlimit { current: Some(limit), ..before }).unwrap();
-        Self(resource, before)
-    }
-}
-
-impl Drop for Lowered {
-    fn drop(&mut self) {
-        setrlimit(self.0, self.1).unwrap();
-    }
 }
 
 #[track_caller]
