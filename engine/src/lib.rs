@@ -18,6 +18,7 @@ pub mod housekeeping;
 pub mod key;
 pub mod memory;
 pub mod net;
+pub mod process;
 pub mod progress;
 pub mod rings;
 pub mod shortage;
