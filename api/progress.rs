@@ -5,6 +5,7 @@ mod desk;
 mod hub;
 pub(crate) mod protocol;
 mod server;
+mod stepped;
 
 use std::fmt;
 use std::sync::{Arc, Mutex, mpsc};
@@ -19,6 +20,7 @@ pub(crate) use self::awaited::{Awaited, Intent, PostOnce, Receive};
 pub(crate) use self::desk::Desk;
 pub(crate) use self::hub::{Errand, Hub};
 pub(crate) use self::server::Server;
+pub use self::stepped::Stepped;
 use crate::{AsyncHandle, Engine, Error, Handle};
 
 /// An engine that a pinned thread drives, so that transfers go on while the application computes.

@@ -1,14 +1,16 @@
 //! Engines on a simulated fabric, for Tickwire's own tests. This is not a stable API.
 //!
 //! Use [`Fabric::in_real_time`] for engines that block or run on several threads, and
-//! [`Fabric::new`] for a run that one thread drives and a seed replays.
+//! [`Fabric::new`] for a run that one thread drives and a seed replays. Such a run steps through a
+//! blocking call with a [`Call`], and takes the turns of a progress thread with [`Stepped`].
 
 use std::time::Instant;
 
 pub use crate::collective::Collective;
+pub use crate::progress::Stepped;
 pub use tickwire_components::ids::Identity;
 use tickwire_engine::config::Resolve;
-pub use tickwire_engine::devices::sim::{Fabric, Mishap, Model, Queue};
+pub use tickwire_engine::devices::sim::{Call, Fabric, Lossy, Mishap, Model, Queue};
 use tickwire_engine::{Clock, Core};
 use tickwire_systems::device::Rest;
 pub use tickwire_systems::settings::Bounds;
@@ -18,14 +20,25 @@ use crate::{Config, Engine, Error};
 
 /// An engine whose only way to others is a device of this model on the fabric.
 pub fn engine(fabric: &Fabric, config: &Config, model: Model) -> Result<Engine, Error> {
-    let (identity, timekeeper) = (fabric.identity(), fabric.clone());
+    engine_with_devices(fabric, config, [model])
+}
+
+/// An engine with a device for each model, best first. At most one of them has datagrams, and at most
+/// one has none.
+pub fn engine_with_devices(
+    fabric: &Fabric,
+    config: &Config,
+    models: impl IntoIterator<Item = Model>,
+) -> Result<Engine, Error> {
+    let identity = fabric.identity();
     let clock = if fabric.is_in_real_time() {
         Clock::Real(Instant::now())
     } else {
-        Clock::Virtual(Box::new(move || timekeeper.now()))
+        Clock::Virtual(Box::new(fabric.clone()))
     };
-    let plug_in = |index| Box::new(fabric.device(identity, index, model)) as _;
-    Core::with_device(config.resolve()?, identity, clock, plug_in).map(Engine::from_core)
+    let plug_in = |model| move |index| Box::new(fabric.device(identity, index, model)) as _;
+    let makers = models.into_iter().map(plug_in);
+    Core::with_devices(config.resolve()?, identity, clock, makers).map(Engine::from_core)
 }
 
 /// Changes the protocol's own limits. An engine's peers must be given the same.

@@ -3,7 +3,7 @@
 //! A rank that fails tells all its neighbours, and waits only on neighbours. So whoever waits for a
 //! rank either gets the message, sees that rank go, or is told, and then tells its own neighbours.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tickwire_systems::operations;
 
@@ -115,7 +115,7 @@ pub(super) fn await_news(job: &mut Job, pending: impl Iterator<Item = Pending> +
 /// Ticks until the notices have left, since the caller may not tick again for a long time.
 pub(super) fn see_notices_off(job: &mut Job) {
     let (engine, history) = (&mut job.engine, &mut job.ranks.collectives);
-    engine.core.block(Some(Instant::now() + NOTICE_TIME), |core| {
+    engine.core.block(engine.core.clock.deadline(NOTICE_TIME), |core| {
         history
             .notices
             .iter()

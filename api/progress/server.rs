@@ -16,7 +16,7 @@ use super::{Ended, Ending, Errand, Hub};
 use crate::{Completion, Engine, Error, Peer, Status};
 
 /// The most commands of one handle between two ticks, so that it holds up no other.
-const BATCH: u32 = 128;
+pub(super) const BATCH: u32 = 128;
 
 /// Idle turns between looks at the clock.
 const TURNS_PER_LOOK: u32 = 128;
@@ -72,7 +72,7 @@ impl Server {
 
     /// Says whether a command or errand came.
     #[inline(never)]
-    fn turn(&mut self, batch: u32) -> bool {
+    pub(super) fn turn(&mut self, batch: u32) -> bool {
         let mut busy = self.hub.0.errands.has_mail();
         if busy {
             self.run_errands();
@@ -204,7 +204,7 @@ impl Server {
         hub.sleeper.withdraw();
     }
 
-    fn end(mut self, ending: Ending) -> Ended {
+    pub(super) fn end(mut self, ending: Ending) -> Ended {
         // One lap of each ring holds all that was posted before the call to stop.
         self.turn(self.hub.0.ring);
         let mut result = Ok(());

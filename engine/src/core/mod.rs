@@ -4,6 +4,7 @@ mod open;
 mod patience;
 mod poison;
 mod shut_down;
+mod virtual_clock;
 mod wait;
 
 use std::time::{Duration, Instant};
@@ -22,6 +23,7 @@ use tickwire_systems::{
 
 pub use self::open::Unused;
 pub use self::patience::Patience;
+pub use self::virtual_clock::VirtualClock;
 use crate::address::Address;
 use crate::bootstrap::Offer;
 use crate::config::Settings;
@@ -39,7 +41,7 @@ pub enum Clock {
     /// The monotonic clock, counted from this instant.
     Real(Instant),
     /// A simulation's.
-    Virtual(Box<dyn Fn() -> Time + Send>),
+    Virtual(Box<dyn VirtualClock>),
 }
 
 impl Clock {
@@ -48,7 +50,7 @@ impl Clock {
     pub fn now(&self) -> Time {
         match self {
             Self::Real(epoch) => Time(0) + epoch.elapsed(),
-            Self::Virtual(now) => now(),
+            Self::Virtual(clock) => clock.now(),
         }
     }
 }

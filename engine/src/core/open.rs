@@ -87,8 +87,21 @@ impl Core {
         clock: Clock,
         make_device: impl FnOnce(DeviceIndex) -> Box<dyn Device>,
     ) -> Result<Self, Error> {
+        Self::with_devices(settings, identity, clock, [make_device])
+    }
+
+    /// The same with several devices of different kinds, best first.
+    pub fn with_devices(
+        settings: Settings,
+        identity: Identity,
+        clock: Clock,
+        makers: impl IntoIterator<Item = impl FnOnce(DeviceIndex) -> Box<dyn Device>>,
+    ) -> Result<Self, Error> {
         let mut core = Self::bare(settings, identity, clock)?;
-        core.devices.push(AnyDevice::Other(make_device(DeviceIndex(1))));
+        for make_device in makers {
+            let index = DeviceIndex(core.devices.len() as u8);
+            core.devices.push(AnyDevice::Other(make_device(index)));
+        }
         Ok(core.started())
     }
 

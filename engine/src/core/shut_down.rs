@@ -1,6 +1,6 @@
 //! Closing an engine, and dropping one.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tickwire_components::error::Error;
 use tickwire_components::ids::{Id, Peer, Request};
@@ -12,7 +12,7 @@ use tickwire_systems::operations;
 use tickwire_systems::protocol::depart;
 use tickwire_systems::protocol::one_sided::window;
 
-use super::{Clock, Core};
+use super::Core;
 
 impl Core {
     /// Disconnects every peer in good order, for `timeout` at most. The error is that of the first
@@ -24,7 +24,7 @@ impl Core {
         let mut result =
             present.into_iter().find_map(|peer| self.loss_of(peer)).map_or(Ok(()), Err);
         let mut waiting = self.disconnect_all(Closing::Linger);
-        let closed = self.block(Instant::now().checked_add(timeout), |core| {
+        let closed = self.block(self.clock.deadline(timeout), |core| {
             while let Some(&request) = waiting.last() {
                 let completion = operations::test(&mut core.world, request).ok()??;
                 result = std::mem::replace(&mut result, Ok(())).and(completion.result.map(drop));
@@ -38,13 +38,11 @@ impl Core {
     /// Disconnects every peer at once, and waits briefly for them to lose access to our memory.
     pub fn abort(&mut self) {
         self.disconnect_all(Closing::Abort);
-        let patience = match self.clock {
-            Clock::Real(_) => self.settings.peer.cancel_timeout,
-            Clock::Virtual(_) => Duration::ZERO,
+        let patience = match self.clock.can_wait() {
+            true => self.settings.peer.cancel_timeout,
+            false => Duration::ZERO,
         };
-        self.block(Instant::now().checked_add(patience), |core| {
-            core.has_no_closing_link().then_some(())
-        });
+        self.block(self.clock.deadline(patience), |core| core.has_no_closing_link().then_some(()));
     }
 
     /// Messages to the engine itself have nobody left to receive them, so that link is aborted.
@@ -92,7 +90,7 @@ impl Drop for Core {
     fn drop(&mut self) {
         let leaving = Leaving(self);
         if !std::thread::panicking() && !leaving.0.poisoned {
-            if matches!(leaving.0.clock, Clock::Real(_)) {
+            if leaving.0.clock.can_wait() {
                 let _ = leaving.0.close(leaving.0.settings.peer.cancel_timeout);
             }
             leaving.0.abort();

@@ -15,7 +15,7 @@ const TICKS_PER_LOOK: u32 = 128;
 const POOL_RETRY: Duration = Duration::from_millis(1);
 
 impl Core {
-    /// Ticks until `done` gives a value, or until `deadline` on the real clock.
+    /// Ticks until `done` gives a value, or until `deadline`, which [`Clock::deadline`] makes.
     #[inline(always)]
     pub fn block<T>(
         &mut self,
@@ -60,10 +60,15 @@ impl Core {
     /// count of ticks, or nothing if the deadline has passed.
     #[inline(never)]
     fn pace(&mut self, deadline: Option<Instant>, patience: &mut Patience) -> Option<u32> {
-        let now = Instant::now();
+        let now = self.clock.instant();
         let left = deadline.map(|deadline| deadline.saturating_duration_since(now));
         if left == Some(Duration::ZERO) {
             return None;
+        }
+        if self.clock.stepped().is_some() {
+            let rest = self.arm().min(left.map_or(Rest::UntilWoken, Rest::For));
+            self.clock.stepped()?.pause(rest);
+            return Some(TICKS_PER_LOOK - 1);
         }
         if patience.is_spent(&self.settings.wait, now, self.activity()) {
             self.sleep(left);

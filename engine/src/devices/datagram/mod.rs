@@ -18,7 +18,7 @@ mod device;
 pub(crate) mod fuzz;
 mod links;
 mod pace;
-mod reliable;
+pub(super) mod reliable;
 mod station;
 #[cfg(all(test, not(loom)))]
 mod trials;

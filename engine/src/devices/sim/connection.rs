@@ -11,6 +11,7 @@ use tickwire_components::remote::{Atomics, Domain, RemoteAccess};
 use tickwire_components::time::Time;
 
 use super::Queue;
+use super::datagrams::Reliable;
 use super::network::{Action, Item, Network};
 use crate::handshake::Route;
 
@@ -38,7 +39,7 @@ impl EndId {
 #[derive(Default)]
 pub struct Lane {
     pub queue: Option<Queue>,
-    wire: VecDeque<Vec<u8>>,
+    pub wire: VecDeque<Vec<u8>>,
     last_due: Time,
     /// Frames sent whose buffers are not free again.
     pub outstanding: u32,
@@ -66,6 +67,8 @@ pub struct End {
     pub phase: Phase,
     pub lanes: Vec<Lane>,
     pub operations: u32,
+    /// There if the link carries datagrams.
+    pub reliable: Option<Box<Reliable>>,
 }
 
 pub struct Connection {
@@ -95,9 +98,11 @@ impl Network {
             return;
         }
         let (rail, back) = (route.path.0 as u8, Route { peer: self.nodes[node].identity, ..route });
+        let refused = !ticket.resume && self.chance(self.nodes[node].model.failed_dials);
         let cut = |node: usize| self.nodes[node].rails[usize::from(rail)].cut;
-        let cause = match self.living(route.peer) {
+        let cause = match self.living(route.peer, self.nodes[node].model.kind()) {
             None => Cause::Unreachable,
+            Some(_) if refused => Cause::Exhausted,
             Some(peer) if cut(node) || cut(peer) => Cause::LinkFailed,
             Some(peer) if !self.nodes[peer].routes.contains_key(&back) => {
                 return self.join([(node, route), (peer, back)], rail, ticket);
@@ -159,7 +164,8 @@ impl Network {
             at.inbox.push_back(Item::Up(id, Box::new(info)));
             let lanes =
                 (0..queues).map(|index| Lane { queue: queue(side, index), ..Lane::default() });
-            End { node, route, phase: Phase::Open, lanes: lanes.collect(), operations: 0 }
+            let reliable = Reliable::new(name, ours);
+            End { node, route, phase: Phase::Open, lanes: lanes.collect(), operations: 0, reliable }
         });
         self.connections
             .insert(name, Connection { ends, rail, speed, severed: false, cause: Cause::Died });
@@ -177,7 +183,9 @@ impl Network {
         if connection.severed {
             return;
         }
-        let due = self.transmit(node, rail, speed, frame.len());
+        // Datagrams take their time one by one.
+        let whole = connection.ends[from.side].reliable.is_none();
+        let due = whole.then(|| self.transmit(node, rail, speed, frame.len()));
         let lanes = &mut self.end(from.other()).expect("it was just found").lanes;
         let gated = matches!(lanes[0].queue, Some(Queue::Gated(_)));
         let lane = &mut lanes[queue];
@@ -190,6 +198,7 @@ impl Network {
                 _ => panic!("sim: queue {queue} was overrun"),
             }
         }
+        let Some(due) = due else { return self.send_in_datagrams(from, queue, &frame) };
         lane.wire.push_back(frame);
         lane.last_due = lane.last_due.max(due);
         let due = lane.last_due;
@@ -297,13 +306,21 @@ impl Network {
     }
 
     /// Goes on with a lingering end's closing, if its frames have arrived or never will.
-    fn end_linger(&mut self, id: EndId) {
+    pub fn end_linger(&mut self, id: EndId) {
         let Some(connection) = self.connections.get_mut(&id.name) else { return };
-        let drained = || connection.ends[1 - id.side].lanes.iter().all(|lane| lane.wire.is_empty());
-        if connection.ends[id.side].phase == Phase::Lingering && (connection.severed || drained()) {
+        let (ours, theirs) = (&connection.ends[id.side], &connection.ends[1 - id.side]);
+        if ours.phase != Phase::Lingering {
+            return;
+        }
+        // A sender of datagrams knows what was acknowledged, even once the link has broken.
+        let delivered = match &ours.reliable {
+            Some(reliable) => reliable.is_drained(),
+            None => !connection.severed && theirs.lanes.iter().all(|lane| lane.wire.is_empty()),
+        };
+        if connection.severed || delivered {
             connection.ends[id.side].phase = Phase::Closing;
             let node = connection.ends[id.side].node;
-            if connection.severed {
+            if !delivered {
                 self.nodes[node].inbox.push_back(Item::Undelivered(id, connection.cause));
             }
             self.sever(id.name, Cause::Died);

@@ -151,7 +151,7 @@ impl Sim {
 
 impl Device for Sim {
     fn kind(&self) -> DeviceKind {
-        DeviceKind::Sim
+        self.model.kind()
     }
 
     fn address(&self) -> Vec<u8> {
@@ -321,12 +321,14 @@ impl Device for Sim {
     }
 
     fn counters(&self) -> Vec<(&'static str, u64)> {
-        let empty = self.fabric.lock().nodes[self.node].empty_shared_queue;
+        let network = self.fabric.lock();
+        let node = &network.nodes[self.node];
         let mut counters = vec![
             ("frames", self.frames),
             ("operations", self.operations),
             ("registrations", self.registrations),
-            ("empty_shared_queue", empty),
+            ("empty_shared_queue", node.empty_shared_queue),
+            ("retransmits", node.reliability.retransmits),
             ("links", self.links.len() as u64),
         ];
         let rails = ["rail_0_bytes", "rail_1_bytes", "rail_2_bytes", "rail_3_bytes"];
@@ -351,7 +353,7 @@ impl Drop for Sim {
         let leaked = if node.alive && self.links.is_empty() { node.memory.len() } else { 0 };
         node.memory = Default::default();
         let identity = node.identity;
-        network.inflict(Mishap::Kill(identity));
+        network.afflict(self.node, Mishap::Kill(identity));
         assert!(leaked == 0 || std::thread::panicking(), "sim: {leaked} registrations leaked");
     }
 }

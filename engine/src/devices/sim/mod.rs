@@ -3,7 +3,9 @@
 //! It is as strict as hardware, or stricter: whatever the device contract forbids panics. Frames and
 //! operations move when the clock does, whether or not their target is ticking.
 
+mod call;
 mod connection;
+mod datagrams;
 mod device;
 mod memory;
 mod model;
@@ -19,16 +21,18 @@ use std::time::{Duration, Instant};
 use tickwire_components::ids::{DeviceIndex, Identity};
 use tickwire_components::time::Time;
 
+pub use self::call::Call;
 pub use self::device::Sim;
-pub use self::model::{Model, Queue};
+pub use self::model::{Lossy, Model, Queue};
 use self::network::Network;
 
 /// Something that goes wrong, or right again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mishap {
-    /// The engine's process dies. Its device does nothing more.
+    /// The engine's process dies. Its devices do nothing more.
     Kill(Identity),
-    /// One of the engine's rails fails. Frames in flight may yet arrive, and writes may land late.
+    /// A rail fails, on each of the engine's devices. Frames in flight may yet arrive, and writes may
+    /// land late.
     Cut(Identity, u8),
     /// The rail can be dialled again.
     Restore(Identity, u8),
@@ -54,7 +58,7 @@ impl Fabric {
         self.lock().synchronised.is_some()
     }
 
-    /// Plugs in the device of the engine with this identity.
+    /// Plugs in a device of the engine with this identity. It reaches the others of its kind.
     pub fn device(&self, identity: Identity, index: DeviceIndex, model: Model) -> Sim {
         let node = self.lock().add_node(identity, model.clone());
         Sim::new(self.clone(), node, index, model)
@@ -105,13 +109,13 @@ impl Fabric {
 
     /// Whether the engine has a device here that was neither killed nor dropped.
     pub fn is_alive(&self, identity: Identity) -> bool {
-        self.lock().living(identity).is_some()
+        !self.lock().devices_of(identity).is_empty()
     }
 
     /// How many registrations the engine holds.
     pub fn registrations(&self, identity: Identity) -> usize {
         let network = self.lock();
-        network.living(identity).map_or(0, |node| network.nodes[node].memory.len())
+        network.devices_of(identity).iter().map(|&node| network.nodes[node].memory.len()).sum()
     }
 
     /// The network, brought up to date. A broken rule panics under the lock, and must not hide itself

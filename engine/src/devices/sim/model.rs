@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rand::Rng;
 use rand::seq::IndexedRandom;
-use tickwire_components::link::{MIN_FRAME_BYTES, QueueLimits};
+use tickwire_components::link::{DeviceKind, MIN_FRAME_BYTES, QueueLimits};
 use tickwire_components::remote::Atomics;
 
 /// One receive queue of each link.
@@ -32,9 +32,25 @@ impl Queue {
     }
 }
 
+/// What happens to the datagrams that one end sends.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Lossy {
+    /// The chance that one is lost.
+    pub loss: f64,
+    /// The chance that one arrives twice.
+    pub duplication: f64,
+    /// The chance that one has a bit flipped.
+    pub corruption: f64,
+    /// The length of the longest.
+    pub datagram_bytes: usize,
+}
+
 /// One end's hardware. Two ends need not have the same.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Model {
+    /// If this is set, frames cross a lossy network under the reliability layer of `udp` and `ud`.
+    /// Such a device is of another kind than one without, so an engine can have one of each.
+    pub datagrams: Option<Lossy>,
     /// The receive queues: a fast path if any, then ascending sizes.
     pub queues: Vec<Queue>,
     /// The longest message taken eagerly.
@@ -63,6 +79,8 @@ pub struct Model {
     pub unsupported_operations: f64,
     /// The chance that the device refuses to lend.
     pub refusals: f64,
+    /// The chance that a dial from here fails, if it would start a conversation.
+    pub failed_dials: f64,
 }
 
 fn limits(frame_bytes: u32, credits: u32, repost_batch: u32, reserve: u32) -> QueueLimits {
@@ -73,6 +91,7 @@ impl Default for Model {
     /// A well-behaved adapter with one port of 100 Gb/s.
     fn default() -> Self {
         Self {
+            datagrams: None,
             queues: vec![
                 Queue::PerPeer(limits(256, 64, 8, 4)),
                 Queue::Shared { limits: limits(16_448, 32, 1, 0), buffers: 256, low_water: 128 },
@@ -90,16 +109,43 @@ impl Default for Model {
             failed_registrations: 0.0,
             unsupported_operations: 0.0,
             refusals: 0.0,
+            failed_dials: 0.0,
         }
     }
 }
 
+fn pick<T: Copy>(random: &mut impl Rng, choices: &[T]) -> T {
+    *choices.choose(random).expect("there is a choice")
+}
+
 impl Model {
+    pub(super) fn kind(&self) -> DeviceKind {
+        if self.datagrams.is_some() { DeviceKind::Udp } else { DeviceKind::Sim }
+    }
+
+    /// Any datagram device with this many rails. Its jitter reorders the datagrams.
+    pub fn random_lossy(random: &mut impl Rng, rails: usize) -> Self {
+        let datagrams = Lossy {
+            loss: pick(random, &[0.0, 0.02, 0.2]),
+            duplication: pick(random, &[0.0, 0.1]),
+            corruption: pick(random, &[0.0, 0.05]),
+            datagram_bytes: pick(random, &[512, 1472]),
+        };
+        let priority = limits(pick(random, &[128, 400]), pick(random, &[2, 8, 256]), 1, 4);
+        let bulk = limits(pick(random, &[1000, 6000]), pick(random, &[1, 3, 16]), 1, 0);
+        Self {
+            datagrams: Some(datagrams),
+            queues: vec![Queue::PerPeer(priority), Queue::PerPeer(bulk)],
+            replaceable: rails > 1,
+            read: false,
+            write: false,
+            atomics: Atomics::None,
+            ..Self::random(random, rails)
+        }
+    }
+
     /// Any legal hardware with this many rails, leaning to the smallest and the most awkward.
     pub fn random(random: &mut impl Rng, rails: usize) -> Self {
-        fn pick<T: Copy>(random: &mut impl Rng, choices: &[T]) -> T {
-            *choices.choose(random).expect("there is a choice")
-        }
         let (gated, count) = (random.random_bool(0.4), random.random_range(1..=3));
         let reserved = random.random_range(0..count) + usize::from(gated);
         let mut frame_bytes = pick(random, &[MIN_FRAME_BYTES, 100, 128, 512]);
@@ -126,6 +172,7 @@ impl Model {
             frame_bytes *= pick(random, &[1, 2, 4]);
         }
         Self {
+            datagrams: None,
             queues,
             eager_limit: pick(random, &[0, 1, 64, 200, 1000, 5000]),
             rails: (0..rails).map(|_| pick(random, &[1000, 10_000, 100_000])).collect(),
@@ -140,6 +187,7 @@ impl Model {
             failed_registrations: pick(random, &[0.0, 0.0, 0.0, 0.2, 1.0]),
             unsupported_operations: pick(random, &[0.0, 0.0, 0.0, 0.2, 1.0]),
             refusals: pick(random, &[0.0, 0.0, 0.05, 0.4]),
+            failed_dials: 0.0,
         }
     }
 }

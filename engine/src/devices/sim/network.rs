@@ -6,16 +6,18 @@ use std::time::{Duration, Instant};
 use hashbrown::{HashMap, HashSet};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
+use smallvec::SmallVec;
 use tickwire_components::completions::DeviceEvent;
 use tickwire_components::error::Cause;
 use tickwire_components::ids::Identity;
-use tickwire_components::link::{LinkInfo, QueueLimits, Ticket};
+use tickwire_components::link::{DeviceKind, LinkInfo, QueueLimits, Ticket};
 use tickwire_components::time::Time;
 
 use super::connection::{Connection, EndId};
 use super::memory::Memory;
 use super::operations::Flight;
 use super::{Mishap, Model, Queue};
+use crate::devices::datagram::reliable::{Buffers, Counters};
 use crate::handshake::Route;
 
 /// What waits for a device's next poll.
@@ -41,6 +43,10 @@ pub enum Action {
     },
     /// The oldest frame on its way to this end and queue arrives.
     Deliver(EndId, usize),
+    /// A datagram reaches this end.
+    Datagram(EndId, Vec<u8>),
+    /// This end's reliability layer has reached a deadline.
+    Expire(EndId),
     /// This end learns that the link has failed.
     Alarm(EndId, Cause),
     /// This end's closing takes effect.
@@ -79,6 +85,7 @@ pub struct Node {
     /// The ends that the engine has not closed.
     pub routes: HashMap<Route, EndId>,
     pub empty_shared_queue: u64,
+    pub reliability: Counters,
 }
 
 pub struct Network {
@@ -91,7 +98,10 @@ pub struct Network {
     pub nodes: Vec<Node>,
     pub connections: HashMap<u64, Connection>,
     pub connections_made: u64,
-    node_of: HashMap<Identity, usize>,
+    /// For the frames of datagram links.
+    pub buffers: Buffers,
+    /// Each engine has a node for each of its devices.
+    nodes_of: HashMap<Identity, Vec<usize>>,
     timeline: BTreeMap<(Time, u64), Action>,
     actions_made: u64,
     /// When the clock last followed real time, if it does.
@@ -109,7 +119,8 @@ impl Network {
             nodes: Vec::new(),
             connections: HashMap::new(),
             connections_made: 0,
-            node_of: HashMap::new(),
+            buffers: Buffers::default(),
+            nodes_of: HashMap::new(),
             timeline: BTreeMap::new(),
             actions_made: 0,
             synchronised,
@@ -123,8 +134,10 @@ impl Network {
             Queue::Shared { buffers, .. } => Stock { free: buffers, ..Stock::default() },
             _ => Stock::default(),
         };
-        let known = self.node_of.insert(identity, self.nodes.len());
-        assert!(known.is_none(), "sim: two engines have one identity");
+        let siblings = self.nodes_of.entry(identity).or_default();
+        let distinct = siblings.iter().all(|&node| self.nodes[node].model.kind() != model.kind());
+        assert!(distinct, "sim: two devices of one kind have one identity");
+        siblings.push(self.nodes.len());
         self.nodes.push(Node {
             identity,
             alive: true,
@@ -135,13 +148,20 @@ impl Network {
             wishes: HashSet::new(),
             routes: HashMap::new(),
             empty_shared_queue: 0,
+            reliability: Counters::default(),
             model,
         });
         self.nodes.len() - 1
     }
 
-    pub fn living(&self, identity: Identity) -> Option<usize> {
-        self.node_of.get(&identity).copied().filter(|&node| self.nodes[node].alive)
+    /// An engine's nodes that are alive.
+    pub fn devices_of(&self, identity: Identity) -> SmallVec<[usize; 2]> {
+        let nodes = self.nodes_of.get(&identity).into_iter().flatten().copied();
+        nodes.filter(|&node| self.nodes[node].alive).collect()
+    }
+
+    pub fn living(&self, identity: Identity, kind: DeviceKind) -> Option<usize> {
+        self.devices_of(identity).into_iter().find(|&node| self.nodes[node].model.kind() == kind)
     }
 
     pub fn chance(&mut self, probability: f64) -> bool {
@@ -195,6 +215,8 @@ impl Network {
                     self.dial(node, route, ticket, since)
                 }
                 Action::Deliver(end, queue) => self.deliver(end, queue),
+                Action::Datagram(end, datagram) => self.receive_datagram(end, &datagram),
+                Action::Expire(end) => self.expire(end),
                 Action::Alarm(end, cause) => self.alarm(end, cause),
                 Action::Fence(end) => self.fence(end),
                 Action::Room(end, queue) => self.tell(end, Item::Room(end, queue)),
@@ -217,7 +239,11 @@ impl Network {
     pub fn inflict(&mut self, mishap: Mishap) {
         let (Mishap::Kill(identity) | Mishap::Cut(identity, _) | Mishap::Restore(identity, _)) =
             mishap;
-        let Some(node) = self.living(identity) else { return };
+        self.devices_of(identity).into_iter().for_each(|node| self.afflict(node, mishap));
+    }
+
+    /// Makes something happen to one device.
+    pub fn afflict(&mut self, node: usize, mishap: Mishap) {
         let (rail, cause) = match mishap {
             Mishap::Restore(_, rail) => {
                 return self.nodes[node].rails[usize::from(rail)].cut = false;
