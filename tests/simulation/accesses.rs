@@ -5,7 +5,7 @@ use std::time::Duration;
 use tickwire::{Error, Peer, RemoteWindow};
 
 use crate::actor::{Actor, Purpose, payload};
-use crate::ledger::{Fate, Ledger};
+use crate::ledger::Ledger;
 use crate::program::{Memory, Verb};
 
 impl Actor {
@@ -44,7 +44,7 @@ impl Actor {
         };
         let fences = self.fences.get(&peer).copied().unwrap_or(0);
         let purpose = Purpose::Access { access: windows.accesses.len(), peer, fences };
-        if self.posted(result, purpose, timeout.is_some()) {
+        if self.posted(result, purpose, timeout) {
             windows.accesses.push(access);
         }
     }
@@ -67,8 +67,8 @@ impl Actor {
     pub fn flush_windows(&mut self, ledger: &Ledger, peer: Peer) {
         let (result, accesses) =
             (self.engine.flush_windows(peer, self.tokens), ledger.windows.accesses.len());
-        let purpose = Purpose::Vouch { peer, before: 0, accesses, fate: Fate::Confirmed };
-        if self.posted(result, purpose, false) {
+        let purpose = Purpose::Vouch { peer, before: 0, accesses, parts: false };
+        if self.posted(result, purpose, None) {
             *self.fences.entry(peer).or_default() += 1;
         }
     }
@@ -77,7 +77,7 @@ impl Actor {
     pub fn close_window(&mut self, ledger: &mut Ledger) {
         if let Some((site, window)) = ledger.windows.closing(self.index) {
             let request = self.engine.close_window(window, self.tokens).unwrap();
-            self.posted(Ok(request), Purpose::Close { site }, false);
+            self.posted(Ok(request), Purpose::Close { site }, None);
         }
     }
 }

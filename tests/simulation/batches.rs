@@ -48,6 +48,6 @@ impl Actor {
     fn posted_in_batch(&mut self, purpose: Purpose) {
         let requests = &self.engine.core().world.requests;
         let row = (0..requests.rows()).find(|&row| requests.token[row] == self.tokens);
-        self.posted(Ok(requests.id(row.expect("a batch dropped an item"))), purpose, false);
+        self.posted(Ok(requests.id(row.expect("a batch dropped an item"))), purpose, None);
     }
 }

@@ -1,9 +1,9 @@
-//! The record of a run, and the plain reference matcher that it is checked against.
+//! The record of a run: what each application posted, and what it was told.
 //!
 //! Only the messages of one batch have the same receiver, envelope and length. So a status names its
 //! message or its batch, within which the first bytes do.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
 use tickwire::{Error, Peer, Status};
@@ -14,13 +14,15 @@ use crate::windows::Windows;
 /// What the sender knows of a message's fate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fate {
-    /// It arrives, unless the two engines part.
+    /// It has heard nothing against it, and nothing final for it.
     Accepted,
-    /// A disconnect has vouched for it. It arrives, unless the receiver hangs up first.
+    /// A disconnect or a close has vouched for it. It arrives, unless the receiver hangs up first.
     HandedOver,
-    /// A flush has vouched for it, or it was synchronous.
+    /// It was synchronous, or a flush has vouched for it.
     Confirmed,
-    /// It failed or was abandoned, and may or may not arrive.
+    /// One of those has reported a loss, which may be this one.
+    Reported,
+    /// Its own completion has failed, or it was given up and the completion never seen.
     Doubtful,
     /// It was cancelled or timed out, and must not arrive.
     Withdrawn,
@@ -38,6 +40,23 @@ pub struct Message {
     pub fate: Fate,
     /// How many receives there were when it completed, if it was synchronous.
     pub matched_before: Option<usize>,
+    /// Whether its sender has tried to withdraw it, so that its absence is no gap.
+    pub revocable: bool,
+}
+
+/// A moment, as the numbers of messages and receives that had been posted by then.
+#[derive(Clone, Copy, Debug)]
+pub struct Moment {
+    pub messages: usize,
+    pub receives: usize,
+}
+
+/// An engine that has died, closed or been dropped.
+#[derive(Debug)]
+pub struct Departure {
+    pub when: Moment,
+    /// How many messages its engine had had from each other, if that could be seen.
+    pub arrivals: Option<Vec<u64>>,
 }
 
 #[derive(Debug)]
@@ -49,14 +68,16 @@ pub struct Receive {
     pub many: bool,
     /// Each message that it got, from which peer, and when.
     pub got: Vec<(usize, Peer, u64)>,
-    /// How many messages it matched and then failed to get.
-    pub spoiled: usize,
+    /// The source of each message that it may have matched, and then failed to get.
+    pub spoiled: Vec<Peer>,
+    /// When it was dropped or timed out. Until then it may have held a message, which then went back.
+    pub released: Option<Moment>,
     /// From when on it may have been out of matching, though it had no message.
     pub given_up: Option<u64>,
 }
 
 impl Receive {
-    fn takes(&self, message: &Message, source: Option<Peer>) -> bool {
+    pub fn takes(&self, message: &Message, source: Option<Peer>) -> bool {
         self.engine == message.to
             && self.envelope.context == message.envelope.context
             && (self.envelope.tag ^ message.envelope.tag) & self.mask == 0
@@ -74,12 +95,12 @@ pub struct Ledger {
     pub parted: Vec<[usize; 2]>,
     /// Who has disconnected or aborted whom.
     pub hang_ups: Vec<[usize; 2]>,
-    dead: Vec<usize>,
+    pub departures: BTreeMap<usize, Departure>,
     /// Ticks whenever anything is recorded.
     pub clock: u64,
     names: HashMap<(usize, u32, u64, usize), Range<usize>>,
     /// The receiver's peer for each conversation, as far as messages have shown it.
-    sources: HashMap<Conversation, Peer>,
+    pub sources: HashMap<Conversation, Peer>,
 }
 
 /// The payload of a message, or its beginning.
@@ -106,21 +127,33 @@ impl Ledger {
         self.messages.push(message);
     }
 
-    /// Notes that the conversation's messages before number `before` have all arrived.
-    pub fn confirm(&mut self, conversation: Conversation, before: usize, fate: Fate) {
+    pub fn now(&self) -> Moment {
+        Moment { messages: self.messages.len(), receives: self.receives.len() }
+    }
+
+    /// Notes what a sender was told of its messages before number `before`, to one peer or to all.
+    pub fn tell(&mut self, (sender, peer): (usize, Option<Peer>), before: usize, fate: Fate) {
         for message in &mut self.messages[..before] {
-            if message.conversation == conversation && message.fate == Fate::Accepted {
+            let (from, to) = message.conversation;
+            if from == sender
+                && peer.is_none_or(|peer| peer == to)
+                && message.fate == Fate::Accepted
+            {
                 message.fate = fate;
             }
         }
     }
 
-    /// Notes an engine's death, after which nothing is known of its unfinished receives.
-    pub fn died(&mut self, engine: usize) {
-        self.dead.push(engine);
-        for receive in self.receives.iter_mut().filter(|receive| receive.engine == engine) {
-            receive.given_up = Some(0);
-        }
+    /// Notes that a receive has ended with no message, though it may have matched one.
+    pub fn release(&mut self, receive: usize) {
+        let now = self.now();
+        let receive = &mut self.receives[receive];
+        (receive.given_up, receive.released) = (Some(0), Some(now));
+    }
+
+    /// Notes that two engines may part.
+    pub fn part(&mut self, one: usize, other: usize) {
+        self.parted.push([one.min(other), one.max(other)]);
     }
 
     /// The message that an engine was told of.
@@ -146,8 +179,13 @@ impl Ledger {
         self.clock += 1;
         let status = match result {
             Ok(status) | Err(Error::Truncated(status)) => *status,
-            Err(Error::Cancelled | Error::TimedOut) => return,
-            Err(_) => return self.receives[receive].spoiled += 1,
+            Err(Error::PeerGone(peer, _)) => return self.receives[receive].spoiled.push(*peer),
+            Err(Error::Abandoned(peer)) => {
+                self.receives[receive].spoiled.push(*peer);
+                return self.release(receive);
+            }
+            Err(Error::Cancelled) => return,
+            Err(_) => return self.release(receive),
         };
         let number = self.identify(self.receives[receive].engine, status, bytes);
         assert_eq!(result.is_ok(), status.len <= capacity, "message {number}: wrong truncation");
@@ -155,71 +193,5 @@ impl Ledger {
         assert!(bytes[..len] == contents(number, len), "message {number} is corrupt");
         assert!(bytes[len..] == vec![0; bytes.len() - len], "message {number} wrote past its end");
         self.receives[receive].got.push((number, status.source, self.clock));
-    }
-
-    /// Whether a message may rightly never reach a receive.
-    fn may_vanish(&self, message: &Message, spoilers: &[&Receive]) -> bool {
-        let ends = [message.conversation.0.min(message.to), message.conversation.0.max(message.to)];
-        let source = self.sources.get(&message.conversation).copied();
-        self.dead.contains(&message.to)
-            || spoilers.iter().any(|receive| receive.takes(message, source))
-            || match message.fate {
-                Fate::Accepted => {
-                    self.parted.contains(&ends) || self.dead.contains(&message.conversation.0)
-                }
-                Fate::HandedOver => self.hang_ups.contains(&[message.to, message.conversation.0]),
-                Fate::Confirmed => false,
-                Fate::Doubtful | Fate::Withdrawn => true,
-            }
-    }
-
-    /// Replays the receives in order. Each must have got its source's earliest match that was left.
-    pub fn check(&self) {
-        let mut taken = vec![false; self.messages.len()];
-        for (index, receive) in self.receives.iter().enumerate() {
-            let mut got = receive.got.clone();
-            got.sort_unstable();
-            for (number, source, when) in got {
-                let (message, context) = (&self.messages[number], (index, receive, number));
-                assert!(
-                    !std::mem::replace(&mut taken[number], true),
-                    "delivered twice: {context:?}"
-                );
-                assert!(receive.takes(message, Some(source)), "a false match: {context:?}");
-                assert!(message.fate != Fate::Withdrawn, "withdrawn, yet delivered: {context:?}");
-                assert!(
-                    message.matched_before.is_none_or(|count| index < count),
-                    "early: {context:?}"
-                );
-                for (earlier, passed) in self.messages[..number].iter().enumerate() {
-                    let overtaken = !taken[earlier]
-                        && passed.conversation == message.conversation
-                        && receive.takes(passed, Some(source));
-                    assert!(
-                        !overtaken || !self.is_delivered(earlier),
-                        "overtook {earlier}: {context:?}"
-                    );
-                }
-                for (earlier, passed) in self.receives[..index].iter().enumerate() {
-                    let waiting = (passed.many || passed.got.is_empty() && passed.spoiled == 0)
-                        && passed.given_up.is_none_or(|since| since > when);
-                    assert!(
-                        !waiting || !passed.takes(message, Some(source)),
-                        "passed over {earlier}: {context:?}"
-                    );
-                }
-            }
-        }
-        let spoilers: Vec<_> = self.receives.iter().filter(|receive| receive.spoiled > 0).collect();
-        for (number, message) in self.messages.iter().enumerate() {
-            assert!(
-                taken[number] || self.may_vanish(message, &spoilers),
-                "{number} is lost: {message:?}"
-            );
-        }
-    }
-
-    fn is_delivered(&self, message: usize) -> bool {
-        self.receives.iter().flat_map(|receive| &receive.got).any(|got| got.0 == message)
     }
 }

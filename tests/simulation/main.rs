@@ -10,21 +10,32 @@
 mod accesses;
 mod actor;
 mod batches;
+mod collectives;
+mod completions;
 mod credits;
+mod delivery;
+mod drive;
+mod ending;
 mod faults;
 mod inspect;
 mod ledger;
 mod limits;
+mod memory;
+mod posting;
 mod program;
 mod rails;
+mod random;
 mod run;
+mod served;
+mod watchdog;
 mod windows;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use program::{Hazards, Scenario, Step};
+use program::{Scenario, Step};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
+use random::Hazards;
 use run::Run;
 
 const QUICK_RUNS: u64 = 100;
@@ -58,13 +69,13 @@ fn explore<T>(hazards: Hazards, play: fn(&mut Run, &[Step]) -> T) {
 
 #[test]
 fn random_messages() {
-    explore(Hazards::default(), Run::play);
+    explore(Hazards::NONE, Run::play);
 }
 
-const IMPATIENCE: Hazards =
-    Hazards { impatience: true, failovers: false, partings: false, windows: false };
+const IMPATIENCE: Hazards = Hazards { impatience: true, ..Hazards::NONE };
 const FAILOVERS: Hazards = Hazards { failovers: true, ..IMPATIENCE };
 const PARTINGS: Hazards = Hazards { partings: true, ..IMPATIENCE };
+const EXITS: Hazards = Hazards { exits: true, ..PARTINGS };
 
 #[test]
 fn random_cancels_and_deadlines() {
@@ -79,6 +90,31 @@ fn random_failovers() {
 #[test]
 fn random_partings_and_deaths() {
     explore(PARTINGS, Run::play);
+}
+
+#[test]
+fn random_closes_and_drops() {
+    explore(EXITS, Run::play);
+}
+
+#[test]
+fn random_devices_with_failovers() {
+    explore(Hazards { devices: true, ..FAILOVERS }, Run::play);
+}
+
+#[test]
+fn random_devices_with_partings() {
+    explore(Hazards { devices: true, ..EXITS }, Run::play);
+}
+
+#[test]
+fn random_collectives_with_failovers() {
+    explore(Hazards { collectives: true, ..FAILOVERS }, Run::play);
+}
+
+#[test]
+fn random_collectives_with_deaths() {
+    explore(Hazards { collectives: true, ..EXITS }, Run::play);
 }
 
 #[test]

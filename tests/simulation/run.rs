@@ -1,20 +1,23 @@
-//! Plays a scenario, brings it to rest, and checks that nothing is stuck, lost or leaked.
+//! Plays a scenario: its steps, and the rounds in which the engines tick.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
-use tickwire::Address;
 use tickwire::sim::{self, Fabric, Identity, Mishap};
+use tickwire::{Address, Engine, Job};
 use tickwire_components::counters::Counters;
 use tickwire_components::ids::Id;
 use tickwire_components::tables::endpoints::Standing;
+use tickwire_systems::device::Rest;
 
-use crate::actor::{Actor, Purpose};
-use crate::credits;
+use crate::actor::{self, Actor};
+use crate::drive::{Drive, Exit};
 use crate::inspect::Inspect;
-use crate::ledger::{Fate, Ledger, Message};
-use crate::program::{Action, CONTEXTS, Envelope, LONGEST, Scenario, Step, Target};
+use crate::ledger::{Departure, Fate, Ledger, Message};
+use crate::program::{Action, Envelope, LONGEST, Scenario, Step, Target};
+use crate::{credits, delivery, memory};
 
 /// A run that is still busy after this many rounds never will come to rest.
 const MAX_ROUNDS: u32 = 300_000;
@@ -24,41 +27,57 @@ pub struct Run {
     pub identities: Vec<Identity>,
     /// How many steps the fabric had taken when every message had been received.
     pub steps_before_parting: u64,
-    ledger: Ledger,
-    /// An engine that has died is dropped.
-    actors: Vec<Option<Actor>>,
-    addresses: Vec<Address>,
-    rails: u8,
-    random: SmallRng,
+    pub ledger: Ledger,
+    /// An engine that has died or ended is dropped.
+    pub actors: Vec<Option<Actor>>,
+    pub addresses: Arc<[Address]>,
+    pub rails: u8,
+    pub random: SmallRng,
     /// Engines tick only when they would not sleep, which shows any lost wake-up.
     sleepy: bool,
-    partings: bool,
+    pub partings: bool,
+    pub is_job: bool,
+    /// Whether every message has been asked for, so that an engine's end excuses no loss.
+    pub drained: bool,
     garbled: bool,
-    trace: bool,
+    pub trace: bool,
 }
 
 impl Run {
     pub fn new(scenario: &Scenario) -> Self {
-        let (fabric, partings) = (Fabric::new(scenario.seed), scenario.partings);
-        let make =
-            |(index, machine)| Actor::new(&fabric, index, machine, (scenario.bounds, partings));
-        let actors: Vec<_> = scenario.machines.iter().enumerate().map(make).collect();
+        let (fabric, trace) =
+            (Fabric::new(scenario.seed), std::env::var_os("SIMULATION_TRACE").is_some());
+        let engines: Vec<_> =
+            scenario.machines.iter().map(|machine| actor::engine(&fabric, machine)).collect();
+        let addresses: Arc<[Address]> = engines.iter().map(Engine::address).collect();
+        let identities = engines.iter().map(sim::identity).collect();
+        let make = |(index, mut engine)| {
+            sim::set_bounds(&mut engine, scenario.bounds);
+            let drive = match scenario.is_job {
+                true => Drive::Rank(
+                    Job::from_addresses(engine, index, addresses.clone()).unwrap().into(),
+                ),
+                false => Drive::Inline(engine.into()),
+            };
+            Some(Actor::new(drive, index, scenario, trace))
+        };
         let mut random = SmallRng::seed_from_u64(!scenario.seed);
-        let trace = std::env::var_os("SIMULATION_TRACE").is_some();
         if trace {
             scenario.machines.iter().for_each(|machine| println!("{machine:?}"));
         }
         Self {
-            identities: actors.iter().map(|actor| sim::identity(&actor.engine)).collect(),
-            addresses: actors.iter().map(|actor| actor.engine.address()).collect(),
-            actors: actors.into_iter().map(Some).collect(),
-            rails: scenario.machines[0].model.rails.len() as u8,
+            identities,
+            actors: engines.into_iter().enumerate().map(make).collect(),
+            addresses,
+            rails: scenario.machines[0].models[0].rails.len() as u8,
             steps_before_parting: 0,
             ledger: Ledger::default(),
             sleepy: random.random(),
             fabric,
             random,
-            partings,
+            partings: scenario.partings,
+            is_job: scenario.is_job,
+            drained: false,
             garbled: false,
             trace,
         }
@@ -66,13 +85,26 @@ impl Run {
 
     /// Plays the steps to their end, and returns the surviving engines' counters.
     pub fn play(&mut self, steps: &[Step]) -> Vec<Counters> {
-        steps.iter().for_each(|step| self.step(step));
+        for step in steps {
+            self.step(step);
+            self.in_reach().for_each(memory::check_limits);
+        }
+        if self.random.random_bool(0.3) {
+            self.outwait();
+        }
         self.drain();
         self.steps_before_parting = self.fabric.steps();
-        self.part();
-        self.ledger.check();
+        if !self.is_job {
+            self.part();
+        }
+        let counters = self.in_reach().map(|actor| actor.engine.counters().clone()).collect();
+        if !self.is_job && !self.partings {
+            self.meet_again();
+        }
         self.ledger.windows.check();
-        self.actors.iter().flatten().map(|actor| actor.engine.counters().clone()).collect()
+        self.close_all();
+        delivery::check(&self.ledger);
+        counters
     }
 
     /// Plays the steps with damaged frames. Anything may be delivered, but no engine may panic or
@@ -80,7 +112,7 @@ impl Run {
     pub fn play_garbled(&mut self, steps: &[Step]) {
         self.fabric.garble(0.03);
         self.garbled = true;
-        self.each(|actor, _| actor.expect_nonsense());
+        self.each(|actor, _| (actor.partings, actor.nonsense) = (true, true));
         steps.iter().for_each(|step| self.step(step));
         self.each(|actor, ledger| {
             let pattern = (None, Envelope { context: 0, tag: 0 }, 0);
@@ -98,28 +130,45 @@ impl Run {
         assert!(self.open() == 0, "stuck: {}", self.describe());
     }
 
-    fn step(&mut self, &Step { engine, action, timeout }: &Step) {
+    pub fn step(&mut self, &Step { engine, action, timeout }: &Step) {
         if self.trace {
             println!("{:?} engine {engine}: {action:?} {timeout:?}", self.fabric.now());
         }
         let (ledger, addresses, identity) =
             (&mut self.ledger, &self.addresses, self.identities[engine]);
         let Some(actor) = &mut self.actors[engine] else { return };
+        let of_the_world = matches!(
+            action,
+            Action::Die | Action::Cut(_) | Action::Restore(_) | Action::Run(_) | Action::Skip(_)
+        );
+        if !of_the_world && !actor.engine.is_in_reach() {
+            return;
+        }
         let message = |ledger: &Ledger, actor: &mut Actor, (to, envelope, len): (usize, _, _)| {
             let conversation = (engine, actor.peer(&addresses[to]));
             let (len, fate) = (ledger.distinct(to, envelope, len), Fate::Accepted);
-            Message { conversation, to, envelope, len, fate, matched_before: None }
+            Message {
+                conversation,
+                to,
+                envelope,
+                len,
+                fate,
+                matched_before: None,
+                revocable: false,
+            }
         };
         // Where peers may part, a link that breaks may take its peer with it.
-        if self.partings && matches!(action, Action::Cut(_) | Action::CloseWindow) {
-            let pairs = (0..addresses.len()).map(|other| [engine.min(other), engine.max(other)]);
-            ledger.parted.extend(pairs);
+        if self.partings
+            && matches!(action, Action::Cut(_) | Action::CloseWindow | Action::Close | Action::Drop)
+        {
+            (0..addresses.len()).for_each(|other| ledger.part(engine, other));
         }
         match action {
             Action::Send { to, envelope, len, mode } => {
                 let message = message(ledger, actor, (to, envelope, len));
                 actor.send(ledger, message, mode, timeout);
             }
+            Action::SendBatch { .. } | Action::ReceiveBatch { .. } if actor.clients.is_some() => {}
             Action::SendBatch { to, envelope, len, count } => {
                 let message = message(ledger, actor, (to, envelope, len));
                 actor.send_batch(ledger, message, count);
@@ -148,7 +197,7 @@ impl Run {
             }
             Action::Flush(other) => {
                 let peer = actor.peer(&addresses[other]);
-                actor.flush(ledger, peer);
+                actor.vouch(ledger, peer, false);
             }
             Action::Cancel(back) => {
                 if let Some(&token) = actor.open.keys().nth_back(back) {
@@ -157,13 +206,17 @@ impl Run {
             }
             Action::Disconnect(other) | Action::Abort(other) => {
                 let peer = actor.peer(&addresses[other]);
-                ledger.parted.push([engine.min(other), engine.max(other)]);
+                ledger.part(engine, other);
                 ledger.hang_ups.push([engine, other]);
                 match action {
                     Action::Abort(_) => _ = actor.engine.abort_peer(peer),
-                    _ => actor.disconnect(ledger, peer),
+                    _ => actor.vouch(ledger, peer, true),
                 }
             }
+            Action::Close => actor.exit(ledger, Exit::Close),
+            Action::Drop => actor.exit(ledger, Exit::Drop),
+            Action::SwitchDrive => actor.switch_drive(ledger),
+            Action::Collective => actor.collectives.wanted += 1,
             Action::Die => self.fabric.inflict(Mishap::Kill(identity)),
             Action::Cut(rail) => self.fabric.inflict(Mishap::Cut(identity, rail)),
             Action::Restore(rail) => self.fabric.inflict(Mishap::Restore(identity, rail)),
@@ -174,45 +227,82 @@ impl Run {
     }
 
     /// Lets a little time pass and most engines tick. Says whether any engine may have more to do.
-    fn round(&mut self) -> bool {
+    pub fn round(&mut self) -> bool {
         self.fabric.advance(Duration::from_nanos(self.random.random_range(0..3000)));
         let mut busy = false;
-        for (index, slot) in self.actors.iter_mut().enumerate() {
-            if slot
-                .take_if(|_| self.partings && !self.fabric.is_alive(self.identities[index]))
-                .is_some()
+        for index in 0..self.actors.len() {
+            if self.partings && !self.fabric.is_alive(self.identities[index]) {
+                self.remove(index);
+            }
+            busy |= self.give_turn(index);
+            if self.actors[index].as_ref().is_some_and(|actor| matches!(actor.engine, Drive::Ended))
             {
-                self.ledger.died(index);
-            }
-            let Some(actor) = slot else { continue };
-            actor.paused = actor.paused.saturating_sub(1);
-            if actor.paused > 0 || self.random.random_bool(0.2) {
-                busy = true;
-                continue;
-            }
-            let frames = actor.engine.counters().post.batches;
-            if !self.sleepy || !sim::would_sleep(&mut actor.engine) {
-                actor.engine.tick();
-                busy |= self.sleepy || !sim::would_sleep(&mut actor.engine);
-            }
-            busy |= actor.engine.counters().post.batches != frames;
-            // What a killed engine makes of its last tick does not count.
-            if (!self.partings || self.fabric.is_alive(self.identities[index]))
-                && actor.take_events(&mut self.ledger, self.trace)
-            {
-                // Dropped pool buffers wake nobody.
-                actor.engine.tick();
-                busy = true;
+                self.remove(index);
             }
         }
         busy
     }
 
+    /// Gives one engine and its application their share of a round.
+    fn give_turn(&mut self, index: usize) -> bool {
+        let Some(actor) = &mut self.actors[index] else { return false };
+        actor.paused = actor.paused.saturating_sub(1);
+        let served = actor.clients.is_some();
+        if actor.paused > 0 && !served || self.random.random_bool(0.2) {
+            return true;
+        }
+        if !actor.engine.is_in_reach() {
+            let steps = self.fabric.steps();
+            actor.step_call(&mut self.ledger, self.fabric.now());
+            let rests =
+                matches!(&actor.engine, Drive::InCall(call, _) if call.rest() != Rest::Busy);
+            return !rests || self.fabric.steps() != steps;
+        }
+        let (frames, mut busy) = (actor.engine.counters().post.batches, false);
+        if served {
+            busy = actor.turn();
+            // Completions wait unread, so that drops find some.
+            if actor.paused > 0 || self.random.random_bool(0.3) {
+                return true;
+            }
+        } else if !self.sleepy || !sim::would_sleep(&mut actor.engine) {
+            actor.engine.tick();
+            busy = self.sleepy || !sim::would_sleep(&mut actor.engine);
+        }
+        busy |= actor.engine.counters().post.batches != frames;
+        // What a killed engine makes of its last tick does not count.
+        if self.partings && !self.fabric.is_alive(self.identities[index]) {
+            return true;
+        }
+        if actor.take_events(&mut self.ledger) | actor.step_collectives(&mut self.ledger) {
+            // Dropped pool buffers wake nobody.
+            if !served {
+                actor.engine.tick();
+            }
+            busy = true;
+        }
+        actor.check_deadlines(self.fabric.now());
+        busy
+    }
+
+    /// Drops an engine that has died or ended, and notes what had reached it.
+    fn remove(&mut self, index: usize) {
+        let Some(mut actor) = self.actors[index].take() else { return };
+        actor.forsake_all(&mut self.ledger);
+        let arrivals = (actor.engine.is_in_reach() && !actor.forgetful).then(|| {
+            self.identities.iter().map(|&sender| actor.engine.arrivals_from(sender)).collect()
+        });
+        if !self.drained {
+            self.ledger.departures.insert(index, Departure { when: self.ledger.now(), arrivals });
+        }
+    }
+
     /// Runs until nothing is in flight and every engine would sleep.
-    fn settle(&mut self) {
+    pub fn settle(&mut self) {
         for _ in 0..MAX_ROUNDS {
             let busy = self.round();
-            let mut actors = self.actors.iter_mut().flatten();
+            let mut actors =
+                self.actors.iter_mut().flatten().filter(|actor| actor.engine.is_in_reach());
             if !busy && actors.all(|actor| sim::would_sleep(&mut actor.engine)) {
                 let Some(next) = self.fabric.next_arrival() else { return };
                 self.fabric.advance(next - self.fabric.now());
@@ -222,114 +312,39 @@ impl Run {
     }
 
     /// Settles, and then again once every short timer has fired. Then checks the credits.
-    fn settle_fully(&mut self) {
+    pub fn settle_fully(&mut self) {
         for _ in 0..3 {
             self.settle();
             self.fabric.advance(Duration::from_millis(700));
         }
         self.settle();
-        if !self.garbled {
-            credits::check(self.actors.iter().flatten().map(|actor| &actor.engine.core().world));
+        if !self.garbled && self.calls() == 0 {
+            credits::check(self.in_reach().map(|actor| &actor.engine.core().world));
         }
     }
 
-    fn each(&mut self, mut act: impl FnMut(&mut Actor, &mut Ledger)) {
-        self.actors.iter_mut().flatten().for_each(|actor| act(actor, &mut self.ledger));
+    /// The applications that are not in a blocking call.
+    pub fn in_reach(&self) -> impl Iterator<Item = &Actor> {
+        self.actors.iter().flatten().filter(|actor| actor.engine.is_in_reach())
     }
 
-    fn cancel_receives(&mut self) {
-        self.each(|actor, ledger| {
-            let receives = actor
-                .open
-                .iter()
-                .filter(|(_, open)| matches!(open.purpose, Purpose::Receive { .. }));
-            for token in receives.map(|(&token, _)| token).collect::<Vec<_>>() {
-                actor.cancel(ledger, token);
-            }
-        });
+    pub fn each(&mut self, mut act: impl FnMut(&mut Actor, &mut Ledger)) {
+        let actors = self.actors.iter_mut().flatten().filter(|actor| actor.engine.is_in_reach());
+        actors.for_each(|actor| act(actor, &mut self.ledger));
     }
 
-    /// Receives every message that is left, and expects every request to end.
-    fn drain(&mut self) {
-        if self.trace {
-            println!("draining");
-        }
-        // One context's messages can hold up another's, and a full table may hold just one receive.
-        let mut idle_turns = 0;
-        for context in (0..CONTEXTS).cycle() {
-            let (before, mut posted) = (self.ledger.clock, true);
-            self.each(|actor, ledger| {
-                let pattern = (None, Envelope { context, tag: 0 }, 0);
-                posted &= actor.receive(ledger, pattern, (LONGEST, Target::Many), None);
-            });
-            self.settle_fully();
-            let open = self.open();
-            self.cancel_receives();
-            self.settle();
-            let usual = self.actors.iter().flatten().count();
-            let idle = posted && self.ledger.clock == before && open - self.open() == usual;
-            idle_turns = if idle { idle_turns + 1 } else { 0 };
-            assert!(self.fabric.now().0 < 3_000_000_000_000, "stuck: {}", self.describe());
-            if idle_turns == CONTEXTS {
-                break;
-            }
-        }
-        assert!(self.open() == 0, "stuck: {}", self.describe());
-        self.each(|actor, _| {
-            assert!(actor.crowded.is_empty(), "no word of room at {}", actor.index)
-        });
-        if !self.ledger.windows.sites.is_empty() {
-            self.each(Actor::close_window);
-            self.settle_fully();
-            assert!(self.open() == 0, "a close is stuck: {}", self.describe());
-        }
-        self.check_leaks(false);
+    /// How many applications are in a blocking call.
+    pub fn calls(&self) -> usize {
+        self.actors.iter().flatten().count() - self.in_reach().count()
     }
 
-    /// Disconnects everyone, which must work and leave nothing behind.
-    fn part(&mut self) {
-        for &identity in &self.identities {
-            (0..self.rails).for_each(|rail| self.fabric.inflict(Mishap::Restore(identity, rail)));
-        }
-        self.each(|actor, _| actor.expect_partings());
-        while self.actors.iter().flatten().any(|actor| !actor.present.is_empty()) {
-            self.each(|actor, ledger| {
-                actor.present.clone().into_iter().for_each(|peer| actor.disconnect(ledger, peer));
-            });
-            self.settle_fully();
-            assert!(self.open() == 0, "a disconnect is stuck: {}", self.describe());
-        }
-        self.check_leaks(true);
+    pub fn open(&self) -> usize {
+        self.actors.iter().flatten().map(|actor| actor.open.len() + actor.collectives.open()).sum()
     }
 
-    fn check_leaks(&self, parted: bool) {
-        for actor in self.actors.iter().flatten() {
-            let (core, index) = (actor.engine.core(), actor.index);
-            let world = &core.world;
-            // Open links keep their last frames for failover.
-            let kept: usize = world.queue_pairs.retained.iter().map(|kept| kept.frames.len()).sum();
-            let held = [
-                ("requests", world.requests.in_use()),
-                ("pieces", world.pieces.count()),
-                ("unexpected messages", world.unexpected.count()),
-                ("pool bytes", core.pool.usage().1),
-                ("registrations", self.fabric.registrations(self.identities[index])),
-                ("vbufs", world.vbufs.in_use().saturating_sub(kept)),
-                ("links", if parted { world.completions.links.live() } else { 0 }),
-            ];
-            for (what, count) in held {
-                assert!(count == 0, "engine {index} leaks {count} {what}: {}", self.describe());
-            }
-        }
-    }
-
-    fn open(&self) -> usize {
-        self.actors.iter().flatten().map(|actor| actor.open.len()).sum()
-    }
-
-    fn describe(&self) -> String {
+    pub fn describe(&self) -> String {
         let mut text = String::new();
-        for actor in self.actors.iter().flatten() {
+        for actor in self.in_reach() {
             text += &format!("\nengine {}: {:?}", actor.index, actor.open);
             let world = &actor.engine.core().world;
             for row in world.requests.unfinished() {

@@ -1,0 +1,113 @@
+//! The checks of a run's record: against a plain reference matcher, and that nothing was lost in silence.
+
+use tickwire::Peer;
+
+use crate::ledger::{Fate, Ledger, Message, Receive};
+
+/// One message that one receive got.
+#[derive(Clone, Copy, Debug)]
+struct Delivery<'a> {
+    /// The receive's number.
+    index: usize,
+    receive: &'a Receive,
+    /// The message's number.
+    number: usize,
+    message: &'a Message,
+    source: Peer,
+    when: u64,
+}
+
+pub fn check(ledger: &Ledger) {
+    // Which receive got each message.
+    let mut takers = vec![None; ledger.messages.len()];
+    let mut deliveries = Vec::new();
+    for (index, receive) in ledger.receives.iter().enumerate() {
+        for &(number, source, when) in &receive.got {
+            let message = &ledger.messages[number];
+            let delivery = Delivery { index, receive, number, message, source, when };
+            assert!(takers[number].replace(index).is_none(), "delivered twice: {delivery:?}");
+            deliveries.push(delivery);
+        }
+    }
+    for delivery in deliveries {
+        check_match(ledger, delivery);
+        check_prefix(ledger, delivery, &takers);
+    }
+    for (number, message) in ledger.messages.iter().enumerate() {
+        let accounted = takers[number].is_some() || may_vanish(ledger, number, message);
+        assert!(accounted, "lost in silence: {number}, {message:?}");
+    }
+    check_arrivals(ledger, &takers);
+}
+
+/// The receive must match the message, and be the earliest that was waiting for it.
+fn check_match(ledger: &Ledger, delivery: Delivery<'_>) {
+    let Delivery { index, receive, message, source, when, .. } = delivery;
+    let takes = |receive: &Receive| receive.takes(message, Some(source));
+    assert!(takes(receive), "a false match: {delivery:?}");
+    assert!(message.fate != Fate::Withdrawn, "withdrawn, yet delivered: {delivery:?}");
+    if let Some(count) = message.matched_before.filter(|&count| index >= count) {
+        let held = ledger.receives[..count].iter().any(|it| it.released.is_some() && takes(it));
+        assert!(held, "a synchronous send completed early: {delivery:?}");
+    }
+    for (earlier, passed) in ledger.receives[..index].iter().enumerate() {
+        let waiting = (passed.many || passed.got.is_empty() && passed.spoiled.is_empty())
+            && passed.given_up.is_none_or(|since| since > when);
+        assert!(!waiting || !takes(passed), "passed over receive {earlier}: {delivery:?}");
+    }
+}
+
+/// Each earlier message of the sender's that the receive matches must have gone to no later receive.
+fn check_prefix(ledger: &Ledger, delivery: Delivery<'_>, takers: &[Option<usize>]) {
+    let Delivery { index, receive, number, message, source, .. } = delivery;
+    for (earlier, passed) in ledger.messages[..number].iter().enumerate() {
+        if passed.conversation != message.conversation
+            || takers[earlier].is_some_and(|taker| taker <= index)
+            || !receive.takes(passed, Some(source))
+        {
+            continue;
+        }
+        let rivals =
+            || ledger.receives[..=index].iter().filter(|it| it.takes(passed, Some(source)));
+        // A receive that holds a message hides it from the matches that are made before it lets go.
+        let mut releases = rivals().filter_map(|rival| rival.released);
+        if releases.any(|release| release.receives > index && release.messages > number) {
+            continue;
+        }
+        assert!(takers[earlier].is_none(), "overtook message {earlier}: {delivery:?}");
+    }
+}
+
+/// Whether a message may rightly have reached no receive.
+fn may_vanish(ledger: &Ledger, number: usize, message: &Message) -> bool {
+    let (from, to) = (message.conversation.0, message.to);
+    let (sender, receiver) = (ledger.departures.get(&from), ledger.departures.get(&to));
+    let source = ledger.sources.get(&message.conversation).copied();
+    let spoiled = |it: &Receive| !it.spoiled.is_empty() && it.takes(message, source);
+    match message.fate {
+        _ if ledger.receives.iter().any(spoiled) => true,
+        Fate::HandedOver => receiver.is_some() || ledger.hang_ups.contains(&[to, from]),
+        // An engine that closes or is dropped is told of every message, so this one's has died.
+        Fate::Accepted => sender.is_some(),
+        // The receiver's engine may have had it, and ended before the application asked.
+        Fate::Confirmed => receiver.is_some_and(|departure| number < departure.when.messages),
+        Fate::Reported => {
+            sender.or(receiver).is_some() || ledger.parted.contains(&[from.min(to), from.max(to)])
+        }
+        Fate::Doubtful | Fate::Withdrawn => true,
+    }
+}
+
+/// An engine that died must have had at least as many messages as were vouched for.
+fn check_arrivals(ledger: &Ledger, takers: &[Option<usize>]) {
+    for (&to, departure) in &ledger.departures {
+        for (from, &had) in departure.arrivals.iter().flatten().enumerate() {
+            let arrived = ledger.messages.iter().zip(takers).filter(|(message, taker)| {
+                (message.conversation.0, message.to) == (from, to)
+                    && (message.fate == Fate::Confirmed || taker.is_some())
+            });
+            let vouched = arrived.count() as u64;
+            assert!(vouched <= had, "lost in silence: {to} had {had} from {from}, not {vouched}");
+        }
+    }
+}

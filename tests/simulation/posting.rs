@@ -1,0 +1,195 @@
+//! An application's sends, receives, flushes and cancels, through its engine, a handle or a future.
+
+use std::time::Duration;
+
+use rand::Rng;
+use tickwire::internals::Internals;
+use tickwire::{Context, Error, Peer, Source, Tag};
+
+use crate::actor::{Actor, Origin, Purpose, options, payload};
+use crate::ledger::{Fate, Ledger, Message, Receive, contents};
+use crate::program::{Envelope, LONGEST, Memory, Mode, Target};
+use crate::served::Route;
+use crate::watchdog::Watchdog;
+
+impl Actor {
+    pub fn send(
+        &mut self,
+        ledger: &mut Ledger,
+        mut message: Message,
+        mode: Mode,
+        timeout: Option<Duration>,
+    ) {
+        let (number, peer) = (ledger.messages.len(), message.conversation.1);
+        let bytes = contents(number, message.len);
+        let accepted = match mode {
+            Mode::Lone if self.send_lone(peer, message.envelope, &bytes) => true,
+            Mode::Buffered | Mode::Lone => {
+                let options = options(message.envelope, None);
+                let result = match self.route(false, bytes.len()) {
+                    Some((Route::Handle(index), clients)) => {
+                        clients.handle(index).send_buffered(peer, options, &bytes)
+                    }
+                    _ => self.engine.send_buffered(peer, options, &bytes),
+                };
+                self.accepted(result).is_some()
+            }
+            Mode::Standard(memory) | Mode::Synchronous(memory) => {
+                let (synchronous, plain) =
+                    (mode == Mode::Synchronous(memory), options(message.envelope, timeout));
+                let options = if synchronous { plain.synchronous() } else { plain };
+                let (buffer, token) = (payload(bytes, memory), self.tokens);
+                let result = match self.route(true, 0) {
+                    None => self
+                        .engine
+                        .send(peer, options, buffer, token)
+                        .map(Origin::Engine)
+                        .map_err(Error::from),
+                    Some((Route::Handle(index), clients)) => clients
+                        .through_handle(index, |handle| {
+                            Ok(handle.send(peer, options, buffer, token)?)
+                        }),
+                    Some((Route::Futures, clients)) => {
+                        clients.as_future(|wire| wire.send(peer, options, buffer))
+                    }
+                };
+                message.revocable = timeout.is_some();
+                self.posted(result, Purpose::Send { message: number, synchronous }, timeout)
+            }
+        };
+        if accepted {
+            if self.trace {
+                println!("engine {}: message {number} is {message:?}", self.index);
+            }
+            ledger.sent(message);
+        }
+    }
+
+    fn send_lone(&mut self, peer: Peer, Envelope { context, tag }: Envelope, bytes: &[u8]) -> bool {
+        // SAFETY: this runs the systems as a blocking send does.
+        let core = unsafe { self.engine.core_mut() };
+        self.clients.is_none() && core.send_lone(peer, Context(context), Tag(tag), bytes)
+    }
+
+    /// Says whether the receive was posted.
+    pub fn receive(
+        &mut self,
+        ledger: &mut Ledger,
+        (source, envelope, mask): (Option<Peer>, Envelope, u64),
+        (mut capacity, mut target): (usize, Target),
+        timeout: Option<Duration>,
+    ) -> bool {
+        if self.clients.is_some() {
+            // A short receive that is dropped could give back only what it had room for.
+            capacity = LONGEST;
+            target = if target == Target::Claimed { Target::Sized } else { target };
+        }
+        let (from, options) =
+            (source.map_or(Source::Any, Source::Peer), options(envelope, timeout).mask(mask));
+        let (token, buffer) = (self.tokens, |memory| payload(vec![0; capacity], memory));
+        // A future's deadline is by the real clock, which no seed fixes.
+        let result = match self.route(target != Target::Many && timeout.is_none(), 0) {
+            Some((Route::Futures, clients)) => clients.as_future(|wire| match target {
+                Target::Buffer(memory) => wire.recv(from, options, buffer(memory)),
+                _ => wire.recv_sized(from, options, capacity),
+            }),
+            Some((Route::Handle(index), clients)) => {
+                clients.through_handle(index, |handle| match target {
+                    Target::Buffer(memory) => {
+                        Ok(handle.recv(from, options, buffer(memory), token)?)
+                    }
+                    Target::Many => handle.recv_many(from, options, capacity, token),
+                    _ => handle.recv_sized(from, options, capacity, token),
+                })
+            }
+            None => match target {
+                Target::Buffer(memory) => {
+                    self.engine.recv(from, options, buffer(memory), token).map_err(Error::from)
+                }
+                Target::Sized => self.engine.recv_sized(from, options, capacity, token),
+                Target::Many => self.engine.recv_many(from, options, capacity, token),
+                Target::Claimed => {
+                    let (probed, claimed) =
+                        (self.engine.probe(from, options), self.engine.claim(from, options));
+                    let Some(claimed) = self.accepted(claimed).flatten() else { return false };
+                    assert_eq!(probed, Ok(Some(claimed.status())));
+                    self.engine
+                        .recv_claimed(claimed, buffer(Memory::Heap), token)
+                        .map_err(Error::from)
+                }
+            }
+            .map(Origin::Engine),
+        };
+        // The receive of a claimed message takes no options.
+        let timeout = timeout.filter(|_| target != Target::Claimed);
+        let purpose = Purpose::Receive { receive: ledger.receives.len(), capacity, target };
+        let posted = self.posted(result, purpose, timeout);
+        if posted {
+            self.record_receive(ledger, (source, envelope, mask), target, timeout);
+        }
+        posted
+    }
+
+    pub fn record_receive(
+        &self,
+        ledger: &mut Ledger,
+        (source, envelope, mask): (Option<Peer>, Envelope, u64),
+        target: Target,
+        timeout: Option<Duration>,
+    ) {
+        // A deadline or the source's leaving can end it at any moment.
+        let fragile = timeout.is_some() || source.is_some() && self.partings;
+        ledger.receives.push(Receive {
+            engine: self.index,
+            source,
+            envelope,
+            mask,
+            many: target == Target::Many,
+            got: Vec::new(),
+            spoiled: Vec::new(),
+            released: None,
+            given_up: fragile.then_some(0),
+        });
+    }
+
+    /// Flushes or, if it `parts`, disconnects.
+    pub fn vouch(&mut self, ledger: &mut Ledger, peer: Peer, parts: bool) {
+        let token = self.tokens;
+        let result = match self.route(true, 0) {
+            None if parts => self.engine.disconnect(peer, token).map(Origin::Engine),
+            None => self.engine.flush(peer, token).map(Origin::Engine),
+            Some((Route::Handle(index), clients)) => clients.through_handle(index, |handle| {
+                if parts { handle.disconnect(peer, token) } else { handle.flush(peer, token) }
+            }),
+            Some((Route::Futures, clients)) => clients
+                .as_future(|wire| if parts { wire.disconnect(peer) } else { wire.flush(peer) }),
+        };
+        let (before, accesses) = (ledger.messages.len(), ledger.windows.accesses.len());
+        if let Err(Error::PeerGone(..)) = result {
+            ledger.tell((self.index, Some(peer)), before, Fate::Reported);
+        }
+        let timeout = parts.then_some(self.close_timeout);
+        self.posted(result, Purpose::Vouch { peer, before, accesses, parts }, timeout);
+    }
+
+    /// Gives an operation up. A handle's own `cancel` would wait for a turn, so the handle is dropped.
+    pub fn cancel(&mut self, ledger: &mut Ledger, token: u64) {
+        let Some(open) = self.open.get_mut(&token) else { return };
+        match &open.origin {
+            Origin::Engine(request) => {
+                if let Err(error) = self.engine.cancel(*request) {
+                    return assert_eq!(error, Error::TooLate);
+                }
+                open.watchdog = Some(Watchdog::new([self.cancel_timeout]));
+            }
+            Origin::Future(future) if self.random.random_bool(0.25) => future.cancel(),
+            Origin::Future(_) => return self.drop_future(ledger, token),
+            &Origin::Handle(index, _) => return self.drop_handle(ledger, index),
+        }
+        open.impatient = true;
+        open.purpose.revoke(ledger);
+        if let Purpose::Receive { receive, .. } = open.purpose {
+            ledger.receives[receive].given_up.get_or_insert(ledger.clock);
+        }
+    }
+}
