@@ -56,6 +56,23 @@ fn the_pool_grows_by_its_increment() {
 }
 
 #[test]
+fn the_pool_shrinks_after_its_idle_timeout_even_if_the_engine_never_ticks() {
+    let [brief, never] = ["1ms", "none"].map(|timeout| {
+        let parameters = [("pool.initial", "256K"), ("pool.idle_timeout", timeout)];
+        let mut engine = Engine::with_config(&config(&parameters)).unwrap();
+        drop([100, 20 << 20].map(|len| engine.allocate(len).unwrap()));
+        engine
+    });
+    let kibibytes = |engine: &Engine| engine.stats().usage.pool_bytes_allocated >> 10;
+    let deadline = std::time::Instant::now() + crate::common::patience();
+    while kibibytes(&brief) != 256 {
+        assert!(std::time::Instant::now() < deadline, "{} KiB stay", kibibytes(&brief));
+        std::thread::sleep(std::time::Duration::from_millis(1));
+    }
+    assert_eq!(kibibytes(&never), 256 + (20 << 10));
+}
+
+#[test]
 fn max_copied_bounds_the_bytes_that_wait_for_a_peer() {
     for (limit, accepted) in [("4000", 4), ("9000", 9)] {
         let mut duo = Duo::shm(&[("peer.max_copied", limit)]);

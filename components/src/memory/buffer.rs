@@ -58,6 +58,11 @@ impl Lease {
         self.len
     }
 
+    /// Whether it is a range of this region.
+    pub fn lies_in(&self, region: &RegionInfo) -> bool {
+        self.region.id() == region.id()
+    }
+
     /// A buffer over the first `len` bytes. Panics if the lease is shared or shorter.
     #[inline]
     pub fn into_buffer(mut self: Arc<Self>, len: usize) -> Buffer {

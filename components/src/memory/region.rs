@@ -66,9 +66,18 @@ impl RegionInfo {
     }
 
     /// Has `hook` run just before the memory is freed, on whichever thread frees it. A cache uses
-    /// this to drop its registration, and holds no strong reference to the region.
+    /// this to drop its registration, and holds no strong reference to the region. It calls this
+    /// before it registers the region.
     pub fn on_drop(&self, hook: impl FnOnce() + Send + 'static) {
         self.on_drop.lock().unwrap_or_else(PoisonError::into_inner).push(Box::new(hook));
+    }
+
+    /// Runs `action` unless a cache may have the region registered, and keeps caches out meanwhile.
+    pub fn unless_registered(&self, action: impl FnOnce()) {
+        let hooks = self.on_drop.lock().unwrap_or_else(PoisonError::into_inner);
+        if hooks.is_empty() {
+            action();
+        }
     }
 }
 

@@ -46,6 +46,7 @@ impl Core {
         let housekeeper = &*core.housekeeper.insert(housekeeper);
         let (settings, key) = (&*core.settings, &JobKey::from_settings(&core.settings));
 
+        core.pool.start_sweeper(housekeeper, &settings.pool);
         if let Some(period) = settings.stats.period {
             Reporter::start(housekeeper, &core.wake, period);
         }

@@ -5,7 +5,9 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
 
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
-use rustix::mm::{self, MapFlags, MremapFlags, ProtFlags};
+use rustix::io::Errno;
+use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
 
 /// A multiple of the page size of every supported system, for file offsets.
 pub const PAGE: usize = 65_536;
@@ -40,10 +42,14 @@ impl MemoryFile {
 
     /// Lengthens the file to `len` bytes, unless it is that long already.
     pub fn grow(&self, len: usize) -> io::Result<()> {
-        if self.size()? < len {
-            fs::ftruncate(self, len as u64)?;
+        if self.size()? >= len {
+            return Ok(());
         }
-        Ok(())
+        // The kernel's own refusal comes with SIGXFSZ, which kills the process.
+        if len > file_size_limit() {
+            return Err(Errno::FBIG.into());
+        }
+        Ok(fs::ftruncate(self, len as u64)?)
     }
 
     /// Gives a range's pages back to the system. It reads as zeros afterwards.
@@ -109,6 +115,14 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
+    /// Zeroed memory that behaves as a file's does, but that no peer can map.
+    pub fn anonymous(len: usize) -> io::Result<Self> {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks an unused address, so no existing memory changes.
+        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, access, MapFlags::SHARED) }?;
+        Ok(Self { start: NonNull::new(start.cast()).expect("a mapping is never null"), len })
+    }
+
     /// The first byte, at the start of a page.
     #[inline]
     pub fn start(&self) -> NonNull<u8> {
@@ -128,6 +142,20 @@ impl Drop for Mapping {
         // SAFETY: the range is this mapping's own, and pointers into it do not outlive it.
         let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
     }
+}
+
+/// Gives back whole pages of a [`Mapping`]. They read as zeros afterwards.
+///
+/// # Safety
+/// The range is within the mapping, and nothing refers to its bytes.
+pub unsafe fn remove_pages(start: NonNull<u8>, len: usize) {
+    // SAFETY: the caller's promise. A failure only leaves the pages in use until they are unmapped.
+    let _ = unsafe { mm::madvise(start.as_ptr().cast(), len, Advice::LinuxRemove) };
+}
+
+/// The greatest length that the process may give a file, in memory as on disk: `ulimit -f`.
+pub fn file_size_limit() -> usize {
+    getrlimit(Resource::Fsize).current.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX)
 }
 
 /// Whether the system would give the process `len` more bytes of private memory now.

@@ -1,6 +1,7 @@
 //! The unused ranges of the pool's file: best fit, with neighbours merged.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 #[derive(Default)]
 pub(super) struct FreeList {
@@ -13,6 +14,19 @@ impl FreeList {
     /// How many bytes are free.
     pub(super) fn total(&self) -> usize {
         self.total
+    }
+
+    /// The offsets of the ranges that have `len` bytes.
+    pub(super) fn at_least(&self, len: usize) -> impl Iterator<Item = usize> {
+        self.by_len.range((len, 0)..).map(|&(_, offset)| offset)
+    }
+
+    /// The free parts of `bounds`.
+    pub(super) fn within(&self, bounds: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        let ranges = self.len_at.range(..bounds.end).rev().map(|(&at, &len)| at..at + len);
+        ranges
+            .take_while(move |range| range.end > bounds.start)
+            .map(move |range| range.start.max(bounds.start)..range.end.min(bounds.end))
     }
 
     /// Takes `len` bytes from the shortest range that has them, and returns their offset.

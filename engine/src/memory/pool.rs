@@ -1,6 +1,5 @@
 //! The engine's buffer pool: one memory file, mapped a segment at a time.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::time::{Duration, Instant};
@@ -10,11 +9,14 @@ use rustix::process::{Resource, getrlimit};
 use tickwire_components::error::{Error, out_of_memory};
 use tickwire_components::memory::{Buffer, BufferSource, Lease, Recycle, RegionInfo};
 
-use super::free_list::FreeList;
-use super::{MemoryFile, PAGE, can_map};
+use super::arena::{Arena, PURPOSE};
+use super::sweeper::Sweeper;
+use super::{MemoryFile, can_map};
 use crate::cache::LINE;
 use crate::config::sections::pool::PoolSettings;
+use crate::housekeeping::{Housekeeper, Port};
 use crate::key::random;
+use crate::process::Origin;
 
 /// Leases of each power of two from [`LINE`] to 64 KiB are kept for reuse.
 const CLASSES: usize = 11;
@@ -27,34 +29,49 @@ const CLASS_LEASES: usize = 4096;
 const ADDRESS_SPACE_BYTES: u64 = 1 << 47;
 /// How often ticks ask the system for a buffer that it has refused.
 const SYSTEM_RETRY: Duration = Duration::from_millis(1);
-const PURPOSE: &str = "the buffer pool";
 
 /// Lends buffers that peers on the host can map. They may be dropped on any thread, and may outlive
 /// the pool.
 pub struct Pool {
-    home: Arc<Home>,
+    pub(super) home: Arc<Home>,
     file: Arc<MemoryFile>,
-    /// By offset in the file. Gaps lie between them, so that free ranges never span two.
-    segments: BTreeMap<usize, Arc<RegionInfo>>,
-    next_offset: usize,
-    mapped: usize,
-    initial: usize,
-    increment: usize,
     max: usize,
+    /// The way to tell the sweeper that the pool has grown.
+    sweeper: Option<Port>,
     /// If the system refused the last buffer that a tick asked for: when, and the address space then.
     refusal: Option<(Instant, u64)>,
 }
 
 /// The part of a pool that dropped buffers come back to.
-struct Home {
+pub(super) struct Home {
     id: u64,
     classes: [OnceLock<ArrayQueue<Arc<Lease>>>; CLASSES],
-    free: Mutex<FreeList>,
+    arena: Mutex<Arena>,
+    /// Held while spare leases are on their way to the arena, when they are in neither place.
+    dropping_spares: Mutex<()>,
+    origin: Origin,
 }
 
 impl Home {
-    fn free(&self) -> MutexGuard<'_, FreeList> {
-        self.free.lock().unwrap_or_else(PoisonError::into_inner)
+    pub(super) fn arena(&self) -> MutexGuard<'_, Arena> {
+        self.arena.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Frees the spare leases, but for those in `kept`. A single one would keep its segment mapped.
+    fn drop_spares(&self, kept: Option<&Arc<RegionInfo>>) {
+        let _turn = self.dropping_spares.lock().unwrap_or_else(PoisonError::into_inner);
+        for class in self.classes.iter().filter_map(OnceLock::get) {
+            for lease in std::iter::from_fn(|| class.pop()).take(class.len()) {
+                if kept.is_some_and(|kept| lease.lies_in(kept)) {
+                    let _ = class.push(lease);
+                }
+            }
+        }
+    }
+
+    pub(super) fn drop_spares_beyond_reserve(&self) {
+        let reserve = self.arena().reserve().cloned();
+        self.drop_spares(reserve.as_ref());
     }
 
     /// The spare leases of exactly `size` bytes, if that size has a class.
@@ -75,8 +92,10 @@ impl Recycle for Home {
     }
 
     fn reclaim(&self, region: &Arc<RegionInfo>, offset: usize, len: usize) {
-        let segment = region.offset_in_pool(self.id).expect("a lease returns to its own pool");
-        self.free().give(segment as usize + offset, len);
+        // A forked child may have inherited the lock as held, by a thread that it does not have.
+        if !self.origin.is_forked() {
+            self.arena().give(region, offset, len);
+        }
     }
 }
 
@@ -84,17 +103,24 @@ impl Pool {
     /// A pool with nothing mapped yet.
     pub fn new(settings: &PoolSettings) -> io::Result<Self> {
         let id = u64::from_ne_bytes(random());
-        Ok(Self {
-            home: Arc::new(Home { id, classes: Default::default(), free: Mutex::default() }),
-            file: Arc::new(MemoryFile::new("tickwire-pool", 0)?),
-            segments: BTreeMap::new(),
-            next_offset: 0,
-            mapped: 0,
-            initial: settings.initial.bytes(),
-            increment: settings.increment.bytes(),
-            max: settings.max.map_or(usize::MAX, |max| max.bytes()),
-            refusal: None,
-        })
+        let file = Arc::new(MemoryFile::new("tickwire-pool", 0)?);
+        let home = Home {
+            id,
+            classes: Default::default(),
+            arena: Mutex::new(Arena::new(id, file.clone(), settings)),
+            dropping_spares: Mutex::default(),
+            origin: Origin::current(),
+        };
+        let max = settings.max.map_or(usize::MAX, |max| max.bytes());
+        Ok(Self { home: Arc::new(home), file, max, sweeper: None, refusal: None })
+    }
+
+    /// Has the housekeeping thread give back what has been idle for `pool.idle_timeout`.
+    pub(crate) fn start_sweeper(&mut self, housekeeper: &Housekeeper, settings: &PoolSettings) {
+        if let Some(period) = settings.idle_timeout {
+            let sweeper = Sweeper::new(Arc::downgrade(&self.home), period);
+            self.sweeper.insert(housekeeper.port()).serve(sweeper);
+        }
     }
 
     /// A buffer of `len` bytes, aligned to a cache line. It holds zeros or what it held last.
@@ -116,7 +142,8 @@ impl Pool {
             class.get().map_or(0, ArrayQueue::len) * (LINE << index)
         };
         let spare: usize = self.home.classes.iter().enumerate().map(spare).sum();
-        (self.mapped, self.mapped.saturating_sub(spare + self.home.free().total()))
+        let (mapped, free) = self.home.arena().usage();
+        (mapped, mapped.saturating_sub(spare + free))
     }
 
     /// What [`RegionInfo::offset_in_pool`] knows this pool by.
@@ -130,56 +157,47 @@ impl Pool {
     }
 
     fn carve(&mut self, size: usize) -> Result<Arc<Lease>, Error> {
-        let find = |pool: &mut Self| {
-            let found = pool.home.free().take(size);
-            found.map_or_else(|| pool.grow(size), Ok)
-        };
-        let offset = find(self).or_else(|_| {
-            self.shed();
-            find(self)
-        })?;
-        let (start, segment) = self.segments.range(..=offset).next_back().expect("it is mapped");
+        let found = self.home.arena().take(size);
+        let (segment, offset) = found.map_or_else(|| self.make_room(size), Ok)?;
         let home: Weak<Home> = Arc::downgrade(&self.home);
         // SAFETY: the range was free, and is free again only once the lease has been dropped.
-        Ok(unsafe { Lease::new(segment.clone(), offset - start, size, Some(home)) })
+        Ok(unsafe { Lease::new(segment, offset, size, Some(home)) })
     }
 
-    /// Gives up spare leases and empty segments, so that a full pool can serve another size.
-    fn shed(&mut self) {
-        for class in self.home.classes.iter().filter_map(OnceLock::get) {
-            while class.pop().is_some() {}
+    /// Takes `size` bytes that no free range had.
+    #[cold]
+    fn make_room(&mut self, size: usize) -> Result<(Arc<RegionInfo>, usize), Error> {
+        let home = &*self.home;
+        // Spare leases may be all that holds a segment which the program has outgrown.
+        if home.arena().has_wide_gap() {
+            home.drop_spares_beyond_reserve();
         }
-        let mut free = self.home.free();
-        let empty = self.segments.extract_if(.., |&at, segment| free.remove(at, segment.size()));
-        let empty: Vec<_> = empty.collect();
-        drop(free);
-        for (offset, segment) in empty {
-            self.mapped -= segment.size();
-            self.file.discard(offset, segment.size());
-        }
+        // Only segments that are too short give way, so a loop over the same sizes soon stops mapping.
+        let take_or_grow = |unmap: fn(&mut Arena)| {
+            let mut arena = home.arena();
+            if let Some(found) = arena.take(size) {
+                return Ok(found);
+            }
+            unmap(&mut arena);
+            arena.grow(size).map(|()| arena.take(size).expect("the new segment has room"))
+        };
+        let found = take_or_grow(Arena::unmap_outgrown).or_else(|_| {
+            home.drop_spares(None);
+            take_or_grow(Arena::unmap_empty)
+        })?;
+        self.sweeper.iter().for_each(Port::nudge);
+        Ok(found)
     }
+}
 
-    /// Maps a new segment, and takes `size` bytes from its start.
-    fn grow(&mut self, size: usize) -> Result<usize, Error> {
-        let room = self.max - self.mapped;
-        if size > room && self.max != usize::MAX {
-            return Err(Error::PoolFull("pool.max"));
+impl Drop for Pool {
+    /// One buffer that outlives the pool, or one peer that has yet to tick, keeps the whole file.
+    fn drop(&mut self) {
+        // What was free when a child was forked may be in use in its parent by now.
+        if !self.home.origin.is_forked() {
+            self.home.drop_spares(None);
+            self.home.arena().discard_all_free();
         }
-        let step = if self.next_offset == 0 { self.initial } else { self.increment };
-        let (offset, step) = (self.next_offset, (step.min(room) / LINE * LINE).max(size));
-        // The system may still have the buffer itself when it does not have a whole step.
-        let map = |len| Some((len, self.file.extend(offset, len).ok()?));
-        let (len, mapping) = map(step).or_else(|| map(size)).ok_or(out_of_memory(PURPOSE, size))?;
-        let place = Some((self.home.id, offset as u64));
-        // SAFETY: this part of the file has never been used, and the mapping lives as long as the region.
-        let segment = unsafe { RegionInfo::new(mapping.start(), len, place, mapping) };
-        self.segments.insert(offset, segment);
-        self.next_offset = (offset + len + 1).next_multiple_of(PAGE);
-        self.mapped += len;
-        if len > size {
-            self.home.free().give(offset + size, len - size);
-        }
-        Ok(offset)
     }
 }
 
