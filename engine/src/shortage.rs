@@ -16,12 +16,25 @@ const THREAD_BYTES: usize = 3 << 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shortage {
     /// File descriptors, of the process or of the host.
-    Descriptors = 1,
+    Descriptors,
     /// Memory, address space or mappings.
-    Memory = 2,
+    Memory,
+    /// The length that a file may have, which holds for memory files too.
+    FileSize,
 }
 
 impl Shortage {
+    /// The shortage that an error of the system's tells of.
+    pub fn of(error: &io::Error) -> Option<Self> {
+        match Errno::from_io_error(error)? {
+            // Descriptors that are on their way to another process count against the limit too.
+            Errno::MFILE | Errno::NFILE | Errno::TOOMANYREFS => Some(Self::Descriptors),
+            Errno::NOMEM | Errno::NOBUFS => Some(Self::Memory),
+            Errno::FBIG => Some(Self::FileSize),
+            _ => None,
+        }
+    }
+
     /// The shortage that a failure's words tell of. Devices, libraries and launchers all fail in words
     /// of their own, but each quotes the system's.
     pub fn behind(failure: &str) -> Option<Self> {
@@ -33,19 +46,18 @@ impl Shortage {
             (quotes(Errno::NOMEM) || failure.contains(MEMORY_REMEDY)).then_some(Self::Memory)
         }
     }
-
-    fn remedy(self) -> &'static str {
-        match self {
-            Self::Descriptors => "close some descriptors, or raise `ulimit -n`",
-            Self::Memory => MEMORY_REMEDY,
-        }
-    }
 }
 
 impl Display for Shortage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let resource = if *self == Self::Descriptors { "descriptors" } else { "memory" };
-        write!(f, "out of {resource}: {}", self.remedy())
+        let (state, remedy) = match self {
+            Self::Descriptors => {
+                ("out of descriptors", "close some descriptors, or raise `ulimit -n`")
+            }
+            Self::Memory => ("out of memory", MEMORY_REMEDY),
+            Self::FileSize => ("limited to short files, in memory too", "raise `ulimit -f`"),
+        };
+        write!(f, "{state}: {remedy}")
     }
 }
 

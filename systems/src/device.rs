@@ -64,6 +64,7 @@ pub trait Device: Send {
     /// Starts to connect. Within `peer.timeout` there follows either `DialFailed`, or an `Up` for
     /// this peer, path and round, from whichever end's dial: when both dial at once, or such a
     /// link is up already, there is still just one link. The other end need not be ticking.
+    /// A device that the kernel tells of a peer's death waits for a stopped peer without a limit.
     fn connect(&mut self, dial: Dial<'_>);
 
     /// Ends a link; `Closed` follows. The device reports no more frames from it, though those

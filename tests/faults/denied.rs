@@ -1,11 +1,11 @@
-//! Single copy under a seccomp filter, as containers have.
+//! Shared memory under a seccomp filter, as containers have.
 
 use std::io;
 
 use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter, sock_fprog};
-use tickwire::{Peer, Tag};
+use tickwire::{Cause, Peer, Tag};
 
-use crate::common::{LONG, Node, Plan, assert_received, pattern};
+use crate::common::{LONG, Node, Plan, assert_received, cause_of, pattern};
 
 fn deny_single_copy(errno: i32) {
     deny(&[libc::SYS_process_vm_readv, libc::SYS_process_vm_writev], errno);
@@ -89,5 +89,45 @@ fn pool_buffers_still_take_one_copy() {
         node.expect(peer, Tag(1), 1, 3 << 20);
         node.wait(send).unwrap().result.unwrap();
         assert!(node.counters().poll.frames < 100);
+    });
+}
+
+#[test]
+fn a_denied_step_of_a_handshake_is_reported_as_that_whichever_end_it_is() {
+    let cases = [
+        (0, libc::SYS_connect, libc::EACCES),
+        (0, libc::SYS_sendmsg, libc::EPERM),
+        (1, libc::SYS_memfd_create, libc::EPERM),
+        (1, libc::SYS_fstatfs, libc::ENOSYS),
+    ];
+    for (rank, call, errno) in cases {
+        Plan::shm().both(move |node, peer| {
+            if node.rank == rank {
+                deny(&[call], errno);
+            }
+            node.meet();
+            if node.rank == 0 {
+                let error = node.send_blocking(peer, Tag(1), b"x").unwrap_err();
+                assert_eq!(cause_of(&error), Cause::Unreachable, "{error}");
+                let words = ["denied that to the process", "denied that to the peer"][rank];
+                assert!(error.to_string().contains(words), "{error}");
+            }
+        });
+    }
+}
+
+#[test]
+fn without_pidfds_peers_connect_and_a_death_is_noticed() {
+    Plan::shm().victim(1).both(|node, peer| {
+        // `getsockopt` is the other way to a pidfd, and the only one to the peer's id.
+        deny(&[libc::SYS_pidfd_open, libc::SYS_getsockopt, libc::SYS_membarrier], libc::EPERM);
+        node.meet();
+        assert!(swap(node, peer));
+        node.meet();
+        if node.rank == 1 {
+            rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL)
+                .unwrap();
+        }
+        assert_eq!(node.departure(peer).cause(), Cause::Died);
     });
 }

@@ -16,6 +16,7 @@ mod hostile;
 mod huge;
 mod kills;
 mod stalls;
+mod stopped;
 mod strangers;
 
 #[global_allocator]

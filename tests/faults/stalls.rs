@@ -164,16 +164,19 @@ fn a_peer_that_never_ticks_is_connected_to_and_outlasts_the_timeout() {
 }
 
 #[test]
-fn a_stopped_process_cannot_be_connected_to_within_the_timeout() {
+fn a_dial_to_a_stopped_process_ends_at_its_death_on_shm_and_at_the_timeout_elsewhere() {
     Plan::processes().victim(1).set("peer.timeout", "100ms").run(|node| {
         let (process, peer) = (node.processes()[1], node.peer(1));
         if node.rank == 0 {
-            kill_process(process, Signal::STOP).unwrap();
-            let tasks =
-                || std::fs::read_dir(format!("/proc/{}/task", process.as_raw_pid())).unwrap();
-            let state = |task: std::fs::DirEntry| std::fs::read_to_string(task.path().join("stat"));
-            let stopped = |task| state(task).is_ok_and(|text| text.contains(") T "));
-            node.until(|_| tasks().flatten().all(stopped).then_some(()));
+            crate::stopped::stop(node, process);
+            if node.device_name() == "shm" {
+                node.send(peer, Tag(1), pattern(1, SHORT), 0).unwrap();
+                assert!(node.wait_completion(Some(Duration::from_millis(300))).is_none());
+                kill_process(process, Signal::KILL).unwrap();
+                let failed = node.completion().result.unwrap_err();
+                assert!(matches!(cause_of(&failed), Cause::Died | Cause::Unreachable), "{failed}");
+                return;
+            }
             let failed = node.send_blocking(peer, Tag(1), b"x").unwrap_err();
             assert!(matches!(cause_of(&failed), Cause::TimedOut | Cause::Unreachable), "{failed}");
             kill_process(process, Signal::KILL).unwrap();

@@ -1,7 +1,7 @@
 //! A job whose ranks are spread over two hosts.
 
 #[path = "../job_support/mod.rs"]
-mod job_support;
+pub mod job_support;
 
 use job_support::{as_rank, rank_command, text};
 use rustix::process::{Signal, getpid, kill_process};

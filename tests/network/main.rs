@@ -1,6 +1,7 @@
 //! Engines on different hosts. `.ci/network` runs these tests.
 
 mod check;
+mod containers;
 mod hosts;
 mod job;
 mod traffic;

@@ -164,7 +164,7 @@ fn is_passing(kind: DeviceKind, reason: &str) -> bool {
     match Shortage::behind(reason) {
         Some(Shortage::Descriptors) => true,
         Some(Shortage::Memory) => !matches!(kind, DeviceKind::Verbs | DeviceKind::Ud),
-        None => false,
+        Some(Shortage::FileSize) | None => false,
     }
 }
 

@@ -6,6 +6,9 @@ use tickwire_components::remote::{Registration, RemoteKey, Rights};
 /// Set in a key whose address is an offset in its owner's pool file, not a virtual address.
 pub(super) const IN_POOL: u64 = 1 << 63;
 
+/// A table with more rows than this is given back when its last registration ends.
+const KEPT_ROWS: usize = 1024;
+
 struct Entry {
     span: Span,
     rights: Rights,
@@ -46,6 +49,10 @@ impl Registry {
         let entry = self.entries[registration.handle as usize].take();
         debug_assert!(entry.is_some_and(|entry| entry.remote.key == registration.remote.key));
         self.free.push(registration.handle as u32);
+        // A key names its row, so rows cannot move. The serial number keeps old keys from matching.
+        if self.entries.len() > KEPT_ROWS && self.free.len() == self.entries.len() {
+            (self.entries, self.free) = Default::default();
+        }
     }
 
     /// The key for a span, if it lies within this registration.

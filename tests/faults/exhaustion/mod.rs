@@ -2,6 +2,8 @@
 //! works again once the resource is back.
 
 mod descriptors;
+mod files;
+mod in_flight;
 mod limits;
 #[path = "../../common/lowered.rs"]
 mod lowered;

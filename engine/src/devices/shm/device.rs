@@ -3,6 +3,7 @@
 #[cfg(all(test, not(loom)))]
 mod tests;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
@@ -18,20 +19,28 @@ use tickwire_components::remote::{
 use tickwire_systems::device::{Activity, Device, Rest};
 
 use super::greeting::Local;
-use super::layout::{self, Page, Shared};
+use super::job::CHUNK_BYTES;
+use super::layout::{self, Front, Page, Shared};
 use super::link::{Link, State};
+use super::row_set::RowSet;
 use super::service::{Command, Notice, Switchboard};
 use super::transfers::Workshop;
 use super::windows::Exposures;
 use crate::devices::Setup;
 use crate::housekeeping::Port;
 use crate::memory::Pool;
+use crate::shortage::Shortage;
 
 /// While others are polled too, a link is left to the doorbell after this many empty polls, divided
 /// by the square of their number: the longer the list, the more each poll costs.
 const PATIENCE: u32 = 16_384;
 /// Shorter pieces of a lone message would cost more in frames than they gain by overlapping.
 const PIECE_BYTES: u32 = (8 << 10) + 128;
+/// Once a poll has copied this much, the other links wait for the next, so that a tick stays short
+/// however many peers have copies under way.
+const POLL_BYTES: u64 = 4 * CHUNK_BYTES as u64;
+/// The table of links keeps room for this many rows however few are in use.
+const KEPT_ROWS: usize = 16;
 /// How often a sleeping engine looks whether a peer has left the memory of a closing link.
 const CLOSING_POLL: Duration = Duration::from_millis(1);
 /// How long dropping the device waits for peers to finish the chunks that they are copying.
@@ -52,13 +61,16 @@ impl Links {
 pub struct Shm {
     links: Links,
     /// The rows of the links whose rings are polled directly.
-    hot: Vec<usize>,
+    hot: RowSet,
     /// The rows of the links with frames or operations since the last `submit`.
     unsubmitted: Vec<usize>,
     /// The rows of the links whose rings have a release due.
     unreleased: Vec<usize>,
-    /// The rows of the links with copying to do, or on their way down.
-    chores: Vec<usize>,
+    /// The rows of the links with copying to do, or on their way down, next turn first.
+    chores: VecDeque<usize>,
+    /// The rows of the links whose peers may be in a window of ours without having rung `visitors`.
+    visiting: RowSet,
+    visitors: Shared<Page>,
     /// The next poll has more to do than to look at rings.
     eventful: bool,
     doorbell: Shared<Page>,
@@ -81,17 +93,19 @@ impl Shm {
     pub fn open(setup: &Setup<'_>, pool: &Pool) -> Result<Self, String> {
         let open = || {
             let local = Arc::new(Local::new(setup, pool)?);
-            let (doorbell, directory) = layout::map_front(&local.doorbell)?;
+            let Front { doorbell, directory, visitors } = layout::map_front(&local.doorbell)?;
             let ((commands, inbox), (outbox, notices)) = (channel(), channel());
             let (port, signal) = (setup.housekeeper.port(), setup.wake.signal(setup.index));
             setup.wake.watch(&local.bell)?;
             port.serve(Switchboard::new(local.clone(), port.clone(), signal, inbox, outbox)?);
             std::io::Result::Ok(Self {
                 links: Links::default(),
-                hot: Vec::new(),
+                hot: RowSet::default(),
                 unsubmitted: Vec::new(),
                 unreleased: Vec::new(),
-                chores: Vec::new(),
+                chores: VecDeque::new(),
+                visiting: RowSet::default(),
+                visitors,
                 eventful: false,
                 doorbell,
                 row_of_slot: Vec::new(),
@@ -108,7 +122,12 @@ impl Shm {
                 notices,
             })
         };
-        open().map_err(|error| format!("shared memory cannot be set up: {error}"))
+        open().map_err(|error| match Shortage::of(&error) {
+            Some(shortage) => {
+                format!("shared memory cannot be set up: {error}; the process is {shortage}")
+            }
+            None => format!("shared memory cannot be set up: {error}"),
+        })
     }
 
     /// Where a span lies in the pool's file, if it does.
@@ -135,17 +154,10 @@ impl Shm {
         let link = self.links.at(row);
         link.inspect(&mut self.shop);
         link.empty_polls = 0;
-        if matches!(link.state, State::Open | State::Draining) && !link.hot {
-            link.hot = true;
-            self.hot.push(row);
+        if matches!(link.state, State::Open | State::Draining) {
+            self.hot.insert(row);
         }
         self.list(row);
-    }
-
-    /// Stops polling a link for good.
-    fn cool(&mut self, row: usize) {
-        self.links.at(row).hot = false;
-        self.hot.retain(|&other| other != row);
     }
 
     /// The part of a poll that steady traffic through the rings does not need.
@@ -158,11 +170,40 @@ impl Shm {
             self.doorbells += rung.len() as u64;
             rung.into_iter().for_each(|row| self.rouse(row));
         }
-        let mut chores = std::mem::take(&mut self.chores);
-        chores.retain(|&row| self.chore(row));
-        self.eventful = !chores.is_empty();
-        self.chores = chores;
+        let copied = |shop: &Workshop| shop.bytes_copied + shop.bytes_helped;
+        let (enough, open_links) = (copied(&self.shop) + POLL_BYTES, self.open_links);
+        for _ in 0..self.chores.len() {
+            let Some(row) = self.chores.pop_front() else { break };
+            if self.chore(row) {
+                self.chores.push_back(row);
+            }
+            if copied(&self.shop) >= enough {
+                break;
+            }
+        }
+        self.eventful = !self.chores.is_empty();
         completions.events.append(&mut self.shop.events);
+        if self.open_links < open_links {
+            self.forget_finished_links();
+        }
+    }
+
+    /// Takes the links that this poll has dropped out of every list, and lets the tables shrink.
+    #[inline(never)]
+    fn forget_finished_links(&mut self) {
+        let links = &mut self.links.0;
+        self.unsubmitted.retain(|&row| links[row].is_some());
+        self.unreleased.retain(|&row| links[row].is_some());
+        while links.pop_if(|link| link.is_none()).is_some() {}
+        if links.capacity() > KEPT_ROWS.max(4 * links.len()) {
+            let rows = KEPT_ROWS.max(2 * links.len());
+            links.shrink_to(rows);
+            self.hot.shrink_to(rows);
+            self.visiting.shrink_to(rows);
+            self.chores.shrink_to(rows);
+        }
+        // It has held the outcome of every operation that they had queued.
+        self.shop.events.shrink_to(KEPT_ROWS);
     }
 
     /// Takes one step with a listed link, and says whether it stays listed.
@@ -179,9 +220,8 @@ impl Shm {
                 return link.listed;
             }
             State::Draining if link.consumer.peek().is_some() => {
-                if !std::mem::replace(&mut link.hot, true) {
-                    self.hot.push(row);
-                }
+                // `Down` comes only after the last frame that the peer committed.
+                self.hot.insert(row);
                 return true;
             }
             State::Draining => Fault::from(Cause::Died),
@@ -197,8 +237,7 @@ impl Shm {
                 self.shop.events.push(DeviceEvent::Closed(id));
                 let slot = link.slot;
                 (self.links.0[row], self.row_of_slot[slot.0 as usize]) = (None, None);
-                self.unsubmitted.retain(|&other| other != row);
-                self.unreleased.retain(|&other| other != row);
+                self.visiting.remove(row);
                 self.open_links -= 1;
                 self.command(Command::Forget(slot));
                 return false;
@@ -206,7 +245,7 @@ impl Shm {
         };
         (link.state, link.listed) = (State::Down, false);
         self.shop.events.push(DeviceEvent::Down(id, fault));
-        self.cool(row);
+        self.hot.remove(row);
         false
     }
 
@@ -229,22 +268,22 @@ impl Shm {
         false
     }
 
-    /// Polls several rings, in turn and fairly, and leaves the quiet ones to the doorbell.
+    /// Polls several rings, and leaves the quiet ones to the doorbell. If the batch fills, the next poll
+    /// begins with the ring after the one that filled it.
     #[inline(never)]
     fn poll_rings(&mut self, completions: &mut Completions) {
-        let patience = (PATIENCE as usize / self.hot.len().pow(2)).max(4) as u32;
-        let mut index = 0;
-        while let Some(&row) = self.hot.get(index) {
+        let count = self.hot.rows().len();
+        let patience = (PATIENCE as usize / count.pow(2)).max(4) as u32;
+        for _ in 0..count {
             if completions.room() == 0 {
-                return self.hot.rotate_left(index);
+                return;
             }
+            let row = self.hot.take_turn();
             let empty = self.poll_ring(row, completions);
             let link = self.links.at(row);
             link.empty_polls = if empty { link.empty_polls + 1 } else { 0 };
             if link.empty_polls > patience && link.stop_polling() {
-                self.hot.swap_remove(index);
-            } else {
-                index += 1;
+                self.hot.remove(row);
             }
         }
     }
@@ -263,12 +302,12 @@ impl Device for Shm {
     }
 
     fn address(&self) -> Vec<u8> {
-        self.local.host.to_vec()
+        self.local.locality.host.to_vec()
     }
 
-    fn paths(&self, _peer: Identity, address: &[u8]) -> Result<Vec<PathId>, Fault> {
-        if address != self.local.host {
-            let reason = "it is on another host, or in another network namespace";
+    fn paths(&self, peer: Identity, address: &[u8]) -> Result<Vec<PathId>, Fault> {
+        if !self.local.locality.is_near(peer, address) {
+            let reason = "it is on another host, or in another network namespace, or has ended";
             return Err(Fault::new(Cause::Unreachable, reason));
         }
         Ok(vec![PathId(0)])
@@ -286,7 +325,7 @@ impl Device for Shm {
             open.close();
             let slot = open.slot;
             self.command(Command::Unroute(slot));
-            self.cool(row);
+            self.hot.remove(row);
             self.list(row);
         }
     }
@@ -302,6 +341,7 @@ impl Device for Shm {
                     self.row_of_slot.resize(self.row_of_slot.len().max(slot + 1), None);
                     self.row_of_slot[slot] = Some(id.row());
                     self.open_links += 1;
+                    self.visiting.insert(id.row());
                     self.rouse(id.row());
                 }
                 Notice::Gone(slot) => {
@@ -319,7 +359,7 @@ impl Device for Shm {
         if self.eventful | self.doorbell.is_rung() {
             self.see_to_chores(completions);
         }
-        match *self.hot {
+        match *self.hot.rows() {
             [row] => _ = self.poll_ring(row, completions),
             [] if self.open_links == 0 => return Activity::Dormant,
             [] => {}
@@ -416,8 +456,14 @@ impl Device for Shm {
 
     fn conceal(&mut self, registration: Registration) -> bool {
         self.windows.close(registration, |key| {
-            Arc::strong_count(&self.local.unseen) > 1
-                || self.links.0.iter().flatten().any(|link| link.is_visiting(key))
+            self.visitors.answer(|slot| {
+                if let Some(&Some(row)) = self.row_of_slot.get(slot as usize) {
+                    self.visiting.insert(row);
+                }
+            });
+            self.visiting.retain(|row| !self.links.at(row).stop_watching_visits());
+            self.visiting.rows().iter().any(|&row| self.links.at(row).is_visiting(key))
+                || self.local.unseen.is_visiting(key)
         })
     }
 
@@ -433,9 +479,9 @@ impl Device for Shm {
 
     fn arm(&mut self) -> Rest {
         self.local.bell.quiet();
-        self.hot.retain(|&row| !self.links.at(row).stop_polling());
+        self.hot.retain(|row| !self.links.at(row).stop_polling());
         let busy = !self.doorbell.fall_asleep()
-            || !self.hot.is_empty()
+            || !self.hot.rows().is_empty()
             || !self.shop.events.is_empty()
             || self.chores.iter().any(|&row| self.links.at(row).can_advance());
         if busy {

@@ -42,11 +42,12 @@ fn greet(input: &[u8]) -> bool {
         return false;
     };
     let ours = local.hello(theirs.route(), theirs.ticket, theirs.name, Slot(0));
-    let Ok(meeting) = Meeting::new(local, ours, theirs, Side::Acceptor) else { return false };
+    let Ok(meeting) = Meeting::new(ours, theirs, Side::Acceptor) else { return false };
     let file = MemoryFile::new("tickwire-link", meeting.layout.size()).expect("a memory file");
     let descriptors =
         local.descriptors().map(|own| own.try_clone_to_owned().expect("a descriptor"));
-    let (info, mut parts) = meeting.link(&file, descriptors, None, Arc::default()).expect("a link");
+    let (info, mut parts) =
+        meeting.link(local, &file, descriptors, None, Arc::default()).expect("a link");
     parts.knocker.knock();
 
     // Whatever ring the peer asked for, frames up to its limit get through it.

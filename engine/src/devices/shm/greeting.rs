@@ -2,9 +2,10 @@
 //!
 //! 1. The acceptor sends a `Challenge`.
 //! 2. The dialler sends a `Dial`: its own challenge and its hello.
-//! 3. The acceptor answers `Accept`, with its hello, its descriptors and the link's file; or not.
+//! 3. The acceptor answers `Accept`, with its hello, its descriptors and the link's file; or
+//!    `Again`, if the dial has crossed its own or was too long in coming.
 //! 4. The dialler sends `Confirm`, with its descriptors.
-//! 5. The acceptor answers `Ready`; or `Exhausted`, which it may say in place of any message.
+//! 5. The acceptor answers `Ready`; or `Refused`, which it may say in place of any message.
 //!
 //! So each end hands over descriptors only once the other has proved the job key, and by the time
 //! that either can write a frame, the other needs nothing more from it or from the system.
@@ -17,26 +18,29 @@ use std::time::Duration;
 
 use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::process::Pid;
-use sha2::{Digest, Sha256};
-use tickwire_components::error::{Cause, Fault};
+use tickwire_components::error::Cause;
 use tickwire_components::ids::Identity;
 use tickwire_components::link::{LinkInfo, QueueLimits, Ticket};
 use tickwire_components::remote::{Atomics, RemoteAccess};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::layout::{FRONT_BYTES, Layout, Page, Side, map_front};
+use super::layout::{FRONT_BYTES, Front, Layout, Page, Side, map_front};
 use super::link::{Knocker, Parts, Slot};
+use super::locality::Locality;
 use super::reach::{Reach, probe};
 use super::ring::Shape;
-use super::socket::Socket;
+use super::unseen::Unseen;
+use super::visits::Visits;
 use crate::config::sections::shm::ShmSettings;
 use crate::devices::Setup;
-use crate::handshake::{Hello, PREAMBLE, Route};
+use crate::handshake::{Hello, Route};
 use crate::key::{JobKey, random};
-use crate::memory::{MemoryFile, Pool};
-use crate::shortage::{Shortage, advise};
+use crate::memory::{MemoryFile, Pool, file_size_limit};
 use crate::wake::Bell;
+
+/// Two rings of this length fit under any `ulimit -f` that the doorbell's file does.
+const SHORTEST_FITTED_RING: usize = 32 << 10;
 
 /// The byte that follows the preamble of each message.
 pub mod kind {
@@ -44,10 +48,10 @@ pub mod kind {
     pub const DIAL: u8 = 2;
     pub const ACCEPT: u8 = 3;
     pub const CONFIRM: u8 = 4;
-    pub const CROSSED: u8 = 5;
+    pub const AGAIN: u8 = 5;
     pub const WRONG_KEY: u8 = 6;
-    /// A `Shortage` follows, if it is one of those.
-    pub const EXHAUSTED: u8 = 7;
+    /// The number of the system's error follows, or zero if the engine has no slot left.
+    pub const REFUSED: u8 = 7;
     pub const READY: u8 = 8;
 }
 
@@ -64,68 +68,19 @@ struct Extra {
     single_copy: u8,
 }
 
-/// The fault for a failed step of a handshake.
-pub fn fault(error: io::Error) -> Fault {
-    use io::ErrorKind::*;
-    match error.kind() {
-        ConnectionRefused => Fault::new(Cause::Unreachable, "its engine has closed or exited"),
-        UnexpectedEof | BrokenPipe | ConnectionReset => Cause::Died.into(),
-        InvalidData | InvalidInput | PermissionDenied => Fault::new(Cause::Protocol, error),
-        _ => Fault::new(
-            Cause::Exhausted,
-            advise(format_args!("connecting over shared memory: {error}")),
-        ),
-    }
-}
-
-/// The fault for what follows a peer's `Exhausted`.
-pub fn peer_exhausted(body: &[u8]) -> Fault {
-    let shortages = [Shortage::Descriptors, Shortage::Memory];
-    let detail = match shortages.into_iter().find(|&shortage| body == [shortage as u8]) {
-        Some(shortage) => format!("the peer is {shortage}"),
-        None => format!("the peer has no room for a link, of which it may have {}", Page::SLOTS),
-    };
-    Fault::new(Cause::Exhausted, detail)
-}
-
-/// Tells a caller why it gets no link, if that is something that it should hear.
-pub fn refuse(socket: &Socket, fault: &Fault) {
-    // A caller that cannot be told sees its socket close.
-    let _ = match fault.cause() {
-        Cause::WrongKey => socket.send(&[&PREAMBLE, &[kind::WRONG_KEY]], &[]),
-        Cause::Exhausted => {
-            tracing::warn!(%fault, "refused a connection");
-            let shortage = Shortage::behind(&fault.to_string()).map(|shortage| shortage as u8);
-            socket.send(&[&PREAMBLE, &[kind::EXHAUSTED], shortage.as_slice()], &[])
-        }
-        _ => Ok(()),
-    };
-}
-
 /// What this engine brings to every link.
 pub struct Local {
     pub identity: Identity,
     pub key: JobKey,
     pub timeout: Duration,
-    /// The same for two engines exactly if they can reach each other's sockets.
-    pub host: [u8; 8],
+    pub locality: Locality,
     pub doorbell: MemoryFile,
     pub bell: Bell,
-    /// Cloned for each link that its peer may be using, and that the device has yet to hear of.
-    pub unseen: Arc<()>,
+    pub unseen: Unseen,
     pool: Arc<MemoryFile>,
     settings: ShmSettings,
     /// A random number that peers read back, to check that a process id is ours.
     cookie: u64,
-}
-
-fn host_id() -> io::Result<[u8; 8]> {
-    let read =
-        |path| std::fs::read(path).map_err(|error| io::Error::other(format!("{path}: {error}")));
-    let boot = read("/proc/sys/kernel/random/boot_id")?;
-    let namespace = rustix::fs::stat("/proc/thread-self/ns/net")?.st_ino;
-    let digest = Sha256::new().chain_update(boot).chain_update(namespace.to_le_bytes()).finalize();
-    Ok(*digest.first_chunk().expect("SHA-256 is longer than a host id"))
 }
 
 impl Local {
@@ -134,10 +89,10 @@ impl Local {
             identity: setup.identity,
             key: setup.key.clone(),
             timeout: setup.settings.peer.timeout,
-            host: host_id()?,
+            locality: Locality::new(setup.identity)?,
             doorbell: MemoryFile::new("tickwire-doorbell", FRONT_BYTES)?,
             bell: Bell::new()?,
-            unseen: Arc::default(),
+            unseen: Unseen::default(),
             pool: pool.file(),
             settings: setup.settings.shm.clone(),
             cookie: u64::from_ne_bytes(random()),
@@ -167,10 +122,25 @@ impl Local {
         [self.doorbell.as_fd(), self.bell.as_fd(), self.pool.as_fd()]
     }
 
+    /// The length of our ring and of its frames. The ring is halved until a link with two such fits in
+    /// a file of `limit` bytes, since a short ring is still far quicker than any other device.
+    fn ring_within(&self, limit: usize) -> (usize, usize) {
+        let frame_for = |ring: usize| self.settings.frame_size.bytes().min(ring / 4);
+        let is_too_long = |ring| {
+            Shape::new(ring, frame_for(ring)).is_some_and(|shape| Layout([shape; 2]).size() > limit)
+        };
+        let mut ring = self.settings.ring_size.bytes();
+        while ring > SHORTEST_FITTED_RING && is_too_long(ring) {
+            ring /= 2;
+        }
+        (ring, frame_for(ring))
+    }
+
     pub fn hello(&self, route: Route, ticket: Ticket, name: u64, slot: Slot) -> Hello {
         let settings = &self.settings;
+        let (ring_bytes, frame_bytes) = self.ring_within(file_size_limit());
         let queue = QueueLimits {
-            frame_bytes: settings.frame_size.bytes().min(settings.ring_size.bytes() / 4) as u32,
+            frame_bytes: frame_bytes as u32,
             credits: settings.credits,
             window: settings.credits.div_ceil(2),
             repost_batch: 1,
@@ -179,7 +149,7 @@ impl Local {
         let extra = Extra {
             cookie_address: self.cookie_address().into(),
             cookie: self.cookie.into(),
-            ring_bytes: (settings.ring_size.bytes() as u32).into(),
+            ring_bytes: (ring_bytes as u32).into(),
             slot: slot.0.into(),
             single_copy: settings.single_copy.into(),
         };
@@ -191,7 +161,7 @@ impl Local {
             name,
             eager_limit: settings.eager_limit.bytes() as u32,
             queues: [queue].into_iter().collect(),
-            address: self.host.to_vec(),
+            address: self.locality.host.to_vec(),
             extra: extra.as_bytes().to_vec(),
         }
     }
@@ -203,11 +173,10 @@ pub struct Meeting {
     extras: [Extra; 2],
     side: Side,
     pub layout: Layout,
-    unseen: Arc<()>,
 }
 
 impl Meeting {
-    pub fn new(local: &Local, ours: Hello, theirs: Hello, side: Side) -> Result<Self, Cause> {
+    pub fn new(ours: Hello, theirs: Hello, side: Side) -> Result<Self, Cause> {
         let read = |hello: &Hello| {
             let (extra, [queue]) = (Extra::read_from_bytes(&hello.extra).ok()?, &*hello.queues)
             else {
@@ -221,18 +190,13 @@ impl Meeting {
             return Err(Cause::Protocol);
         }
         let shapes = if side == Side::Acceptor { [our.1, their.1] } else { [their.1, our.1] };
-        Ok(Self {
-            hellos: [ours, theirs],
-            extras: [our.0, their.0],
-            side,
-            layout: Layout(shapes),
-            unseen: local.unseen.clone(),
-        })
+        Ok(Self { hellos: [ours, theirs], extras: [our.0, their.0], side, layout: Layout(shapes) })
     }
 
     /// Checks and maps what the peer has handed over.
     pub fn link(
         &self,
+        local: &Local,
         file: &MemoryFile,
         [doorbell, bell, pool]: [OwnedFd; 3],
         process: Option<Pid>,
@@ -240,7 +204,7 @@ impl Meeting {
     ) -> io::Result<(LinkInfo, Parts)> {
         let ([ours, theirs], [our, their]) = (&self.hellos, &self.extras);
         let (producer, consumer) = self.layout.map(file, self.side)?;
-        let (doorbell, directory) = map_front(&MemoryFile::adopt(doorbell)?)?;
+        let Front { doorbell, directory, visitors } = map_front(&MemoryFile::adopt(doorbell)?)?;
         fcntl_setfl(&bell, OFlags::NONBLOCK)?;
         let knocker = Knocker { doorbell, slot: Slot(their.slot.get()), bell: bell.into() };
         let single_copy = our.single_copy != 0 && their.single_copy != 0;
@@ -260,7 +224,9 @@ impl Meeting {
             megabits_per_second: 80_000,
             ..theirs.link(&ours.queues, ours.eager_limit as usize)
         };
-        let (slot, _unseen) = (Slot(our.slot.get()), self.unseen.clone());
-        Ok((info, Parts { slot, producer, consumer, knocker, reach, directory, _unseen }))
+        let visits = Visits::new(directory, visitors, knocker.slot);
+        let slot = Slot(our.slot.get());
+        let _unseen = local.unseen.list(slot, consumer.storage().reader.clone());
+        Ok((info, Parts { slot, producer, consumer, knocker, reach, visits, _unseen }))
     }
 }

@@ -3,9 +3,13 @@
 //! A visitor names the window on its link, makes a full fence, and looks the window up. The owner
 //! strikes the window out, makes a full fence, and looks at every link. So either the visitor stays
 //! out or the owner waits. There is no count for a killed visitor to leave wrong: its link ends.
+//!
+//! "Every link" is only those that may have a visitor, or closing would cost more with each peer. The
+//! owner stops looking at a link that it finds empty, and the next visitor there rings first.
 
 use tickwire_components::remote::{RemoteKey, Rights, Verb};
 
+use super::signals::{Doorbell, Watch};
 use crate::sync::{AtomicU64, Ordering, fence};
 
 const READ: u64 = 1;
@@ -72,24 +76,46 @@ impl<const ROWS: usize> Directory<ROWS> {
 
 /// Which of one end's windows the other end is in.
 #[derive(Default)]
-#[repr(transparent)]
-pub struct Presence(AtomicU64);
+#[repr(C)]
+pub struct Presence {
+    key: AtomicU64,
+    /// Set while the owner does not look here.
+    unwatched: Watch,
+}
 
 impl Presence {
     /// Names the window that is about to be visited.
     #[inline]
     pub fn announce(&self, key: u64) {
-        self.0.store(key, Ordering::Release);
+        self.key.store(key, Ordering::Release);
+    }
+
+    /// Makes sure that the owner looks here. It comes after `announce` and a full fence, and before
+    /// the window is looked up.
+    #[inline]
+    pub fn be_seen<const WORDS: usize>(&self, visitors: &Doorbell<WORDS>, slot: u32) {
+        if self.unwatched.is_set() {
+            std::hint::cold_path();
+            self.unwatched.clear();
+            // Ringing ends in a full fence: the owner hears it, or we see the window struck out.
+            let _ = visitors.ring(slot);
+        }
     }
 
     /// Ends the visit.
     #[inline]
     pub fn leave(&self) {
-        self.0.store(0, Ordering::Release);
+        self.key.store(0, Ordering::Release);
     }
 
     /// Whether the visitor may still be in a window that has been shut.
     pub fn is_in(&self, key: u64) -> bool {
-        self.0.load(Ordering::Acquire) == key
+        self.key.load(Ordering::Acquire) == key
+    }
+
+    /// Has the next visitor ring, unless one is in. Says whether the owner may stop looking here.
+    pub fn stop_watching(&self) -> bool {
+        self.unwatched.set();
+        self.key.load(Ordering::Acquire) == 0
     }
 }

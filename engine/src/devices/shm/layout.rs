@@ -31,12 +31,24 @@ pub const WINDOWS: usize = 4096;
 pub type WindowDirectory = Directory<WINDOWS>;
 
 /// The length of that file.
-pub const FRONT_BYTES: usize = size_of::<Page>() + size_of::<WindowDirectory>();
+pub const FRONT_BYTES: usize = 2 * size_of::<Page>() + size_of::<WindowDirectory>();
 
-/// Maps an engine's doorbell and its directory.
-pub fn map_front(file: &MemoryFile) -> io::Result<(Shared<Page>, Shared<WindowDirectory>)> {
+/// What an engine shows to all of its peers.
+pub struct Front {
+    pub doorbell: Shared<Page>,
+    pub directory: Shared<WindowDirectory>,
+    /// A second doorbell, for peers that begin to visit windows. Nobody sleeps on it.
+    pub visitors: Shared<Page>,
+}
+
+/// Maps an engine's doorbells and its directory.
+pub fn map_front(file: &MemoryFile) -> io::Result<Front> {
     let mapping = Arc::new(file.map(0, FRONT_BYTES)?);
-    Ok((Shared::new(&mapping, 0), Shared::new(&mapping, size_of::<Page>())))
+    Ok(Front {
+        doorbell: Shared::new(&mapping, 0),
+        directory: Shared::new(&mapping, size_of::<Page>()),
+        visitors: Shared::new(&mapping, FRONT_BYTES - size_of::<Page>()),
+    })
 }
 
 /// What one end of a link shows the other.
@@ -83,6 +95,12 @@ impl<T: Atomics> Shared<T> {
         let value = mapping.range(offset, size_of::<T>()).expect("it is mapped").cast::<T>();
         assert!(value.is_aligned());
         Self { value, _mapping: mapping.clone() }
+    }
+}
+
+impl<T> Clone for Shared<T> {
+    fn clone(&self) -> Self {
+        Self { value: self.value, _mapping: self._mapping.clone() }
     }
 }
 

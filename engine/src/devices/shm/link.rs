@@ -1,6 +1,6 @@
 //! One end of a link: its two rings, its way to wake the peer, and its life cycle.
 
-use std::sync::Arc;
+use std::collections::VecDeque;
 
 use tickwire_components::completions::{Completions, DeviceEvent};
 use tickwire_components::error::Cause;
@@ -8,15 +8,16 @@ use tickwire_components::ids::{Id, QueuePairId};
 use tickwire_components::remote::{RemoteKey, Verb};
 
 use super::copier::Copier;
-use super::layout::{Lines, Page, Shared, WindowDirectory};
+use super::layout::{Lines, Page, Shared};
 use super::reach::Reach;
 use super::ring::{Claim, Consumer, Producer};
 use super::transfers::{Transfers, Workshop};
+use super::unseen::Listing;
 use super::visits::Visits;
 use crate::wake::Bell;
 
 /// A link's number on its engine's doorbell. The housekeeping thread knows links by it too.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Slot(pub u32);
 
 /// The way to get the peer's attention.
@@ -42,8 +43,8 @@ pub struct Parts {
     pub consumer: Consumer<Lines>,
     pub knocker: Knocker,
     pub reach: Reach,
-    pub directory: Shared<WindowDirectory>,
-    pub _unseen: Arc<()>,
+    pub visits: Visits,
+    pub _unseen: Listing,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,8 +68,6 @@ pub struct Link {
     /// How many polls in a row have found no frame.
     pub empty_polls: u32,
     pub state: State,
-    /// It is in the device's list of links that are polled directly.
-    pub hot: bool,
     /// It is in the device's list of links with something to submit.
     pub unsubmitted: bool,
     /// It is in the device's list of links with chores.
@@ -85,7 +84,7 @@ pub struct Link {
 
 impl Link {
     pub fn new(parts: Parts, queue_pair: QueuePairId) -> Self {
-        let Parts { slot, producer, consumer, knocker, reach, directory, .. } = parts;
+        let Parts { slot, producer, consumer, knocker, reach, visits, .. } = parts;
         Self {
             consumer,
             producer,
@@ -93,7 +92,6 @@ impl Link {
             queue_pair,
             empty_polls: 0,
             state: State::Open,
-            hot: false,
             unsubmitted: false,
             listed: false,
             may_help: false,
@@ -101,7 +99,7 @@ impl Link {
             slot,
             knocker,
             transfers: Transfers::new(reach),
-            visits: Visits::new(directory),
+            visits,
         }
     }
 
@@ -121,9 +119,9 @@ impl Link {
     }
 
     /// Joins the device's list of links with chores, unless it is there already.
-    pub fn list_in(&mut self, chores: &mut Vec<usize>) {
+    pub fn list_in(&mut self, chores: &mut VecDeque<usize>) {
         if !std::mem::replace(&mut self.listed, true) {
-            chores.push(self.queue_pair.link().row());
+            chores.push_back(self.queue_pair.link().row());
         }
     }
 
@@ -147,11 +145,11 @@ impl Link {
     pub fn stop_polling(&mut self) -> bool {
         let watch = &self.consumer.storage().reader.unpolled.0;
         watch.set();
-        self.hot = self.consumer.peek().is_some();
-        if self.hot {
+        let has_frame = self.consumer.peek().is_some();
+        if has_frame {
             watch.clear();
         }
-        !self.hot
+        !has_frame
     }
 
     /// Whether a frame of `len` bytes fits after all. If not, the peer will ring when it releases.
@@ -242,6 +240,11 @@ impl Link {
         let ours = &self.consumer.storage().reader;
         let shut_out = self.state == State::Closing && self.is_fenced();
         ours.presence.0.is_in(key) && !shut_out && !self.transfers.reach.is_gone()
+    }
+
+    /// Whether the peer is in no window of ours, and will ring before it enters one.
+    pub fn stop_watching_visits(&self) -> bool {
+        self.consumer.storage().reader.presence.0.stop_watching()
     }
 
     /// Whether the next poll would get on with the link's chores, whatever the peer does.

@@ -5,6 +5,7 @@
 
 mod copier;
 mod device;
+mod failure;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod greeting;
@@ -12,14 +13,18 @@ mod guard;
 mod job;
 mod layout;
 mod link;
+mod locality;
 #[cfg(all(test, loom))]
 mod models;
+mod process;
 mod reach;
 mod ring;
+mod row_set;
 mod service;
 mod signals;
 mod socket;
 mod transfers;
+mod unseen;
 mod visits;
 mod windows;
 

@@ -188,6 +188,41 @@ fn loom_a_window_that_is_shut_and_empty_is_left_alone() {
 }
 
 #[test]
+fn loom_a_visitor_on_a_link_that_is_no_longer_watched_is_waited_for() {
+    const KEY: u64 = 7;
+    const START: RemoteKey = RemoteKey { address: 64, key: KEY };
+    model(|| {
+        let directory = Directory([Row::default()]);
+        directory.open(START, 8, Rights::WRITE);
+        let guards = (directory, Presence::default(), Gate::default(), doorbell());
+        let shared = Arc::new((guards, Plain::default()));
+        let visitor = thread::spawn({
+            let shared = shared.clone();
+            move || {
+                let ((directory, presence, gate, visitors), memory) = &*shared;
+                presence.announce(KEY);
+                gate.pass(|| {
+                    presence.be_seen(visitors, 3);
+                    directory.admits(START, 8, Verb::Write).then(|| memory.set(1))
+                });
+                presence.leave();
+            }
+        });
+        let ((directory, presence, _, visitors), memory) = &*shared;
+        // As the closing of an earlier window does.
+        let mut watched = !presence.stop_watching();
+        directory.shut(KEY);
+        visitors.answer(|_| watched = true);
+        while watched && presence.is_in(KEY) {
+            thread::yield_now();
+        }
+        memory.set(2);
+        visitor.join().unwrap();
+        assert_eq!(memory.get(), 2);
+    });
+}
+
+#[test]
 fn loom_each_chunk_of_two_successive_reads_is_copied_once() {
     let order = |read| {
         let key = RemoteKey { address: read, key: 0 };

@@ -1,6 +1,5 @@
 //! Copies to and from a peer's memory: by `memcpy` in its pool, and through the kernel elsewhere.
 
-use std::io;
 use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -167,14 +166,9 @@ unsafe fn through_kernel(
     let remote =
         libc::iovec { iov_base: ptr::without_provenance_mut(remote as usize), iov_len: len };
     // SAFETY: the kernel checks the remote range, and the caller answers for the local one.
-    match usize::try_from(unsafe { call(process.as_raw_pid(), &local, 1, &remote, 1, 0) }) {
-        Ok(copied) if copied == len => Ok(()),
-        // A short copy does not say why: the peer may be exiting. Messages will find out.
-        Ok(_) => Err(Refusal::Forbidden),
-        Err(_) => Err(match io::Error::last_os_error().raw_os_error() {
-            Some(libc::ESRCH) => Refusal::Gone,
-            Some(libc::EFAULT) => Refusal::BadRange,
-            _ => Refusal::Forbidden,
-        }),
-    }
+    let copied = unsafe { call(process.as_raw_pid(), &local, 1, &remote, 1, 0) };
+    // No failure says anything of the peer. `EFAULT` also means memory that the kernel will not pin,
+    // `ESRCH` a process whose first thread has ended, and a seccomp filter may give any error. The
+    // operation goes through the ring instead, where a death or a bad range shows for certain.
+    if usize::try_from(copied) == Ok(len) { Ok(()) } else { Err(Refusal::Forbidden) }
 }

@@ -87,12 +87,18 @@ impl Watch {
         self.0.store(0, Ordering::Relaxed);
     }
 
+    /// Whether the request stands. The caller has made a full fence since its change.
+    #[inline]
+    pub fn is_set(&self) -> bool {
+        self.0.load(Ordering::Relaxed) != 0
+    }
+
     /// Says, after a change, whether to ring.
     #[inline]
     #[must_use]
     pub fn trip(&self) -> bool {
         fence(Ordering::SeqCst);
-        let set = self.0.load(Ordering::Relaxed) != 0;
+        let set = self.is_set();
         if set {
             self.clear();
         }

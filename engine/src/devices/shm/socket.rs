@@ -2,7 +2,7 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use rustix::io::Errno;
 use rustix::net::{
@@ -15,7 +15,7 @@ use tickwire_components::ids::Identity;
 
 const MAX_MESSAGE: usize = 1024;
 const MAX_DESCRIPTORS: usize = 4;
-const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+pub const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 /// One message, and the descriptors that came with it.
 pub struct Message {
@@ -52,7 +52,7 @@ impl Socket {
         Ok(Self(net::accept_with(self, FLAGS)?))
     }
 
-    pub fn send(&self, parts: &[&[u8]], descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
+    pub fn send(&self, parts: &[&[u8]], descriptors: &[BorrowedFd<'_>]) -> Result<(), Errno> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         if !descriptors.is_empty() {
@@ -80,7 +80,12 @@ impl Socket {
             }
         }
         if received.flags.contains(ReturnFlags::CTRUNC) {
-            return Err(Errno::MFILE.into());
+            // The kernel does not say why it dropped descriptors. If there is room for one more beside
+            // those that came, a security module refused them.
+            return Err(rustix::io::fcntl_dupfd_cloexec(self, 0)
+                .err()
+                .unwrap_or(Errno::ACCESS)
+                .into());
         }
         if received.bytes == 0 {
             return Err(io::ErrorKind::UnexpectedEof.into());
@@ -98,6 +103,31 @@ impl Socket {
         // SAFETY: the kernel writes at most `len` bytes of plain integers to `credentials`.
         unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, value, &mut len) };
         Pid::from_raw(credentials.pid)
+    }
+
+    /// A pidfd for the process at the other end, in whichever PID namespace it is.
+    pub fn peer_pidfd(&self) -> Result<OwnedFd, Errno> {
+        let (mut pidfd, mut len) = (-1, size_of::<libc::c_int>() as libc::socklen_t);
+        let (socket, value) = (self.0.as_raw_fd(), (&raw mut pidfd).cast());
+        // SAFETY: the kernel writes at most `len` bytes, one integer, to `pidfd`.
+        let status = unsafe {
+            libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERPIDFD, value, &mut len)
+        };
+        if status != 0 {
+            return Err(
+                Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::NOPROTOOPT)
+            );
+        }
+        // SAFETY: the call has made this descriptor for us alone.
+        Ok(unsafe { OwnedFd::from_raw_fd(pidfd) })
+    }
+
+    /// Has a listener refuse new callers, and hangs up on those that wait. Closing it would leave them
+    /// waiting for as long as a forked child holds a copy.
+    pub fn turn_away_backlog(&self) {
+        if net::shutdown(&self.0, Shutdown::Both).is_ok() {
+            while self.accept().is_ok() {}
+        }
     }
 }
 

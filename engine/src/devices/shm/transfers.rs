@@ -14,6 +14,19 @@ use crate::devices::registry::Registry;
 /// Shorter reads are over before the source could join in.
 const SHARED_FROM: usize = 32 << 10;
 
+/// What a step that copies less counts as, in bytes, since it may take a system call.
+const LEAST_COST: usize = 4096;
+/// A queue keeps room for this many operations however short it gets.
+const KEPT_OPERATIONS: usize = 256;
+
+/// Takes the first of a queue, and gives back the room that a burst has left unused.
+pub fn pop_and_shrink<T>(queue: &mut VecDeque<T>) -> Option<T> {
+    if queue.capacity() > KEPT_OPERATIONS && queue.len() < queue.capacity() / 4 {
+        queue.shrink_to(queue.capacity() / 2);
+    }
+    queue.pop_front()
+}
+
 /// What the device's links share while they copy.
 #[derive(Default)]
 pub struct Workshop {
@@ -136,10 +149,10 @@ impl Transfers {
             };
             let result = result.ok_or(Cause::Died)?;
             shop.bytes_copied += result.map_or(0, |()| len as u64);
-            (*done, budget) = (*done + len, budget.saturating_sub(len));
+            (*done, budget) = (*done + len, budget.saturating_sub(len.max(LEAST_COST)));
             if *done == total || result.is_err() {
                 shop.finish(operation, result)?;
-                self.alone.pop_front();
+                pop_and_shrink(&mut self.alone);
             }
         }
         Ok(())
@@ -178,7 +191,7 @@ impl Transfers {
             if intact {
                 shop.finish(&self.shared[0].operation, self.shared[0].result)?;
             }
-            let read = self.shared.pop_front().filter(|_| !intact);
+            let read = pop_and_shrink(&mut self.shared).filter(|_| !intact);
             self.alone.extend(read.map(|read| (read.operation, 0)));
             self.first_serial = self.first_serial.wrapping_add(1);
             self.published -= 1;
@@ -207,7 +220,7 @@ impl Transfers {
                 match helped {
                     Some(len) => {
                         // A lost race costs something too, so that no peer can keep us here.
-                        budget = budget.saturating_sub(len.max(4096));
+                        budget = budget.saturating_sub(len.max(LEAST_COST));
                         shop.bytes_helped += len as u64;
                     }
                     None => {

@@ -9,9 +9,10 @@ use tickwire_components::memory::{WORD, apply};
 use tickwire_components::remote::{Operation, Outcome, RemoteKey, Verb};
 
 use super::job::CHUNK_BYTES;
-use super::layout::{End, Shared, WindowDirectory};
+use super::layout::{End, Page, Shared, WindowDirectory};
+use super::link::Slot;
 use super::reach::{Direction, Reach, Refusal};
-use super::transfers::Workshop;
+use super::transfers::{Workshop, pop_and_shrink};
 use super::windows::is_window;
 
 /// Accesses up to this long are made as they are posted, and not in the next poll.
@@ -31,14 +32,16 @@ struct Part {
 /// One link's accesses, made one at a time and in order.
 pub struct Visits {
     directory: Shared<WindowDirectory>,
+    /// Where to tell the peer that we visit its windows, and this link's slot there.
+    visitors: (Shared<Page>, Slot),
     queue: VecDeque<Operation>,
     /// How many bytes of the first are done. While any are, we stay in its window.
     done: usize,
 }
 
 impl Visits {
-    pub fn new(directory: Shared<WindowDirectory>) -> Self {
-        Self { directory, queue: VecDeque::new(), done: 0 }
+    pub fn new(directory: Shared<WindowDirectory>, visitors: Shared<Page>, slot: Slot) -> Self {
+        Self { directory, visitors: (visitors, slot), queue: VecDeque::new(), done: 0 }
     }
 
     #[inline]
@@ -105,7 +108,7 @@ impl Visits {
             if self.done == total || result.is_err() {
                 self.done = 0;
                 shop.finish(operation, result)?;
-                self.queue.pop_front();
+                pop_and_shrink(&mut self.queue);
             }
         }
         Ok(())
@@ -124,6 +127,8 @@ impl Visits {
         let result = gate.pass(
             #[inline(always)]
             || {
+                let (visitors, Slot(slot)) = &self.visitors;
+                presence.be_seen(visitors, *slot);
                 if reach.is_gone() {
                     Err(Refusal::Gone)
                 } else if part.done == 0 && !self.admits(part) {

@@ -1,3 +1,5 @@
+mod many_peers;
+
 use std::os::fd::AsFd;
 use std::process::Stdio;
 
@@ -5,7 +7,7 @@ use rand::rngs::SmallRng;
 use rand::{Rng, RngCore, SeedableRng};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tickwire_components::memory::{Carried, Payload};
-use tickwire_components::remote::{Outcome, RemoteKey, Verb};
+use tickwire_components::remote::{OperationId, Outcome, RemoteKey, Verb};
 
 use super::*;
 use crate::config::{Config, Resolve};
@@ -208,6 +210,12 @@ fn a_failed_dial_names_its_cause() {
 }
 
 #[test]
+fn a_neighbour_is_recognised_whatever_its_address_says_of_its_host() {
+    let (a, b) = (Host::new(&[]), Host::new(&[]));
+    assert_eq!(a.rig.device.paths(b.rig.identity, &[0; 8]), Ok(vec![PathId(0)]));
+}
+
+#[test]
 fn a_caller_without_the_key_gets_no_descriptor() {
     let (mut host, mut random) = (Host::new(&[]), SmallRng::seed_from_u64(2));
     for _ in 0..200 {
@@ -257,7 +265,7 @@ fn a_quiet_peer_is_left_to_the_doorbell_and_found_again() {
     busy.connect(&mut server);
     server.rig.tick_until(|rig| {
         assert!(busy.rig.send(0, b"busy"));
-        rig.device.hot.len() == 1
+        rig.device.hot.rows().len() == 1
     });
     server.rig.tick();
     let rung = server.rig.counter("doorbells");
@@ -434,5 +442,10 @@ fn an_exit_is_noticed_though_a_forked_child_holds_the_socket() {
         .unwrap();
     assert_eq!(host.rig.next(), Seen::Down(Cause::Died));
     assert_eq!(host.rig.frames, [b"last words"]);
+    // The child holds the listener too, where a dial would wait for ever.
+    host.rig.device.close(host.rig.link(), Closing::Abort);
+    assert_eq!(host.rig.next(), Seen::Closed);
+    host.dial(host.rig.links[0].1.peer);
+    assert_eq!(host.rig.next(), Seen::DialFailed(Cause::Died));
     assert!(peer.wait().unwrap().success());
 }

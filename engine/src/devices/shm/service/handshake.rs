@@ -1,14 +1,16 @@
 //! What each message of a handshake does to a call. `greeting` gives their order.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use tickwire_components::error::{Cause, Fault};
+use rustix::io::Errno;
+use tickwire_components::error::Cause;
 use tickwire_components::link::{LinkInfo, Ticket};
 
-use super::{Attempt, Call, Switchboard};
-use crate::devices::shm::greeting::{Challenge, Meeting, fault, kind, peer_exhausted};
+use super::{Call, Connection, Switchboard};
+use crate::devices::shm::failure::Failure;
+use crate::devices::shm::greeting::{Challenge, Meeting, kind};
 use crate::devices::shm::layout::Side;
 use crate::devices::shm::link::{Parts, Slot};
 use crate::devices::shm::socket::Message;
@@ -17,7 +19,7 @@ use crate::key::random;
 use crate::memory::MemoryFile;
 
 /// A link, and the flag that tells it of its peer's end.
-type Joint = (Box<(LinkInfo, Parts)>, Arc<AtomicBool>);
+pub(super) type Joint = (Box<(LinkInfo, Parts)>, Arc<AtomicBool>);
 
 /// What a handshake waits for.
 pub(super) enum Stage {
@@ -31,8 +33,11 @@ pub(super) enum Stage {
 /// How a message moved a handshake on.
 pub(super) enum Step {
     Next(Stage),
+    /// The same, and this message is to be sent with our descriptors.
+    HandOver(Stage, Vec<u8>),
     Linked(Joint),
-    Crossed,
+    /// The call is over, and the dialler is to make another.
+    Again,
 }
 
 impl Switchboard {
@@ -41,42 +46,44 @@ impl Switchboard {
         slot: Slot,
         call: &mut Call,
         message: Message,
-    ) -> Result<Step, Fault> {
+    ) -> Result<Step, Failure> {
         let Message { bytes, mut descriptors } = message;
         let (&kind, body) = check_preamble(&bytes)?.split_first().ok_or(Cause::Protocol)?;
-        let (local, socket) = (&*self.local, &call.socket);
+        let (local, Connection { socket, process }) = (&*self.local, &call.connection);
         let link = |meeting: &Meeting, file: &MemoryFile, descriptors: Vec<OwnedFd>| {
-            let (descriptors, gone) =
-                (descriptors.try_into().or(Err(Cause::Protocol))?, Arc::default());
-            let link = meeting.link(file, descriptors, socket.peer_process(), Arc::clone(&gone));
-            Ok::<Joint, Fault>((Box::new(link.map_err(fault)?), gone))
+            let descriptors = descriptors.try_into().or(Err(Cause::Protocol))?;
+            let gone = Arc::default();
+            let link = meeting.link(local, file, descriptors, process.id, Arc::clone(&gone))?;
+            Ok::<Joint, Failure>((Box::new(link), gone))
         };
         match (&mut call.stage, kind) {
             (&mut Stage::Challenge(route, ticket), kind::CHALLENGE) => {
                 let hello = local.hello(route, ticket, u64::from_ne_bytes(random()), slot);
                 let (challenge, sealed): (Challenge, _) = (random(), hello.seal(&local.key, body));
-                socket
-                    .send(&[&PREAMBLE, &[kind::DIAL], &challenge, &sealed], &[])
-                    .map_err(fault)?;
+                match socket.send(&[&PREAMBLE, &[kind::DIAL], &challenge, &sealed], &[]) {
+                    // If it hung up while we were stopped, its next message says to dial again.
+                    Ok(()) | Err(Errno::PIPE | Errno::CONNRESET) => {}
+                    Err(errno) => return Err(errno.into()),
+                }
                 Ok(Step::Next(Stage::Answer(Box::new(hello), challenge)))
             }
             (&mut Stage::Dial(challenge), kind::DIAL) => self.answer(slot, call, &challenge, body),
             (Stage::Answer(ours, challenge), kind::ACCEPT) => {
                 let theirs = Hello::open(body, &local.key, challenge)?;
-                let meeting = Meeting::new(local, Hello::clone(ours), theirs, Side::Dialler)?;
-                let file = MemoryFile::adopt(descriptors.pop().ok_or(Cause::Protocol)?);
-                let linked = link(&meeting, &file.map_err(fault)?, descriptors)?;
-                socket.send(&[&PREAMBLE, &[kind::CONFIRM]], &local.descriptors()).map_err(fault)?;
-                Ok(Step::Next(Stage::Ready(Some(linked))))
+                let meeting = Meeting::new(Hello::clone(ours), theirs, Side::Dialler)?;
+                let file = MemoryFile::adopt(descriptors.pop().ok_or(Cause::Protocol)?)?;
+                let linked = link(&meeting, &file, descriptors)?;
+                let message = [&PREAMBLE[..], &[kind::CONFIRM]].concat();
+                Ok(Step::HandOver(Stage::Ready(Some(linked)), message))
             }
-            (Stage::Answer(..), kind::CROSSED) => Ok(Step::Crossed),
+            (Stage::Answer(..), kind::AGAIN) => Ok(Step::Again),
             (Stage::Answer(..), kind::WRONG_KEY) => Err(Cause::WrongKey.into()),
-            (Stage::Challenge(..) | Stage::Answer(..) | Stage::Ready(_), kind::EXHAUSTED) => {
-                Err(peer_exhausted(body))
+            (Stage::Challenge(..) | Stage::Answer(..) | Stage::Ready(_), kind::REFUSED) => {
+                Err(Failure::at_peer(body))
             }
             (Stage::Confirm(meeting, file), kind::CONFIRM) => {
                 let linked = link(meeting, file, descriptors)?;
-                socket.send(&[&PREAMBLE, &[kind::READY]], &[]).map_err(fault)?;
+                socket.send(&[&PREAMBLE, &[kind::READY]], &[])?;
                 Ok(Step::Linked(linked))
             }
             (Stage::Ready(linked), kind::READY) => {
@@ -93,30 +100,31 @@ impl Switchboard {
         call: &mut Call,
         challenge: &Challenge,
         body: &[u8],
-    ) -> Result<Step, Fault> {
+    ) -> Result<Step, Failure> {
         let (their_challenge, sealed): (&Challenge, _) =
             body.split_first_chunk().ok_or(Cause::Protocol)?;
         let theirs = Hello::open(sealed, &self.local.key, challenge)?;
         let route = theirs.route();
         let ours = self.local.hello(route, theirs.ticket, theirs.name, slot);
         let sealed = ours.seal(&self.local.key, their_challenge);
-        let meeting = Meeting::new(&self.local, ours, theirs, Side::Acceptor)?;
+        let meeting = Meeting::new(ours, theirs, Side::Acceptor)?;
         if self.arbiter.incoming(route) == Verdict::Crossed {
-            call.socket.send(&[&PREAMBLE, &[kind::CROSSED]], &[]).map_err(fault)?;
-            return Ok(Step::Crossed);
+            call.connection.socket.send(&[&PREAMBLE, &[kind::AGAIN]], &[])?;
+            return Ok(Step::Again);
         }
         call.route = Some(route);
-        // Our own dial gives way. Its wish stays, in case this call comes to nothing.
-        if let Some(Attempt::Calling(own)) = self.wishes.get(&route).map(|wish| wish.attempt)
+        self.unproven.remove(&(call.began, slot));
+        // Our own dial gives way. The route stays wanted, in case this call comes to nothing.
+        if let Some(own) = self.dials.get(&route.peer).and_then(|dials| dials.call)
+            && self.calls.get(&own).is_some_and(|dial| dial.route == Some(route))
             && let Some(dial) = self.calls.remove(&own)
         {
             self.hang_up(own, dial, None);
             self.arbiter.linked(route);
         }
-        let file = MemoryFile::new("tickwire-link", meeting.layout.size()).map_err(fault)?;
-        let [doorbell, bell, pool] = self.local.descriptors();
-        let descriptors = [doorbell, bell, pool, file.as_fd()];
-        call.socket.send(&[&PREAMBLE, &[kind::ACCEPT], &sealed], &descriptors).map_err(fault)?;
-        Ok(Step::Next(Stage::Confirm(Box::new(meeting), file)))
+        call.connection.process = self.watch_process(slot, &call.connection.socket)?;
+        let file = MemoryFile::new("tickwire-link", meeting.layout.size())?;
+        let message = [&PREAMBLE[..], &[kind::ACCEPT], &sealed].concat();
+        Ok(Step::HandOver(Stage::Confirm(Box::new(meeting), file), message))
     }
 }

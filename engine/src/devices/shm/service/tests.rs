@@ -1,15 +1,16 @@
 use std::sync::mpsc::channel;
 
 use rustix::event::{PollFd, PollFlags, poll};
+use tickwire_components::error::Cause;
 use tickwire_components::ids::DeviceIndex;
 
 use super::*;
 use crate::config::{Config, Resolve};
 use crate::devices::Setup;
-use crate::devices::shm::greeting::peer_exhausted;
+use crate::devices::shm::greeting::kind;
 use crate::handshake::check_preamble;
 use crate::housekeeping::Housekeeper;
-use crate::key::JobKey;
+use crate::key::{JobKey, random};
 use crate::memory::Pool;
 use crate::wake::WakeSet;
 
@@ -34,10 +35,10 @@ fn with_every_slot_taken_dials_and_callers_are_refused_and_told_the_limit() {
     let caller = Socket::connect(identity).unwrap();
     poll(&mut [PollFd::new(&caller, PollFlags::IN)], None).unwrap();
     let answer = caller.receive().unwrap().unwrap().bytes;
-    let [kind::EXHAUSTED, body @ ..] = check_preamble(&answer).unwrap() else {
+    let [kind::REFUSED, body @ ..] = check_preamble(&answer).unwrap() else {
         panic!("the caller was not refused");
     };
-    for fault in [dialling, peer_exhausted(body)] {
+    for fault in [dialling, Failure::at_peer(body).fault()] {
         assert!(
             fault.cause() == Cause::Exhausted && fault.to_string().contains("28672"),
             "{fault}"
