@@ -38,7 +38,8 @@ pub enum DeviceEvent {
     },
     /// A link has failed, or its other end has closed it. It comes at most once, with or after the
     /// link's last frame. The engine answers with `close`. For a link that is lingering it comes
-    /// only if frames may not have been delivered, before `Closed`, and gets no answer.
+    /// if and only if frames may not have been delivered, even if it came before the close. Then it
+    /// comes before `Closed`, and gets no answer.
     Down(LinkId, Fault),
     /// A link that the engine closed is finished: its operations all have outcomes, and the peer
     /// can write nothing through it any more. Its id is free from the next poll on.

@@ -24,6 +24,7 @@ pub mod rings;
 pub mod shortage;
 pub mod stats;
 pub mod sync;
+mod trim;
 pub mod wake;
 
 pub use self::core::{Clock, Core, Patience, Unused};

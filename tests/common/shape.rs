@@ -21,7 +21,7 @@ const CRAMPED: &[(&str, &str)] = &[
     ("udp.mtu", "1500"),
     ("ud.eager_limit", "1K"),
     ("datagram.window", "64K"),
-    ("datagram.checksum", "true"),
+    ("datagram.checksum", "false"),
     ("verbs.eager_limit", "4K"),
     ("verbs.receive_queues", "P,256,16,8,4:S,8192,32,16,8"),
 ];

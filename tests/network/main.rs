@@ -42,7 +42,7 @@ fn a_tenth_of_all_packets_can_be_lost_and_none_is_fragmented() {
 fn ipv6_alone_will_do() {
     let hosts = [Host::new(), Host::new()];
     hosts[0].cable(&hosts[1], "rail0", ["fd00::1/64", "fd00::2/64"], [1500; 2]);
-    traffic(&hosts, &[("datagram.checksum", "on")]).exchange(100);
+    traffic(&hosts, &[]).exchange(100);
 }
 
 #[test]

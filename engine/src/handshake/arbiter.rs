@@ -4,6 +4,8 @@ use hashbrown::HashMap;
 use tickwire_components::ids::Identity;
 use tickwire_components::link::PathId;
 
+use crate::trim::Trim;
+
 /// What there is at most one link for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Route {
@@ -63,6 +65,7 @@ impl Arbiter {
     /// Notes that the route's dial has failed or that its link has ended.
     pub fn release(&mut self, route: Route) {
         self.linked.remove(&route);
+        self.linked.trim();
     }
 }
 

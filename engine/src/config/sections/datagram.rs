@@ -16,7 +16,7 @@ parameters! {
         /// the wait follows the measured round trip.
         retransmit_timeout: Duration = "1ms", range "50us"..="1s", level 5;
         /// Whether datagrams carry a CRC-32 of their own, from memory to memory. A link has it if
-        /// either end asks.
-        checksum: bool = "false", level 3;
+        /// either end asks. UDP's own sum misses common damage, such as two swapped words.
+        checksum: bool = "true", level 3;
     }
 }

@@ -43,6 +43,11 @@ pub unsafe trait Carrier: Send + 'static {
         path: PathId,
     ) -> Result<(Self::Route, u32), Fault>;
 
+    /// Which send queue a route uses. Routes that share one have the same [`room`](Self::room).
+    fn send_queue(_route: &Self::Route) -> usize {
+        0
+    }
+
     /// How many datagrams `send` takes now.
     fn room(&mut self, _route: &Self::Route) -> usize {
         usize::MAX

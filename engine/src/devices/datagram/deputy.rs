@@ -108,6 +108,8 @@ impl<C: Carrier> Deputy<C> {
     fn serve(shared: &Shared<C>, station: &mut Station<C>) -> Next {
         station.take_reports();
         let now = shared.clock.now();
+        station.links.recycle();
+        station.links.trim(now);
         let more = station.carrier.receive(true, |bytes| station.links.keep(bytes, now));
         station.links.expire(now, false);
         station.transmit(now);
@@ -118,7 +120,8 @@ impl<C: Carrier> Deputy<C> {
         let watching =
             station.carrier.descriptors().all(|port| shared.port.watch(port, 0, once).is_ok());
         let retry = (!watching || station.links.has_datagrams()).then_some(now + RETRY);
-        let due = retry.into_iter().chain(station.links.deadline()).min();
+        let due =
+            [retry, station.links.deadline(), station.links.trim_at()].into_iter().flatten().min();
         due.map_or(Next::Idle, |due| Next::At(shared.clock.instant(due)))
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use hashbrown::HashSet;
 use tickwire_components::completions::{Completions, DeviceEvent};
 use tickwire_components::error::{Cause, Fault};
 use tickwire_components::ids::{DeviceIndex, Identity, LinkId, QueuePairId};
@@ -42,7 +43,7 @@ pub struct DatagramDevice<C: Carrier> {
     committed: bool,
     unsupported: Vec<OperationId>,
     /// The queue pairs that were refused a frame for want of memory, and when to tell them of room.
-    starved: Option<(Time, Vec<QueuePairId>)>,
+    starved: Option<(Time, HashSet<QueuePairId>)>,
 }
 
 /// Whether the carrier's descriptors wake the engine.
@@ -137,7 +138,7 @@ fn receive<C: Carrier>(
 }
 
 /// Whether the next poll has something to do, whatever arrives.
-fn has_work<C: Carrier>(station: &mut Station<C>) -> bool {
+fn has_work<C: Carrier>(station: &Station<C>) -> bool {
     station.has_report() || station.links.has_datagrams()
 }
 
@@ -185,6 +186,7 @@ impl<C: Carrier> Device for DatagramDevice<C> {
             pace.traffic(now);
         }
         station.links.recycle();
+        station.links.trim(now);
         station.links.report_frames(completions);
         let dry = receive(station, pace, now, completions);
         station.links.report_frames(completions);
@@ -199,8 +201,12 @@ impl<C: Carrier> Device for DatagramDevice<C> {
         if !pace.is_idle(now) {
             self.shared.visit(station);
         }
-        if station.has_ending_link() && station.finish(dry, now, completions) {
-            pace.alert();
+        if station.has_ending_link() {
+            if station.finish(dry, now, completions) {
+                pace.alert();
+            }
+            // An idle deputy learns of the departed links' memory by taking over again.
+            self.shared.visit(station);
         }
         while let Some(id) = self.unsupported.pop() {
             completions.event(DeviceEvent::Finished(id, Outcome::Unsupported));
@@ -223,10 +229,8 @@ impl<C: Carrier> Device for DatagramDevice<C> {
     fn lend(&mut self, queue_pair: QueuePairId, len: usize) -> Option<Outgoing<'_>> {
         let Some(frame) = self.shared.lock().links.frame_for(queue_pair.link(), len) else {
             let retry = self.shared.clock.now() + MEMORY_RETRY;
-            let (_, starved) = self.starved.get_or_insert((retry, Vec::new()));
-            if !starved.contains(&queue_pair) {
-                starved.push(queue_pair);
-            }
+            let (_, starved) = self.starved.get_or_insert((retry, HashSet::new()));
+            starved.insert(queue_pair);
             return None;
         };
         self.lent = frame;

@@ -4,7 +4,7 @@
 //! |---|---|---|
 //! | `reliable` | One link's window, acknowledgements and fragments, free of I/O | either |
 //! | `control` | Handshakes and liveness probes | housekeeping |
-//! | `station`, `links` | A carrier with its links, from their start to their end | either |
+//! | `station`, `links`, `link` | A carrier with its links, from their start to their end | either |
 //! | `device` | The `Device`, which drives the station while the engine ticks | the engine's |
 //! | `pace` | How often to look for datagrams | the engine's |
 //! | `deputy` | Drives the station while the engine does not | housekeeping |
@@ -16,6 +16,7 @@ mod deputy;
 mod device;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
+mod link;
 mod links;
 mod pace;
 pub(super) mod reliable;

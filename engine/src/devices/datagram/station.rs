@@ -3,8 +3,9 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use hashbrown::HashMap;
 use tickwire_components::completions::{Completions, DeviceEvent};
-use tickwire_components::error::Fault;
+use tickwire_components::error::{Cause, Fault};
 use tickwire_components::ids::DeviceIndex;
 use tickwire_components::link::{Closing, LinkInfo};
 use tickwire_components::time::Time;
@@ -12,13 +13,15 @@ use tickwire_components::time::Time;
 use super::carrier::Carrier;
 use super::control::service::{Keeper, Order};
 use super::control::{DialOrder, Established, Name, Parting, Report};
-use super::links::{Link, Links, Phase};
+use super::link::{Failure, Link, Phase};
+use super::links::Links;
 use super::reliable::Connection;
 use crate::handshake::Route;
+use crate::trim::Trim;
 
 /// How many polls a failed link waits for the carrier to run dry, if other links keep it from doing
 /// so. They are enough to read full buffers, however rarely the engine ticks.
-const FAILING_POLLS: u32 = 4096;
+const FAILING_POLLS: u64 = 4096;
 
 /// The clock of one device.
 #[derive(Clone, Copy)]
@@ -53,14 +56,20 @@ pub struct Station<C: Carrier> {
     /// The engine may be reading frames in the carrier's memory, so nobody else may receive.
     pub being_read: bool,
     news: VecDeque<News>,
-    /// The links that are past [`Phase::Open`], but for those that only wait for `close`.
-    ending: Vec<Name>,
+    /// Links whose [`Failure`] is not settled, oldest first, each with the poll that it stops
+    /// waiting at.
+    failing: VecDeque<(u64, Name)>,
+    /// Counts the polls in which a link was ending.
+    polls: u64,
+    /// The link that lingers on each route.
+    lingering: HashMap<Route, Name>,
 }
 
 impl<C: Carrier> Station<C> {
     pub fn new(carrier: C, keeper: Keeper) -> Self {
-        let (news, ending) = Default::default();
-        Self { links: Links::new(), carrier, keeper, being_read: false, news, ending }
+        let (news, failing, lingering) = Default::default();
+        let links = Links::new();
+        Self { links, carrier, keeper, being_read: false, news, failing, polls: 0, lingering }
     }
 
     /// Acts on what the handshakes and probes have found.
@@ -94,6 +103,7 @@ impl<C: Carrier> Station<C> {
                 }
             }
         }
+        self.news.trim();
     }
 
     pub(super) fn link_up(&mut self, established: Established) {
@@ -118,10 +128,12 @@ impl<C: Carrier> Station<C> {
             name,
             route,
             receive_token,
+            send_queue: destination.as_ref().map_or(0, C::send_queue),
             destination,
             connection: Connection::new(&terms),
             phase: Phase::Open,
-            undelivered: None,
+            failure: None,
+            swallowed: false,
             listed: Default::default(),
         });
         if let Some(fault) = fault {
@@ -130,80 +142,89 @@ impl<C: Carrier> Station<C> {
         }
     }
 
-    fn link_down(&mut self, name: Name, fault: Fault) {
-        let Some(link) = self.links.get(name) else { return };
+    pub(super) fn link_down(&mut self, name: Name, fault: Fault) {
+        let Some(link) = self.links.get(name).filter(|link| link.failure.is_none()) else { return };
         link.destination = None;
-        if matches!(link.phase, Phase::Open) {
-            link.phase = Phase::Failing(fault, FAILING_POLLS);
-            self.ending.push(name);
-        } else if matches!(link.phase, Phase::Lingering(_)) && !link.connection.is_drained() {
-            link.undelivered = Some(fault);
-        }
+        link.failure = Some(Failure { fault, settled: false });
+        self.failing.push_back((self.polls + FAILING_POLLS, name));
     }
 
     /// Starts a dial, or has it wait for the link that still lingers on its route.
     pub fn dial(&mut self, order: DialOrder) {
-        for &name in &self.ending {
-            if let Some(link) = self.links.get(name).filter(|link| link.route == order.route())
-                && let Phase::Lingering(waiting) = &mut link.phase
-            {
-                *waiting = Some(order);
-                return;
-            }
+        let link = self.lingering.get(&order.route()).and_then(|&name| self.links.get(name));
+        match link.map(|link| &mut link.phase) {
+            Some(Phase::Lingering(waiting)) => *waiting = Some(order),
+            _ => self.keeper.order(Order::Dial(order)),
         }
-        self.keeper.order(Order::Dial(order));
     }
 
     /// As `Device::close`.
     pub fn close(&mut self, name: Name, how: Closing, now: Time) {
+        self.links.stop_receiving(name);
         let Some(link) = self.links.get(name) else { return };
-        if matches!(link.phase, Phase::Open | Phase::Down) {
-            self.ending.push(name);
-        }
-        if let (Phase::Failing(fault, _), Closing::Linger) = (&link.phase, how) {
-            link.undelivered = (!link.connection.is_drained()).then(|| fault.clone());
-        }
         match how {
-            Closing::Linger if link.is_delivering() => link.phase = Phase::Lingering(None),
-            Closing::Linger => self.end(name, Parting::Closed, now),
+            Closing::Linger if link.has_delivered() => self.end(name, Parting::Closed, now),
+            Closing::Linger => {
+                link.phase = Phase::Lingering(None);
+                self.lingering.insert(link.route, name);
+            }
             Closing::Abort => self.end(name, Parting::Aborted, now),
         }
+        self.links.mark_ending(name);
     }
 
     /// Whether [`finish`](Self::finish) has any link to look at.
     pub fn has_ending_link(&self) -> bool {
-        !self.ending.is_empty()
+        self.links.has_ending() || !self.failing.is_empty()
     }
 
     /// Moves the links that are ending on by a phase, where they can be. `dry` says that every port
     /// has just been found empty. Returns whether a failed link is still waiting for that.
     pub fn finish(&mut self, dry: bool, now: Time, completions: &mut Completions) -> bool {
-        let (mut ending, mut failing) = (std::mem::take(&mut self.ending), false);
-        ending.retain(|&name| {
-            let Some(link) = self.links.get(name) else { return false };
-            let (Some(id), delivering) = (link.id, link.is_delivering()) else { return true };
-            match &mut link.phase {
-                Phase::Failing(fault, polls) => {
-                    *polls = if dry { 0 } else { polls.saturating_sub(1) };
-                    if *polls > 0 || link.connection.has_frame() {
-                        failing = true;
-                        return true;
-                    }
-                    completions.event(DeviceEvent::Down(id, fault.clone()));
-                    link.phase = Phase::Down;
-                }
-                Phase::Lingering(_) if delivering => return true,
-                Phase::Lingering(_) => {
-                    self.end(name, Parting::Closed, now);
-                    self.links.remove(name, completions);
-                }
-                Phase::Closed => self.links.remove(name, completions),
-                Phase::Open | Phase::Down => {}
+        self.polls += 1;
+        while let Some((_, name)) =
+            self.failing.pop_front_if(|(last, _)| dry || *last <= self.polls)
+        {
+            if let Some(failure) = self.links.get(name).and_then(|link| link.failure.as_mut()) {
+                failure.settled = true;
+                self.links.mark_ending(name);
             }
-            false
-        });
-        self.ending = ending;
-        failing
+        }
+        self.failing.trim();
+        while let Some(name) = self.links.next_ending() {
+            self.step_out(name, now, completions);
+        }
+        !self.failing.is_empty()
+    }
+
+    /// Takes a link's next step out, if it can. If not, whatever it waits for lists it again.
+    fn step_out(&mut self, name: Name, now: Time, completions: &mut Completions) {
+        let Some(link) = self.links.get(name) else { return };
+        let id = link.id.expect("a poll announces new links before it ends any");
+        match (&link.phase, link.settled_fault()) {
+            // The peer was told that these frames had arrived, so the engine gets them first.
+            (Phase::Open, Some(_)) if link.connection.has_frame() => return,
+            (Phase::Open, Some(fault)) => {
+                completions.event(DeviceEvent::Down(id, fault.clone()));
+                link.phase = Phase::Down;
+                return self.links.stop_receiving(name);
+            }
+            (Phase::Lingering(_), _) if link.has_delivered() => {
+                self.end(name, Parting::Closed, now);
+            }
+            (Phase::Lingering(_), _) if link.connection.is_refused() => {
+                completions.event(DeviceEvent::Down(id, Cause::Closed.into()));
+                self.end(name, Parting::Closed, now);
+            }
+            (Phase::Lingering(_), Some(fault)) => {
+                completions.event(DeviceEvent::Down(id, fault.clone()));
+                self.end(name, Parting::Failed, now);
+            }
+            (Phase::Closed, _) => {}
+            (Phase::Open | Phase::Lingering(_), None) | (Phase::Down, _) => return,
+        }
+        self.links.remove(name, now);
+        completions.event(DeviceEvent::Closed(id));
     }
 
     /// Ends a link that the engine has closed, and tells the peer.
@@ -212,23 +233,22 @@ impl<C: Carrier> Station<C> {
         let Some(link) = self.links.get(name) else { return };
         link.destination = None;
         self.keeper.order(Order::Close(name, parting));
+        if self.lingering.get(&link.route) == Some(&name) {
+            self.lingering.remove(&link.route);
+            self.lingering.trim();
+        }
         if let Phase::Lingering(Some(order)) = std::mem::replace(&mut link.phase, Phase::Closed) {
             self.keeper.order(Order::Dial(order));
         }
     }
 
-    /// Sends what is due on the links that were touched.
+    /// Sends what is due.
     pub fn transmit(&mut self, now: Time) {
         self.links.transmit(&mut self.carrier, now);
     }
 
     /// Whether the engine's next poll has something to report, whatever arrives.
-    pub fn has_report(&mut self) -> bool {
-        let waits = |link: &mut Link<C::Route>| {
-            matches!(link.phase, Phase::Lingering(_)) && link.is_delivering()
-        };
-        self.links.has_frames()
-            || self.has_news()
-            || self.ending.iter().any(|&name| !self.links.get(name).is_some_and(waits))
+    pub fn has_report(&self) -> bool {
+        self.links.has_frames() || self.has_news() || self.has_ending_link()
     }
 }

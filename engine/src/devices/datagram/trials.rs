@@ -1,7 +1,7 @@
 //! Devices on this host's loopback, and the trials that `udp` and `ud` must both pass.
 
 use std::os::fd::AsFd;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -10,10 +10,12 @@ use tickwire_components::completions::Completions;
 use tickwire_components::error::Cause;
 use tickwire_components::ids::{DeviceIndex, Identity};
 use tickwire_components::link::Closing;
+use tickwire_components::time::Time;
 use tickwire_systems::device::{Activity, Device, Rest};
 
 use super::carrier::Carrier;
 use super::device::DatagramDevice;
+use super::reliable::Channel;
 use crate::config::{Config, Resolve};
 use crate::devices::Setup;
 use crate::devices::rig::{Rig, Seen};
@@ -189,5 +191,90 @@ pub fn frames_cross_while_either_end_does_not_tick<D: Device>(make: Make<D>) {
             far.rig.tick_until(|rig| rig.frames.len() == frames.len());
         }
         assert!(far.rig.frames == frames);
+    }
+}
+
+pub fn a_lingering_close_owns_up_to_frames_for_a_peer_that_had_gone<D: Device>(make: Make<D>) {
+    for engine_knows in [false, true] {
+        let (mut near, far) = linked(make, &[]);
+        near.go_dormant();
+        drop(far);
+        if engine_knows {
+            assert_eq!(near.rig.next(), Seen::Down(Cause::Died));
+        } else {
+            // The device hears of it, as its deputy would while the engine does not tick.
+            let deadline = Instant::now() + Duration::from_secs(60);
+            while near.rig.device.arm() != Rest::Busy {
+                assert!(Instant::now() < deadline);
+                near.rig.device.disarm();
+                near.rig.device.attend(&mut Completions::default());
+                std::thread::yield_now();
+            }
+            near.rig.device.disarm();
+        }
+        assert!(near.rig.send(0, b"swallowed"));
+        near.rig.device.close(near.rig.link(), Closing::Linger);
+        assert_eq!((near.rig.next(), near.rig.next()), (Seen::Down(Cause::Died), Seen::Closed));
+    }
+}
+
+pub fn two_ends_that_linger_over_each_others_frames_both_own_up<C: Carrier>(
+    make: Make<DatagramDevice<C>>,
+) {
+    let (mut near, mut far) = linked(make, &[]);
+    // Neither end reads the other's frame while it is open.
+    let links = [near.rig.link(), far.rig.link()];
+    let mut stations = [near.rig.device.seize(), far.rig.device.seize()];
+    for (station, link) in stations.iter_mut().zip(links) {
+        let frame = station.links.frame_for(link, 8).unwrap();
+        station.links.send(link, Channel::Priority, frame);
+        let name = station.links.name_of(link).unwrap();
+        station.close(name, Closing::Linger, Time(0));
+    }
+    drop(stations);
+    for host in [&mut near, &mut far] {
+        assert_eq!((host.rig.next(), host.rig.next()), (Seen::Down(Cause::Closed), Seen::Closed));
+        assert!(host.rig.frames.is_empty());
+    }
+}
+
+pub fn frames_that_were_acknowledged_while_away_come_before_down<D: Device>(make: Make<D>) {
+    let (mut near, mut far) = linked(make, &[]);
+    // More than three poll batches.
+    (0..200).for_each(|index| assert!(near.rig.send(0, &[index])));
+    near.rig.device.close(near.rig.link(), Closing::Linger);
+    assert_eq!(near.rig.next(), Seen::Closed);
+    drop(near);
+    assert_eq!(far.rig.next(), Seen::Down(Cause::Closed));
+    assert!(far.rig.frames.iter().map(|frame| frame[0]).eq(0..200));
+}
+
+pub fn a_peer_is_dialled_from_either_end_after_others_have_come_and_gone<D: Device>(
+    make: Make<D>,
+    others: usize,
+) {
+    let part = |leaving: &mut Host<D>, left: &mut Host<D>| {
+        leaving.rig.device.close(leaving.rig.link(), Closing::Linger);
+        assert_eq!(
+            (leaving.rig.next(), left.rig.next()),
+            (Seen::Closed, Seen::Down(Cause::Closed))
+        );
+        left.rig.device.close(left.rig.link(), Closing::Abort);
+        assert_eq!(left.rig.next(), Seen::Closed);
+    };
+    let (mut hub, mut old) = linked(make, &[]);
+    for hub_dials in [false, true] {
+        part(&mut hub, &mut old);
+        for _ in 0..others {
+            let mut other = make(&[]);
+            other.connect(&mut hub);
+            part(&mut other, &mut hub);
+        }
+        if hub_dials {
+            hub.connect(&mut old)
+        } else {
+            old.connect(&mut hub)
+        }
+        old.stream(&mut hub, 0, 4, || {});
     }
 }

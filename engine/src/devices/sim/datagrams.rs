@@ -109,7 +109,7 @@ impl Network {
         }
     }
 
-    /// Takes in a datagram. An end that its engine has closed still acknowledges, as a real one does.
+    /// Takes in a datagram. Unlike a real one, an end that its engine has closed still acknowledges.
     pub fn receive_datagram(&mut self, id: EndId, datagram: &[u8]) {
         let in_place = self.random.random();
         let Some(link) = self.connections.get_mut(&id.name) else { return };

@@ -1,9 +1,11 @@
-//! The format of control messages. Each ends with a proof of the job key.
+//! The format of control messages. Each ends with a proof of the job key, and a checksum.
+//!
+//! The proof alone would catch damage, but could not tell it from a wrong key, which fails a dial.
 
 use arrayvec::ArrayVec;
 use tickwire_components::error::Cause;
 use tickwire_components::ids::Identity;
-use zerocopy::little_endian::U64;
+use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
 
 use crate::devices::datagram::reliable::MIN_DATAGRAM_BYTES;
@@ -86,11 +88,15 @@ impl<'a> Message<'a> {
         let mut bytes: ArrayVec<_, _> =
             [&PREAMBLE, header.as_bytes(), self.body].into_iter().flatten().copied().collect();
         bytes.extend(key.prove(&[b"control", &bytes]));
+        bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
         bytes
     }
 
-    /// Reads a message, without checking its proof.
+    /// Reads an undamaged message, without checking its proof.
     pub fn parse(bytes: &'a [u8]) -> Result<Self, Cause> {
+        // The version comes first, since another version may have another trailer.
+        check_preamble(bytes)?;
+        let bytes = undamaged(bytes).ok_or(Cause::Protocol)?;
         let (header, rest) =
             Header::try_read_from_prefix(check_preamble(bytes)?).map_err(|_| Cause::Protocol)?;
         let (body, _) = Proof::read_from_suffix(rest).map_err(|_| Cause::Protocol)?;
@@ -112,7 +118,15 @@ impl<'a> Message<'a> {
     }
 }
 
+/// What comes before the checksum, if that holds.
+fn undamaged(bytes: &[u8]) -> Option<&[u8]> {
+    let (covered, checksum) = U32::read_from_suffix(bytes).ok()?;
+    (checksum.get() == crc32fast::hash(covered)).then_some(covered)
+}
+
 /// Whether a holder of `key` sealed these bytes.
 pub fn is_proved(bytes: &[u8], key: &JobKey) -> bool {
-    bytes.split_last_chunk().is_some_and(|(sealed, proof)| key.verify(&[b"control", sealed], proof))
+    undamaged(bytes)
+        .and_then(<[u8]>::split_last_chunk)
+        .is_some_and(|(sealed, proof)| key.verify(&[b"control", sealed], proof))
 }

@@ -29,6 +29,7 @@ use tickwire_components::time::Time;
 use super::carrier::{ControlPort, Notice};
 use super::reliable::MIN_DATAGRAM_BYTES;
 use crate::handshake::{Arbiter, PREAMBLE, Route};
+use crate::trim::Trim;
 use dialling::Dialling;
 use liveness::Watched;
 use message::{Kind, Message, is_proved};
@@ -37,9 +38,6 @@ pub use offer::{Established, Offer};
 
 /// The most notices that one run takes, so that a flood cannot hold up the timers.
 const MAX_NOTICES: usize = 256;
-
-/// Room for so many timers is never given back.
-const SPARE_TIMERS: usize = 64;
 
 /// A request to connect.
 #[derive(Clone, Debug)]
@@ -124,10 +122,12 @@ impl<P: ControlPort> Control<P> {
             }
         }
         // A burst of short links must not cost memory for ever.
-        if self.timers.capacity() > 8 * self.timers.len() + SPARE_TIMERS {
-            self.timers.shrink_to(2 * self.timers.len());
-            self.ended.shrink_to_fit();
-        }
+        self.timers.trim();
+        self.ended.trim();
+        self.dials.trim();
+        self.dial_names.trim();
+        self.links.trim();
+        self.rails.trim();
         if drained { self.timers.peek().map(|next| next.0.0) } else { Some(now) }
     }
 

@@ -12,6 +12,7 @@ use tickwire_components::time::Time;
 use super::{Control, ControlPort, DialOrder, Name, Offer, Parting, Report};
 use crate::devices::Setup;
 use crate::housekeeping::{Next, Port, Service};
+use crate::trim::Trim;
 use crate::wake::Signal;
 
 /// What the device asks for.
@@ -118,6 +119,7 @@ impl<P: ControlPort> Service for Keeping<P> {
         for report in self.control.reports.drain(..) {
             let _ = self.outbox.send(report);
         }
+        self.control.reports.trim();
         if raise {
             self.signal.raise();
         }

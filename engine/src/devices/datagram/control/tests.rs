@@ -179,6 +179,41 @@ fn a_dial_fails_with_its_cause() {
 }
 
 #[test]
+fn a_damaged_knock_is_not_taken_for_a_wrong_key() {
+    let mut pair = Pair::new(1, 0.0, ["key"; 2]);
+    pair.dial(0, 1, 0);
+    pair.hosts[0].run(pair.now);
+    let (rail, knock) = pair.network.lock().unwrap().inboxes[1].pop_front().unwrap();
+    for at in 0..knock.len() {
+        let mut damaged = knock.clone();
+        damaged[at] ^= 1;
+        pair.network.lock().unwrap().inboxes[1].push_back((rail, damaged));
+    }
+    assert_eq!(pair.run(SECOND), ["up"; 2]);
+}
+
+#[test]
+fn a_crowd_of_links_leaves_no_memory_behind() {
+    let mut pair = Pair::new(1, 0.0, ["key"; 2]);
+    let usage = heap::measure(|| {
+        for round in 0..500 {
+            let (peer, path, ticket) = (Identity(1), PathId(0), Ticket { round, resume: false });
+            pair.hosts[0].dial(DialOrder { peer, address: Vec::new(), path, ticket }, pair.now);
+        }
+        while pair.hosts.iter().any(|host| host.links.len() < 500) {
+            assert!(pair.now < Time(0) + 5 * SECOND);
+            pair.run(SECOND / 1000);
+        }
+        pair.hosts[0].close_all(pair.now);
+        pair.run(11 * SECOND);
+        pair.hosts.iter_mut().for_each(|host| host.reports = Vec::new());
+        let network = &mut *pair.network.lock().unwrap();
+        (network.inboxes, network.recording) = Default::default();
+    });
+    assert!(usage.peak > 500 << 10 && usage.held < 64 << 10, "{usage:?}");
+}
+
+#[test]
 fn another_wire_version_is_told_ours_and_fails_a_dial() {
     let mut pair = Pair::new(1, 0.0, ["key"; 2]);
     pair.dial(0, 1, 0);

@@ -3,11 +3,16 @@
 use tickwire_components::memory::fallible;
 use zerocopy::FromZeros;
 
+use crate::trim::Trim;
+
 /// The two sizes of buffer. The pages of a large one cost nothing until they are touched.
 const SIZES: [usize; 2] = [2048, 65_536];
 
 /// How many free buffers of each size are kept for reuse.
 const MAX_SPARE: [usize; 2] = [1024, 256];
+
+/// How many are kept however long they go unused.
+const MIN_SPARE: [usize; 2] = [32, 4];
 
 /// A frame in a buffer from [`Buffers`]. Its bytes stay where they are when it is moved.
 #[derive(Default)]
@@ -37,6 +42,8 @@ impl Frame {
 #[derive(Default)]
 pub struct Buffers {
     spare: [Vec<Vec<u8>>; 2],
+    /// The fewest that there have been since the last [`trim`](Self::trim). So many went unused.
+    unused: [usize; 2],
     /// How often there was no memory for a buffer.
     pub refusals: u64,
 }
@@ -49,6 +56,7 @@ impl Buffers {
     pub fn take(&mut self, len: usize, vital: impl FnOnce() -> bool) -> Option<Frame> {
         let class = usize::from(len > SIZES[0]);
         let buffer = self.spare[class].pop().or_else(|| self.allocate(SIZES[class], vital()))?;
+        self.unused[class] = self.unused[class].min(self.spare[class].len());
         Some(Frame { buffer, len })
     }
 
@@ -57,6 +65,17 @@ impl Buffers {
         let buffer = u8::new_vec_zeroed(size).ok().filter(|_| vital || fallible::has_room(0));
         self.refusals += u64::from(buffer.is_none());
         buffer
+    }
+
+    /// Frees the buffers that have gone unused since the last call. Says whether a later call may
+    /// free more.
+    pub fn trim(&mut self) -> bool {
+        for (class, spare) in self.spare.iter_mut().enumerate() {
+            spare.drain(..self.unused[class].min(spare.len().saturating_sub(MIN_SPARE[class])));
+            spare.trim();
+            self.unused[class] = spare.len();
+        }
+        self.spare.iter().zip(MIN_SPARE).any(|(spare, least)| spare.len() > least)
     }
 
     /// The memory in the free buffers.

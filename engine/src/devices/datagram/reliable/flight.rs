@@ -7,6 +7,7 @@ use std::time::Duration;
 use tickwire_components::time::Time;
 
 use super::wire::{FIRST_NUMBER, Fragment, HEADER_BYTES};
+use crate::trim::Trim;
 
 /// A packet is lost once one this many numbers later has arrived.
 const REORDERING_PACKETS: u64 = 3;
@@ -45,6 +46,10 @@ impl Flight {
     /// The bytes in flight.
     pub fn bytes(&self) -> usize {
         self.bytes
+    }
+
+    pub fn trim(&mut self) {
+        self.packets.trim();
     }
 
     /// Numbers a packet of data.

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use super::buffers::{Buffers, Frame};
 use super::ranges::Ranges;
 use super::wire::{FIRST_NUMBER, Fragment, widen};
+use crate::trim::Trim;
 
 /// What became of a datagram.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,6 +20,8 @@ pub enum Reception {
     Invalid,
     /// There is no memory for it. It counts as lost, and so comes again.
     Unkept,
+    /// This end has closed, and will tell the sender so.
+    Refused,
 }
 
 struct Assembly {
@@ -85,6 +88,17 @@ impl Inbox {
         } else {
             Reception::Duplicate
         }
+    }
+
+    /// Drops the frames that have not been taken, and gives the number of the first.
+    pub fn close(&mut self, buffers: &mut Buffers) -> u64 {
+        let kept = std::mem::take(&mut self.frames).into_iter().flatten();
+        kept.for_each(|assembly| buffers.give(assembly.frame));
+        self.first
+    }
+
+    pub fn trim(&mut self) {
+        self.frames.trim();
     }
 
     /// Whether the next frame is complete.

@@ -30,10 +30,10 @@ pub use buffers::{Buffers, Frame};
 use inbox::Inbox;
 pub use inbox::Reception;
 use ranges::Ranges;
-use round_trip::ACKNOWLEDGEMENT_DELAY;
+pub use round_trip::ACKNOWLEDGEMENT_DELAY;
 use sender::{Departure, Sender};
 pub use wire::{Channel, Content, HEADER_BYTES, Header, Packet, Token};
-use wire::{FIRST_NUMBER, Run, checksum_holds, widen};
+use wire::{FIRST_NUMBER, Run, Taken, checksum_holds, widen};
 
 /// Every path carries datagrams of this length.
 pub const MIN_DATAGRAM_BYTES: usize = 512;
@@ -96,6 +96,8 @@ pub struct Connection {
     acknowledge_at: Option<Time>,
     /// Packets have arrived out of order, so the one run in a header cannot tell the whole story.
     owes_runs: bool,
+    /// What this end had delivered when it stopped receiving, if it has.
+    taken: Option<Taken>,
     send_token: Token,
     checksum: bool,
 }
@@ -110,6 +112,7 @@ impl Connection {
             arrived: Ranges::default(),
             acknowledge_at: None,
             owes_runs: false,
+            taken: None,
             send_token: terms.send_token,
             checksum: terms.checksum,
         }
@@ -123,6 +126,26 @@ impl Connection {
     /// Whether the peer has acknowledged every frame.
     pub fn is_drained(&self) -> bool {
         self.sender.is_drained()
+    }
+
+    /// Whether the peer has stopped receiving, so that [`Self::is_drained`] is its last word.
+    pub fn is_refused(&self) -> bool {
+        self.sender.is_refused()
+    }
+
+    /// Drops the frames that have not been taken, and takes in no more. Sending goes on.
+    ///
+    /// From now on the peer is told which frames were taken, in place of which packets arrived. So it
+    /// counts none as delivered that was dropped, and if it is lingering too, it does not wait for
+    /// an acknowledgement that will never come.
+    pub fn stop_receiving(&mut self, buffers: &mut Buffers) {
+        self.taken = Some(self.inboxes.each_mut().map(|inbox| inbox.close(buffers).into()));
+        self.arrived = Ranges::default();
+        self.owe_closure();
+    }
+
+    fn owe_closure(&mut self) {
+        (self.acknowledge_at, self.owes_runs) = (Some(Time(0)), true);
     }
 
     /// Sends no datagram longer than `bytes` for a while.
@@ -157,6 +180,20 @@ impl Connection {
                 let runs = runs.iter().map(|run| run.packets(near));
                 self.sender.acknowledge(runs, now, buffers, counters);
                 return Reception::Absorbed;
+            }
+            Content::Closure => {
+                let Ok(taken) = Taken::ref_from_bytes(packet.body) else {
+                    return Reception::Invalid;
+                };
+                self.sender.refuse(taken, buffers);
+                return Reception::Absorbed;
+            }
+            Content::Ping | Content::Data(_) if self.taken.is_some() => {
+                self.owe_closure();
+                // The acknowledgement that rides on it still counts.
+                let run = std::iter::once(packet.arrived.packets(near));
+                self.sender.acknowledge(run, now, buffers, counters);
+                return Reception::Refused;
             }
             Content::Ping => Reception::Absorbed,
             Content::Data(fragment) => {
@@ -197,6 +234,12 @@ impl Connection {
         Channel::ALL.into_iter().find_map(take)
     }
 
+    /// Gives back the room in its queues that a past burst needed.
+    pub fn trim(&mut self) {
+        self.sender.trim();
+        self.inboxes.iter_mut().for_each(Inbox::trim);
+    }
+
     /// Stops holding back an acknowledgement.
     pub fn hurry(&mut self) {
         self.acknowledge_at = self.acknowledge_at.map(|_| Time(0));
@@ -230,7 +273,8 @@ impl Connection {
             return None;
         }
         let mut runs = ArrayVec::<Run, MAX_RUNS>::new();
-        if self.owes_runs || !carried {
+        let answers = self.owes_runs || !carried;
+        if answers {
             runs.extend(self.arrived.as_slice().iter().map(Run::new));
             counters.acknowledgements += 1;
         }
@@ -242,7 +286,9 @@ impl Connection {
             let packet = Packet { token: self.send_token, number, arrived, urgent, content, body };
             datagrams.push(Datagram { header: packet.header(self.checksum), body });
         };
-        if !runs.is_empty() {
+        if let Some(taken) = self.taken.as_ref().filter(|_| answers) {
+            add(0, false, Content::Closure, taken.as_bytes());
+        } else if !runs.is_empty() {
             add(0, false, Content::Acknowledgement, runs.as_bytes());
         }
         if let Some(number) = ping {

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use super::buffers::{Buffers, Frame};
 use super::wire::{Channel, FIRST_NUMBER, Fragment};
+use crate::trim::Trim;
 
 struct Kept {
     frame: Frame,
@@ -18,12 +19,14 @@ pub struct Outbox {
     first: u64,
     unsent: VecDeque<Fragment>,
     lost: VecDeque<Fragment>,
+    /// The peer closed with frames that it had acknowledged but not yet delivered.
+    dropped: bool,
 }
 
 impl Outbox {
     pub fn new(channel: Channel) -> Self {
         let (frames, unsent, lost) = Default::default();
-        Self { channel, frames, first: FIRST_NUMBER, unsent, lost }
+        Self { channel, frames, first: FIRST_NUMBER, unsent, lost, dropped: false }
     }
 
     /// Queues a frame that is shorter than 64 KiB.
@@ -34,9 +37,27 @@ impl Outbox {
         self.frames.push_back(Kept { frame, fragments: 1 });
     }
 
-    /// Whether every frame has been acknowledged.
-    pub fn is_empty(&self) -> bool {
-        self.frames.is_empty()
+    /// Whether every frame has been acknowledged, and the peer has not dropped one since.
+    pub fn is_delivered(&self) -> bool {
+        self.frames.is_empty() && !self.dropped
+    }
+
+    /// Takes in that the peer has closed, having delivered just the frames before number `taken`.
+    /// The rest stay here. None of their fragments may be sent or acknowledged afterwards.
+    pub fn close(&mut self, taken: u64, buffers: &mut Buffers) {
+        self.dropped |= taken < self.first;
+        while self.first < taken
+            && let Some(kept) = self.frames.pop_front()
+        {
+            buffers.give(kept.frame);
+            self.first += 1;
+        }
+    }
+
+    pub fn trim(&mut self) {
+        self.frames.trim();
+        self.unsent.trim();
+        self.lost.trim();
     }
 
     /// Whether there is something to send.

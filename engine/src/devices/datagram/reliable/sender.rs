@@ -10,7 +10,7 @@ use super::congestion::Window;
 use super::flight::{Flight, cost};
 use super::outbox::Outbox;
 use super::round_trip::RoundTrip;
-use super::wire::{Channel, Fragment, HEADER_BYTES};
+use super::wire::{Channel, Fragment, HEADER_BYTES, Taken};
 use super::{Counters, MIN_DATAGRAM_BYTES, Terms};
 
 /// An acknowledgement is asked for at least this often, so that buffers are reused while warm.
@@ -51,6 +51,8 @@ pub struct Sender {
     sweep_at: Option<Time>,
     /// Since when, and how often, long datagrams have been lost with none arriving.
     black_hole: Option<(Time, u32)>,
+    /// The peer takes no more frames.
+    refused: bool,
 }
 
 impl Sender {
@@ -68,6 +70,7 @@ impl Sender {
             timeouts: 0,
             sweep_at: None,
             black_hole: None,
+            refused: false,
         }
     }
 
@@ -81,7 +84,27 @@ impl Sender {
 
     /// Whether every frame has been acknowledged.
     pub fn is_drained(&self) -> bool {
-        self.outboxes.iter().all(Outbox::is_empty)
+        self.outboxes.iter().all(Outbox::is_delivered)
+    }
+
+    /// Whether the peer takes no more frames.
+    pub fn is_refused(&self) -> bool {
+        self.refused
+    }
+
+    /// Stops sending, since the peer has closed. What it has `taken` counts as acknowledged.
+    pub fn refuse(&mut self, taken: &Taken, buffers: &mut Buffers) {
+        // With nothing in flight there is no time-out, and a late acknowledgement settles nothing.
+        (self.refused, self.flight, self.sweep_at) = (true, Flight::new(), None);
+        for (outbox, taken) in self.outboxes.iter_mut().zip(taken) {
+            outbox.close(taken.get(), buffers);
+        }
+    }
+
+    /// Gives back the room in its queues that a past burst needed.
+    pub fn trim(&mut self) {
+        self.flight.trim();
+        self.outboxes.iter_mut().for_each(Outbox::trim);
     }
 
     /// The number that acknowledgements are close to.
@@ -102,7 +125,9 @@ impl Sender {
     /// that bulk data cannot take.
     pub fn open_channel(&self) -> Option<Channel> {
         let ([priority, bulk], window) = (&self.outboxes, self.window.bytes());
-        if priority.has_waiting() && self.flight.bytes() < 2 * window + self.datagram_bytes {
+        if self.refused {
+            None
+        } else if priority.has_waiting() && self.flight.bytes() < 2 * window + self.datagram_bytes {
             Some(Channel::Priority)
         } else {
             (bulk.has_waiting() && self.flight.bytes() < window).then_some(Channel::Bulk)

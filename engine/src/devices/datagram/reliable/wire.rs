@@ -57,7 +57,13 @@ pub enum Content {
     Ping,
     /// The body lists [`Run`]s of packets that have arrived. It has no number of its own.
     Acknowledgement,
+    /// Its sender takes no more frames, and sends this in place of every acknowledgement. The body
+    /// is a [`Taken`]. It has no number of its own.
+    Closure,
 }
+
+/// For each channel, the number of the first frame that a closed end did not deliver.
+pub type Taken = [U64; 2];
 
 /// Consecutive packets that have arrived.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -136,6 +142,7 @@ impl<'a> Packet<'a> {
             }
             Content::Ping => header.kind = 2,
             Content::Acknowledgement => header.kind = 3,
+            Content::Closure => header.kind = 4,
         }
         if with_checksum {
             header.checksum = checksum(&[&header.as_bytes()[size_of::<U32>()..], self.body]).into();
@@ -156,6 +163,7 @@ impl<'a> Packet<'a> {
             }
             2 => Content::Ping,
             3 => Content::Acknowledgement,
+            4 => Content::Closure,
             _ => return None,
         };
         Some(Self {

@@ -60,7 +60,7 @@ fn device(setup: &Setup<'_>) -> Result<DatagramDevice<DataQueues>, String> {
     };
     let (home, capacities) =
         (Home::new(setup.identity, &data, &control), data.iter().map(capacity).collect());
-    let control = ControlQueues { home: home.clone(), queues: control, capacities };
+    let control = ControlQueues { home: home.clone(), queues: control, capacities, turn: 0 };
     let carrier = DataQueues { home, queues: data, description: survey.report };
     DatagramDevice::open(setup, carrier, control, eager_limit)
 }

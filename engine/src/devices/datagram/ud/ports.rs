@@ -63,6 +63,10 @@ unsafe impl Carrier for DataQueues {
         Ok((Remote(ends.port, ends.data), speed))
     }
 
+    fn send_queue(route: &Remote) -> usize {
+        route.0
+    }
+
     fn room(&mut self, route: &Remote) -> usize {
         self.queues[route.0].room()
     }
@@ -107,6 +111,8 @@ pub struct ControlQueues {
     pub queues: Vec<Queue>,
     /// What each port's data queue pair can take.
     pub capacities: Vec<Capacity>,
+    /// The port that was read last. They take turns, so that a flood on one starves no other.
+    pub turn: usize,
 }
 
 impl ControlPort for ControlQueues {
@@ -121,13 +127,17 @@ impl ControlPort for ControlQueues {
     }
 
     fn send(&mut self, to: &Remote, message: &[u8]) {
-        if self.queues[to.0].room() > 0 {
+        // When many links end at once there are more farewells than slots, and a device that is
+        // being dropped never repeats one.
+        if self.queues[to.0].await_room() {
             self.queues[to.0].send(&to.1, [[message, &[]]].into_iter());
         }
     }
 
     fn receive(&mut self, buffer: &mut [u8]) -> Option<Notice<Remote>> {
-        for (port, queue) in self.queues.iter_mut().enumerate() {
+        for _ in 0..self.queues.len() {
+            self.turn = (self.turn + 1) % self.queues.len();
+            let (port, queue) = (self.turn, &mut self.queues[self.turn]);
             let mut notice = None;
             // Arming collects what came before it, for which the descriptor will not ring again.
             for round in 0.. {

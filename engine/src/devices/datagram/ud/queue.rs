@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 use std::{io, slice};
 
 use arrayvec::ArrayVec;
@@ -28,6 +29,10 @@ const INLINE_BYTES: u32 = 128;
 
 /// How many completions are polled at once.
 const POLL_BATCH: usize = 32;
+
+/// How long to wait for an adapter to finish a send. A datagram needs no answer, so it takes this
+/// long only on a port that has stopped.
+const SEND_TIMEOUT: Duration = Duration::from_millis(250);
 
 /// A queue pair at another port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,6 +66,8 @@ pub struct Queue {
     /// Receive slots that are neither posted nor in `arrived`.
     consumed: Vec<usize>,
     failed: bool,
+    /// A wait for a send has timed out, and none has completed since.
+    stalled: bool,
     scratch: Bump,
     pub doorbells: u64,
     pub restarts: u64,
@@ -93,6 +100,7 @@ impl Queue {
             arrived: VecDeque::new(),
             consumed: Vec::new(),
             failed: false,
+            stalled: false,
             scratch: Bump::new(),
             doorbells: 0,
             restarts: 0,
@@ -168,6 +176,7 @@ impl Queue {
                 } else {
                     let later = self.posted - 1 - (completion.wr_id() & !SEND);
                     self.sending.drain(..self.sending.len() - later as usize);
+                    self.stalled = false;
                 }
             }
             if count < POLL_BATCH {
@@ -182,6 +191,30 @@ impl Queue {
             self.collect();
         }
         self.shape.sends as usize - self.sending.len()
+    }
+
+    /// Waits until a datagram can be sent, and says whether one can.
+    pub fn await_room(&mut self) -> bool {
+        self.await_sends(self.shape.sends as usize - 1)
+    }
+
+    /// Waits until at most `most` sends are under way, or the port has stopped. Says which.
+    fn await_sends(&mut self, most: usize) -> bool {
+        let mut waiting_since = None;
+        while self.sending.len() > most {
+            let before = self.sending.len();
+            self.collect();
+            if self.sending.len() < before {
+                waiting_since = None;
+            } else if self.failed || self.stalled {
+                return false;
+            } else {
+                self.stalled =
+                    waiting_since.get_or_insert_with(Instant::now).elapsed() > SEND_TIMEOUT;
+                std::thread::yield_now();
+            }
+        }
+        true
     }
 
     /// Sends datagrams of two parts each, with one doorbell. Those that cannot go are dropped.
@@ -286,6 +319,14 @@ impl Queue {
     /// An adapter that is gone must not keep its engine from sleeping.
     fn can_restart(&self) -> bool {
         self.pair.query(ffi::ibv_qp_attr_mask::IBV_QP_STATE).is_ok()
+    }
+}
+
+impl Drop for Queue {
+    /// Destroying a queue pair discards the sends that the adapter has yet to read. They are a
+    /// link's last frames, acknowledgements and farewell, which nobody is left to repeat.
+    fn drop(&mut self) {
+        self.await_sends(0);
     }
 }
 

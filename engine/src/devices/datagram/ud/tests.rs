@@ -46,6 +46,30 @@ fn frames_cross_while_either_end_does_not_tick() {
 
 #[test]
 #[ignore = "needs scripts/guest"]
+fn a_lingering_close_owns_up_to_frames_for_a_peer_that_had_gone() {
+    trials::a_lingering_close_owns_up_to_frames_for_a_peer_that_had_gone(host);
+}
+
+#[test]
+#[ignore = "needs scripts/guest"]
+fn two_ends_that_linger_over_each_others_frames_both_own_up() {
+    trials::two_ends_that_linger_over_each_others_frames_both_own_up(host);
+}
+
+#[test]
+#[ignore = "needs scripts/guest"]
+fn frames_that_were_acknowledged_while_away_come_before_down() {
+    trials::frames_that_were_acknowledged_while_away_come_before_down(host);
+}
+
+#[test]
+#[ignore = "needs scripts/guest"]
+fn a_peer_is_dialled_from_either_end_after_others_have_come_and_gone() {
+    trials::a_peer_is_dialled_from_either_end_after_others_have_come_and_gone(host, 2);
+}
+
+#[test]
+#[ignore = "needs scripts/guest"]
 fn the_depths_bound_what_leaves_at_once() {
     for (parameter, most) in [("ud.send_depth", 4), ("ud.receive_depth", 2), ("ud.eager_limit", 96)]
     {

@@ -3,13 +3,15 @@ use std::time::Duration;
 
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tickwire_components::error::Cause;
 use tickwire_components::link::Closing;
 use tickwire_components::time::Time;
 use tickwire_systems::device::Rest;
 
 use super::*;
-use crate::devices::datagram::control::Established;
+use crate::devices::datagram::carrier::Carrier;
+use crate::devices::datagram::control::{Established, Name};
 use crate::devices::datagram::reliable::{Terms, Token};
 use crate::devices::datagram::trials::{self, Parameters, linked};
 use crate::devices::rig::Seen;
@@ -93,6 +95,83 @@ fn a_frame_wakes_a_dormant_device_and_a_sleeping_engine() {
 #[test]
 fn frames_cross_while_either_end_does_not_tick() {
     trials::frames_cross_while_either_end_does_not_tick(host);
+}
+
+#[test]
+fn a_lingering_close_owns_up_to_frames_for_a_peer_that_had_gone() {
+    trials::a_lingering_close_owns_up_to_frames_for_a_peer_that_had_gone(host);
+}
+
+#[test]
+fn two_ends_that_linger_over_each_others_frames_both_own_up() {
+    trials::two_ends_that_linger_over_each_others_frames_both_own_up(host);
+}
+
+#[test]
+fn frames_that_were_acknowledged_while_away_come_before_down() {
+    trials::frames_that_were_acknowledged_while_away_come_before_down(host);
+}
+
+#[test]
+fn a_peer_is_dialled_from_either_end_after_others_have_come_and_gone() {
+    trials::a_peer_is_dialled_from_either_end_after_others_have_come_and_gone(host, 20);
+}
+
+#[test]
+fn an_acknowledgement_counts_though_the_news_of_the_end_overtakes_it() {
+    let (mut near, mut far) = linked(host, &[]);
+    let (link, name) = (near.rig.link(), Name(near.rig.links[0].1.name));
+    let deaf = far.rig.device.seize();
+    near.rig.send(0, b"delivered");
+    near.rig.device.close(link, Closing::Linger);
+    let mut station = near.rig.device.seize();
+    drop(deaf);
+    far.rig.tick_until(|rig| rig.frames.len() == 1);
+    far.rig.device.close(far.rig.link(), Closing::Abort);
+    // The acknowledgement is in the socket, unread.
+    let socket = station.carrier.descriptors().next().unwrap();
+    let patience = Timespec { tv_sec: 60, tv_nsec: 0 };
+    assert_eq!(poll(&mut [PollFd::new(&socket, PollFlags::IN)], Some(&patience)), Ok(1));
+    station.link_down(name, Cause::Died.into());
+    drop(station);
+    assert_eq!(near.rig.next(), Seen::Closed);
+}
+
+#[test]
+fn swapped_words_are_caught_unless_both_ends_turn_the_checksum_off() {
+    const OFF: Parameters<'_> = &[("datagram.checksum", "off")];
+    for (ours, theirs) in [(&[][..], &[][..]), (OFF, &[]), (&[], OFF), (OFF, OFF)] {
+        let mut near = host(ours);
+        let (relay, mut far) = Relay::from(&mut near, theirs);
+        near.rig.send(0, b"aabb");
+        let mut intact = true;
+        far.rig.tick_until(|rig| {
+            for mut datagram in relay.take() {
+                if datagram.ends_with(b"aabb") && std::mem::take(&mut intact) {
+                    datagram.last_chunk_mut::<4>().unwrap().rotate_left(2);
+                }
+                relay.pass(&datagram);
+            }
+            !rig.frames.is_empty()
+        });
+        assert_eq!(far.rig.frames, [if [ours, theirs] == [OFF; 2] { b"bbaa" } else { b"aabb" }]);
+    }
+}
+
+#[test]
+fn an_engine_that_has_stopped_ticking_gives_back_the_buffers_of_its_last_burst() {
+    let (mut near, far) = linked(host, &[]);
+    let deaf = far.rig.device.seize();
+    (0..40).for_each(|_| assert!(near.rig.send(1, &[0; 3000])));
+    drop(deaf);
+    let spare = || near.rig.counter("spare_bytes");
+    let deadline = std::time::Instant::now() + Duration::from_secs(60);
+    for wanted in [1 << 20..u64::MAX, 0..512 << 10] {
+        while !wanted.contains(&spare()) {
+            assert!(std::time::Instant::now() < deadline, "{} is not in {wanted:?}", spare());
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    }
 }
 
 #[test]
@@ -187,7 +266,7 @@ fn a_link_that_fails_with_frames_undelivered_is_down_before_a_lingering_close_en
             near.rig.device.disarm();
             near.rig.device.close(near.rig.link(), Closing::Linger);
         }
-        assert_eq!((near.rig.next(), near.rig.next()), (Seen::Down(Cause::Died), Seen::Closed));
+        assert_eq!((near.rig.next(), near.rig.next()), (Seen::Down(Cause::Closed), Seen::Closed));
     }
 }
 

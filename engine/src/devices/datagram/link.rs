@@ -1,0 +1,88 @@
+//! One end of a link: its connection, and how far it is on its way out.
+
+use std::collections::VecDeque;
+
+use tickwire_components::error::Fault;
+use tickwire_components::ids::LinkId;
+use tickwire_components::time::Time;
+
+use super::control::{DialOrder, Name};
+use super::reliable::{Connection, Token};
+use crate::handshake::Route;
+
+/// What the engine knows of a link, and has done with it.
+pub enum Phase {
+    Open,
+    /// `Down` has been reported.
+    Down,
+    /// The engine has closed it, and frames are unacknowledged. A dial of its route waits for that.
+    Lingering(Option<DialOrder>),
+    /// `Closed` is to be reported.
+    Closed,
+}
+
+/// The end of a link that the engine did not ask for.
+pub struct Failure {
+    pub fault: Fault,
+    /// The news comes by the control port, and can overtake the peer's last frames and
+    /// acknowledgements. This is set once the data ports have been read up to the news.
+    pub settled: bool,
+}
+
+/// One end of a link.
+pub struct Link<R> {
+    /// Nothing, until the engine has heard of it.
+    pub id: Option<LinkId>,
+    pub name: Name,
+    pub route: Route,
+    pub receive_token: Token,
+    /// Nothing, once there is nobody to send to.
+    pub destination: Option<R>,
+    /// Which of the carrier's send queues it uses.
+    pub send_queue: usize,
+    pub connection: Connection,
+    pub phase: Phase,
+    pub failure: Option<Failure>,
+    /// The engine committed a frame when there was nobody to send it to.
+    pub swallowed: bool,
+    pub listed: Listed,
+}
+
+impl<R> Link<R> {
+    /// Whether the peer has acknowledged every frame that the engine committed.
+    pub fn has_delivered(&self) -> bool {
+        !self.swallowed && self.connection.is_drained()
+    }
+
+    /// Whether it is lingering, and the peer has acknowledged all that it ever will.
+    pub fn has_lingered_enough(&self) -> bool {
+        matches!(self.phase, Phase::Lingering(_))
+            && (self.has_delivered() || self.connection.is_refused())
+    }
+
+    /// Why it has ended, once nothing more can arrive for it.
+    pub fn settled_fault(&self) -> Option<&Fault> {
+        self.failure.as_ref().filter(|failure| failure.settled).map(|failure| &failure.fault)
+    }
+}
+
+/// Which work lists a link is on.
+#[derive(Default)]
+pub struct Listed {
+    pub sending: bool,
+    pub complete: bool,
+    pub ending: bool,
+    pub active: bool,
+    /// It has had traffic since memory was last given back.
+    pub recent: bool,
+    /// The time of its entry among the timers. Entries with other times are stale.
+    pub timer: Option<Time>,
+}
+
+/// Puts a link on a work list, unless its flag says that it is there.
+#[inline]
+pub fn enlist(list: &mut VecDeque<Name>, listed: &mut bool, name: Name) {
+    if !std::mem::replace(listed, true) {
+        list.push_back(name);
+    }
+}

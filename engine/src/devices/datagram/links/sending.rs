@@ -1,0 +1,155 @@
+//! Sends what is due on each link, in turn, and keeps the links' deadlines.
+
+use std::cmp::Reverse;
+
+use tickwire_components::ids::{Id, LinkId};
+use tickwire_components::time::Time;
+
+use super::Links;
+use crate::devices::datagram::carrier::{Carrier, Sent};
+use crate::devices::datagram::control::Name;
+use crate::devices::datagram::link::enlist;
+use crate::devices::datagram::reliable::{ACKNOWLEDGEMENT_DELAY, Channel, Frame};
+use crate::trim::TRIM_PERIOD;
+
+/// How a link's turn to send ended.
+enum Turn {
+    /// Nothing more is due, and its timer is set.
+    Done,
+    /// It has sent a burst, and has more.
+    More,
+    /// Its send queue is full.
+    Blocked,
+}
+
+impl<C: Carrier> Links<C> {
+    /// A frame to fill for a link, if there is memory for one.
+    pub fn frame_for(&mut self, id: LinkId, len: usize) -> Option<Frame> {
+        let Self { buffers, by_row, by_name, .. } = self;
+        buffers.take(len, || {
+            let link = by_row.get(id.row()).and_then(|known| by_name.get(&known.as_ref()?.1));
+            link.is_some_and(|link| link.connection.is_drained())
+        })
+    }
+
+    /// Queues a frame. A link that is down swallows it, and remembers that for its close.
+    pub fn send(&mut self, id: LinkId, channel: Channel, frame: Frame) {
+        let Some(link) = self.name_of(id).and_then(|name| self.by_name.get_mut(&name)) else {
+            return self.buffers.give(frame);
+        };
+        if link.destination.is_none() {
+            link.swallowed = true;
+            return self.buffers.give(frame);
+        }
+        link.connection.send(channel, frame);
+        enlist(&mut self.sending[link.send_queue], &mut link.listed.sending, link.name);
+    }
+
+    /// Whether there may be datagrams to send now.
+    pub fn has_datagrams(&self) -> bool {
+        self.sending.iter().any(|links| !links.is_empty())
+    }
+
+    /// The first deadline of any link. Timers that have lost their purpose are dropped here, so
+    /// that they wake no sleeper.
+    pub fn deadline(&mut self) -> Option<Time> {
+        loop {
+            let &Reverse((time, name)) = self.timers.peek()?;
+            let link = self.by_name.get_mut(&name).filter(|link| link.listed.timer == Some(time));
+            let Some(link) = link else {
+                self.timers.pop();
+                continue;
+            };
+            let deadline = link.connection.deadline().filter(|_| link.destination.is_some());
+            if deadline.is_some_and(|deadline| deadline <= time) {
+                return Some(time);
+            }
+            self.timers.pop();
+            link.listed.timer = deadline;
+            self.timers.extend(deadline.map(|deadline| Reverse((deadline, name))));
+        }
+    }
+
+    /// Lists the links whose deadline has come. With `hurry`, held acknowledgements are due too.
+    #[inline]
+    pub fn expire(&mut self, now: Time, hurry: bool) {
+        let horizon = if hurry { now + ACKNOWLEDGEMENT_DELAY } else { now };
+        while let Some(&Reverse((time, name))) = self.timers.peek()
+            && time <= horizon
+        {
+            self.timers.pop();
+            let link = self.by_name.get_mut(&name).filter(|link| link.listed.timer == Some(time));
+            let Some(link) = link else { continue };
+            link.listed.timer = None;
+            if hurry {
+                link.connection.hurry();
+            }
+            enlist(&mut self.sending[link.send_queue], &mut link.listed.sending, name);
+        }
+    }
+
+    /// Sends a link's last word on what it has received ahead of the other links, since it is about to go.
+    pub fn acknowledge_now(&mut self, name: Name, carrier: &mut C, now: Time) {
+        if let Some(link) = self.by_name.get_mut(&name) {
+            link.connection.hurry();
+            while matches!(self.take_turn(name, carrier, now), Turn::More) {}
+        }
+    }
+
+    /// Sends what is due, a burst from each link in turn.
+    pub fn transmit(&mut self, carrier: &mut C, now: Time) {
+        for queue in 0..self.sending.len() {
+            while let Some(name) = self.sending[queue].pop_front() {
+                match self.take_turn(name, carrier, now) {
+                    Turn::Done => {}
+                    Turn::More => self.sending[queue].push_back(name),
+                    Turn::Blocked => {
+                        // The links behind it share its send queue, so they need not be asked.
+                        self.sending[queue].push_front(name);
+                        break;
+                    }
+                }
+            }
+        }
+    }
+
+    fn take_turn(&mut self, name: Name, carrier: &mut C, now: Time) -> Turn {
+        let Some(link) = self.by_name.get_mut(&name) else { return Turn::Done };
+        // Whatever a link sends or receives brings it here.
+        link.listed.recent = true;
+        enlist(&mut self.active, &mut link.listed.active, name);
+        self.trim_at.get_or_insert_with(|| now + TRIM_PERIOD);
+
+        let Some(destination) = &link.destination else {
+            link.listed.sending = false;
+            return Turn::Done;
+        };
+        let mut deadline = link.connection.deadline();
+        if deadline.is_some_and(|deadline| deadline <= now) {
+            let room = carrier.room(destination);
+            if room < 2 {
+                return Turn::Blocked;
+            }
+            let sent = link.connection.transmit(now, room, &mut self.counters, |datagrams| {
+                self.datagrams_sent += datagrams.len() as u64;
+                carrier.send(destination, datagrams)
+            });
+            if let Some(Sent::TooLong(bytes)) = sent {
+                link.connection.limit_datagrams(bytes, now, &mut self.counters);
+            }
+            deadline = link.connection.deadline();
+        }
+        match deadline {
+            Some(deadline) if deadline <= now => return Turn::More,
+            // A deadline moves later with every acknowledgement. The timer is left where it is,
+            // and is set again when it fires.
+            Some(deadline) if link.listed.timer.is_none_or(|timer| deadline < timer) => {
+                link.listed.timer = Some(deadline);
+                self.timers.push(Reverse((deadline, name)));
+            }
+            _ => {}
+        }
+        link.listed.sending = false;
+        Turn::Done
+    }
+}
