@@ -1,6 +1,7 @@
 //! Layers, files and profiles, through `Config` and `tickwire config`.
 
 use tickwire::Config;
+use tickwire_engine::config::sections::SECTIONS;
 use tickwire_engine::config::{Parameter, Profile, Resolve, cpu_name};
 
 use crate::user::User;
@@ -123,6 +124,43 @@ fn a_mistyped_variable_gets_the_nearest_real_one() {
     let nearest = ["is TICKWIRE_JOB_TIMEOUT\n", "is TICKWIRE_JOB_KEY\n", "is TICKWIRE_RANK\n"];
     user.refused(&["check"], &nearest);
     user.refused(&["check"], &["TICKWIRE_JOB_TIMEOUT: \"5\" is ambiguous: add a unit"]);
+}
+
+#[test]
+fn only_a_variable_that_is_close_to_a_real_one_is_an_error() {
+    let mut user = User::new();
+    let sections = SECTIONS.iter().map(|section| format!("_{}", section.name.to_uppercase()));
+    // What Kubernetes sets for Services called `tickwire`, `tickwire-demo`, `tickwire-udp`...
+    for service in sections.chain(["", "_DEMO", "_ROOT", "_RANK_0"].map(String::from)) {
+        for (ending, value) in [
+            ("SERVICE_HOST", "198.18.0.9"),
+            ("SERVICE_PORT", "7000"),
+            ("SERVICE_PORT_DATA", "7000"),
+            ("PORT", "udp://198.18.0.9:7000"),
+            ("PORT_7000_UDP", "udp://198.18.0.9:7000"),
+            ("PORT_7000_UDP_PROTO", "udp"),
+            ("PORT_7000_UDP_PORT", "7000"),
+            ("PORT_7000_UDP_ADDR", "198.18.0.9"),
+        ] {
+            user.export(&format!("TICKWIRE{service}_{ending}"), value);
+        }
+    }
+    for name in ["HOME", "HOST", "DIR", "VERSION", "LIB", "IMAGE", "JOB_ID", "JOB_NAME"] {
+        user.export(&format!("TICKWIRE_{name}"), "x");
+    }
+    assert_eq!(user.config(&["check"]).stderr, "");
+    for (slip, meant) in [
+        ("UDP_PORT", "UDP_PORTS"),
+        ("udp_ports", "UDP_PORTS"),
+        ("PROFILE", "PROFILES"),
+        ("SHM_RING", "SHM_RING_SIZE"),
+        ("SINGLE_COPY", "SHM_SINGLE_COPY"),
+        ("UDP_CHECKSUM", "DATAGRAM_CHECKSUM"),
+        ("RENDEVOUS_PROTOCALL", "RENDEZVOUS_PROTOCOL"),
+    ] {
+        let nearest = format!("the nearest is TICKWIRE_{meant}\n");
+        User::new().export(&format!("TICKWIRE_{slip}"), "7000").refused(&["check"], &[&nearest]);
+    }
 }
 
 #[test]

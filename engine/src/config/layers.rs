@@ -1,8 +1,8 @@
 //! [`Config`]: values gathered from profiles, files, the environment and code.
 
 use super::document::Document;
+use super::misspelling::meant_variable;
 use super::problem::Problems;
-use super::table::nearest;
 use super::{ConfigError, Origin, Parameter, Settings, profile};
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
@@ -36,7 +36,8 @@ impl Config {
     }
 
     /// The defaults, the user's profiles, the file that `TICKWIRE_CONFIG` names, and `TICKWIRE_*`
-    /// variables: parameter `a.b_c` is `TICKWIRE_A_B_C`.
+    /// variables: parameter `a.b_c` is `TICKWIRE_A_B_C`. A variable that is close to a real one is
+    /// an error, and other unknown ones are ignored.
     pub fn load() -> Result<Self, ConfigError> {
         let mut config = Self::new();
         let mut problems = Problems::default();
@@ -111,10 +112,11 @@ impl Config {
             }
             let origin = Origin::Environment(name.to_string());
             let Some(row) = Parameter::all().find(|row| row.variable() == name) else {
-                let known = Parameter::all().map(Parameter::variable);
-                let known = known.chain(OTHER_VARIABLES.map(String::from));
-                let nearest = nearest(&name.to_ascii_uppercase(), known);
-                problems.add(format!("{origin}: no such parameter; the nearest is {nearest}"));
+                if let Some(meant) =
+                    meant_variable(&name, &value.to_string_lossy(), &OTHER_VARIABLES)
+                {
+                    problems.add(format!("{origin}: no such parameter; the nearest is {meant}"));
+                }
                 continue;
             };
             let text = value.to_str().ok_or_else(|| "the value is not UTF-8".to_owned());

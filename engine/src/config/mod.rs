@@ -7,6 +7,7 @@
 mod cpu;
 mod document;
 mod layers;
+mod misspelling;
 mod problem;
 mod profile;
 mod quantity;

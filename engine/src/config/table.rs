@@ -121,9 +121,8 @@ fn one_line(doc: &[&str]) -> String {
 
 /// The candidate most like `name`. One that ends in `name` wins, since a forgotten section is a
 /// common slip that is many edits away.
-pub(super) fn nearest(name: &str, candidates: impl Iterator<Item = String>) -> String {
-    let tail = name.strip_prefix("TICKWIRE_").unwrap_or(name);
-    let tail = tail.rsplit('.').next().unwrap_or(tail);
+fn nearest(name: &str, candidates: impl Iterator<Item = String>) -> String {
+    let tail = name.rsplit('.').next().unwrap_or(name);
     // The distance is quadratic in the lengths, and the name comes from outside.
     let name: String = name.chars().take(100).collect();
     candidates
