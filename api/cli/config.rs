@@ -26,9 +26,9 @@ enum Command {
         /// A configuration or profile file to check on its own [default: all that a job would read]
         file: Option<PathBuf>,
     },
-    /// Translate Open MPI's and MVAPICH's settings into a configuration file on standard output
+    /// Translate Open MPI's, MVAPICH's and UCX's settings into a configuration file on standard output
     Import {
-        /// Parameter files, adapter INI files or lists of variables [default: the environment]
+        /// Job scripts, parameter files, adapter INI files or lists of variables [default: the environment]
         #[arg(value_name = "FILE")]
         files: Vec<PathBuf>,
     },

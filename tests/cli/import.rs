@@ -28,7 +28,11 @@ fn every_knob_is_translated_or_reported_with_its_reason() {
         println!("{line}");
         let (setting, expected) = line.split_once(" -> ").unwrap_or((line, ""));
         let (name, value) = setting.split_once('=').unwrap();
-        let name = if name.starts_with("MV") { name.into() } else { format!("OMPI_MCA_{name}") };
+        let name = if name.starts_with(char::is_uppercase) {
+            name.into()
+        } else {
+            format!("OMPI_MCA_{name}")
+        };
         let (config, report) = import(User::new().export(&name, value), &[]);
         assert_values(&config, expected);
         let is_reported = report.contains(&format!("environment: {name} has no effect here: "));
@@ -154,8 +158,8 @@ fn values_that_break_a_rule_are_written_for_editing() {
 #[test]
 fn a_value_cannot_write_lines_of_its_own() {
     let mut user = User::new();
-    user.export("OMPI_MCA_btl", "self,x\n[job]\ntimeout = '1s'");
-    assert_values(&import(&user, &[]).0, "device.include=self job.timeout=60s");
+    user.export("OMPI_MCA_btl", "tcp,x\n[job]\ntimeout = '1s'");
+    assert_values(&import(&user, &[]).0, "device.include=udp job.timeout=60s");
 }
 
 #[test]
@@ -208,4 +212,142 @@ fn bytes_that_are_not_utf_8_never_reach_the_output() {
     user.write("value", b"--mca btl_openib_if_include caf\xe9\n");
     let parts = ["value:1: btl_openib_if_include: the value is not UTF-8"];
     assert_eq!(user.refused(&["import", "value"], &parts).stdout, "");
+}
+
+/// Imports one file with this text.
+fn import_text(text: &str) -> (Config, String) {
+    let user = User::new();
+    user.write("input", text);
+    import(&user, &["input"])
+}
+
+#[test]
+fn a_slurm_script_is_imported_with_all_that_is_usual_in_one() {
+    let script = r#"#!/bin/bash -l
+#SBATCH --job-name="Bob's run"
+#SBATCH --export=ALL,UCX_TLS=rc,sm,self,OMP_NUM_THREADS=4,UCX_IB_SL=3
+##SBATCH --export=UCX_IB_SL=9
+set -euo pipefail
+module purge && module load gcc/12 openmpi  # it's the site's
+[ -d "$SCRATCH/run" ] || mkdir -p "$SCRATCH/run"
+cd "$(dirname "$(readlink -f "$0")")"
+ranks=$((SLURM_NNODES * (1 << 2)))
+adapter=mlx5_1 ; btl=unrelated
+export UCX_NET_DEVICES="${adapter}:1" UCX_RNDV_THRESH=${THRESHOLD:-16KB}
+export UCX_IB_GID_INDEX=$(show_gids | awk '/v2/ { print $3 }')
+if [[ $ranks -gt 64 ]]; then export UCX_RC_MLX5_RETRY_COUNT=5; fi
+case $HOSTNAME in
+    gpu*) export APPTAINERENV_UCX_IB_TRAFFIC_CLASS=106 ;;
+esac
+# export UCX_MAX_RNDV_RAILS=1
+echo "try --mca btl_tcp_eager_limit 1 or UCX_MAX_RNDV_RAILS=1"
+cat > input.dat <<-'EOF'
+	Bob's input, with a " too
+	[mesh]
+	steps = 10
+	EOF
+options=(
+    --mca btl_tcp_if_include eth0   # the fast one
+    -x UCX_IB_PKEY=0x8002
+)
+options+=(-x UCX_IB_PATH_MTU=2048)
+SLOW="--mca btl_vader_single_copy_mechanism none"
+UCX_RNDV_SCHEME=put_zcopy time mpirun -np $ranks "${options[@]}" \
+    -x PATH -x UCX_IB_NUM_PATHS=2 \
+    --mca btl_tcp_sndbuf '1048576' ./app --steps=10 >log 2>&1 &
+wait
+"#;
+    for script in [script.to_owned(), script.replace('\n', "\r\n")] {
+        let (config, report) = import_text(&script);
+        assert_values(
+            &config,
+            "device.include=verbs,shm,self verbs.service_levels=3 verbs.include=mlx5_1:1 \
+             shm.eager_limit=16K udp.eager_limit=16K verbs.gid_index=auto verbs.retry_count=5 \
+             verbs.traffic_class=106 rails.max=4 net.include=eth0 verbs.partition_key=32770 \
+             verbs.mtu=2K shm.single_copy=true rendezvous.protocol=rput verbs.paths_per_port=2 \
+             udp.socket_buffer=1M",
+        );
+        let expected = [
+            "input:29: SLOW has no effect here: no command uses it",
+            "input:12: UCX_IB_GID_INDEX has no effect here: only a run of the script could tell \
+             what $(...) is",
+        ];
+        assert_eq!(report.lines().collect::<Vec<_>>(), expected);
+    }
+}
+
+#[test]
+fn each_way_to_pass_a_setting_is_understood() {
+    for text in [
+        "#PBS -v A=1,MV2_SRQ_MAX_SIZE=2048,HOME\nmpiexec ./app",
+        "#!/bin/csh\nset size = 2048\nsetenv MV2_SRQ_MAX_SIZE $size",
+        "mpiexec.hydra -genv MV2_SRQ_MAX_SIZE 2048 -genv A 1 ./app",
+        "mpiexec -genv MV2_SRQ_MAX_SIZE=2048 ./app",
+        "mpirun_rsh -np 2 a b MV2_SRQ_MAX_SIZE=2048 ./app",
+        "srun --export ALL,MV2_SRQ_MAX_SIZE=2048 ./app",
+        "srun bash -c 'env MV2_SRQ_MAX_SIZE=2048 ./app'",
+        "MV2_SRQ_MAX_SIZE=2048 ./app",
+        "MV2_SRQ_MAX_SIZE=2048; export MV2_SRQ_MAX_SIZE",
+        "declare -x MV2_SRQ_MAX_SIZE=\"2048\"",
+        "size=2048\nexport MV2_SRQ_MAX_SIZE=$size",
+        "OPTIONS=\"$OPTIONS -n 2 \\\n  -x MV2_SRQ_MAX_SIZE=2048\"",
+        "A='-x MV2_SRQ_MAX_SIZE=1'\nB=-n\nB+=' 2 -x MV2_SRQ_MAX_SIZE=2048'\nC=$B\nmpirun $C ./app",
+        "result=$(mpirun -x MV2_SRQ_MAX_SIZE=2048 ./app)",
+        "sbatch <<EOF\n#!/bin/sh\nexport MV2_SRQ_MAX_SIZE=2048\nEOF",
+    ] {
+        assert_eq!(import_text(text).0.get("verbs.shared_max").unwrap(), "2048", "{text}");
+    }
+    let (config, _) = import_text("#!/bin/sh\nexport UCX_IB_SL=1\nunset UCX_IB_SL");
+    assert_values(&config, "verbs.service_levels=0");
+}
+
+#[test]
+fn a_script_that_cannot_be_read_is_refused_with_its_line() {
+    let user = User::new();
+    user.write("quote", "#!/bin/sh\nexport UCX_TLS=\"rc\nmpirun ./app\n");
+    user.write("short", "mpirun \\\n -np 2\nmpirun --mca btl\n");
+    user.write("doubling", format!("#!/bin/sh\nA=x\n{}", "A=$A$A\n".repeat(100)));
+    let parts = [
+        "quote:2: a quote or bracket is never closed",
+        "short:3: expected `--mca name value`",
+        "doubling:23: the file's variables expand to more than 2 MiB",
+    ];
+    assert_eq!(user.refused(&["import", "quote", "short", "doubling"], &parts).stdout, "");
+}
+
+#[test]
+fn no_device_is_turned_off_by_a_list_that_was_meant_for_another_layer() {
+    for (text, expected) in [
+        ("btl = self\npml_ucx_tls = any", ""),
+        ("btl = self", ""),
+        ("btl = self,vader\npml = ucx", ""),
+        ("btl = self,vader\npml = cm", ""),
+        ("btl = self,vader,ofi", ""),
+        ("btl = ^vader,tcp,openib,uct", ""),
+        ("btl = ^openib", ""),
+        ("btl = ^self,smcuda,usnic", ""),
+        ("UCX_TLS=self,cuda_copy", ""),
+        ("UCX_TLS=sm,srd", ""),
+        ("UCX_TLS=^sm,ib,tcp", ""),
+        ("UCX_TLS=^dc,posix", ""),
+        ("btl = ^openib\npml = ob1", "device.exclude=verbs"),
+        ("btl = ^vader,tcp,openib\nUCX_TLS=sm,tcp", "device.include=shm,udp"),
+        ("btl = self,tcp\npml = ^ucx\nUCX_TLS=rc", "device.include=self,udp"),
+    ] {
+        let (config, report) = import_text(text);
+        println!("{text}");
+        assert_values(&config, expected);
+        for name in ["device.include", "device.exclude"] {
+            assert_eq!(config.get(name).unwrap().is_empty(), !expected.starts_with(name));
+        }
+        assert!(report.contains("has no effect here"), "{report}");
+    }
+}
+
+#[test]
+fn the_knobs_of_a_socket_combine() {
+    let text = "btl_tcp_port_range_v4 = 30\nbtl_tcp_port_min_v4 = 52001\nbtl_tcp_sndbuf = 2M\n\
+                btl_tcp_rcvbuf = 1M\nbtl_tcp_disable_family = 6\nbtl_tcp_if_exclude = docker0";
+    let expected = "udp.ports=52001-52030 udp.socket_buffer=2M net.exclude=docker0,::/0";
+    assert_values(&import_text(text).0, expected);
 }

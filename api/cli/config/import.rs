@@ -1,13 +1,19 @@
-//! `tickwire config import`: Open MPI's and MVAPICH's settings as a Tickwire file.
+//! `tickwire config import`: Open MPI's, MVAPICH's and UCX's settings as a Tickwire file.
 
 mod convert;
+mod devices;
 mod draft;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod knobs;
 mod queues;
+mod script;
+mod shell;
+mod sockets;
 mod sources;
+mod ucx;
 mod unused;
+mod variables;
 
 use crate::Outcome;
 use draft::{Draft, Report};
@@ -50,9 +56,9 @@ pub fn run(files: &[PathBuf]) -> Outcome {
 
 /// The file that the sources come to, which is of use only if the report has no error.
 fn translate(sources: Sources) -> (String, Report) {
-    let mut report = Report { errors: sources.errors, notes: Vec::new() };
+    let mut report = Report { errors: sources.errors, notes: sources.notes };
     if sources.settings.is_empty() && sources.adapters.is_empty() && report.errors.is_empty() {
-        report.notes.push("found no settings of Open MPI or MVAPICH".into());
+        report.notes.push("found no settings of Open MPI, MVAPICH or UCX".into());
     }
     let mut text = format!("# Written by `tickwire config import`.\nversion = {FORMAT_VERSION}\n");
     text += &Draft::translate(&sources.settings, "", &mut report).to_toml();

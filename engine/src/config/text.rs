@@ -63,7 +63,8 @@ pub fn statements(text: &str) -> Vec<(usize, Statement)> {
     found
 }
 
-fn bounded(statement: Statement) -> Statement {
+/// The statement, or else that it is too long.
+pub fn bounded(statement: Statement) -> Statement {
     let len = match &statement {
         Statement::Header(text) | Statement::Words(text) => text.len(),
         Statement::Pair(name, value) => name.len() + value.len(),
@@ -116,7 +117,7 @@ fn malformed(cause: impl Into<String>) -> Vec<Statement> {
 }
 
 /// Reads the line, or the lines of one value, that `text` starts with. Returns what follows.
-fn next(text: &str) -> (Vec<Statement>, &str) {
+pub fn next(text: &str) -> (Vec<Statement>, &str) {
     let text = skip_blanks(text);
     if let Some(comment) = text.strip_prefix("/*") {
         return match comment.split_once("*/") {

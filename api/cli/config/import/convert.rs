@@ -1,5 +1,6 @@
 //! Turns values in Open MPI's and MVAPICH's conventions into Tickwire's.
 
+use super::devices::List;
 use super::draft::Skip::{Invalid, NoEffect};
 use super::draft::{Draft, Translated};
 use tickwire_engine::config::{Parameter, Size, Value};
@@ -124,22 +125,31 @@ pub fn port(draft: &mut Draft, value: &str) -> Translated {
     draft.refine("verbs.include", names.into_iter().map(with_port).collect::<Vec<_>>().show())
 }
 
-/// The least and the greatest value of an integer parameter.
+/// The least and the greatest value of a parameter that is a count or a size.
 fn bounds(name: &str) -> Translated<(u64, u64)> {
+    let number = |text| Size::parse(text).map(|size| size.bytes() as u64);
     match Parameter::find(name)?.range {
-        Some((least, greatest)) => Ok((u64::parse(least)?, u64::parse(greatest)?)),
+        Some((least, greatest)) => Ok((number(least)?, number(greatest)?)),
         None => Ok((0, u64::MAX)),
     }
 }
 
-/// Sets an upper limit. One that is absent, or beyond ours, becomes ours.
-pub fn most(draft: &mut Draft, name: &'static str, value: &str) -> Translated {
-    let (_, greatest) = bounds(name)?;
-    let asked = if is_unset(value) { greatest } else { u64::parse(value)? };
-    if asked > greatest {
+/// The value nearest to `asked` that a parameter allows. A change is reported.
+pub fn within(draft: &mut Draft, name: &str, asked: u64) -> Translated<u64> {
+    let (least, greatest) = bounds(name)?;
+    if asked < least {
+        draft.note(format!("raised to {least}, the least that {name} allows"));
+    } else if asked > greatest {
         draft.note(format!("lowered to {greatest}, the most that {name} allows"));
     }
-    draft.set(name, asked.min(greatest))
+    Ok(asked.clamp(least, greatest))
+}
+
+/// Sets an upper limit. One that is absent, or beyond ours, becomes ours.
+pub fn most(draft: &mut Draft, name: &'static str, value: &str) -> Translated {
+    let asked = if is_unset(value) { bounds(name)?.1 } else { u64::parse(value)? };
+    let limit = within(draft, name, asked)?;
+    draft.set(name, limit)
 }
 
 pub fn port_count(draft: &mut Draft, value: &str) -> Translated {
@@ -151,11 +161,8 @@ pub fn port_count(draft: &mut Draft, value: &str) -> Translated {
 }
 
 pub fn initial_vbufs(draft: &mut Draft, value: &str) -> Translated {
-    let (asked, (least, _)) = (u64::parse(value)?, bounds("vbuf.initial")?);
-    if asked < least {
-        draft.note(format!("raised to {least}, the least that vbuf.initial allows"));
-    }
-    draft.set("vbuf.initial", asked.max(least))
+    let count = within(draft, "vbuf.initial", u64::parse(value)?)?;
+    draft.set("vbuf.initial", count)
 }
 
 /// MVAPICH's eager threshold is one vbuf unless it is given.
@@ -186,45 +193,35 @@ pub fn switch(draft: &mut Draft, name: &'static str, value: &str, off: u64) -> T
     }
 }
 
-/// Open MPI's list of transports, which a leading `^` makes a list to leave out.
-pub fn transports(draft: &mut Draft, value: &str) -> Translated {
-    let mut devices = Vec::new();
-    for transport in value.trim_start_matches('^').to_ascii_lowercase().split(',').map(str::trim) {
-        let device = match transport {
-            "self" => "self",
-            "sm" | "vader" | "smcuda" => "shm",
-            "openib" => "verbs",
-            "tcp" | "usnic" => "udp",
-            _ => {
-                draft.note(format!("{transport:?} is left out: no device corresponds to it"));
-                continue;
-            }
-        };
-        if !devices.contains(&device) {
-            devices.push(device);
-        }
+/// Open MPI's `single_copy_mechanism`, of which `emulated` copies through the ring.
+pub fn single_copy(value: &str) -> Translated<String> {
+    match value.to_ascii_lowercase().as_str() {
+        "cma" | "xpmem" | "knem" => Ok("true".into()),
+        "none" | "emulated" => Ok("false".into()),
+        _ => Err(Invalid(format!("{value:?} is not cma, xpmem, knem, emulated or none"))),
     }
-    if devices.is_empty() {
-        return Err(NoEffect("it names no transport that Tickwire has"));
-    }
-    let name = if value.starts_with('^') { "device.exclude" } else { "device.include" };
-    draft.set(name, devices.join(","))
 }
 
-pub fn shared_memory(draft: &mut Draft, value: &str) -> Translated {
-    if truth(value)? {
-        return Err(NoEffect("shared memory is used by default"));
-    }
-    let name = if draft.has("device.include") { "device.include" } else { "device.exclude" };
-    let mut devices: Vec<String> = draft.get(name)?;
-    devices.retain(|device| device != "shm");
-    if name == "device.exclude" {
-        devices.push("shm".into());
-    } else if devices.is_empty() {
-        // An empty list would mean every device, shared memory too.
-        devices.push("self".into());
-    }
-    draft.refine(name, devices.show())
+/// Open MPI 5 has the mechanisms as a list of components. Ours is the one that it calls `cma`.
+pub fn single_copy_components(value: &str) -> Translated<String> {
+    let list = List::parse(value);
+    Ok(list.allows(if list.excludes { &["cma"] } else { &["cma", "xpmem", "knem"] }).show())
+}
+
+/// Open MPI's ways to connect queue pairs. All but `rdmacm` need no IP address on the port.
+pub fn included_connectors(value: &str) -> Translated<String> {
+    let only_rdma_cm = List::parse(value).names.iter().all(|name| name == "rdmacm");
+    Ok(if only_rdma_cm { "rdma_cm" } else { "handshake" }.into())
+}
+
+pub fn excluded_connectors(value: &str) -> Translated<String> {
+    let list = List::parse(value);
+    Ok(if list.has(&["udcm"]) && !list.has(&["rdmacm"]) { "rdma_cm" } else { "handshake" }.into())
+}
+
+pub fn shm_frame_size(draft: &mut Draft, value: &str) -> Translated {
+    let size = within(draft, "shm.frame_size", Size::parse(value)?.bytes() as u64)?;
+    draft.set("shm.frame_size", size)
 }
 
 /// The operations that Open MPI may use, as bits or as words, choose the rendezvous protocol.

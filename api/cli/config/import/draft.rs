@@ -62,9 +62,14 @@ impl<'a> Draft<'a> {
             draft.current = Some(setting);
             let value = setting.value.trim();
             let reason = match found.map(|(_, rule)| rule) {
+                // A script may well pass the same options to several commands.
+                _ if !std::ptr::eq(last, setting) && last.value == setting.value => None,
                 _ if !std::ptr::eq(last, setting) => Some(format!("{} sets it again", last.place)),
                 None => Some(unused::reason(&name)),
                 Some(_) if value.is_empty() => Some("it is empty".into()),
+                Some(_) if value.contains('$') => {
+                    Some(format!("only a run of the script could tell what {value} is"))
+                }
                 Some(rule) => match draft.apply(rule, value) {
                     Ok(()) => None,
                     Err(Skip::NoEffect(reason)) => Some(reason.into()),
@@ -171,6 +176,15 @@ pub fn canonical(name: &str) -> String {
     let name = name.strip_prefix("ompi_mca_").unwrap_or(&name);
     if let Some(rest) = name.strip_prefix("mv2_").or(name.strip_prefix("mvp_")) {
         return format!("MV2_{}", rest.to_ascii_uppercase());
+    }
+    if let Some(rest) = name.strip_prefix("ucx_") {
+        // UCX has two implementations of each InfiniBand transport, and one device stands for both.
+        let rest = rest.replacen("_verbs_", "_", 1).replacen("_mlx5_", "_", 1);
+        return format!("UCX_{}", rest.to_ascii_uppercase());
+    }
+    // Open MPI 5 renamed `vader` to `sm`.
+    if let Some(rest) = name.strip_prefix("btl_sm_") {
+        return format!("btl_vader_{rest}");
     }
     match name.strip_prefix("btl_openib_") {
         Some(rest) => {

@@ -1,4 +1,4 @@
-//! A fuzz target: a file of Open MPI's or MVAPICH's settings.
+//! A fuzz target: a file of Open MPI's, MVAPICH's or UCX's settings.
 
 use super::knobs::KNOBS;
 use super::{Sources, translate};
@@ -12,14 +12,33 @@ pub const TARGET: Target = Target { name: "import", seeds: files, run: import };
 
 /// Each knob with a value that it takes, and the other ways to write one.
 fn files() -> Vec<Vec<u8>> {
-    let values = ["1", "1024", "64K", "mlx5_0:1", "P,128:S,64K", "self,tcp", "rput", "USE_FIRST"];
+    let values = [
+        "1",
+        "1024",
+        "64K",
+        "mlx5_0:1",
+        "P,128:S,64K",
+        "self,tcp",
+        "rput",
+        "USE_FIRST",
+        "auto",
+        "cma",
+        "6",
+    ];
     let line = |name| {
         let mut lines = values.iter().map(|value| Vec::from(format!("{name} = {value}\n")));
         lines.find(|line| import(line)).unwrap_or_else(|| panic!("no example suits {name}"))
     };
     let others = "export MV2_NUM_HCAS=2 MV2_USE_QOS='1'\nsetenv MV2_USE_SRQ 0\n--mca btl ^tcp\n\
                   [Adapter]\nvendor_id = 0x2c9,0x5ad\nvendor_part_id = 4119\nmtu = 4096\n";
-    KNOBS.iter().flat_map(|(names, _)| *names).map(line).chain([others.into()]).collect()
+    let script = "#!/bin/sh\n#PBS -v UCX_TLS=rc,sm\nN=${N:-2}; A=(-x UCX_IB_SL=$N)\n\
+                  cat <<END\nbtl = tcp\nEND\nB=$(mpirun \"${A[@]}\" \\\n -genv MV2_USE_SRQ '0' a)\n";
+    KNOBS
+        .iter()
+        .flat_map(|(names, _)| *names)
+        .map(line)
+        .chain([others.into(), script.into()])
+        .collect()
 }
 
 fn import(input: &[u8]) -> bool {

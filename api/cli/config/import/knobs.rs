@@ -1,8 +1,8 @@
-//! The knobs of Open MPI and MVAPICH that Tickwire has a parameter for.
+//! The knobs of Open MPI, MVAPICH and UCX that Tickwire has a parameter for.
 
 use super::convert::*;
 use super::draft::{Draft, Translated};
-use super::queues;
+use super::{devices, queues, sockets, ucx};
 use Rule::{Converted, Custom, Derived, Same};
 
 /// How a knob is translated.
@@ -29,11 +29,14 @@ pub fn find(name: &str) -> Option<(usize, &'static Rule)> {
     Some((row, &KNOBS[row].1))
 }
 
-/// Names are canonical: Open MPI's have no `ib_`, and `device_` for `hca_`.
+/// Names are canonical: Open MPI's have no `ib_`, and `device_` for `hca_`, and `vader` for `sm`.
+/// UCX's have no `VERBS_` or `MLX5_`.
 pub static KNOBS: &[(&[&str], Rule)] = &[
     // Choice of device
-    (&["btl"], Custom(transports)),
-    (&["MV2_USE_SHARED_MEM"], Derived(shared_memory)),
+    (&["btl"], Custom(devices::btls)),
+    (&["UCX_TLS"], Custom(devices::ucx_transports)),
+    (&["UCX_NET_DEVICES"], Custom(devices::ucx_devices)),
+    (&["MV2_USE_SHARED_MEM"], Derived(devices::shared_memory)),
     (&["btl_openib_if_include"], Same("verbs.include")),
     (&["btl_openib_if_exclude"], Same("verbs.exclude")),
     (&["btl_usnic_if_include", "btl_tcp_if_include"], Converted("net.include", interfaces)),
@@ -56,17 +59,34 @@ pub static KNOBS: &[(&[&str], Rule)] = &[
     // Eager and rendezvous
     (&["btl_openib_eager_limit", "MV2_IBA_EAGER_THRESHOLD"], Same("verbs.eager_limit")),
     (&["btl_usnic_eager_limit"], Custom(datagram_eager_limit)),
-    (
-        &["btl_sm_eager_limit", "btl_vader_eager_limit", "MV2_SMP_EAGERSIZE"],
-        Same("shm.eager_limit"),
-    ),
-    (&["MV2_SMP_USE_CMA"], Converted("shm.single_copy", boolean)),
+    (&["btl_vader_eager_limit", "MV2_SMP_EAGERSIZE"], Same("shm.eager_limit")),
+    (&["UCX_RNDV_THRESH"], Custom(ucx::rendezvous_threshold)),
+    (&["UCX_RNDV_SCHEME"], Converted("rendezvous.protocol", ucx::rendezvous_scheme)),
     (&["MV2_RNDV_PROTOCOL"], Converted("rendezvous.protocol", lower_case)),
     (&["MV2_R3_THRESHOLD"], Same("rendezvous.copy_threshold")),
     (&["MV2_R3_NOCACHE_THRESHOLD"], Same("rendezvous.unregistered_threshold")),
     (&["btl_openib_rdma_pipeline_send_length"], Same("rendezvous.pipeline_copy")),
     (&["btl_openib_rdma_pipeline_frag_size"], Same("rendezvous.piece_size")),
     (&["btl_openib_min_rdma_pipeline_size"], Same("rendezvous.pipeline_threshold")),
+    // Shared memory
+    (&["MV2_SMP_USE_CMA", "btl_vader_use_cma"], Converted("shm.single_copy", boolean)),
+    (&["btl_vader_single_copy_mechanism"], Converted("shm.single_copy", single_copy)),
+    (&["smsc"], Converted("shm.single_copy", single_copy_components)),
+    (&["btl_vader_max_send_size"], Custom(shm_frame_size)),
+    // Sockets
+    (&["btl_tcp_eager_limit"], Same("udp.eager_limit")),
+    (
+        &["btl_tcp_port_min_v4", "btl_tcp_port_range_v4"],
+        Custom(|draft, value| sockets::port_range(draft, 4, value)),
+    ),
+    (
+        &["btl_tcp_port_min_v6", "btl_tcp_port_range_v6"],
+        Custom(|draft, value| sockets::port_range(draft, 6, value)),
+    ),
+    (&["UCX_TCP_PORT_RANGE"], Custom(ucx::port_range)),
+    (&["btl_tcp_sndbuf", "btl_tcp_rcvbuf"], Custom(sockets::open_mpi_buffer)),
+    (&["UCX_TCP_SNDBUF", "UCX_TCP_RCVBUF"], Custom(ucx::socket_buffer)),
+    (&["btl_tcp_disable_family"], Derived(sockets::without_family)),
     // Receive queues
     (&["btl_openib_receive_queues"], Same("verbs.receive_queues")),
     (&["btl_openib_max_send_size"], Derived(queues::longest_frame)),
@@ -103,6 +123,14 @@ pub static KNOBS: &[(&[&str], Rule)] = &[
         &["MV2_USE_LAZY_MEM_UNREGISTER"],
         Derived(|draft, value| switch(draft, "verbs.cache_entries", value, 0)),
     ),
+    (
+        &["UCX_RCACHE_MAX_REGIONS", "UCX_IB_RCACHE_MAX_REGIONS"],
+        Custom(|draft, value| ucx::amount(draft, "verbs.cache_entries", value)),
+    ),
+    (
+        &["UCX_RCACHE_MAX_SIZE", "UCX_IB_RCACHE_MAX_SIZE"],
+        Custom(|draft, value| ucx::amount(draft, "verbs.cache_size", value)),
+    ),
     // Queue pairs
     (&["btl_openib_mtu", "MV2_DEFAULT_MTU"], Converted("verbs.mtu", mtu)),
     (&["btl_openib_timeout", "MV2_DEFAULT_TIME_OUT"], Same("verbs.ack_timeout")),
@@ -126,7 +154,40 @@ pub static KNOBS: &[(&[&str], Rule)] = &[
         Converted("verbs.inline_size", inline_size),
     ),
     (&["MV2_DEFAULT_MAX_SEND_WQE"], Same("verbs.send_depth")),
+    (&["UCX_IB_GID_INDEX"], Converted("verbs.gid_index", ucx::unless_auto)),
+    (&["UCX_IB_SL", "UCX_RC_SL"], Converted("verbs.service_levels", ucx::level)),
+    (
+        &["UCX_IB_TRAFFIC_CLASS", "UCX_RC_TRAFFIC_CLASS"],
+        Converted("verbs.traffic_class", ucx::unless_auto),
+    ),
+    (&["UCX_IB_PKEY", "UCX_RC_PKEY"], Converted("verbs.partition_key", ucx::unless_auto)),
+    (&["UCX_IB_PATH_MTU", "UCX_RC_PATH_MTU"], Converted("verbs.mtu", ucx::path_mtu)),
+    (&["UCX_RC_TIMEOUT"], Converted("verbs.ack_timeout", ucx::ack_timeout)),
+    (&["UCX_RC_RNR_TIMEOUT"], Converted("verbs.min_rnr_timer", ucx::rnr_timer)),
+    (
+        &["UCX_RC_RETRY_COUNT"],
+        Custom(|draft, value| ucx::amount(draft, "verbs.retry_count", value)),
+    ),
+    (
+        &["UCX_RC_RNR_RETRY_COUNT"],
+        Custom(|draft, value| ucx::amount(draft, "verbs.rnr_retry", value)),
+    ),
+    (
+        &["UCX_RC_MAX_RD_ATOMIC"],
+        Custom(|draft, value| ucx::amount(draft, "verbs.max_reads", value)),
+    ),
+    (
+        &["UCX_IB_TX_QUEUE_LEN", "UCX_RC_TX_QUEUE_LEN"],
+        Custom(|draft, value| ucx::amount(draft, "verbs.send_depth", value)),
+    ),
+    (
+        &["UCX_IB_TX_MIN_INLINE", "UCX_RC_TX_MIN_INLINE"],
+        Custom(|draft, value| ucx::amount(draft, "verbs.inline_size", value)),
+    ),
     // Connections and waiting
+    (&["btl_openib_cpc_include"], Converted("verbs.connect", included_connectors)),
+    (&["btl_openib_cpc_exclude"], Converted("verbs.connect", excluded_connectors)),
+    (&["UCX_IB_FORK_INIT"], Converted("verbs.fork_support", ucx::fork_support)),
     (&["MV2_USE_RDMA_CM"], Converted("verbs.connect", connector)),
     (&["btl_openib_want_fork_support"], Converted("verbs.fork_support", fork_support)),
     (&["MV2_USE_BLOCKING"], Converted("wait.sleep", boolean)),
@@ -139,7 +200,18 @@ pub static KNOBS: &[(&[&str], Rule)] = &[
     (&["MV2_SM_SCHEDULING", "MV2_RAIL_SHARING_POLICY"], Converted("rails.policy", rail_policy)),
     (&["MV2_STRIPING_THRESHOLD"], Same("rails.stripe_threshold")),
     (&["MV2_USE_QOS", "MV2_NUM_SLS"], Derived(quality_of_service)),
+    (&["UCX_MAX_RNDV_RAILS"], Custom(|draft, value| ucx::amount(draft, "rails.max", value))),
+    (&["UCX_MAX_EAGER_RAILS"], Converted("rails.policy", ucx::eager_rails)),
+    (
+        &["UCX_IB_NUM_PATHS", "UCX_RC_NUM_PATHS"],
+        Custom(|draft, value| ucx::amount(draft, "verbs.paths_per_port", value)),
+    ),
     // Datagrams
+    (&["UCX_UD_TX_QUEUE_LEN"], Custom(|draft, value| ucx::amount(draft, "ud.send_depth", value))),
+    (
+        &["UCX_UD_RX_QUEUE_LEN"],
+        Custom(|draft, value| ucx::amount(draft, "ud.receive_depth", value)),
+    ),
     (&["btl_usnic_sd_num"], Converted("ud.send_depth", unless_by_device)),
     (&["btl_usnic_rd_num"], Converted("ud.receive_depth", unless_by_device)),
     (&["btl_usnic_priority_limit"], Converted("datagram.priority_limit", unless_by_device)),

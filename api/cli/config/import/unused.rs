@@ -1,4 +1,4 @@
-//! The knobs of Open MPI and MVAPICH that have no effect here, and why.
+//! The knobs of Open MPI, MVAPICH and UCX that have no effect here, and why.
 
 use super::knobs::KNOBS;
 
@@ -15,11 +15,11 @@ pub fn reason(name: &str) -> String {
     }
 }
 
-/// Names are canonical: Open MPI's have no `ib_`, and `device_` for `hca_`.
+/// Names are canonical, as in [`KNOBS`].
 static UNUSED: &[(&[&str], &str)] = &[
     // Choice of device
     (
-        &["btl_openib_exclusivity", "btl_usnic_exclusivity", "pml", "mtl"],
+        &["btl_openib_exclusivity", "btl_usnic_exclusivity", "pml", "mtl", "osc"],
         "each peer gets the best device that reaches it; see device.include and device.exclude",
     ),
     (
@@ -33,13 +33,39 @@ static UNUSED: &[(&[&str], &str)] = &[
     (&["btl_usnic_vendor_part_ids"], "the datagram devices run on any adapter"),
     (&["btl_usnic_want_numa_device_assignment"], "the nearest adapter is always preferred"),
     (&["MV2_USE_IBOETH", "MV2_USE_ROCE"], "RoCE ports are recognised without being asked for"),
+    (
+        &["pml_ucx_tls", "pml_ucx_devices", "opal_common_ucx_tls", "opal_common_ucx_devices"],
+        "it decides whether Open MPI uses UCX, not which transports UCX uses",
+    ),
+    (&["btl_openib_allow_ib"], "InfiniBand ports are used without being asked for"),
+    (
+        &["oob_tcp_if_include", "oob_tcp_if_exclude"],
+        "it is for the launcher's own traffic; see net.include and net.exclude",
+    ),
+    // Shared memory and sockets
+    (
+        &["btl_vader_backing_directory", "btl_vader_segment_size"],
+        "shared memory needs no directory, and each peer has a ring of shm.ring_size",
+    ),
+    (
+        &["btl_vader_fbox_size", "btl_vader_fbox_max", "btl_vader_fbox_threshold"],
+        "every peer has a ring from the start; see shm.ring_size",
+    ),
+    (&["btl_tcp_links"], "there is one rail for each pair of interfaces; see rails.max"),
+    (&["btl_tcp_use_nagle"], "messages are never held back to be coalesced"),
+    (&["btl_tcp_max_send_size"], "frames are sized to the path's MTU; see udp.mtu"),
     // Pools
     (&["btl_openib_buffer_alignment"], "the alignment of buffers is fixed"),
     (&["btl_openib_mpool", "btl_usnic_mpool"], "there is one kind of memory pool"),
     (&["MV2_PIN_POOL_SIZE"], "windows are registered whole, so no pinned pool stages their data"),
     // Eager and rendezvous
     (
-        &["btl_openib_rndv_eager_limit", "btl_usnic_rndv_eager_limit"],
+        &[
+            "btl_openib_rndv_eager_limit",
+            "btl_usnic_rndv_eager_limit",
+            "btl_tcp_rndv_eager_limit",
+            "btl_vader_rndv_eager_limit",
+        ],
         "a rendezvous request carries no data",
     ),
     (
@@ -70,7 +96,10 @@ static UNUSED: &[(&[&str], &str)] = &[
         "the paths of verbs.paths_per_port take the port's LIDs in turn",
     ),
     (&["MV2_DEFAULT_QKEY"], "the ud device has a fixed queue key"),
-    (&["MV2_DEFAULT_MAX_RECV_WQE"], "verbs.receive_queues sets the depth of each receive queue"),
+    (
+        &["MV2_DEFAULT_MAX_RECV_WQE", "UCX_IB_RX_QUEUE_LEN", "UCX_RC_RX_QUEUE_LEN"],
+        "verbs.receive_queues sets the depth of each receive queue",
+    ),
     // Connections and waiting
     (&["MV2_USE_IWARP_MODE"], "iWARP is not supported"),
     (&["MV2_USE_XRC"], "XRC is not supported"),
@@ -102,7 +131,7 @@ static UNUSED: &[(&[&str], &str)] = &[
     ),
     (&["btl_usnic_cq_num"], "the completion queue is sized to hold all sends and receives"),
     (
-        &["btl_openib_cuda_eager_limit", "btl_openib_cuda_rdma_limit"],
+        &["btl_openib_cuda_eager_limit", "btl_openib_cuda_rdma_limit", "UCX_MEMTYPE_CACHE"],
         "GPU buffers are not supported",
     ),
     // Profiles and reports
@@ -112,7 +141,7 @@ static UNUSED: &[(&[&str], &str)] = &[
         "an adapter needs no profile; `tickwire config show --adapter` shows what applies",
     ),
     (
-        &["btl_openib_verbose", "btl_base_verbose"],
+        &["btl_openib_verbose", "btl_base_verbose", "UCX_LOG_LEVEL"],
         "events go to the program's `tracing` subscriber",
     ),
     (&["btl_openib_have_fork_support"], "it describes a build of Open MPI; see verbs.fork_support"),
