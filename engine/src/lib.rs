@@ -22,6 +22,7 @@ pub mod process;
 pub mod progress;
 pub mod rings;
 pub mod shortage;
+mod signals;
 pub mod stats;
 pub mod sync;
 mod trim;

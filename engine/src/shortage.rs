@@ -80,8 +80,10 @@ pub fn descriptor_limit() -> u64 {
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 
-/// Starts a thread. One that got its stack but nothing more would abort the process as it started, so
-/// this sees that there is more, and returns only once the thread has taken what it needs.
+/// Starts a thread that takes none of the process's signals.
+///
+/// One that got its stack but nothing more would abort the process as it started, so this sees that
+/// there is more, and returns only once the thread has taken what it needs.
 pub fn spawn<T: Send + 'static>(
     name: &str,
     body: impl FnOnce() -> T + Send + 'static,
@@ -94,7 +96,9 @@ pub fn spawn<T: Send + 'static>(
         let _ = announce.send(());
         body()
     };
+    let blocked = crate::signals::Blocked::new();
     let spawned = std::thread::Builder::new().name(name.into()).spawn(body);
+    drop(blocked);
     spawned.inspect(|_| _ = started.recv()).map_err(|error| {
         let remedy = "raise `ulimit -u` or the cgroup's `pids.max`, or free memory for a stack";
         io::Error::other(format!("{error}; the process is out of threads: {remedy}"))
