@@ -148,14 +148,14 @@ impl Job {
     }
 
     /// Leaves in good order: waits for every rank to call it, [closes](Engine::close) the engine and tells
-    /// the launcher. All three are done even if one fails.
+    /// the launcher. The engine is closed even if the wait fails.
     ///
-    /// Dropping a job does not wait for the other ranks. Exiting with neither, or by a panic, makes some
-    /// launchers end the whole job.
+    /// Dropping a job does not wait for the other ranks. After a drop, or if this call fails, the
+    /// process's exit status decides: 0 is a success, and any other ends the whole job.
     pub fn finish(mut self) -> Result<(), Error> {
         let met = self.barrier();
         let Self { engine, mut ranks } = self;
-        met.and(engine.close()).and(ranks.sign_off())
+        met.and(engine.close()).and_then(|()| ranks.sign_off())
     }
 
     /// Takes the engine out, to drive it in another way. It first fetches every rank's address, so that

@@ -1,13 +1,15 @@
 //! Jobs of real processes that meet through the `TICKWIRE_RANK` variables, and servers found by `host:port`.
 
+#[path = "job_support/guest.rs"]
+mod guest;
 mod job_support;
 
 use std::process::Output;
 use std::time::Duration;
 
 use job_support::{as_rank, rank_command, text};
-use rustix::process::{Signal, getpid, kill_process};
-use tickwire::{Config, Engine, Error, Job, Source, Tag};
+use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, waitpid};
+use tickwire::{Config, Engine, Error, Job, Progress, Source, Tag};
 use tickwire_engine::bootstrap::ReservedPort;
 
 /// Starts `ranks` of a job of `size`, highest first, and waits for them.
@@ -162,6 +164,124 @@ fn an_abort_ends_ranks_that_are_not_ticking() {
         assert!(outputs.iter().all(|output| output.status.code() == Some(7)), "{outputs:?}");
         assert!(text(&outputs[1]).contains(&format!("rank {aborter} aborted the job")));
     }
+}
+
+#[test]
+fn a_rank_that_exits_with_an_error_ends_the_others() {
+    as_rank(|role| {
+        let (how, culprit) = role.split_once(' ').unwrap();
+        let mut job = Job::from_env()?;
+        job.barrier()?;
+        match (job.rank(), how) {
+            (rank, "exit") if rank.to_string() == culprit => std::process::exit(3),
+            (rank, "panic") if rank.to_string() == culprit => panic!("on purpose"),
+            (rank, _) if rank.to_string() == culprit => return Err(Error::Invalid("on purpose")),
+            // Rank 0 passes the word on even after it has dropped its job.
+            (0, _) => drop(job),
+            _ => std::mem::forget(job),
+        }
+        std::thread::sleep(Duration::from_secs(100));
+        Ok(())
+    });
+    let (test, cases) = (
+        std::thread::current(),
+        [("error", 0, 1), ("error", 2, 1), ("exit", 2, 3), ("panic", 2, 101)],
+    );
+    std::thread::scope(|scope| {
+        // Side by side, since each waits out the time that the other ranks are given.
+        for (how, culprit, status) in cases {
+            let case = move || {
+                let outputs = run(3, &format!("{how} {culprit}"));
+                assert!(
+                    outputs.iter().all(|output| output.status.code() == Some(status)),
+                    "{outputs:?}"
+                );
+                assert!(
+                    text(&outputs[1])
+                        .contains(&format!("rank {culprit} exited with status {status}"))
+                );
+            };
+            std::thread::Builder::new()
+                .name(test.name().unwrap().into())
+                .spawn_scoped(scope, case)
+                .unwrap();
+        }
+    });
+}
+
+#[test]
+fn a_rank_that_has_dropped_its_job_or_is_stopped_ends_nobody() {
+    as_rank(|_| {
+        let mut job = Job::from_env()?;
+        let processes = job.all_gather(&[std::process::id() as i32])?;
+        if job.rank() == 1 {
+            // For longer than the ranks of a failed job are given.
+            let root = Pid::from_raw(processes[0]).unwrap();
+            kill_process(root, Signal::STOP).unwrap();
+            std::thread::sleep(Duration::from_secs(6));
+            kill_process(root, Signal::CONT).unwrap();
+        }
+        if job.rank() < 2 {
+            let other = job.peer(1 - job.rank());
+            job.send_blocking(other, Tag(1), &[0u8])?;
+            job.recv_blocking(other, Tag(1), &mut [0u8])?;
+        }
+        Ok(())
+    });
+    assert_all_succeed(&run(3, ""));
+}
+
+#[test]
+fn jobs_follow_each_other_in_one_process() {
+    as_rank(|_| {
+        Job::from_env()?.barrier()?;
+        Job::from_env()?.finish()?;
+        Job::from_env()?.barrier()
+    });
+    assert_all_succeed(&run(3, ""));
+}
+
+#[test]
+fn no_thread_of_tickwires_takes_the_programs_signals() {
+    as_rank(|_| {
+        let (engine, _ranks) = guest::with_quiet_threads(Job::from_env)?.into_parts()?;
+        guest::with_quiet_threads(|| Progress::start(engine))?.close()
+    });
+    assert_all_succeed(&run(1, ""));
+}
+
+#[test]
+fn a_forked_child_leaves_the_meeting_alone() {
+    as_rank(|_| {
+        let mut job = guest::outlive_children(Job::from_env()?)?;
+        job.barrier()?;
+        // That the word gets round shows that every connection to rank 0 still stands.
+        if job.rank() == 1 {
+            job.abort(7);
+        }
+        std::thread::sleep(Duration::from_secs(100));
+        Ok(())
+    });
+    let outputs = run(3, "");
+    assert!(outputs.iter().all(|output| output.status.code() == Some(7)), "{outputs:?}");
+}
+
+#[test]
+fn a_forked_child_leaves_a_listener_alone() {
+    as_rank(|_| {
+        let (mut server, mut client) = (Engine::new()?, Engine::new()?);
+        let endpoint = server.listen("127.0.0.1:0")?;
+        // SAFETY: the child runs only the drop that this test is about.
+        let child = unsafe { libc::fork() };
+        if child == 0 {
+            server.stop_listening();
+            std::process::exit(0);
+        }
+        let (_, ended) = waitpid(Pid::from_raw(child), WaitOptions::empty()).unwrap().unwrap();
+        assert_eq!(ended.exit_status(), Some(0));
+        client.connect_to(endpoint).map(drop)
+    });
+    assert_all_succeed(&run(1, ""));
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use tickwire_components::ids::Identity;
 use tickwire_engine::bootstrap::{self, Bootstrap, BootstrapError, Place, RANKS_MAX};
@@ -12,14 +12,14 @@ use crate::{Address, Engine, Error, Peer};
 
 /// Where addresses come from.
 enum Directory {
-    /// The lock lets threads share the table, and abort through it.
-    Launcher(Mutex<Bootstrap>),
+    Launcher(Bootstrap),
     List(Arc<[Address]>),
 }
 
 /// Which peer is which rank: what [`Job::into_parts`](crate::Job::into_parts) leaves besides the engine.
 ///
-/// Dropping it tells the launcher that this rank is done.
+/// Once it is dropped, the process's exit status decides what the launcher hears: 0 that this rank is
+/// done, and any other that the job must end.
 pub struct Ranks {
     place: Place,
     engine: Identity,
@@ -33,7 +33,7 @@ pub struct Ranks {
 
 impl Ranks {
     pub(super) fn launched(engine: &Engine, bootstrap: Bootstrap) -> Self {
-        Self::new(engine, bootstrap.place(), Directory::Launcher(Mutex::new(bootstrap)))
+        Self::new(engine, bootstrap.place(), Directory::Launcher(bootstrap))
     }
 
     pub(super) fn listed(
@@ -98,9 +98,7 @@ impl Ranks {
     /// As [`Job::abort`](crate::Job::abort).
     pub fn abort(&self, code: u8) -> ! {
         match &self.directory {
-            Directory::Launcher(launcher) => {
-                launcher.lock().unwrap_or_else(PoisonError::into_inner).abort(code)
-            }
+            Directory::Launcher(launcher) => launcher.abort(code),
             Directory::List(_) => bootstrap::abort_alone(code),
         }
     }
@@ -116,10 +114,8 @@ impl Ranks {
         if rank >= self.size() {
             return Err(self.no_such_rank(rank).into());
         }
-        let peer = match &mut self.directory {
-            Directory::Launcher(launcher) => {
-                engine.connect(&unlocked(launcher).address(rank)?.parse()?)
-            }
+        let peer = match &self.directory {
+            Directory::Launcher(launcher) => engine.connect(&launcher.address(rank)?.parse()?),
             Directory::List(addresses) => engine.connect(&addresses[rank]),
         };
         if self.ranks.contains_key(&peer) {
@@ -145,30 +141,13 @@ impl Ranks {
     /// Tells the launcher, once, that this rank is done.
     pub(super) fn sign_off(&mut self) -> Result<(), Error> {
         match std::mem::replace(&mut self.directory, Directory::List(Arc::default())) {
-            Directory::Launcher(launcher) => {
-                Ok(launcher.into_inner().unwrap_or_else(PoisonError::into_inner).finalize()?)
-            }
+            Directory::Launcher(launcher) => Ok(launcher.finalize()?),
             Directory::List(_) => Ok(()),
         }
     }
 
     fn no_such_rank(&self, rank: usize) -> BootstrapError {
         BootstrapError::NoSuchRank { rank, size: self.place.size }
-    }
-}
-
-fn unlocked(launcher: &mut Mutex<Bootstrap>) -> &mut Bootstrap {
-    launcher.get_mut().unwrap_or_else(PoisonError::into_inner)
-}
-
-impl Drop for Ranks {
-    fn drop(&mut self) {
-        // A rank that panics must look failed, so that the launcher ends the job.
-        if !std::thread::panicking()
-            && let Err(error) = self.sign_off()
-        {
-            tracing::warn!(%error, "cannot tell the launcher that this rank is done");
-        }
     }
 }
 

@@ -16,6 +16,7 @@ use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 
+use crate::process::Origin;
 use crate::shortage;
 use crate::wake::Bell;
 
@@ -65,6 +66,7 @@ impl Shared {
 pub struct Housekeeper {
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
+    origin: Origin,
 }
 
 impl Housekeeper {
@@ -78,7 +80,7 @@ impl Housekeeper {
             let shared = shared.clone();
             move || keep_house(&shared)
         })?;
-        Ok(Self { shared, thread: Some(thread) })
+        Ok(Self { shared, thread: Some(thread), origin: Origin::current() })
     }
 
     /// A place for one service.
@@ -90,6 +92,10 @@ impl Housekeeper {
 
 impl Drop for Housekeeper {
     fn drop(&mut self) {
+        if self.origin.is_forked() {
+            // The thread is the parent's, and so are the sockets of its services.
+            return std::mem::forget(self.thread.take());
+        }
         self.shared.tell(|inbox| inbox.stop = true);
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();

@@ -2,6 +2,7 @@
 
 use std::os::fd::RawFd;
 
+use super::nesting::{Lineage, Protocol, ThisProcess, innermost};
 use super::{BootstrapError, Place};
 
 /// The variable that gives a process its rank when there is no launcher.
@@ -51,42 +52,51 @@ pub fn is_launched() -> bool {
 
 impl Launcher {
     pub(super) fn from_env() -> Result<Self, BootstrapError> {
-        Self::detect(&Variables(&|name| {
-            std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
-        }))
+        let get =
+            |name: &str| std::env::var_os(name).map(|value| value.to_string_lossy().into_owned());
+        Self::detect(&Variables(&get), &ThisProcess)
     }
 
-    /// Launchers nest and the outer one's variables leak through, so the usual innermost comes first.
-    pub(super) fn detect(variables: &Variables<'_>) -> Result<Self, BootstrapError> {
-        if let Some(given) = [RANK_VARIABLE, SIZE_VARIABLE, ROOT_VARIABLE]
+    pub(super) fn detect(
+        variables: &Variables<'_>,
+        lineage: &impl Lineage,
+    ) -> Result<Self, BootstrapError> {
+        match innermost(variables, lineage) {
+            Some(Protocol::Tcp) => Self::from_variables(variables),
+            Some(Protocol::Pmi1) => Self::pmi1(variables),
+            Some(Protocol::Pmix) => Ok(Self::Pmix),
+            None => Self::alone(variables),
+        }
+    }
+
+    fn from_variables(variables: &Variables<'_>) -> Result<Self, BootstrapError> {
+        let given = [RANK_VARIABLE, SIZE_VARIABLE].into_iter().find(|name| variables.has(name));
+        let given = given.unwrap_or(ROOT_VARIABLE);
+        let mut place = variables.place(RANK_VARIABLE, SIZE_VARIABLE, given)?;
+        let root = variables.text(ROOT_VARIABLE, given)?;
+        let endpoint = super::tcp::Endpoint::parse(&root)
+            .map_err(|error| invalid(ROOT_VARIABLE, error.to_string()))?;
+        if endpoint.port() == 0 {
+            return Err(invalid(
+                ROOT_VARIABLE,
+                format!("is {root:?}, but the other ranks cannot guess port 0"),
+            ));
+        }
+        place.local_rank = endpoint.is_loopback().then_some(place.rank);
+        Ok(Self::Variables { place, root })
+    }
+
+    fn pmi1(variables: &Variables<'_>) -> Result<Self, BootstrapError> {
+        let descriptor = RawFd::try_from(variables.number("PMI_FD", "PMI_FD")?)
+            .map_err(|_| invalid("PMI_FD", "is too large for a descriptor".into()))?;
+        let mut place = variables.place("PMI_RANK", "PMI_SIZE", "PMI_FD")?;
+        place.local_rank = ["MPI_LOCALRANKID", "SLURM_LOCALID"]
             .into_iter()
-            .find(|name| variables.has(name))
-        {
-            let mut place = variables.place(RANK_VARIABLE, SIZE_VARIABLE, given)?;
-            let root = variables.text(ROOT_VARIABLE, given)?;
-            let endpoint = super::tcp::Endpoint::parse(&root)
-                .map_err(|error| invalid(ROOT_VARIABLE, error.to_string()))?;
-            if endpoint.port() == 0 {
-                return Err(invalid(
-                    ROOT_VARIABLE,
-                    format!("is {root:?}, but the other ranks cannot guess port 0"),
-                ));
-            }
-            place.local_rank = endpoint.is_loopback().then_some(place.rank);
-            return Ok(Self::Variables { place, root });
-        }
-        if variables.has("PMI_FD") {
-            let descriptor = RawFd::try_from(variables.number("PMI_FD", "PMI_FD")?)
-                .map_err(|_| invalid("PMI_FD", "is too large for a descriptor".into()))?;
-            let mut place = variables.place("PMI_RANK", "PMI_SIZE", "PMI_FD")?;
-            place.local_rank = ["MPI_LOCALRANKID", "SLURM_LOCALID"]
-                .into_iter()
-                .find_map(|name| variables.optional_number(name));
-            return Ok(Self::Pmi1 { place, descriptor });
-        }
-        if variables.has("PMIX_RANK") {
-            return Ok(Self::Pmix);
-        }
+            .find_map(|name| variables.optional_number(name));
+        Ok(Self::Pmi1 { place, descriptor })
+    }
+
+    fn alone(variables: &Variables<'_>) -> Result<Self, BootstrapError> {
         for (variable, remedy) in TASK_COUNTS {
             if let Some(tasks @ 2..) = variables.optional_number(variable) {
                 return Err(BootstrapError::NoWayToMeet { variable, tasks, remedy });
@@ -100,15 +110,15 @@ impl Launcher {
 pub(super) struct Variables<'a>(pub(super) &'a dyn Fn(&str) -> Option<String>);
 
 impl Variables<'_> {
-    fn get(&self, name: &str) -> Option<String> {
+    pub(super) fn get(&self, name: &str) -> Option<String> {
         (self.0)(name).map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
     }
 
-    fn has(&self, name: &str) -> bool {
+    pub(super) fn has(&self, name: &str) -> bool {
         self.get(name).is_some()
     }
 
-    fn optional_number(&self, name: &str) -> Option<u32> {
+    pub(super) fn optional_number(&self, name: &str) -> Option<u32> {
         self.get(name)?.parse().ok()
     }
 
@@ -154,6 +164,7 @@ fn invalid(variable: &'static str, problem: String) -> BootstrapError {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::bootstrap::nesting::Given;
 
     fn detect(environment: &str) -> Result<Launcher, BootstrapError> {
         let get = |name: &str| {
@@ -161,7 +172,7 @@ mod tests {
                 .split(' ')
                 .find_map(|pair| Some(pair.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
         };
-        Launcher::detect(&Variables(&get))
+        Launcher::detect(&Variables(&get), &Given { ancestors: &[], socket_is_open: true })
     }
 
     #[test]

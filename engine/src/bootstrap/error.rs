@@ -59,6 +59,14 @@ pub enum BootstrapError {
         /// The size given to rank 0.
         theirs: u32,
     },
+    /// Another rank failed before this one had finished starting.
+    #[error("rank {rank} exited with status {status}, which ends the job")]
+    RankFailed {
+        /// The rank that failed.
+        rank: u32,
+        /// Its exit status.
+        status: u8,
+    },
     /// Not every rank arrived in time.
     #[error("timed out after {timeout:?} (job.timeout) waiting for {missing}")]
     Timeout {
@@ -116,6 +124,20 @@ pub enum BootstrapError {
         /// What happened.
         problem: String,
     },
+    /// An earlier program of the same rank has used up the one session that PMI-1 offers.
+    #[error(
+        "{evidence}: PMI-1 serves only one program for each rank of a launch, and an earlier one seems to have run here. Start each program with its own `mpiexec` or `srun`, or use a PMIx launcher or `tickwire run`"
+    )]
+    SecondProgram {
+        /// What shows it.
+        evidence: &'static str,
+    },
+    /// A forked child tried to speak to the launcher in its parent's place.
+    #[error("a forked child cannot use its parent's job: use the job in the parent only")]
+    Forked,
+    /// The launcher has been told that this rank is done.
+    #[error("this rank has left its job: the process is exiting")]
+    Finalized,
     /// An address is too long, or holds characters that launchers cannot carry.
     #[error("an address must be 1 to {} bytes of URL-safe ASCII", super::ADDRESS_MAX_BYTES)]
     UnfitAddress,
@@ -139,6 +161,7 @@ impl From<BootstrapError> for Error {
             | KeyRequired
             | WrongKey { .. }
             | DuplicateRank { .. }
+            | SecondProgram { .. }
             | SizeMismatch { .. } => Self::Config(error.to_string().into()),
             _ => Self::System(crate::shortage::advise(error).into()),
         }
@@ -150,6 +173,8 @@ impl From<BootstrapError> for Error {
 pub struct MissingRanks {
     named: Vec<u32>,
     count: u32,
+    /// How many more may be missing, since there was no time to ask after them.
+    unchecked: u32,
 }
 
 impl MissingRanks {
@@ -157,7 +182,12 @@ impl MissingRanks {
     pub(super) const NAMED_MAX: usize = 16;
 
     pub(super) fn new(named: Vec<u32>, count: u32) -> Self {
-        Self { named, count }
+        Self { named, count, unchecked: 0 }
+    }
+
+    /// Marks the list as leaving out `unchecked` ranks, of which nothing is known.
+    pub(super) fn with_unchecked(self, unchecked: u32) -> Self {
+        Self { unchecked, ..self }
     }
 
     /// The first few missing ranks. Empty if the launcher cannot tell.
@@ -176,7 +206,7 @@ impl FromIterator<u32> for MissingRanks {
         let mut ranks = ranks.into_iter();
         let named: Vec<u32> = ranks.by_ref().take(Self::NAMED_MAX).collect();
         let count = (named.len() + ranks.count()) as u32;
-        Self { named, count }
+        Self::new(named, count)
     }
 }
 
@@ -184,10 +214,19 @@ impl fmt::Display for MissingRanks {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let names: Vec<String> = self.named.iter().map(u32::to_string).collect();
         match (names.as_slice(), self.count.saturating_sub(names.len() as u32)) {
-            ([], _) => write!(out, "the other ranks; the launcher cannot say which are missing"),
+            ([], _) => {
+                return write!(out, "the other ranks; the launcher cannot say which are missing");
+            }
             ([only], 0) => write!(out, "rank {only}"),
             (_, 0) => write!(out, "ranks {}", names.join(", ")),
             (_, more) => write!(out, "ranks {} and {more} more", names.join(", ")),
+        }?;
+        match self.unchecked {
+            0 => Ok(()),
+            unchecked => write!(
+                out,
+                ", and perhaps for some of the last {unchecked} ranks, which the launcher had no time to look up"
+            ),
         }
     }
 }

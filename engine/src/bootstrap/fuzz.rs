@@ -7,6 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use super::detect::{Launcher, Variables};
+use super::nesting::Given;
 use super::pmi1::Pmi1;
 use super::store::share_key;
 use super::tcp::Endpoint;
@@ -36,7 +37,9 @@ fn environment(input: &[u8]) -> bool {
     let get = |name: &str| {
         text.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
     };
-    let launcher = Launcher::detect(&Variables(&get));
+    let lineage =
+        Given { ancestors: &["PMIX_RANK=0"], socket_is_open: input.len().is_multiple_of(2) };
+    let launcher = Launcher::detect(&Variables(&get), &lineage);
     if let Ok(Launcher::Variables { place, .. } | Launcher::Pmi1 { place, .. }) = &launcher {
         assert!(place.rank < place.size && place.size <= RANKS_MAX);
     }
@@ -58,16 +61,16 @@ fn endpoint(input: &[u8]) -> bool {
 
 /// All that a launcher says to rank 1, as Hydra and as Slurm.
 fn pmi_sessions() -> Vec<Vec<u8>> {
-    let session = |published| {
-        let fence = format!("cmd=publish_result {published}\ncmd=barrier_out");
-        let got = "cmd=get_result rc=0 msg=success value";
+    let session = |success| {
+        let (fence, got) = ("cmd=barrier_out", format!("cmd=get_result {success} value"));
         format!(
             "cmd=response_to_init pmi_version=1 pmi_subversion=1 rc=0\ncmd=my_kvsname kvsname=job\n\
-             {fence}\n{got}=drawn.00ff\ncmd=put_result rc=0\n{fence}\n\
+             cmd=maxes kvsname_max=256 keylen_max=64 vallen_max=1024\n\
+             {fence}\n{got}=ldrawn.00ff\ncmd=put_result rc=0\n{fence}\n\
              {got}=mtw-\n{got}=lAQ\ncmd=finalize_ack\n"
         )
     };
-    ["rc=0", "info=ok"].map(session).map(Vec::from).into()
+    ["rc=0 msg=success", "rc=0"].map(session).map(Vec::from).into()
 }
 
 fn pmi_session(input: &[u8]) -> bool {
@@ -86,7 +89,10 @@ fn pmi_session(input: &[u8]) -> bool {
     let outcome = converse();
     assert!(matches!(
         outcome,
-        Ok(()) | Err(BootstrapError::Launcher { .. } | BootstrapError::WrongKey { .. })
+        Ok(())
+            | Err(BootstrapError::Launcher { .. }
+                | BootstrapError::WrongKey { .. }
+                | BootstrapError::SecondProgram { .. })
     ));
     outcome.is_ok()
 }

@@ -7,18 +7,23 @@ mod detect;
 mod error;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
+mod nesting;
 mod pmi1;
 mod pmix;
+mod session;
 mod socket;
 mod store;
 mod tcp;
 
 use std::io::Write;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use self::detect::Launcher;
 pub use self::detect::{RANK_VARIABLE, RANKS_MAX, ROOT_VARIABLE, SIZE_VARIABLE, is_launched};
 pub use self::error::{BootstrapError, MissingRanks};
+pub use self::nesting::{OUTER_LAUNCHER_VARIABLES, RUN_VARIABLE};
+use self::session::Session;
 pub use self::tcp::{Offer, ReservedPort, look_up};
 
 /// The longest address that can be exchanged.
@@ -40,16 +45,20 @@ trait Meeting: Send {
     fn exchange(&mut self, address: &str) -> Result<(), BootstrapError>;
     fn address(&mut self, rank: u32) -> Result<String, BootstrapError>;
     fn abort(&mut self, code: u8);
+    /// This process is exiting with `status`, not 0. Ends the other ranks too, but gives them a moment
+    /// in which to fail in their own words.
+    fn fail(&mut self, status: u8);
     fn finalize(&mut self) -> Result<(), BootstrapError>;
 }
 
 /// This process's membership of a job.
 ///
-/// A launcher may end the whole job when a rank exits without [`finalize`](Self::finalize).
+/// Until [`finalize`](Self::finalize), the process's exit status decides what the launcher hears: any but
+/// 0 ends the job, and 0 after a drop is a success. A forked child's copy tells the launcher nothing.
 pub struct Bootstrap {
     place: Place,
     key: String,
-    meeting: Box<dyn Meeting>,
+    session: Arc<Session>,
 }
 
 impl Bootstrap {
@@ -57,15 +66,16 @@ impl Bootstrap {
     /// Each wait for the other ranks, here and later, ends after `timeout`.
     pub fn start(key: Option<&str>, timeout: Duration) -> Result<Self, BootstrapError> {
         match Launcher::from_env()? {
-            Launcher::Alone => Ok(Self {
-                place: Place { rank: 0, size: 1, local_rank: Some(0) },
-                key: key.map_or_else(random_key, str::to_owned),
-                meeting: Box::new(Alone::default()),
-            }),
+            Launcher::Alone => {
+                let place = Place { rank: 0, size: 1, local_rank: Some(0) };
+                let key = key.map_or_else(random_key, str::to_owned);
+                Ok(Self { place, key, session: Session::open(Alone::default(), place) })
+            }
             Launcher::Variables { place, root } => {
                 let key = key.ok_or(BootstrapError::KeyRequired)?;
-                let meeting = Box::new(tcp::Member::new(place, &root, key, timeout)?);
-                Ok(Self { place, key: key.to_owned(), meeting })
+                Session::finalize_those_left();
+                let session = Session::open(tcp::Member::new(place, &root, key, timeout)?, place);
+                Ok(Self { place, key: key.to_owned(), session })
             }
             Launcher::Pmi1 { place, descriptor } => {
                 Self::through(pmi1::Pmi1::inherit(descriptor, place, timeout)?, place, key)
@@ -82,8 +92,12 @@ impl Bootstrap {
         place: Place,
         key: Option<&str>,
     ) -> Result<Self, BootstrapError> {
-        let key = store::share_key(&mut store, place, key)?;
-        Ok(Self { place, key, meeting: Box::new(store) })
+        let shared = store::share_key(&mut store, place, key);
+        // Also after a failure, so that the exit which follows it ends the ranks that wait for this one.
+        let session = Session::open(store, place);
+        let mut bootstrap = Self { place, key: String::new(), session };
+        bootstrap.key = shared?;
+        Ok(bootstrap)
     }
 
     /// Where this process stands in the job.
@@ -99,26 +113,33 @@ impl Bootstrap {
     /// Publishes this rank's address and waits until every rank has. Called once.
     pub fn exchange(&mut self, address: &str) -> Result<(), BootstrapError> {
         check_address(address)?;
-        self.meeting.exchange(address)
+        self.session.with(|meeting| meeting.exchange(address))
     }
 
     /// Fetches a rank's address, after [`exchange`](Self::exchange). May ask the launcher, and wait for it.
-    pub fn address(&mut self, rank: usize) -> Result<String, BootstrapError> {
+    pub fn address(&self, rank: usize) -> Result<String, BootstrapError> {
         if rank >= self.place.size as usize {
             return Err(BootstrapError::NoSuchRank { rank, size: self.place.size });
         }
-        self.meeting.address(rank as u32)
+        self.session.with(|meeting| meeting.address(rank as u32))
     }
 
     /// Ends every rank, this one included, with exit status `code`. Zero becomes 1, since launchers
-    /// would report it as success.
-    pub fn abort(&mut self, code: u8) -> ! {
-        abort(&mut *self.meeting, code)
+    /// would report it as success. In a forked child it ends only the child.
+    pub fn abort(&self, code: u8) -> ! {
+        let _ = self.session.with::<()>(|meeting| abort(meeting, code));
+        abort_alone(code)
     }
 
     /// Tells the launcher that this rank is leaving in good order. Does not wait for the others.
-    pub fn finalize(mut self) -> Result<(), BootstrapError> {
-        self.meeting.finalize()
+    pub fn finalize(self) -> Result<(), BootstrapError> {
+        self.session.finalize()
+    }
+}
+
+impl Drop for Bootstrap {
+    fn drop(&mut self) {
+        self.session.leave();
     }
 }
 
@@ -151,6 +172,8 @@ impl Meeting for Alone {
     }
 
     fn abort(&mut self, _: u8) {}
+
+    fn fail(&mut self, _: u8) {}
 
     fn finalize(&mut self) -> Result<(), BootstrapError> {
         Ok(())

@@ -5,8 +5,9 @@ use std::time::Duration;
 use super::{ADDRESS_MAX_BYTES, BootstrapError, Meeting, Place, random_key};
 use crate::key::JobKey;
 
-/// Values are stored in pieces this long: some PMI-1 servers allow 1,024 bytes for a whole request.
-const PIECE_BYTES: usize = 512;
+/// The longest piece of a value, whatever a launcher claims to take: some PMI-1 servers allow 1,024 bytes
+/// for a whole request.
+pub(super) const PIECE_MAX_BYTES: usize = 512;
 /// A piece starts with one of these, to say whether another follows.
 const MORE: char = 'm';
 const LAST: char = 'l';
@@ -20,11 +21,13 @@ pub(super) trait Store: Send {
     /// The protocol's name, for errors.
     const PROTOCOL: &'static str;
 
+    /// The longest value that it takes: 2 to [`PIECE_MAX_BYTES`].
+    fn value_max_bytes(&self) -> usize;
     /// Stores a value of this rank's, visible to all after the next fence.
     fn put(&mut self, name: &str, value: &str) -> Result<(), BootstrapError>;
     /// Waits for every rank to get here; on a time-out, finds out who did not.
     fn fence(&mut self) -> Result<(), BootstrapError>;
-    /// Reads what `rank` stored before an earlier fence.
+    /// Reads what `rank` stored just before the latest fence.
     fn get(&mut self, rank: u32, name: &str) -> Result<String, BootstrapError>;
     /// Asks the launcher to end every rank.
     fn abort(&mut self, code: u8);
@@ -34,6 +37,10 @@ pub(super) trait Store: Send {
 
 /// How long a rank spends finding out who is missing, once a fence has timed out.
 pub(super) const ROLL_CALL_TIME: Duration = Duration::from_secs(3);
+
+/// How long a rank that is exiting with an error waits before it has the job ended. Ranks often fail
+/// together, and the one that says why may be the last.
+const FAILURE_GRACE: Duration = Duration::from_secs(1);
 
 /// Agrees on the job key. Every rank takes the same steps whether or not it was given one, so that a
 /// key set on some ranks only is an error and not a hang.
@@ -47,10 +54,10 @@ pub(super) fn share_key<S: Store>(
     };
     if place.rank == 0 {
         let value = given.map_or_else(|| format!("{DRAWN}{}", random_key()), fingerprint);
-        store.put("key", &value)?;
+        put_in_pieces(store, "key", &value)?;
     }
     store.fence()?;
-    let value = store.get(0, "key")?;
+    let value = get_in_pieces(store, 0, "key")?;
     match (given, value.strip_prefix(DRAWN)) {
         (None, Some(drawn)) => Ok(drawn.to_owned()),
         (Some(key), None) if fingerprint(key) == value => Ok(key.to_owned()),
@@ -60,36 +67,23 @@ pub(super) fn share_key<S: Store>(
 
 impl<S: Store> Meeting for S {
     fn exchange(&mut self, address: &str) -> Result<(), BootstrapError> {
-        let mut rest = address;
-        for index in 0..address.len().div_ceil(PIECE_BYTES) {
-            let piece;
-            (piece, rest) = rest.split_at(rest.len().min(PIECE_BYTES));
-            self.put(
-                &piece_name(index),
-                &format!("{}{piece}", if rest.is_empty() { LAST } else { MORE }),
-            )?;
-        }
+        put_in_pieces(self, "address", address)?;
         self.fence()
     }
 
     fn address(&mut self, rank: u32) -> Result<String, BootstrapError> {
-        let mut address = String::new();
-        for index in 0..ADDRESS_MAX_BYTES.div_ceil(PIECE_BYTES) {
-            let value = self.get(rank, &piece_name(index))?;
-            if let Some(piece) = value.strip_prefix(LAST) {
-                return Ok(address + piece);
-            }
-            let Some(piece) = value.strip_prefix(MORE) else { break };
-            address += piece;
-        }
-        Err(BootstrapError::Launcher {
-            protocol: S::PROTOCOL,
-            problem: format!("rank {rank}'s address came back garbled"),
-        })
+        get_in_pieces(self, rank, "address")
     }
 
     fn abort(&mut self, code: u8) {
         Store::abort(self, code);
+    }
+
+    /// The exit alone is not enough. Slurm lets the other tasks run on, and Hydra ends only those on the
+    /// same host, if it sees the socket close before it sees the exit.
+    fn fail(&mut self, status: u8) {
+        std::thread::sleep(FAILURE_GRACE);
+        Store::abort(self, status);
     }
 
     fn finalize(&mut self) -> Result<(), BootstrapError> {
@@ -97,6 +91,39 @@ impl<S: Store> Meeting for S {
     }
 }
 
-fn piece_name(index: usize) -> String {
-    format!("address{index}")
+/// The name of the first value that rank 0 stores.
+pub(super) fn first_name() -> String {
+    piece_name("key", 0)
+}
+
+fn put_in_pieces(store: &mut impl Store, name: &str, value: &str) -> Result<(), BootstrapError> {
+    let room = store.value_max_bytes() - MORE.len_utf8();
+    let mut rest = value;
+    for index in 0..value.len().div_ceil(room) {
+        let piece;
+        (piece, rest) = rest.split_at(rest.len().min(room));
+        let mark = if rest.is_empty() { LAST } else { MORE };
+        store.put(&piece_name(name, index), &format!("{mark}{piece}"))?;
+    }
+    Ok(())
+}
+
+fn get_in_pieces<S: Store>(store: &mut S, rank: u32, name: &str) -> Result<String, BootstrapError> {
+    let mut value = String::new();
+    for index in 0..ADDRESS_MAX_BYTES.div_ceil(store.value_max_bytes() - MORE.len_utf8()) {
+        let stored = store.get(rank, &piece_name(name, index))?;
+        if let Some(piece) = stored.strip_prefix(LAST) {
+            return Ok(value + piece);
+        }
+        let Some(piece) = stored.strip_prefix(MORE) else { break };
+        value += piece;
+    }
+    Err(BootstrapError::Launcher {
+        protocol: S::PROTOCOL,
+        problem: format!("rank {rank}'s {name} came back garbled"),
+    })
+}
+
+fn piece_name(name: &str, index: usize) -> String {
+    format!("{name}{index}")
 }

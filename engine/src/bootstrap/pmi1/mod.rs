@@ -1,23 +1,21 @@
 //! A client of the PMI-1 line protocol, which Hydra and Slurm's `pmi2` plug-in speak on `PMI_FD`.
 
-use std::io::{self, BufRead, BufReader, Read};
-use std::os::fd::{BorrowedFd, RawFd};
+mod barrier;
+mod descriptor;
+
+use std::io::{self, BufRead, BufReader, ErrorKind, Read};
+use std::os::fd::RawFd;
 use std::os::unix::net::UnixStream;
-use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use rustix::io::FdFlags;
-use rustix::net::SocketType;
-
+use self::barrier::Barrier;
+use self::descriptor::claim;
+pub(super) use self::descriptor::was_inherited;
 use super::socket::{send_all, wait_readable};
-use super::store::{ROLL_CALL_TIME, Store};
-use super::{BootstrapError, MissingRanks, Place, deadline_after};
+use super::store::{PIECE_MAX_BYTES, Store, first_name};
+use super::{BootstrapError, Place, deadline_after};
 
 const LINE_MAX_BYTES: usize = 4096;
-
-/// The store shows nothing until a barrier completes, so ranks also sign in with the launcher's name
-/// service, which answers at once. It is one list in one process: larger jobs leave it alone.
-const ROLL_CALL_MAX_RANKS: u32 = 4096;
 
 /// How long an aborting rank waits to be killed, so that the launcher reads the request before it sees an exit.
 const ABORT_WAIT: Duration = Duration::from_secs(2);
@@ -33,7 +31,12 @@ pub(super) struct Pmi1 {
     place: Place,
     timeout: Duration,
     store_name: String,
+    key_max_bytes: usize,
+    value_max_bytes: usize,
     fences: u32,
+    /// Requests to the name service that were given up, whose answers are to be skipped.
+    unanswered: u32,
+    hung_up: bool,
 }
 
 impl Pmi1 {
@@ -51,18 +54,61 @@ impl Pmi1 {
         place: Place,
         timeout: Duration,
     ) -> Result<Self, BootstrapError> {
-        let stream = BufReader::new(stream);
-        let mut session =
-            Self { stream, line: Vec::new(), place, timeout, store_name: String::new(), fences: 0 };
-        session.request("cmd=init pmi_version=1 pmi_subversion=1", "response_to_init")?;
+        let mut session = Self {
+            stream: BufReader::new(stream),
+            line: Vec::new(),
+            place,
+            timeout,
+            store_name: String::new(),
+            key_max_bytes: 0,
+            value_max_bytes: 0,
+            fences: 0,
+            unanswered: 0,
+            hung_up: false,
+        };
+        session.greet()?;
         session.store_name =
             session.request("cmd=get_my_kvsname", "my_kvsname")?.require("kvsname")?.to_owned();
+        session.learn_limits()?;
+        // A program that exits without `finalize` leaves the socket open, and its addresses in the store.
+        if place.rank == 0
+            && session.look_up(0, &first_name())?.success("get", "get_result").is_ok()
+        {
+            return Err(BootstrapError::SecondProgram {
+                evidence: "the launcher's store is in use",
+            });
+        }
         Ok(session)
     }
 
+    fn greet(&mut self) -> Result<(), BootstrapError> {
+        match self.request("cmd=init pmi_version=1 pmi_subversion=1", "response_to_init") {
+            // Hydra and Slurm both close the socket when they are sent `finalize`.
+            Err(_) if self.hung_up => {
+                Err(BootstrapError::SecondProgram { evidence: "the launcher has closed PMI_FD" })
+            }
+            reply => reply.map(drop),
+        }
+    }
+
+    fn learn_limits(&mut self) -> Result<(), BootstrapError> {
+        let maxes = self.request("cmd=get_maxes", "maxes")?;
+        // Each is the size of a C buffer, so it counts a closing zero. A value needs room for its mark too.
+        let limit = |name| match maxes.require(name)?.parse::<usize>() {
+            Ok(bytes @ 3..) => Ok(bytes - 1),
+            _ => Err(failure(format!("its answer {:?} has no usable `{name}`", maxes.0))),
+        };
+        self.key_max_bytes = limit("keylen_max")?;
+        self.value_max_bytes = limit("vallen_max")?.min(PIECE_MAX_BYTES);
+        Ok(())
+    }
+
     fn send(&mut self, request: &str) -> Result<(), BootstrapError> {
-        send_all(self.stream.get_ref(), format!("{request}\n").as_bytes())
-            .map_err(|error| failure(format!("cannot write to PMI_FD: {error}")))
+        send_all(self.stream.get_ref(), format!("{request}\n").as_bytes()).map_err(|error| {
+            self.hung_up |=
+                matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset);
+            failure(format!("cannot write to PMI_FD: {error}"))
+        })
     }
 
     /// The next line, or `None` at the deadline.
@@ -75,18 +121,17 @@ impl Pmi1 {
                 return Ok(None);
             }
             let available = match self.stream.fill_buf() {
-                Ok([]) => return Err(failure("it closed the connection".into())),
                 Ok(bytes) => bytes.len(),
-                Err(error)
-                    if matches!(
-                        error.kind(),
-                        io::ErrorKind::Interrupted | io::ErrorKind::WouldBlock
-                    ) =>
-                {
-                    continue;
-                }
-                Err(error) => return Err(unreadable(error)),
+                Err(error) => match error.kind() {
+                    ErrorKind::Interrupted | ErrorKind::WouldBlock => continue,
+                    ErrorKind::ConnectionReset => 0,
+                    _ => return Err(unreadable(error)),
+                },
             };
+            if available == 0 {
+                self.hung_up = true;
+                return Err(failure("it closed the connection".into()));
+            }
             self.stream
                 .by_ref()
                 .take(available as u64)
@@ -98,7 +143,12 @@ impl Pmi1 {
             if self.line.ends_with(b"\n") {
                 let reply = Reply(String::from_utf8_lossy(&self.line).trim().to_owned());
                 self.line.clear();
-                return Ok(Some(reply));
+                let of_name_service =
+                    matches!(reply.field("cmd"), Some("publish_result" | "lookup_result"));
+                if self.unanswered == 0 || !of_name_service {
+                    return Ok(Some(reply));
+                }
+                self.unanswered -= 1;
             }
         }
     }
@@ -116,67 +166,43 @@ impl Pmi1 {
         self.ask(request)?.success(command_of(request), expected)
     }
 
-    fn roll_name(&self, rank: u32) -> String {
-        format!("tickwire-{}-{}-{rank}", self.store_name, self.fences)
+    fn key(&self, rank: u32, name: &str) -> Result<String, BootstrapError> {
+        let key = format!("tickwire-{rank}-{name}");
+        if key.len() > self.key_max_bytes {
+            let limit = self.key_max_bytes;
+            return Err(failure(format!(
+                "its keys of up to {limit} bytes are too short for {key:?}"
+            )));
+        }
+        Ok(key)
     }
 
-    /// Asks after each rank while the barrier is still open. `None` if it completes meanwhile.
-    fn call_roll(&mut self) -> Result<Option<MissingRanks>, BootstrapError> {
-        let deadline = deadline_after(ROLL_CALL_TIME);
-        let mut missing = Vec::new();
-        for rank in 0..self.place.size {
-            self.send(&format!("cmd=lookup_name service={}", self.roll_name(rank)))?;
-            let Some(reply) = self.receive(deadline)? else { break };
-            if reply.field("cmd") == Some("barrier_out") {
-                // The look-up's answer is still to come.
-                return Ok(self
-                    .receive(deadline_after(self.timeout))?
-                    .is_none()
-                    .then(MissingRanks::default));
-            }
-            if reply.success("lookup_name", "lookup_result").is_err() {
-                missing.push(rank);
-            }
-        }
-        Ok(Some(missing.into_iter().collect()))
+    fn look_up(&mut self, rank: u32, name: &str) -> Result<Reply, BootstrapError> {
+        self.ask(&format!("cmd=get kvsname={} key={}", self.store_name, self.key(rank, name)?))
     }
 }
 
 impl Store for Pmi1 {
     const PROTOCOL: &'static str = "PMI-1";
 
+    fn value_max_bytes(&self) -> usize {
+        self.value_max_bytes
+    }
+
     fn put(&mut self, name: &str, value: &str) -> Result<(), BootstrapError> {
-        let request = format!(
-            "cmd=put kvsname={} key=tickwire-{}-{name} value={value}",
-            self.store_name, self.place.rank
-        );
+        let key = self.key(self.place.rank, name)?;
+        let request = format!("cmd=put kvsname={} key={key} value={value}", self.store_name);
         self.request(&request, "put_result").map(drop)
     }
 
     fn fence(&mut self) -> Result<(), BootstrapError> {
-        self.fences += 1;
-        let signed_in = self.place.size <= ROLL_CALL_MAX_RANKS && {
-            let request =
-                format!("cmd=publish_name service={} port=here", self.roll_name(self.place.rank));
-            self.ask(&request)?.success("publish_name", "publish_result").is_ok()
-        };
-        self.send("cmd=barrier_in")?;
-        if let Some(reply) = self.receive(deadline_after(self.timeout))? {
-            return reply.success("barrier_in", "barrier_out").map(drop);
-        }
-        let missing = if signed_in { self.call_roll()? } else { Some(MissingRanks::default()) };
-        missing.map_or(Ok(()), |missing| {
-            Err(BootstrapError::Timeout { timeout: self.timeout, missing })
-        })
+        Barrier::enter(self)?.wait()
     }
 
     fn get(&mut self, rank: u32, name: &str) -> Result<String, BootstrapError> {
-        let reply =
-            self.ask(&format!("cmd=get kvsname={} key=tickwire-{rank}-{name}", self.store_name))?;
-        Ok(reply
-            .success(&format!("get {name} of rank {rank}"), "get_result")?
-            .require("value")?
-            .to_owned())
+        let reply = self.look_up(rank, name)?;
+        let reply = reply.success(&format!("get {name} of rank {rank}"), "get_result")?;
+        Ok(reply.require("value")?.to_owned())
     }
 
     fn abort(&mut self, code: u8) {
@@ -189,41 +215,6 @@ impl Store for Pmi1 {
     fn finalize(&mut self) -> Result<(), BootstrapError> {
         self.request("cmd=finalize", "finalize_ack").map(drop)
     }
-}
-
-/// Duplicates the launcher's socket and keeps the original from this process's children.
-///
-/// An inherited descriptor is never close-on-exec. One that is has been claimed already, or is some
-/// other file that got the number after a wrapper closed it.
-fn claim(descriptor: RawFd) -> Result<UnixStream, BootstrapError> {
-    static CLAIMING: Mutex<()> = Mutex::new(());
-    let _one_at_a_time = CLAIMING.lock();
-    let unusable = |why: &str| BootstrapError::Environment {
-        variable: "PMI_FD",
-        problem: format!("is {descriptor}, {why}"),
-    };
-    // SAFETY: F_GETFD touches no memory and reports a closed descriptor as an error.
-    let flags = unsafe { libc::fcntl(descriptor, libc::F_GETFD) };
-    if flags < 0 {
-        return Err(unusable(
-            "which is not open: whatever runs between the launcher and this program must pass it on",
-        ));
-    }
-    if flags & libc::FD_CLOEXEC != 0 {
-        return Err(unusable(
-            "which is already in use: a launched process can join its job only once",
-        ));
-    }
-    // SAFETY: it is open, and was inherited for this purpose, so nothing in the process owns it or closes it.
-    let socket = unsafe { BorrowedFd::borrow_raw(descriptor) };
-    if rustix::net::sockopt::socket_type(socket) != Ok(SocketType::STREAM) {
-        return Err(unusable("which is not a stream socket"));
-    }
-    let duplicate = || -> io::Result<UnixStream> {
-        rustix::io::fcntl_setfd(socket, FdFlags::CLOEXEC)?;
-        Ok(socket.try_clone_to_owned()?.into())
-    };
-    duplicate().map_err(|error| unusable(&format!("which cannot be duplicated: {error}")))
 }
 
 /// The command alone: the rest of a request may hold the job key, which no error may show.

@@ -3,11 +3,12 @@
 use std::collections::{HashMap, HashSet};
 use std::io::Write;
 use std::os::fd::AsRawFd;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::thread;
 
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
+use rustix::io::FdFlags;
 
 use super::*;
 use crate::bootstrap::store::share_key;
@@ -18,6 +19,10 @@ const PATIENT: Duration = Duration::from_secs(60);
 #[derive(Default)]
 struct Launcher {
     size: u32,
+    /// The size of its buffer for a value.
+    value_max: usize,
+    /// How many look-ups it answers before it falls silent.
+    look_ups_left: u32,
     staged: HashMap<String, String>,
     visible: HashMap<String, String>,
     names: HashSet<String>,
@@ -26,29 +31,43 @@ struct Launcher {
 
 impl Launcher {
     fn of(size: u32) -> Arc<Mutex<Self>> {
-        Arc::new(Mutex::new(Self { size, ..Self::default() }))
+        Arc::new(Mutex::new(Self {
+            size,
+            value_max: 1024,
+            look_ups_left: u32::MAX,
+            ..Self::default()
+        }))
     }
 
     fn serve(&mut self, request: &Reply, mut stream: &UnixStream) {
         let field = |name| request.field(name).unwrap().to_owned();
         assert!(request.0.len() < 1024 && request.field("key").is_none_or(|key| key.len() < 64));
+        assert!(request.field("value").is_none_or(|value| value.len() < self.value_max));
         let reply = match field("cmd").as_str() {
             "init" => "cmd=response_to_init pmi_version=1 pmi_subversion=1 rc=0".into(),
             "get_my_kvsname" => "cmd=my_kvsname kvsname=job".into(),
+            "get_maxes" => {
+                format!("cmd=maxes kvsname_max=256 keylen_max=64 vallen_max={}", self.value_max)
+            }
             "put" => format!(
                 "cmd=put_result rc={}",
                 u8::from(self.staged.insert(field("key"), field("value")).is_some())
             ),
-            "get" => {
-                format!("cmd=get_result rc=0 msg=success value={}", self.visible[&field("key")])
-            }
+            "get" => match self.visible.get(&field("key")) {
+                Some(value) => format!("cmd=get_result rc=0 msg=success value={value}"),
+                None => "cmd=get_result rc=1".into(),
+            },
             "publish_name" => {
                 format!("cmd=publish_result rc={}", u8::from(!self.names.insert(field("service"))))
             }
-            "lookup_name" => format!(
-                "cmd=lookup_result rc={}",
-                u8::from(!self.names.contains(&field("service")))
-            ),
+            "lookup_name" if self.look_ups_left == 0 => return,
+            "lookup_name" => {
+                self.look_ups_left -= 1;
+                format!(
+                    "cmd=lookup_result rc={}",
+                    u8::from(!self.names.contains(&field("service")))
+                )
+            }
             "barrier_in" => return self.enter_barrier(stream),
             other => panic!("unexpected command {other}"),
         };
@@ -67,6 +86,10 @@ impl Launcher {
 }
 
 fn start(launcher: &Arc<Mutex<Launcher>>, rank: u32) -> Pmi1 {
+    try_start(launcher, rank).unwrap()
+}
+
+fn try_start(launcher: &Arc<Mutex<Launcher>>, rank: u32) -> Result<Pmi1, BootstrapError> {
     let (ours, theirs) = UnixStream::pair().unwrap();
     let place = Place { rank, size: launcher.lock().unwrap().size, local_rank: None };
     let launcher = Arc::clone(launcher);
@@ -75,7 +98,7 @@ fn start(launcher: &Arc<Mutex<Launcher>>, rank: u32) -> Pmi1 {
             launcher.lock().unwrap().serve(&Reply(line), &theirs);
         }
     });
-    Pmi1::over(ours, place, PATIENT).unwrap()
+    Pmi1::over(ours, place, PATIENT)
 }
 
 fn on_ranks<T: Send>(
@@ -97,13 +120,17 @@ fn on_ranks<T: Send>(
 fn ranks_share_a_drawn_key_and_addresses_of_any_length() {
     let addresses = [1, 512, 513, ADDRESS_MAX_BYTES]
         .map(|length| ('a'..='z').cycle().take(length).collect::<String>());
-    let keys = on_ranks(&Launcher::of(4), 4, |mut session, place| {
-        let key = share_key(&mut session, place, None).unwrap();
-        session.exchange(&addresses[place.rank as usize]).unwrap();
-        assert_eq!([0, 1, 2, 3].map(|rank| session.address(rank).unwrap()), addresses);
-        key
-    });
-    assert!(keys[0].len() >= 32 && keys.iter().all(|key| *key == keys[0]));
+    for value_max in [1024, 32] {
+        let launcher = Launcher::of(4);
+        launcher.lock().unwrap().value_max = value_max;
+        let keys = on_ranks(&launcher, 4, |mut session, place| {
+            let key = share_key(&mut session, place, None).unwrap();
+            session.exchange(&addresses[place.rank as usize]).unwrap();
+            assert_eq!([0, 1, 2, 3].map(|rank| session.address(rank).unwrap()), addresses);
+            key
+        });
+        assert!(keys[0].len() >= 32 && keys.iter().all(|key| *key == keys[0]));
+    }
 }
 
 #[test]
@@ -126,6 +153,43 @@ fn a_time_out_names_the_ranks_that_never_came() {
     session.timeout = Duration::from_secs(4);
     let message = session.fence().unwrap_err().to_string();
     assert!(message.ends_with("waiting for ranks 0, 2"), "{message}");
+}
+
+#[test]
+fn only_a_rank_that_is_kept_waiting_uses_the_name_service() {
+    let launcher = Launcher::of(2);
+    let names = || launcher.lock().unwrap().names.len();
+    let [mut early, mut late] = [0, 1].map(|rank| start(&launcher, rank));
+    early.timeout = Duration::from_secs(12);
+    let early = thread::spawn(move || early.fence());
+    while names() == 0 && !early.is_finished() {
+        thread::sleep(Duration::from_millis(10));
+    }
+    late.fence().unwrap();
+    early.join().unwrap().unwrap();
+    assert_eq!(names(), 1);
+}
+
+#[test]
+fn a_roll_call_that_runs_out_of_time_says_so() {
+    let launcher = Launcher::of(10);
+    launcher.lock().unwrap().look_ups_left = 2;
+    let mut session = start(&launcher, 9);
+    let missing = Barrier::enter(&mut session).unwrap().call_roll(Duration::from_secs(4)).unwrap();
+    let message = missing.to_string();
+    assert!(message.starts_with("ranks 0, 1, and perhaps for some of the last 8"), "{message}");
+}
+
+#[test]
+fn a_second_program_is_told_why_it_cannot_join() {
+    let (ours, _) = UnixStream::pair().unwrap();
+    let after_finalize = Pmi1::over(ours, Place { rank: 1, size: 2, local_rank: None }, PATIENT);
+
+    let launcher = Launcher::of(1);
+    on_ranks(&launcher, 1, |mut session, place| share_key(&mut session, place, None).unwrap());
+    for outcome in [after_finalize, try_start(&launcher, 0)] {
+        assert!(matches!(outcome, Err(BootstrapError::SecondProgram { .. })));
+    }
 }
 
 #[test]
@@ -163,12 +227,13 @@ fn garbled_replies_are_errors() {
     for _ in 0..300 {
         let (ours, mut theirs) = UnixStream::pair().unwrap();
         theirs.write_all(b"cmd=response_to_init rc=0\ncmd=my_kvsname kvsname=job\n").unwrap();
+        theirs.write_all(b"cmd=maxes keylen_max=64 vallen_max=1024\n").unwrap();
         let noise: Vec<u8> =
             (0..20).flat_map(|_| words[random.random_range(0..words.len())]).copied().collect();
         theirs.write_all(&noise).unwrap();
         theirs.shutdown(std::net::Shutdown::Write).unwrap();
         let mut session =
-            Pmi1::over(ours, Place { rank: 0, size: 2, local_rank: None }, PATIENT).unwrap();
+            Pmi1::over(ours, Place { rank: 1, size: 2, local_rank: None }, PATIENT).unwrap();
         assert!(matches!(session.address(1), Err(BootstrapError::Launcher { .. })));
     }
 }

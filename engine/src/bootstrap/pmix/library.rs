@@ -1,6 +1,8 @@
 //! The few calls of `libpmix` that Tickwire needs, loaded at run time, behind a safe interface.
 //!
-//! The layouts and constants are those of the PMIx Standard's ABI, unchanged since version 2.
+//! The layouts and constants are those of `pmix_common.h`, from version 2 on, with one difference: a value
+//! has 24 bytes in version 2, and 32 since. Its members are in the same places. So the library's values
+//! are read member by member, never as a whole, and a list of directives never has more than one entry.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr;
@@ -55,6 +57,33 @@ struct Value {
     data: Data,
 }
 
+impl Value {
+    /// # Safety
+    /// `value` is null, or points to a value of any version's size whose `kind` names the member that is set.
+    unsafe fn number(value: *const Self) -> Result<u32, Status> {
+        // SAFETY: only members that every version has are read, and no reference to the whole is made.
+        unsafe {
+            match (!value.is_null()).then(|| (*value).kind) {
+                Some(TYPE_UINT16) => Ok((*value).data.uint16.into()),
+                Some(TYPE_UINT32) => Ok((*value).data.uint32),
+                _ => Err(TYPE_MISMATCH),
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`number`](Self::number).
+    unsafe fn text(value: *const Self) -> Result<String, Status> {
+        // SAFETY: as in `number`. A string that is not null ends in a zero.
+        unsafe {
+            if value.is_null() || (*value).kind != TYPE_STRING || (*value).data.string.is_null() {
+                return Err(TYPE_MISMATCH);
+            }
+            Ok(CStr::from_ptr((*value).data.string).to_string_lossy().into_owned())
+        }
+    }
+}
+
 #[repr(C)]
 struct Info {
     key: [u8; 512],
@@ -68,6 +97,7 @@ const _: () =
 type Fenced = unsafe extern "C" fn(Status, *mut c_void);
 type Fetched = unsafe extern "C" fn(Status, *const Value, *mut c_void);
 
+#[derive(Clone, Copy)]
 struct Functions {
     init: unsafe extern "C" fn(*mut Process, *const Info, usize) -> Status,
     finalize: unsafe extern "C" fn(*const Info, usize) -> Status,
@@ -142,7 +172,8 @@ struct PendingGet {
     done: Sender<Answer>,
 }
 
-/// A connection to the launcher's PMIx server.
+/// A connection to the launcher's PMIx server. Only `start_fence` and `start_get` are sure not to block.
+#[derive(Clone, Copy)]
 pub(super) struct Client {
     functions: Functions,
     me: Process,
@@ -189,13 +220,9 @@ impl Client {
             )
         }
         .result()?;
-        // SAFETY: on success `value` is null or ours, from `malloc`, and `kind` names the member that is set.
+        // SAFETY: on success `value` is null or ours, from `malloc`.
         unsafe {
-            let number = match value.as_ref() {
-                Some(Value { kind: TYPE_UINT16, data }) => Ok(data.uint16.into()),
-                Some(Value { kind: TYPE_UINT32, data }) => Ok(data.uint32),
-                _ => Err(TYPE_MISMATCH),
-            };
+            let number = Value::number(value);
             libc::free(value.cast());
             number
         }
@@ -252,15 +279,8 @@ impl Client {
         unsafe extern "C" fn finish(status: Status, value: *const Value, pending: *mut c_void) {
             // SAFETY: this is the box made below, and it comes back once.
             let pending = unsafe { Box::from_raw(pending.cast::<PendingGet>()) };
-            // SAFETY: on success `value` is null or valid during this call, and `kind` names the member that is set.
-            let text = status.result().and_then(|()| unsafe {
-                match value.as_ref() {
-                    Some(Value { kind: TYPE_STRING, data }) if !data.string.is_null() => {
-                        Ok(CStr::from_ptr(data.string).to_string_lossy().into_owned())
-                    }
-                    _ => Err(TYPE_MISMATCH),
-                }
-            });
+            // SAFETY: on success `value` is null or valid during this call.
+            let text = status.result().and_then(|()| unsafe { Value::text(value) });
             let _ = pending.done.send((pending.process.rank, text));
         }
         let pending =
@@ -286,5 +306,29 @@ impl Client {
     pub(super) fn finalize(&self) -> Result<(), Status> {
         // SAFETY: the list of directives is empty. Later calls fail with a status.
         unsafe { (self.functions.finalize)(ptr::null(), 0) }.result()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A `pmix_value_t` of version 2.
+    #[repr(C)]
+    struct Short(u16, [usize; 2]);
+
+    #[test]
+    fn the_shorter_values_of_version_2_are_read() {
+        // On the heap, where the address sanitizer sees a read past the end.
+        let number = Box::new(Short(TYPE_UINT32, [usize::MAX; 2]));
+        let text = Box::new(Short(TYPE_STRING, [c"word".as_ptr().expose_provenance(), 0]));
+        let [number, text] = [&number, &text].map(|short| ptr::from_ref(&**short).cast::<Value>());
+        // SAFETY: each is a value of version 2 whose kind is right, or null.
+        unsafe {
+            assert_eq!(Value::number(number), Ok(u32::MAX));
+            assert_eq!(Value::text(text).as_deref(), Ok("word"));
+            assert_eq!(Value::text(number), Err(TYPE_MISMATCH));
+            assert_eq!(Value::number(ptr::null()), Err(TYPE_MISMATCH));
+        }
     }
 }

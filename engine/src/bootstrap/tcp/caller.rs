@@ -1,7 +1,7 @@
 //! The calling end of a TCP meeting. Every call blocks, until a deadline at most.
 
 use std::io::{self, ErrorKind, Read};
-use std::net::{SocketAddr, TcpStream};
+use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
@@ -180,6 +180,11 @@ impl Caller {
                 format!("it took the call but fell silent: {guess}"),
             )
         })
+    }
+
+    /// Ends the connection, even while a forked child has a copy of the socket.
+    pub(super) fn hang_up(&self) {
+        let _ = self.stream.shutdown(Shutdown::Both);
     }
 
     /// A second handle, for sending while another thread listens.

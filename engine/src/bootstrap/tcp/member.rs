@@ -1,42 +1,28 @@
 //! A rank's side of meeting at rank 0's `host:port`.
 
-use std::io::{self, Write};
 use std::net::{IpAddr, Ipv4Addr};
-use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
-
-use rustix::event::epoll::EventFlags;
 
 use super::Endpoint;
 use super::caller::{Callee, Caller, Setback, out_of_turn};
 use super::gate;
 use super::root::Root;
+use super::watch::{LAST_WORD_TIME, Watch, obey_abort};
 use super::wire::{Message, Purpose};
-use crate::bootstrap::{BootstrapError, Meeting, Place, deadline_after, exit_at_once};
-use crate::housekeeping::{Housekeeper, Next, Port, Service};
+use crate::bootstrap::{BootstrapError, Meeting, Place, deadline_after};
+use crate::housekeeping::Housekeeper;
 use crate::key::JobKey;
 use crate::shortage::descriptor_limit;
 
 /// The fewest descriptors that rank 0 has besides its callers': its engine's, and the meeting's own.
 const OTHER_DESCRIPTORS: u64 = 14;
 
-/// How long rank 0 has to answer a rank that is giving up or aborting.
-const LAST_WORD_TIME: Duration = Duration::from_secs(5);
-
 pub(in crate::bootstrap) struct Member {
     place: Place,
     root: Callee,
     /// Every rank's, so that nothing is needed of rank 0 later.
     addresses: Vec<String>,
-    joined: Option<Joined>,
-}
-
-/// What stays of the meeting while the job runs, to carry an abort.
-struct Joined {
-    _housekeeper: Housekeeper,
-    root: Caller,
-    /// Disconnects when rank 0 does.
-    root_gone: Receiver<()>,
+    watch: Option<Watch>,
 }
 
 impl Member {
@@ -52,7 +38,7 @@ impl Member {
             key: JobKey::new(key.as_bytes()),
             timeout,
         };
-        Ok(Self { place, root, addresses: Vec::new(), joined: None })
+        Ok(Self { place, root, addresses: Vec::new(), watch: None })
     }
 
     /// Starts rank 0's service, and from then on calls it by an address that is sure to be local.
@@ -104,6 +90,8 @@ impl Member {
                     BootstrapError::SizeMismatch { ours: size, theirs }
                 }
                 Message::Abort { rank, code } => obey_abort(rank, code),
+                // Rank 0 gets the table last, so it may hear first that a quicker rank has failed.
+                Message::Failed { rank, status } => BootstrapError::RankFailed { rank, status },
                 _ => return Err(out_of_turn()),
             };
             return Err(Setback::Final(refusal));
@@ -124,8 +112,8 @@ impl Meeting for Member {
             .root
             .call(|mut root, deadline| Ok((self.join(&mut root, address, deadline)?, root)))?;
         self.addresses = addresses;
-        let joined = AbortWatch::start(housekeeper, root, self.place.rank);
-        self.joined = Some(joined.map_err(BootstrapError::Resources)?);
+        let watch = Watch::start(housekeeper, root, self.place.rank);
+        self.watch = Some(watch.map_err(BootstrapError::Resources)?);
         Ok(())
     }
 
@@ -138,55 +126,19 @@ impl Meeting for Member {
     }
 
     fn abort(&mut self, code: u8) {
-        if let Some(joined) = &self.joined
-            && joined.root.send(&Message::Abort { rank: self.place.rank, code }).is_ok()
-        {
-            // Rank 0 must not exit before it has told the others. Its echo ends this wait, and the process.
-            let _ = joined.root_gone.recv_timeout(LAST_WORD_TIME);
+        if let Some(watch) = &self.watch {
+            watch.abort(code);
+        }
+    }
+
+    fn fail(&mut self, status: u8) {
+        if let Some(watch) = self.watch.take() {
+            watch.fail(status);
         }
     }
 
     fn finalize(&mut self) -> Result<(), BootstrapError> {
-        self.joined = None;
+        self.watch = None;
         Ok(())
     }
-}
-
-/// Ends this process when another rank aborts the job, as a launcher would.
-struct AbortWatch {
-    port: Port,
-    root: Caller,
-    own_rank: u32,
-    _root_present: Sender<()>,
-}
-
-impl AbortWatch {
-    fn start(housekeeper: Housekeeper, root: Caller, own_rank: u32) -> io::Result<Joined> {
-        let (port, sender) = (housekeeper.port(), root.sender()?);
-        let (root_present, root_gone) = channel();
-        port.watch(&root, 0, EventFlags::IN)?;
-        port.serve(Self { port: port.clone(), root, own_rank, _root_present: root_present });
-        Ok(Joined { _housekeeper: housekeeper, root: sender, root_gone })
-    }
-}
-
-impl Service for AbortWatch {
-    fn run(&mut self, _: &[u32]) -> Next {
-        match self.root.receive(Instant::now()) {
-            Ok(None) => Next::Idle,
-            Ok(Some(Message::Abort { rank, code })) if rank == self.own_rank => exit_at_once(code),
-            Ok(Some(Message::Abort { rank, code })) => obey_abort(rank, code),
-            _ => {
-                self.port.unwatch(&self.root);
-                Next::Done
-            }
-        }
-    }
-}
-
-fn obey_abort(rank: u32, code: u8) -> ! {
-    let _ = io::stderr().write_all(
-        format!("tickwire: rank {rank} aborted the job with status {code}\n").as_bytes(),
-    );
-    exit_at_once(code)
 }

@@ -10,6 +10,7 @@ mod offer;
 mod root;
 #[cfg(test)]
 mod tests;
+mod watch;
 pub(super) mod wire;
 
 pub(super) use self::endpoint::Endpoint;

@@ -1,4 +1,5 @@
-//! Rank 0's service: it collects every rank's address, hands out the table and passes on an abort.
+//! Rank 0's service: it collects every rank's address, hands out the table and passes on an abort
+//! or a failure.
 //!
 //! Rank 0 calls it like any other rank, but hears everything last, since its process may exit as soon
 //! as it has.
@@ -21,6 +22,8 @@ pub(super) struct Root {
     /// The ranks that have been sent the table and have yet to confirm it.
     unconfirmed: HashSet<CallerId>,
     rank_zero_has_table: bool,
+    /// Whether every rank has been told that one has failed.
+    failed: bool,
 }
 
 impl Root {
@@ -33,6 +36,7 @@ impl Root {
             table: None,
             unconfirmed: HashSet::new(),
             rank_zero_has_table: false,
+            failed: false,
         }
     }
 
@@ -118,6 +122,12 @@ impl Host for Root {
             }
             (Visit::Said(Message::Received), Some(_)) => drop(self.unconfirmed.remove(&caller)),
             (Visit::Said(abort @ Message::Abort { .. }), Some(_)) => self.tell_all(callers, &abort),
+            // Later failures mostly follow from the first. Their ranks have heard of it, and wait for no echo.
+            (Visit::Said(Message::Failed { .. }), Some(_)) if self.failed => {}
+            (Visit::Said(failure @ Message::Failed { .. }), Some(_)) => {
+                self.failed = true;
+                self.tell_all(callers, &failure);
+            }
             (Visit::Said(_), _) => callers.hang_up(caller),
             (Visit::Left, Some(rank)) => {
                 self.ranks.remove(&caller);

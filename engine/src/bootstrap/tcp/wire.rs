@@ -6,7 +6,7 @@ use crate::key::Proof;
 /// Opens a [`Message::Challenge`], whose layout is the same in every version.
 const MAGIC: [u8; 8] = *b"tickwire";
 /// The version of these messages.
-pub(super) const VERSION: u16 = 1;
+pub(super) const VERSION: u16 = 2;
 const BODY_MAX_BYTES: usize = ADDRESS_MAX_BYTES + 16;
 
 pub(super) type Nonce = [u8; 16];
@@ -70,6 +70,11 @@ pub enum Message {
         rank: u32,
         code: u8,
     },
+    /// A rank's process is exiting with a status other than 0.
+    Failed {
+        rank: u32,
+        status: u8,
+    },
 }
 
 /// Bytes that are no message.
@@ -99,6 +104,7 @@ impl Message {
             }
             Self::Received => vec![10],
             Self::Abort { rank, code } => [&[11][..], &rank.to_le_bytes(), &[*code]].concat(),
+            Self::Failed { rank, status } => [&[12][..], &rank.to_le_bytes(), &[*status]].concat(),
         };
         [&(body.len() as u16).to_le_bytes(), &body[..]].concat()
     }
@@ -134,6 +140,7 @@ impl Message {
             }
             [10] => Self::Received,
             [11] => Self::Abort { rank: number(rest)?, code: take::<1>(rest)?[0] },
+            [12] => Self::Failed { rank: number(rest)?, status: take::<1>(rest)?[0] },
             _ => return None,
         };
         body.is_empty().then_some(message)
@@ -182,6 +189,7 @@ pub fn one_of_each() -> Vec<Message> {
         Message::Missing((5..50).collect()),
         Message::Received,
         Message::Abort { rank: 6, code: 7 },
+        Message::Failed { rank: 8, status: 9 },
     ]
 }
 
@@ -209,7 +217,7 @@ mod tests {
             let mut bytes = messages[random.random_range(0..messages.len())].encode();
             let index = random.random_range(0..bytes.len().min(16));
             bytes[index] =
-                if random.random() { random.random() } else { random.random_range(0..12) };
+                if random.random() { random.random() } else { random.random_range(0..13) };
             let mut inbox = Inbox::default();
             inbox.extend(&bytes);
             if let Ok(Some(message)) = inbox.next() {

@@ -1,0 +1,132 @@
+//! What stays of a TCP meeting while the job runs: it ends this process when another rank aborts or
+//! fails, as a launcher would.
+//!
+//! Silence means nothing here. A rank that is stopped in a debugger keeps its place for any time.
+
+use std::io::{self, Write};
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::time::{Duration, Instant};
+
+use rustix::event::epoll::EventFlags;
+
+use super::caller::Caller;
+use super::wire::Message;
+use crate::bootstrap::{BootstrapError, deadline_after, exit_at_once};
+use crate::housekeeping::{Housekeeper, Next, Port, Service};
+
+/// How long rank 0 has to answer a rank that is giving up, failing or aborting.
+pub(super) const LAST_WORD_TIME: Duration = Duration::from_secs(5);
+
+/// How long this rank may run on after another has failed, to fail in its own words. It is more than
+/// `tickwire run` takes to end a job, so that its `SIGTERM` and the time to handle that come first.
+const FAILURE_GRACE: Duration = Duration::from_secs(5);
+
+/// A rank's connection to rank 0, and the thread that listens on it.
+pub(super) struct Watch {
+    /// On rank 0 it also runs the root's service.
+    _housekeeper: Housekeeper,
+    root: Caller,
+    rank: u32,
+    /// Disconnects once rank 0 has passed on a failure, or has gone.
+    passed_on: Receiver<()>,
+    /// Disconnects once rank 0 has gone.
+    root_gone: Receiver<()>,
+}
+
+impl Watch {
+    pub(super) fn start(housekeeper: Housekeeper, root: Caller, rank: u32) -> io::Result<Self> {
+        let (port, sender) = (housekeeper.port(), root.sender()?);
+        let ((no_failure, passed_on), (root_present, root_gone)) = (channel(), channel());
+        port.watch(&root, 0, EventFlags::IN)?;
+        port.serve(Listener {
+            port: port.clone(),
+            own_rank: rank,
+            root: Some((root, root_present)),
+            no_failure: Some(no_failure),
+            failure: None,
+        });
+        Ok(Self { _housekeeper: housekeeper, root: sender, rank, passed_on, root_gone })
+    }
+
+    /// Has every rank ended at once.
+    pub(super) fn abort(&self, code: u8) {
+        if self.root.send(&Message::Abort { rank: self.rank, code }).is_ok() {
+            // Rank 0 must not exit before it has told the others. Its echo ends this wait, and the process.
+            let _ = self.root_gone.recv_timeout(LAST_WORD_TIME);
+        }
+    }
+
+    /// Has the other ranks ended, since this one is exiting with `status`.
+    pub(super) fn fail(self, status: u8) {
+        if self.root.send(&Message::Failed { rank: self.rank, status }).is_ok() {
+            // Rank 0 hears last, so once it has, it may exit.
+            let _ = self.passed_on.recv_timeout(LAST_WORD_TIME);
+        }
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        self.root.hang_up();
+    }
+}
+
+struct Failure {
+    rank: u32,
+    status: u8,
+    /// When this process follows it.
+    deadline: Instant,
+}
+
+struct Listener {
+    port: Port,
+    own_rank: u32,
+    root: Option<(Caller, Sender<()>)>,
+    no_failure: Option<Sender<()>>,
+    failure: Option<Failure>,
+}
+
+impl Listener {
+    fn listen(&mut self) {
+        while let Some((root, _)) = &mut self.root {
+            match root.receive(Instant::now()) {
+                Ok(None) => return,
+                Ok(Some(Message::Abort { rank, code })) if rank == self.own_rank => {
+                    exit_at_once(code)
+                }
+                Ok(Some(Message::Abort { rank, code })) => obey_abort(rank, code),
+                Ok(Some(Message::Failed { rank, status })) => {
+                    let deadline = deadline_after(FAILURE_GRACE);
+                    self.failure.get_or_insert(Failure { rank, status, deadline });
+                }
+                _ => {
+                    self.port.unwatch(&*root);
+                    self.root = None;
+                }
+            }
+            self.no_failure = None;
+        }
+    }
+}
+
+impl Service for Listener {
+    fn run(&mut self, _: &[u32]) -> Next {
+        self.listen();
+        match self.failure {
+            Some(Failure { rank, status, deadline }) if deadline <= Instant::now() => {
+                exit_saying(&BootstrapError::RankFailed { rank, status }.to_string(), status)
+            }
+            Some(Failure { deadline, .. }) => Next::At(deadline),
+            None => Next::Idle,
+        }
+    }
+}
+
+pub(super) fn obey_abort(rank: u32, code: u8) -> ! {
+    exit_saying(&format!("rank {rank} aborted the job with status {code}"), code)
+}
+
+fn exit_saying(why: &str, code: u8) -> ! {
+    let _ = io::stderr().write_all(format!("tickwire: {why}\n").as_bytes());
+    exit_at_once(code)
+}
