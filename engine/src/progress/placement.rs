@@ -1,19 +1,12 @@
 //! Which cores the progress and housekeeping threads run on.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 use core_affinity::CoreId;
 use rustix::thread::{CpuSet, sched_setaffinity};
 use tickwire_components::error::Error;
 
+use super::CoreClaims;
 use crate::Core;
 use crate::housekeeping::{Next, Service};
-
-/// The cores that this process's progress threads are pinned to.
-fn taken() -> MutexGuard<'static, Vec<usize>> {
-    static TAKEN: Mutex<Vec<usize>> = Mutex::new(Vec::new());
-    TAKEN.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// The cores that the calling thread may run on.
 fn allowed() -> Vec<usize> {
@@ -29,50 +22,50 @@ fn check(parameter: &str, core: usize, allowed: &[usize]) -> Result<(), Error> {
 }
 
 /// A progress thread's claim on a core.
-pub struct Seat(usize);
+pub struct Seat {
+    core: usize,
+    _claims: CoreClaims,
+}
 
 impl Seat {
     /// Claims the core that the engine's parameters ask for, if any, and moves its housekeeping
-    /// thread off the cores of progress threads.
+    /// thread off the cores that anything on the host is pinned to.
     pub fn claim(core: &Core) -> Result<Option<Self>, Error> {
-        let (settings, allowed, mut taken) = (&core.settings.thread, allowed(), taken());
+        let (settings, allowed) = (&core.settings.thread, allowed());
+        let claims = CoreClaims::take_turn();
+        // Where claims cannot be seen no core counts as free: two spinning threads that are pinned to
+        // one core are far worse off than two that the kernel may move.
+        let mut free = allowed.clone();
+        free.retain(|&core| claims.load(core) == Some(0));
         let chosen = match settings.core {
             _ if !settings.pin => None,
             Some(named) => Some(check("thread.core", named, &allowed).map(|()| named)?),
-            None => allowed.iter().rev().copied().find(|core| !taken.contains(core)),
+            None => free.last().copied(),
         };
-        taken.extend(chosen);
+        claims.claim(chosen.as_slice());
         if settings.housekeeping_cores.is_empty() {
-            let without = |hot: &[usize]| -> Vec<usize> {
-                allowed.iter().copied().filter(|core| !hot.contains(core)).collect()
+            let others = |mut cores: Vec<usize>| {
+                cores.retain(|&core| Some(core) != chosen);
+                cores
             };
-            let quiet = Some(without(&taken)).filter(|cores| !cores.is_empty());
-            confine(core, &quiet.unwrap_or_else(|| without(chosen.as_slice())));
+            let quiet = Some(others(free)).filter(|cores| !cores.is_empty());
+            confine(core, &quiet.unwrap_or_else(|| others(allowed)));
         }
-        Ok(chosen.map(Self))
+        Ok(chosen.map(|core| Self { core, _claims: claims }))
     }
 
     /// The core.
     pub fn core(&self) -> usize {
-        self.0
+        self.core
     }
 
     /// Pins the calling thread to it.
     pub fn occupy(&self) -> Result<(), Error> {
-        if core_affinity::set_for_current(CoreId { id: self.0 }) {
+        if core_affinity::set_for_current(CoreId { id: self.core }) {
             return Ok(());
         }
-        let doing = format!("pinning the progress thread to core {}", self.0);
+        let doing = format!("pinning the progress thread to core {}", self.core);
         Err(Error::system(doing, std::io::Error::last_os_error()))
-    }
-}
-
-impl Drop for Seat {
-    fn drop(&mut self) {
-        let mut taken = taken();
-        if let Some(position) = taken.iter().position(|&core| core == self.0) {
-            taken.swap_remove(position);
-        }
     }
 }
 

@@ -7,8 +7,8 @@ parameters! {
     pub struct ThreadSettings in thread, rules = rules {
         /// Whether the progress thread is pinned to a core.
         pin: bool = "true", level 2;
-        /// The core that it is pinned to. By default, the highest allowed core that has no other
-        /// progress thread of this process; if none is left, it is not pinned.
+        /// The core that it is pinned to. By default, the highest allowed core that no other progress
+        /// thread or `tickwire run` job on the host has taken; if none is left, it is not pinned.
         core: Option<usize> = "auto", level 2;
         /// The cores that the housekeeping thread may run on. By default, those that the engine's
         /// creator may run on, less the cores of progress threads.
