@@ -6,4 +6,5 @@ mod compatibility;
 mod config;
 mod import;
 mod run;
+mod terminal;
 mod user;

@@ -1,16 +1,19 @@
 //! `tickwire run`, with shell scripts for ranks.
 
+use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, ChildStdout, Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
-use rustix::thread::{CpuSet, sched_getaffinity};
+use rustix::thread::{CpuSet, gettid, sched_getaffinity};
 
 fn run(options: &[&str], script: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_tickwire"));
     command.arg("run").args(options).args(["sh", "-c", script]);
+    // Each test shares the cores out among its own jobs only.
+    command.env("TICKWIRE_TEST_CORE_SCOPE", gettid().to_string());
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }
@@ -63,8 +66,7 @@ fn each_rank_learns_its_place_and_all_share_a_fresh_key() {
 fn ranks_are_pinned_within_the_allowed_cores_and_wrap() {
     let set = sched_getaffinity(None).unwrap();
     let allowed: Vec<usize> = (0..CpuSet::MAX_CPU).filter(|&core| set.is_set(core)).collect();
-    let script = "grep Cpus_allowed_list /proc/self/status | cut -f2";
-    let output = run(&["-n", &(2 * allowed.len()).to_string()], script).output().unwrap();
+    let output = run(&["-n", &(2 * allowed.len()).to_string()], SHOW_CORES).output().unwrap();
     let mut pinned: Vec<usize> =
         sorted_lines(&output).iter().map(|line| line.parse().unwrap()).collect();
     pinned.sort();
@@ -78,6 +80,90 @@ fn ranks_are_pinned_within_the_allowed_cores_and_wrap() {
         .output()
         .unwrap();
     assert!(!too_many.status.success() && errors(&too_many).contains(&format!("{allowed:?}")));
+}
+
+const SHOW_CORES: &str = "grep Cpus_allowed_list /proc/self/status | cut -f2";
+
+fn allowed_cores() -> usize {
+    sched_getaffinity(None).unwrap().count() as usize
+}
+
+#[test]
+fn jobs_that_start_together_spread_evenly_over_the_cores() {
+    let cores = allowed_cores();
+    let script = format!("{SHOW_CORES}; cat");
+    let start = |_| run(&["-n", "1"], &script).stdin(Stdio::piped()).spawn().unwrap();
+    let first_line = |job: &mut Child| {
+        BufReader::new(job.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap()
+    };
+    // The second round finds every core taken once.
+    let mut jobs = Vec::new();
+    for _ in 0..2 {
+        let mut round = Vec::from_iter((0..cores.min(4)).map(start));
+        let pinned = BTreeSet::from_iter(round.iter_mut().map(first_line));
+        assert_eq!(pinned.len(), round.len(), "{pinned:?}");
+        jobs.extend(round);
+    }
+    jobs.iter_mut().for_each(|job| assert!(job.wait().unwrap().success()));
+}
+
+#[test]
+fn ranks_can_be_left_unpinned() {
+    let own = Command::new("sh").args(["-c", SHOW_CORES]).output().unwrap();
+    let ranks = run(&["-n", "2", "--no-pin"], SHOW_CORES).output().unwrap();
+    assert_eq!(ranks.stdout, own.stdout.repeat(2));
+    let both = run(&["-n", "1", "--no-pin", "--cores-per-rank", "1"], "true").output().unwrap();
+    assert!(!both.status.success() && errors(&both).contains("--no-pin"));
+}
+
+#[test]
+fn np_is_taken_for_n_but_not_among_the_programs_arguments() {
+    for options in [&["-np", "2"][..], &["--cores-per-rank", "1", "-np", "2", "--"], &["-n2"]] {
+        let output = run(options, "echo $TICKWIRE_SIZE $0 $1").args(["-np", "5"]).output().unwrap();
+        assert_eq!(sorted_lines(&output), ["2 -np 5"; 2], "{}", errors(&output));
+    }
+}
+
+#[test]
+fn every_line_can_be_labelled_with_its_rank() {
+    let script = "seq 30000; echo oops >&2; printf unfinished";
+    let output = run(&["-n", "3", "--label"], script).output().unwrap();
+    assert!(output.status.success());
+    let text = String::from_utf8_lossy(&output.stdout);
+    assert!(text.lines().all(|line| line.starts_with('[')));
+    let written = String::from_iter((1..=30000).map(|number| number.to_string())) + "unfinished";
+    for label in ["[0] ", "[1] ", "[2] "] {
+        // A rank that is held up in mid-line has the line cut in two.
+        let own = String::from_iter(text.lines().filter_map(|line| line.strip_prefix(label)));
+        assert!(own == written, "{label}lost or gained some output");
+        assert!(errors(&output).contains(&format!("{label}oops\n")));
+    }
+}
+
+#[test]
+fn labels_hold_back_no_prompt_and_pass_on_that_the_reader_has_left() {
+    let script = "printf 'name? '; read name; echo $name; exec yes";
+    let mut launcher = run(&["-l", "-n", "1"], script).stdin(Stdio::piped()).spawn().unwrap();
+    let mut output = launcher.stdout.take().unwrap();
+    let mut expect = |text: &str| {
+        let mut bytes = vec![0; text.len()];
+        output.read_exact(&mut bytes).unwrap();
+        assert_eq!(bytes, text.as_bytes());
+    };
+    expect("[0] name? ");
+    launcher.stdin.take().unwrap().write_all(b"Ada\n").unwrap();
+    expect("Ada\n[0] y\n");
+    drop(output);
+    assert_eq!(launcher.wait().unwrap().code(), Some(128 + Signal::PIPE.as_raw()));
+}
+
+#[test]
+fn a_stopped_rank_is_waited_for() {
+    // For longer than a failed job's ranks are given before they are killed.
+    let script = "if [ $TICKWIRE_RANK = 1 ]; then (sleep 4.5; while kill -CONT $$; do sleep 0.1; done) & kill -STOP $$; fi; echo done";
+    let output = run(&["-n", "2"], script).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    assert_eq!(sorted_lines(&output), ["done"; 2]);
 }
 
 #[test]

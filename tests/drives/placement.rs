@@ -1,24 +1,54 @@
-//! Which cores the threads run on. Each case has a process of its own, since a process's progress
-//! threads share the cores out among themselves.
+//! Which cores the threads run on. Each case has a process of its own, and shares the cores out only with
+//! the processes that it starts.
 
-use std::process::Command;
+use std::io::{BufRead, BufReader, Read};
+use std::process::{Command, Stdio};
 
 use rustix::process::Pid;
-use rustix::thread::{CpuSet, sched_getaffinity};
+use rustix::thread::{CpuSet, gettid, sched_getaffinity};
 use tickwire::{Engine, Error, Progress};
 
 use crate::{alone, config, engine, until};
 
+const ROLE: &str = "TICKWIRE_TEST_ISOLATED";
+
+/// Runs the calling test again, behind the words of `launcher`.
+fn this_test(launcher: &[&str], role: &str) -> Command {
+    let mut command = Command::new("env");
+    command.args(launcher).arg(std::env::current_exe().unwrap());
+    command
+        .args([std::thread::current().name().unwrap(), "--exact", "--nocapture"])
+        .env(ROLE, role);
+    command
+}
+
 fn isolated(case: fn()) {
-    const VARIABLE: &str = "TICKWIRE_TEST_ISOLATED";
-    if std::env::var_os(VARIABLE).is_some() {
-        return case();
+    match std::env::var(ROLE).as_deref() {
+        Ok("neighbour") => return be_a_neighbour(),
+        Ok(_) => return case(),
+        Err(_) => {}
     }
-    let mut command = Command::new(std::env::current_exe().unwrap());
-    command.args([std::thread::current().name().unwrap(), "--exact"]).env(VARIABLE, "1");
-    let output = command.output().unwrap();
+    let scope = gettid().to_string();
+    let output = this_test(&[], "case").env("TICKWIRE_TEST_CORE_SCOPE", scope).output().unwrap();
     let text = String::from_utf8_lossy(&output.stdout);
-    assert!(output.status.success() && text.contains("1 passed"), "{text}");
+    assert!(output.status.success() && text.contains("1 passed"), "{output:?}");
+}
+
+fn be_a_neighbour() {
+    let (progress, _) = alone(&[]);
+    println!("\npinned to {:?}", progress.core());
+    std::io::stdin().read_to_end(&mut Vec::new()).unwrap();
+}
+
+/// Calls `meanwhile` with the core of another process's progress thread, and then kills that process.
+fn beside_a_neighbour(launcher: &[&str], meanwhile: impl FnOnce(usize)) {
+    let mut command = this_test(launcher, "neighbour");
+    let mut neighbour = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(neighbour.stdout.take().unwrap()).lines().map(Result::unwrap);
+    let line = lines.find(|line| line.starts_with("pinned to")).unwrap();
+    meanwhile(line.trim_matches(|letter: char| !letter.is_ascii_digit()).parse().expect(&line));
+    neighbour.kill().unwrap();
+    neighbour.wait().unwrap();
 }
 
 fn cores_of(thread: Option<Pid>) -> Vec<usize> {
@@ -54,6 +84,32 @@ fn each_engine_takes_a_core_of_its_own_while_there_is_one() {
         assert_eq!((extra.core(), cores_of_progress(&extra)), (None, allowed.clone()));
         drop(engines.remove(0));
         assert_eq!(alone(&[]).0.core(), allowed.last().copied());
+    });
+}
+
+#[test]
+fn another_processs_core_is_avoided_until_it_dies() {
+    isolated(|| {
+        let allowed = cores_of(None);
+        beside_a_neighbour(&[], |theirs| {
+            assert_eq!(Some(&theirs), allowed.last());
+            assert_eq!(alone(&[]).0.core(), allowed.iter().rev().nth(1).copied());
+        });
+        assert_eq!(alone(&[]).0.core(), allowed.last().copied());
+    });
+}
+
+#[test]
+#[cfg(feature = "cli")]
+fn a_jobs_cores_are_for_the_progress_threads_of_its_ranks_only() {
+    isolated(|| {
+        let allowed = cores_of(None);
+        let all = allowed.len().to_string();
+        let run = [env!("CARGO_BIN_EXE_tickwire"), "run", "-n", "1", "--cores-per-rank", &all];
+        beside_a_neighbour(&run, |theirs| {
+            assert_eq!(Some(&theirs), allowed.last());
+            assert_eq!(alone(&[]).0.core(), None);
+        });
     });
 }
 

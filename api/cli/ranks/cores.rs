@@ -3,6 +3,7 @@
 use std::num::NonZeroUsize;
 
 use rustix::thread::{CpuSet, sched_getaffinity};
+use tickwire_engine::progress::CoreClaims;
 
 pub struct Cores {
     /// In the order in which they are dealt.
@@ -24,6 +25,16 @@ impl Cores {
         // Two spinning ranks on one physical core halve each other's speed, so second threads go last.
         allowed.sort_by_cached_key(|&core| first_sibling(core).is_some_and(|first| first != core));
         Ok(Self { allowed, per_rank: per_rank.get() })
+    }
+
+    /// Puts first the cores that the fewest other jobs and progress threads have taken, and claims those
+    /// that `ranks` ranks will get.
+    pub fn claim(&mut self, ranks: u32) -> CoreClaims {
+        let claims = CoreClaims::take_turn();
+        // The sort is stable, so among equals second threads stay last.
+        self.allowed.sort_by_cached_key(|&core| claims.load(core));
+        claims.claim(&self.allowed[..self.allowed.len().min(ranks as usize * self.per_rank)]);
+        claims
     }
 
     pub fn of_rank(&self, rank: u32) -> CpuSet {

@@ -1,34 +1,45 @@
 //! Starts the ranks of a job on this host and sees them out: for `run`, `bench` and `check`.
 
 mod cores;
+mod labels;
 mod process;
 mod supervisor;
+mod terminal;
 
 use std::ffi::OsString;
-use std::io::{self, IsTerminal};
+use std::io;
 use std::num::NonZeroUsize;
-use std::process::{ChildStdin, Command, ExitCode, Stdio};
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode, Stdio};
 
+use rustix::process::Signal;
 use tickwire::Config;
 use tickwire_engine::bootstrap::{self, ReservedPort};
 use tickwire_engine::config::Resolve;
+use tickwire_engine::progress::CoreClaims;
+use tickwire_engine::shortage::advise;
 
 use self::cores::Cores;
+use self::labels::Labels;
 use self::process::{Reaper, Signals};
 use self::supervisor::Supervisor;
+use self::terminal::SharedGroup;
 use crate::Outcome;
 
 /// A job to start. A command that is its own rank program does
 /// `if !bootstrap::is_launched() { return Launch::this_command(ranks)?.run(); }`.
 pub struct Launch {
     pub ranks: u32,
-    pub cores_per_rank: NonZeroUsize,
+    /// `None` leaves the ranks unpinned.
+    pub cores_per_rank: Option<NonZeroUsize>,
     pub program: OsString,
     pub arguments: Vec<OsString>,
     /// Variables to add to each rank's environment.
     pub environment: Vec<(OsString, OsString)>,
     /// Whether rank 0 gets our standard input. The other ranks never do.
     pub pass_input: bool,
+    /// Whether each line of output starts with its rank.
+    pub label: bool,
 }
 
 impl Launch {
@@ -36,11 +47,12 @@ impl Launch {
     pub fn this_command(ranks: u32) -> io::Result<Self> {
         Ok(Self {
             ranks,
-            cores_per_rank: NonZeroUsize::MIN,
+            cores_per_rank: Some(NonZeroUsize::MIN),
             program: std::env::current_exe()?.into(),
             arguments: std::env::args_os().skip(1).collect(),
             environment: Vec::new(),
             pass_input: false,
+            label: false,
         })
     }
 
@@ -49,52 +61,71 @@ impl Launch {
     ///
     /// Call it on the main thread while there is no other, which would take the signals meant for the ranks.
     pub fn run(&self) -> Outcome {
-        let cores = Cores::allowed(self.cores_per_rank)?;
+        let mut cores = self.cores_per_rank.map(Cores::allowed).transpose()?;
         let settings = Config::load()?.resolve()?;
         let key = settings
             .job
             .key
             .as_ref()
             .map_or_else(bootstrap::random_key, |key| key.expose().to_owned());
-        let signals = Signals::intercept()?;
-        // The reaper knows process groups by number, so it is dropped before the supervisor frees the numbers.
-        let mut supervisor = Supervisor::default();
-        let reaper = Reaper::start(self.ranks)?;
-        let root = ReservedPort::new().map_err(|error| {
+        let port = ReservedPort::new().map_err(|error| {
             format!("cannot reserve a loopback port for the ranks to meet on: {error}")
         })?;
+        let root = port.address().to_string();
+        let claims = cores.as_mut().map(|cores| cores.claim(self.ranks));
+        let shared = SharedGroup::on_terminal(format!("{}={root}", bootstrap::RUN_VARIABLE));
+        let signals = Signals::intercept()?;
+        // The reaper knows process groups by number, so it is dropped before the supervisor frees the numbers.
+        let mut supervisor = Supervisor::new(shared.clone());
+        let reaper = Reaper::start(self.ranks, shared.as_ref())?;
+        let mut labels = self.label.then(Labels::new);
         for rank in 0..self.ranks {
-            let mut command = Command::new(&self.program);
-            command
-                .args(&self.arguments)
-                .env(bootstrap::RANK_VARIABLE, rank.to_string())
-                .env(bootstrap::SIZE_VARIABLE, self.ranks.to_string())
-                .env(bootstrap::ROOT_VARIABLE, root.address().to_string())
-                .env("TICKWIRE_JOB_KEY", &key)
-                .envs(self.environment.iter().cloned())
-                .stdin(self.input_of(rank));
-            let mut child = process::spawn(command, cores.of_rank(rank), &signals, &reaper)
-                .map_err(|error| {
-                    format!("cannot start {:?} as rank {rank}: {error}", self.program)
+            let mut command = self.command(rank, &root, &key);
+            command.envs(claims.as_ref().map(CoreClaims::variable_for_child));
+            if shared.is_none() {
+                command.process_group(0);
+            }
+            let pinned = cores.as_ref().map(|cores| cores.of_rank(rank));
+            let mut child =
+                process::spawn(command, pinned, &signals, &reaper).map_err(|error| {
+                    advise(format!("cannot start {:?} as rank {rank}: {error}", self.program))
                 })?;
-            if let Some(input) = child.stdin.take() {
-                relay_input(input);
+            if let Some(labels) = &mut labels {
+                labels.adopt(rank, &mut child);
             }
             supervisor.adopt(child);
         }
-        Ok(ExitCode::from(supervisor.see_out(&signals)?))
-    }
-
-    /// A rank is in a process group of its own, from which reading a terminal would stop it.
-    fn input_of(&self, rank: u32) -> Stdio {
-        match (self.pass_input && rank == 0, io::stdin().is_terminal()) {
-            (false, _) => Stdio::null(),
-            (true, false) => Stdio::inherit(),
-            (true, true) => Stdio::piped(),
+        let copier = labels.map(Labels::start).transpose()?;
+        let ending = supervisor.see_out(&signals)?;
+        // Our output may be slow to drain, and meanwhile signals must have their usual effect on us.
+        drop((reaper, supervisor, claims, signals));
+        if let Some(copier) = copier {
+            copier.finish().map_err(|error| format!("cannot write the ranks' output: {error}"))?;
         }
+        if ending.interrupted {
+            // A shell stops a script or a loop only if the command died of the interrupt.
+            process::suffer(Signal::INT);
+        }
+        Ok(ExitCode::from(ending.code))
     }
-}
 
-fn relay_input(mut rank_zero: ChildStdin) {
-    std::thread::spawn(move || io::copy(&mut io::stdin(), &mut rank_zero));
+    fn command(&self, rank: u32, root: &str, key: &str) -> Command {
+        let output = || if self.label { Stdio::piped() } else { Stdio::inherit() };
+        let mut command = Command::new(&self.program);
+        command
+            .args(&self.arguments)
+            .env(bootstrap::RANK_VARIABLE, rank.to_string())
+            .env(bootstrap::SIZE_VARIABLE, self.ranks.to_string())
+            .env(bootstrap::ROOT_VARIABLE, root)
+            .env(bootstrap::RUN_VARIABLE, root)
+            .env("TICKWIRE_JOB_KEY", key)
+            .envs(self.environment.iter().cloned())
+            .stdin(if self.pass_input && rank == 0 { Stdio::inherit() } else { Stdio::null() })
+            .stdout(output())
+            .stderr(output());
+        for name in bootstrap::OUTER_LAUNCHER_VARIABLES {
+            command.env_remove(name);
+        }
+        command
+    }
 }

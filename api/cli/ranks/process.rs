@@ -10,6 +10,8 @@ use std::time::Duration;
 use rustix::process::{self, Pid, Signal, WaitOptions};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
+use super::terminal::SharedGroup;
+
 /// The signals that are passed on to ranks.
 const RELAYED: [Signal; 8] = [
     Signal::HUP,
@@ -21,6 +23,13 @@ const RELAYED: [Signal; 8] = [
     Signal::TSTP,
     Signal::CONT,
 ];
+
+/// A signal that was sent to us.
+pub struct Received {
+    pub signal: Signal,
+    /// Whether a key of the terminal raised it, in which case our whole process group has had it.
+    pub typed: bool,
+}
 
 /// Holds back the relayed signals and `SIGCHLD`, to be taken one by one, until dropped.
 pub struct Signals {
@@ -36,9 +45,7 @@ impl Signals {
         let error = unsafe {
             // If `SIGCHLD` was inherited as ignored, the kernel would discard the ranks' exit statuses.
             libc::signal(libc::SIGCHLD, libc::SIG_DFL);
-            libc::pthread_sigmask(libc::SIG_BLOCK, &wanted, &mut original_mask);
-            // Reading the terminal from the background then fails, and does not stop us.
-            libc::pthread_sigmask(libc::SIG_BLOCK, &signal_set([Signal::TTIN]), ptr::null_mut())
+            libc::pthread_sigmask(libc::SIG_BLOCK, &wanted, &mut original_mask)
         };
         if error == 0 {
             Ok(Self { wanted, original_mask })
@@ -48,20 +55,21 @@ impl Signals {
     }
 
     /// The next signal, or `None` once `patience` has run out or the wait was interrupted.
-    pub fn next(&self, patience: Option<Duration>) -> Option<Signal> {
+    pub fn next(&self, patience: Option<Duration>) -> Option<Received> {
         let timeout = patience.map(|left| libc::timespec {
             tv_sec: left.as_secs() as _,
             tv_nsec: left.subsec_nanos().into(),
         });
-        // SAFETY: the set is initialised, and the time-out is null or outlives the call.
-        let number = unsafe {
-            libc::sigtimedwait(
-                &self.wanted,
-                ptr::null_mut(),
-                timeout.as_ref().map_or(ptr::null(), ptr::from_ref),
-            )
+        let timeout = timeout.as_ref().map_or(ptr::null(), ptr::from_ref);
+        // SAFETY: the set is initialised, zeroes are a valid `siginfo_t`, and the time-out is null or
+        // outlives the call.
+        let (number, sender) = unsafe {
+            let mut info: libc::siginfo_t = std::mem::zeroed();
+            (libc::sigtimedwait(&self.wanted, &mut info, timeout), info.si_code)
         };
-        Signal::from_named_raw(number)
+        let signal = Signal::from_named_raw(number)?;
+        let has_key = [Signal::INT, Signal::QUIT, Signal::TSTP].contains(&signal);
+        Some(Received { signal, typed: has_key && sender == libc::SI_KERNEL })
     }
 }
 
@@ -69,6 +77,17 @@ impl Drop for Signals {
     fn drop(&mut self) {
         set_mask(&self.original_mask);
     }
+}
+
+/// Lets `signal` have its usual effect on this process, even if it is being held back.
+pub fn suffer(signal: Signal) {
+    let mut mask = signal_set([]);
+    // SAFETY: the sets are initialised, and we have no handler for `raise` to run.
+    unsafe {
+        libc::raise(signal.as_raw());
+        libc::pthread_sigmask(libc::SIG_UNBLOCK, &signal_set([signal]), &mut mask);
+    }
+    set_mask(&mask);
 }
 
 fn signal_set(signals: impl IntoIterator<Item = Signal>) -> libc::sigset_t {
@@ -88,7 +107,7 @@ fn set_mask(mask: &libc::sigset_t) {
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, mask, ptr::null_mut()) };
 }
 
-/// A process that kills the ranks' process groups once it is dropped, or we die, however we do.
+/// A process that kills the ranks and what they have started once it is dropped, or we die, however we do.
 ///
 /// The kernel's parent-death signal reaches the ranks alone, and not what a wrapper script has started.
 pub struct Reaper {
@@ -99,14 +118,14 @@ pub struct Reaper {
 
 impl Reaper {
     /// Call it once [`Signals`] are held back, so that the reaper never receives them.
-    pub fn start(ranks: u32) -> io::Result<Self> {
+    pub fn start(ranks: u32, shared: Option<&SharedGroup>) -> io::Result<Self> {
         let (reader, writer) = io::pipe()?;
         let mut groups = vec![0; ranks as usize];
-        // SAFETY: the child only makes system calls, with memory allocated beforehand, and never returns.
+        // SAFETY: the process has one thread, so the child finds no lock held. It never returns.
         let forked = unsafe { libc::fork() };
         if forked == 0 {
             drop(writer);
-            reap(reader, &mut groups);
+            reap(reader, &mut groups, shared);
         }
         let pid = Pid::from_raw(forked.max(0)).ok_or_else(io::Error::last_os_error)?;
         let reaper = Self { pid, roll: Some(writer) };
@@ -116,7 +135,7 @@ impl Reaper {
     }
 }
 
-fn reap(mut roll: PipeReader, groups: &mut [i32]) -> ! {
+fn reap(mut roll: PipeReader, groups: &mut [i32], shared: Option<&SharedGroup>) -> ! {
     let mut id = [0; size_of::<i32>()];
     let mut free = groups.iter_mut();
     while roll.read_exact(&mut id).is_ok() {
@@ -126,6 +145,9 @@ fn reap(mut roll: PipeReader, groups: &mut [i32]) -> ! {
     }
     for group in groups.iter().filter_map(|&group| Pid::from_raw(group)) {
         let _ = process::kill_process_group(group, Signal::KILL);
+    }
+    if let Some(shared) = shared {
+        shared.kill_members();
     }
     // SAFETY: `_exit` has no preconditions.
     unsafe { libc::_exit(0) }
@@ -138,10 +160,10 @@ impl Drop for Reaper {
     }
 }
 
-/// Starts `command` pinned, in a process group that the reaper knows, with the signal mask that we were given.
+/// Starts `command` on `cores`, known to the reaper, with the signal mask that we were given.
 pub fn spawn(
     mut command: Command,
-    cores: CpuSet,
+    cores: Option<CpuSet>,
     signals: &Signals,
     reaper: &Reaper,
 ) -> io::Result<Child> {
@@ -153,10 +175,12 @@ pub fn spawn(
             return Err(io::ErrorKind::BrokenPipe.into());
         }
         rustix::io::write(&roll, &process::getpid().as_raw_nonzero().get().to_ne_bytes())?;
-        sched_setaffinity(None, &cores)?;
+        if let Some(cores) = &cores {
+            sched_setaffinity(None, cores)?;
+        }
         set_mask(&mask);
         Ok(())
     };
     // SAFETY: the closure only makes system calls: it neither allocates nor locks.
-    unsafe { command.process_group(0).pre_exec(in_child) }.spawn()
+    unsafe { command.pre_exec(in_child) }.spawn()
 }

@@ -1,12 +1,16 @@
 //! Waits for ranks, passes signals on to them, and ends the rest once one has failed.
+//!
+//! Only an exit counts. A rank that is stopped, in a debugger say, is waited for like any other.
 
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::process::Child;
 use std::time::{Duration, Instant};
 
 use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions, WaitIdStatus};
 
-use super::process::Signals;
+use super::process::{Received, Signals, suffer};
+use super::terminal::SharedGroup;
 
 /// After a failure the other ranks have this long to notice and say so, and as long again after `SIGTERM`.
 const GRACE: Duration = Duration::from_secs(2);
@@ -21,28 +25,50 @@ struct Rank {
     running: bool,
 }
 
-#[derive(Default)]
+/// How a job ended.
+pub struct Ending {
+    pub code: u8,
+    /// Whether the terminal's interrupt key ended it.
+    pub interrupted: bool,
+}
+
 pub struct Supervisor {
     ranks: Vec<Rank>,
+    /// The process group that the ranks start in, unless each has its own.
+    shared: Option<SharedGroup>,
     /// The exit code of the first rank to fail.
     failure: Option<u8>,
     /// When to send the remaining ranks which signal.
     escalation: Option<(Instant, Signal)>,
     first_interrupt: Option<Instant>,
+    interrupt_typed: bool,
 }
 
 impl Supervisor {
+    pub fn new(shared: Option<SharedGroup>) -> Self {
+        Self {
+            ranks: Vec::new(),
+            shared,
+            failure: None,
+            escalation: None,
+            first_interrupt: None,
+            interrupt_typed: false,
+        }
+    }
+
     /// Takes charge of the next rank.
     pub fn adopt(&mut self, child: Child) {
         self.ranks.push(Rank { child, running: true });
     }
 
-    /// Returns the job's exit code once every rank has ended.
-    pub fn see_out(&mut self, signals: &Signals) -> io::Result<u8> {
+    /// Returns once every rank has ended.
+    pub fn see_out(&mut self, signals: &Signals) -> io::Result<Ending> {
         loop {
             self.notice_exits()?;
             if self.ranks.iter().all(|rank| !rank.running) {
-                return Ok(self.failure.unwrap_or(0));
+                let code = self.failure.unwrap_or(0);
+                let interrupted = self.interrupt_typed && code == 128 + Signal::INT.as_raw() as u8;
+                return Ok(Ending { code, interrupted });
             }
             if let Some((_, signal)) = self.escalation.take_if(|(due, _)| *due <= Instant::now()) {
                 self.signal_all(signal);
@@ -52,8 +78,8 @@ impl Supervisor {
             match signals
                 .next(self.escalation.map(|(due, _)| due.saturating_duration_since(Instant::now())))
             {
-                None | Some(Signal::CHILD) => {}
-                Some(signal) => self.relay(signal)?,
+                None | Some(Received { signal: Signal::CHILD, .. }) => {}
+                Some(received) => self.relay(received)?,
             }
         }
     }
@@ -83,21 +109,41 @@ impl Supervisor {
         Ok(())
     }
 
-    fn relay(&mut self, signal: Signal) -> io::Result<()> {
+    fn relay(&mut self, Received { signal, typed }: Received) -> io::Result<()> {
+        self.interrupt_typed |= typed && signal == Signal::INT;
         let insists = signal == Signal::INT
             && self.first_interrupt.get_or_insert_with(Instant::now).elapsed() >= INSISTENCE;
-        self.signal_all(if insists { Signal::KILL } else { signal });
-        if signal == Signal::TSTP {
-            process::kill_process(process::getpid(), Signal::STOP)?;
+        if insists {
+            self.signal_all(Signal::KILL);
+        } else if typed {
+            // It has reached every rank but those that lead a group of their own.
+            self.pids().for_each(|pid| _ = process::kill_process_group(pid, signal));
+        } else {
+            self.signal_all(signal);
+        }
+        match (signal, &self.shared) {
+            // In our group the ranks ignore it if no shell is there to continue them, and so must we.
+            (Signal::TSTP, Some(_)) => suffer(signal),
+            (Signal::TSTP, None) => process::kill_process(process::getpid(), Signal::STOP)?,
+            _ => {}
         }
         Ok(())
     }
 
+    fn pids(&self) -> impl Iterator<Item = Pid> {
+        self.ranks.iter().map(|rank| Pid::from_child(&rank.child))
+    }
+
     fn signal_all(&self, signal: Signal) {
-        for pid in self.ranks.iter().map(|rank| Pid::from_child(&rank.child)) {
-            // The group is empty only if the rank has moved to another.
-            let _ = process::kill_process_group(pid, signal)
-                .or_else(|_| process::kill_process(pid, signal));
+        let mut singles: BTreeSet<_> =
+            self.shared.iter().flat_map(SharedGroup::members).map(Pid::as_raw_pid).collect();
+        for pid in self.pids() {
+            if process::kill_process_group(pid, signal).is_err() {
+                singles.insert(pid.as_raw_pid());
+            }
+        }
+        for pid in singles.into_iter().filter_map(Pid::from_raw) {
+            let _ = process::kill_process(pid, signal);
         }
     }
 }
