@@ -1,6 +1,8 @@
 //! Jobs under the launchers of real clusters. `.ci/launchers` installs them and runs these tests.
 #![cfg(feature = "cli")]
 
+#[path = "job_support/guest.rs"]
+mod guest;
 mod job_support;
 
 use std::fs::{self, File};
@@ -9,11 +11,13 @@ use std::process::{Command, ExitStatus};
 use std::time::Duration;
 
 use job_support::{as_rank, rank_command, text};
-use tickwire::Job;
+use rustix::process::{Signal, getppid, kill_process};
+use tickwire::{Error, Job};
 
 /// Two names make Hydra start two proxies, as it would on two hosts.
 const HYDRA: &str = "mpiexec.hydra -launcher fork -localhost 127.0.0.1 -hosts 127.0.0.1,127.0.0.2";
 const OPEN_MPI: &str = "mpirun.openmpi --allow-run-as-root --oversubscribe";
+const RUN: &str = concat!(env!("CARGO_BIN_EXE_tickwire"), " run");
 
 /// Names a file for ranks' last words: a launcher that ends a job may drop output that it still has.
 const NOTES: &str = "TICKWIRE_TEST_NOTES";
@@ -28,10 +32,15 @@ fn note(words: &str) {
 /// Runs a job that must fail, and returns its status and its ranks' notes.
 #[track_caller]
 fn failure(job: &mut Command) -> (ExitStatus, String) {
+    let (status, notes) = status_and_notes(job);
+    assert!(!status.success());
+    (status, notes)
+}
+
+fn status_and_notes(job: &mut Command) -> (ExitStatus, String) {
     let notes = tempfile::NamedTempFile::new().unwrap();
     let output = job.env(NOTES, notes.path()).output().unwrap();
     eprintln!("{}", text(&output));
-    assert!(!output.status.success());
     (output.status, fs::read_to_string(notes.path()).unwrap())
 }
 
@@ -45,12 +54,16 @@ fn given_rank() -> usize {
         .unwrap()
 }
 
-fn act(role: &str) -> Result<(), tickwire::Error> {
+fn act(role: &str) -> Result<(), Error> {
     let linger = || std::thread::sleep(Duration::from_secs(100));
     if role == "absent" && given_rank() == 1 {
         linger();
     }
-    let mut job = Job::from_env().inspect_err(|error| note(&error.to_string()))?;
+    let join = || Job::from_env().inspect_err(|error| note(&error.to_string()));
+    let mut job = match role {
+        "guest" => guest::outlive_children(guest::with_quiet_threads(join)?)?,
+        _ => join()?,
+    };
     assert_eq!(job.rank(), given_rank());
     assert!(job.local_rank().unwrap() <= job.rank());
     assert!(Job::from_env().unwrap_err().to_string().contains("only once"));
@@ -60,9 +73,12 @@ fn act(role: &str) -> Result<(), tickwire::Error> {
             note("giving up");
             job.abort(7)
         }
-        ("abort", _) => {
+        ("error", 1) => return Err(Error::Invalid("on purpose")),
+        ("exit", 1) => std::process::exit(3),
+        ("panic", 1) => panic!("on purpose"),
+        ("abort" | "error" | "exit" | "panic", _) => {
             linger();
-            note("outlived the abort");
+            note("outlived the job");
         }
         ("drop", _) => return Ok(()),
         (_, 0) => println!("gathered {ranks:?}"),
@@ -71,8 +87,8 @@ fn act(role: &str) -> Result<(), tickwire::Error> {
     job.finish()
 }
 
-/// `abort_status` is what the launcher exits with after `abort(7)`, where that is certain.
-fn try_launcher(launcher: &str, abort_status: Option<i32>) {
+/// `reports_status` says whether the launcher is sure to exit with the status of the rank that ends a job.
+fn try_launcher(launcher: &str, reports_status: bool) {
     as_rank(act);
     let launch = |ranks: usize, role| rank_command(&format!("{launcher} -n {ranks}"), role);
 
@@ -95,12 +111,20 @@ fn try_launcher(launcher: &str, abort_status: Option<i32>) {
         assert_eq!(report["devices"], serde_json::json!([device]));
     }
 
-    let output = launch(3, "drop").output().unwrap();
-    assert!(output.status.success(), "{output:?}");
+    for role in ["drop", "guest"] {
+        let output = launch(3, role).output().unwrap();
+        assert!(output.status.success(), "{role}: {output:?}");
+    }
 
     let (status, notes) = failure(&mut launch(3, "abort"));
-    assert!(abort_status.is_none_or(|code| status.code() == Some(code)), "{status}");
+    assert!(!reports_status || status.code() == Some(7), "{status}");
     assert_eq!(notes, "giving up\n");
+
+    for (role, code) in [("error", 1), ("exit", 3), ("panic", 101)] {
+        let (status, notes) = failure(&mut launch(3, role));
+        assert!(!reports_status || status.code() == Some(code), "{role}: {status}");
+        assert_eq!(notes, "", "{role}");
+    }
 
     let (_, notes) = failure(launch(4, "absent").env("TICKWIRE_JOB_TIMEOUT", "5s"));
     assert!(notes.contains("(job.timeout) waiting for rank 1\n"), "{notes}");
@@ -109,25 +133,25 @@ fn try_launcher(launcher: &str, abort_status: Option<i32>) {
 #[test]
 #[ignore = "needs Hydra: run .ci/launchers"]
 fn hydra() {
-    try_launcher(HYDRA, Some(7));
+    try_launcher(HYDRA, true);
 }
 
 #[test]
 #[ignore = "needs Open MPI: run .ci/launchers"]
 fn open_mpi() {
-    try_launcher(OPEN_MPI, Some(7));
+    try_launcher(OPEN_MPI, true);
 }
 
 #[test]
 #[ignore = "needs Slurm: run .ci/launchers"]
 fn slurm_with_pmi2() {
-    try_launcher("srun --mpi=pmi2 --kill-on-bad-exit", None);
+    try_launcher("srun --mpi=pmi2", false);
 }
 
 #[test]
 #[ignore = "needs Slurm: run .ci/launchers"]
 fn slurm_with_pmix() {
-    try_launcher("srun --mpi=pmix --kill-on-bad-exit", None);
+    try_launcher("srun --mpi=pmix", false);
 }
 
 #[test]
@@ -141,4 +165,110 @@ fn plain_srun_runs_one_task_and_refuses_several() {
         !four.status.success() && text(&four).contains("start it with `srun --mpi=pmi2`"),
         "{four:?}"
     );
+}
+
+/// Says how large its job is, once it has heard from every rank.
+fn greet(_: &str) -> Result<(), Error> {
+    let mut job = Job::from_env().inspect_err(|error| note(&error.to_string()))?;
+    let ranks = job.all_gather(&[job.rank() as u32])?;
+    note(&format!("gathered {ranks:?}"));
+    job.finish()
+}
+
+/// Whether a job succeeded, and its ranks' notes.
+fn outcome(job: &mut Command) -> (bool, String) {
+    let (status, notes) = status_and_notes(job);
+    (status.success(), notes)
+}
+
+/// A script that runs its arguments as the shell's `commands` say.
+fn wrapper(commands: &str) -> tempfile::NamedTempFile {
+    let script = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&script, commands).unwrap();
+    script
+}
+
+#[test]
+#[ignore = "needs every launcher: run .ci/launchers"]
+fn ranks_join_the_innermost_launchers_job() {
+    as_rank(greet);
+    let (pmi2, pmix) = ("srun --mpi=pmi2 --overlap", "srun --mpi=pmix --overlap");
+    // Inside Slurm's allocation of one task, the others must be told to start their ranks here.
+    let (hydra, open_mpi) =
+        (format!("{HYDRA} -rmk user"), format!("{OPEN_MPI} --mca ras ^slurm --mca plm ^slurm"));
+    let local = [RUN, &hydra, &open_mpi];
+    let pairs = [RUN, &hydra, &open_mpi, pmi2, pmix]
+        .into_iter()
+        .flat_map(|outer| local.map(|inner| (outer, inner)));
+    for (outer, inner) in pairs.chain([(RUN, pmi2), (RUN, pmix), (&hydra, pmi2), (&hydra, pmix)]) {
+        // Open MPI 4 refuses to run inside itself.
+        if outer == open_mpi && inner == open_mpi {
+            continue;
+        }
+        let nest = format!("{outer} -n 1 {inner} -n 2");
+        assert_eq!(
+            outcome(&mut rank_command(&nest, "")),
+            (true, "gathered [0, 1]\n".repeat(2)),
+            "{nest}"
+        );
+    }
+
+    let close = wrapper(r#"eval "exec $PMI_FD>&-"; exec "$@""#);
+    let nest = format!("{open_mpi} -n 1 {hydra} -n 2 bash {}", close.path().display());
+    let (succeeded, notes) = outcome(&mut rank_command(&nest, ""));
+    assert!(!succeeded && notes.starts_with("PMI_FD is"), "{notes}");
+}
+
+#[test]
+#[ignore = "needs every launcher: run .ci/launchers"]
+fn programs_follow_each_other_in_one_launch_or_say_why_not() {
+    as_rank(greet);
+    let thrice = wrapper(r#""$@" && "$@" && "$@""#);
+    let launch =
+        |launcher| rank_command(&format!("{launcher} -n 2 sh {}", thrice.path().display()), "");
+    for launcher in [RUN, OPEN_MPI, "srun --mpi=pmix"] {
+        assert_eq!(
+            outcome(&mut launch(launcher)),
+            (true, "gathered [0, 1]\n".repeat(6)),
+            "{launcher}"
+        );
+    }
+    for launcher in [HYDRA, "srun --mpi=pmi2"] {
+        let (succeeded, notes) = outcome(&mut launch(launcher));
+        assert_eq!((succeeded, notes.matches("gathered").count()), (false, 2), "{notes}");
+        assert!(notes.contains("PMI-1 serves only one program"), "{notes}");
+    }
+
+    // What rank 1 stored in the first program must not make it look present in the second.
+    let once = wrapper(r#""$@"; [ $PMIX_RANK = 0 ] || sleep 100; TICKWIRE_JOB_TIMEOUT=5s "$@""#);
+    let (_, notes) =
+        outcome(&mut rank_command(&format!("{OPEN_MPI} -n 2 sh {}", once.path().display()), ""));
+    assert!(notes.contains("(job.timeout) waiting for rank 1\n"), "{notes}");
+}
+
+#[test]
+#[ignore = "needs every launcher: run .ci/launchers"]
+fn a_job_of_one_that_fails_spares_the_shell_that_started_it() {
+    as_rank(|_| Job::from_env().and(Err(Error::Invalid("on purpose"))));
+    // The pause lets a launcher that was asked to end the job do so.
+    let shell = wrapper(&format!(r#""$@"; status=$?; sleep 1; echo $status >>${NOTES}"#));
+    for launcher in [HYDRA, OPEN_MPI, "srun --mpi=pmi2", "srun --mpi=pmix"] {
+        let mut job = rank_command(&format!("{launcher} -n 1 sh {}", shell.path().display()), "");
+        assert_eq!(outcome(&mut job), (true, "1\n".into()), "{launcher}");
+    }
+}
+
+#[test]
+#[ignore = "needs Open MPI: run .ci/launchers"]
+fn a_pmix_server_that_has_stopped_costs_only_the_time_out() {
+    as_rank(|_| {
+        let mpirun = getppid().unwrap();
+        kill_process(mpirun, Signal::STOP).unwrap();
+        let outcome = greet("");
+        kill_process(mpirun, Signal::CONT).unwrap();
+        outcome
+    });
+    let mut job = rank_command(&format!("{OPEN_MPI} -n 1"), "");
+    let (_, notes) = failure(job.env("TICKWIRE_JOB_TIMEOUT", "1s"));
+    assert!(notes.contains("connecting took over 1s (job.timeout)"), "{notes}");
 }
