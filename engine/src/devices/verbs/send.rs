@@ -124,6 +124,11 @@ impl Lane {
         self.slots.used() == 0 && self.waiting.is_empty()
     }
 
+    /// Whether it becomes idle with nothing more posted: the last request, if any, is signalled.
+    pub fn will_complete(&self) -> bool {
+        self.slots.unsignalled == 0 && self.waiting.is_empty()
+    }
+
     /// Whether a request that was pushed is known to be complete.
     #[inline]
     pub fn is_done(&self, number: Number) -> bool {

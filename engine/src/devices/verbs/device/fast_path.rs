@@ -215,13 +215,15 @@ impl Verbs {
         while let Some(&row) = self.rings.get(index) {
             let link = &mut self.links[row];
             let (queue_pair, fast_path) = (link.id.queue_pair(FAST_PATH), &mut link.fast_path);
+            let had_room = completions.room() > 0;
             while let Some(frame) = fast_path.peek(&mut self.copy) {
                 if completions.room() == 0 {
-                    // The rings that were not reached come first in the next tick.
-                    return self.rings.rotate_left(index);
+                    // The rings that got nothing come first in the next tick.
+                    return self.rings.rotate_left(index + usize::from(had_room));
                 }
                 completions.frame(queue_pair, frame);
                 fast_path.reader.advance();
+                link.delivery.reported += 1;
                 self.counters.fast_path_frames += 1;
             }
             if fast_path.phase == Phase::Stopped {

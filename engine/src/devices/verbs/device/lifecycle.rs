@@ -22,6 +22,9 @@ use crate::devices::verbs::shape::FAST_PATH;
 /// How long a halted queue pair may take to report its last buffer from a shared queue.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// The most ending links that one poll looks at, so that a crowd of them holds no traffic up.
+const ENDING_PER_POLL: usize = 32;
+
 impl Verbs {
     pub(super) fn take_notices(&mut self, completions: &mut Completions) {
         while let Some(notice) = self.keeper.next_notice() {
@@ -33,7 +36,13 @@ impl Verbs {
                     {
                         (link.state, link.flags.theirs) = (State::Up, places);
                         link.touch(&mut self.dirty);
+                        link.offer_room(&mut self.refusing);
                         self.room_made = true;
+                    }
+                }
+                Notice::Taken(serial, frames) => {
+                    if let Some(&row) = self.rows.get(&serial) {
+                        self.links[row].delivery.taken = Some(frames);
                     }
                 }
                 Notice::Ended(serial, fault) => {
@@ -74,7 +83,7 @@ impl Verbs {
             id,
             serial,
             state: State::Starting,
-            undelivered: None,
+            delivery: Default::default(),
             domain,
             port: near.path.near.into(),
             queue,
@@ -84,6 +93,9 @@ impl Verbs {
             operations,
             fast_path,
             refused: 0,
+            refusing: false,
+            ending: false,
+            last_lent: 0,
             unflushed,
             broken: 0,
             dirty: false,
@@ -155,26 +167,33 @@ impl Verbs {
     fn end(&mut self, row: usize, fault: Fault) {
         match self.links[row].state {
             State::Starting | State::Up => {
+                // The adapter must acknowledge no frame after the mark: the engine would never
+                // get it, and the peer would count it as delivered.
+                self.links[row].lanes.iter().for_each(|lane| lane.queue_pair.halt());
                 self.links[row].state = State::Ending(fault, self.mark(row));
-                self.ending.push(row);
+                self.links[row].list_as_ending(&mut self.ending);
             }
             State::Lingering => {
                 self.halt(row, fault.cause());
-                let link = &mut self.links[row];
-                link.undelivered = (!link.is_drained()).then_some(fault);
+                self.links[row].delivery.interruption = Some(fault);
             }
             _ => {}
         }
     }
 
     pub(super) fn close_link(&mut self, row: usize, how: Closing) {
-        self.rings.retain(|&other| other != row);
-        if !self.ending.contains(&row) {
-            self.ending.push(row);
-        }
+        self.stop_polling_ring(row);
         let link = &mut self.links[row];
-        if let (State::Ending(fault, _), Closing::Linger) = (&link.state, how) {
-            link.undelivered = Some(fault.clone());
+        link.list_as_ending(&mut self.ending);
+        link.delivery.awaited = how == Closing::Linger;
+        match &link.state {
+            State::Starting | State::Up => {
+                self.keeper.command(Command::Taken(link.serial, link.delivery.reported));
+            }
+            State::Ending(fault, _) | State::Down(fault) => {
+                link.delivery.interruption = Some(fault.clone());
+            }
+            _ => {}
         }
         match (&link.state, how) {
             (State::Up, Closing::Linger) => {
@@ -188,10 +207,17 @@ impl Verbs {
         }
     }
 
+    fn stop_polling_ring(&mut self, row: usize) {
+        if self.links[row].fast_path.ring_bytes().is_some() {
+            self.rings.retain(|&other| other != row);
+        }
+    }
+
     fn halt(&mut self, row: usize, cause: Cause) {
         let link = &mut self.links[row];
         link.lanes.iter().for_each(|lane| lane.queue_pair.halt());
         link.state = State::Halted(Instant::now());
+        link.list_as_ending(&mut self.ending);
         self.keeper.command(Command::End(link.serial, cause.into()));
     }
 
@@ -200,14 +226,18 @@ impl Verbs {
         self.stations[link.domain].queues[link.queue].mark()
     }
 
-    /// Takes each link that is on its way out a step further, if it can go.
+    /// Takes the links that are on their way out a step further, in turn, if they can go.
     pub(super) fn wind_down(&mut self, completions: &mut Completions) {
-        let mut ending = std::mem::take(&mut self.ending);
-        ending.retain(|&row| self.wind_down_link(row, completions));
-        self.ending.append(&mut ending);
+        for _ in 0..self.ending.len().min(ENDING_PER_POLL) {
+            let Some(row) = self.ending.pop_front() else { return };
+            self.links[row].ending = false;
+            if self.wind_down_link(row, completions) {
+                self.links[row].list_as_ending(&mut self.ending);
+            }
+        }
     }
 
-    /// Says whether the link has further to go without the engine.
+    /// Says whether to look again. If not, whatever the link waits for lists it.
     fn wind_down_link(&mut self, row: usize, completions: &mut Completions) -> bool {
         let link = &mut self.links[row];
         let station = &mut self.stations[link.domain];
@@ -217,17 +247,22 @@ impl Verbs {
                 if queue.has_passed(mark) && link.fast_path.peek(&mut self.copy).is_none() =>
             {
                 completions.event(DeviceEvent::Down(link.id, fault.clone()));
-                link.state = State::Down;
-                self.rings.retain(|&other| other != row);
+                link.state = State::Down(fault.clone());
+                self.stop_polling_ring(row);
                 return false;
             }
             State::Lingering if link.is_drained() => self.halt(row, Cause::Closed),
+            State::Lingering if link.awaits_completions() => return false,
             State::Lingering => self.flush(row),
             State::Halted(since) if link.unflushed == 0 || since.elapsed() > FLUSH_TIMEOUT => {
                 link.state = State::Flushed(queue.mark());
             }
             State::Flushed(mark) if queue.has_passed(mark) => {
                 link.state = State::Destroyed(queue.mark());
+                // Only now have all its completions been polled.
+                if link.is_drained() {
+                    link.delivery.interruption = None;
+                }
                 for lane in link.lanes.drain(..) {
                     station.rows.remove(&lane.queue_pair.number());
                     lane.destroy(&mut station.pools);
@@ -236,7 +271,7 @@ impl Verbs {
                 self.room_made = true;
             }
             State::Destroyed(mark) if queue.has_passed(mark) => {
-                if let Some(fault) = link.undelivered.take() {
+                if let Some(fault) = link.delivery.failure() {
                     completions.event(DeviceEvent::Down(link.id, fault));
                 }
                 completions.event(DeviceEvent::Closed(link.id));
@@ -264,8 +299,12 @@ impl Verbs {
         }
         station.rings -= u32::from(link.fast_path.ring_bytes().is_some());
         self.rows.remove(&link.serial);
-        self.dirty.retain(|&other| other != row);
-        self.refusing.retain(|&other| other != row);
+        if link.dirty {
+            self.dirty.retain(|&other| other != row);
+        }
+        if link.refusing {
+            self.refusing.retain(|&other| other != row);
+        }
     }
 
     /// How long the links that are on their way out let the engine sleep.

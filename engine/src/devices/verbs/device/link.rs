@@ -1,5 +1,6 @@
 //! What the engine's thread keeps for one link.
 
+use std::collections::VecDeque;
 use std::num::NonZeroU8;
 use std::ops::{Index, IndexMut};
 use std::time::Instant;
@@ -7,6 +8,7 @@ use std::time::Instant;
 use tickwire_components::error::Fault;
 use tickwire_components::ids::{Id, LinkId};
 
+use super::delivery::Delivery;
 use super::fast_path::FastPath;
 use super::station::Mark;
 use crate::devices::verbs::budget::Reservation;
@@ -15,6 +17,7 @@ use crate::devices::verbs::operations::Operations;
 use crate::devices::verbs::receive::OwnBuffers;
 use crate::devices::verbs::send::Lane;
 use crate::devices::verbs::work_id::Serial;
+use crate::trim::Trim;
 
 /// Where a link is in its life. It only ever moves down this list.
 #[derive(Debug)]
@@ -22,10 +25,11 @@ pub enum State {
     /// It receives, but the peer's queue pairs may not be connected yet.
     Starting,
     Up,
-    /// It has ended. `Down` follows the frames that had arrived by the mark.
+    /// It has ended, and its queue pairs are halted. `Down` follows the frames that had arrived by
+    /// the mark.
     Ending(Fault, Mark),
     /// The engine has been told, and will close it.
-    Down,
+    Down(Fault),
     /// The engine has closed it, and what was committed is being delivered.
     Lingering,
     /// Its queue pairs were halted then, and may still hold buffers of shared queues.
@@ -40,8 +44,7 @@ pub struct Link {
     pub id: LinkId,
     pub serial: Serial,
     pub state: State,
-    /// Why a lingering close left frames undelivered, to report before `Closed`.
-    pub undelivered: Option<Fault>,
+    pub delivery: Delivery,
     /// Its adapter's index.
     pub domain: usize,
     /// Its port's index.
@@ -56,6 +59,12 @@ pub struct Link {
     pub fast_path: FastPath,
     /// A bit for each of the engine's queues that waits for a `Room` event.
     pub refused: u8,
+    /// Whether it is in the list of links that may have room again.
+    pub refusing: bool,
+    /// Whether it is in the list of links on their way out.
+    pub ending: bool,
+    /// The number of the poll after which it last got a vbuf.
+    pub last_lent: u64,
     /// A bit for each lane that has yet to report its last buffer from a shared queue.
     pub unflushed: u8,
     /// A bit for each lane on which a work request has failed.
@@ -95,6 +104,27 @@ impl Link {
         self.operations.is_empty() && self.lanes.iter().all(Lane::is_idle)
     }
 
+    /// Puts it in the list of links that may have room again, if the engine waits for that.
+    #[inline]
+    pub fn offer_room(&mut self, refusing: &mut Vec<usize>) {
+        if self.refused != 0 && !self.refusing {
+            self.refusing = true;
+            refusing.push(self.id.row());
+        }
+    }
+
+    /// Puts it in the list of links that may be able to take their next step out.
+    pub fn list_as_ending(&mut self, ending: &mut VecDeque<usize>) {
+        if !std::mem::replace(&mut self.ending, true) {
+            ending.push_back(self.id.row());
+        }
+    }
+
+    /// Whether it has sends under way, and a completion will tell of the last of each lane's.
+    pub fn awaits_completions(&self) -> bool {
+        self.lanes.iter().all(Lane::will_complete) && !self.lanes.iter().all(Lane::is_idle)
+    }
+
     /// Puts it in the list of links with something to post.
     #[inline]
     pub fn touch(&mut self, dirty: &mut Vec<usize>) {
@@ -120,6 +150,12 @@ impl Links {
 
     pub fn remove(&mut self, row: usize) -> Link {
         self.0[row].take().expect("the row has a link")
+    }
+
+    /// Gives back the rows after the last link.
+    pub fn trim(&mut self) {
+        while self.0.pop_if(|row| row.is_none()).is_some() {}
+        self.0.trim();
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Link> {

@@ -2,6 +2,7 @@
 //!
 //! A tick works through short lists of rows, never the table of links, so it costs what is active.
 
+mod delivery;
 mod fast_path;
 mod lifecycle;
 mod link;
@@ -11,10 +12,12 @@ mod report;
 mod station;
 #[cfg(all(test, not(loom)))]
 mod tests;
+mod trimming;
 mod windows;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bumpalo::Bump;
 use hashbrown::HashMap;
@@ -61,16 +64,18 @@ struct Verbs {
     rows: HashMap<Serial, usize>,
     /// Every completion queue, as a station and an index there.
     polled: Vec<(usize, usize)>,
-    /// Which of those is polled first.
+    /// Which of those is polled first. The rings have the turn after the last.
     turn: usize,
     /// Links with something to post.
     dirty: Vec<usize>,
-    /// Links that owe the engine a `Room` event.
+    /// Links that owe the engine a `Room` event, and may have room. One that waits for its own send
+    /// queue is listed by the completion that makes room there.
     refusing: Vec<usize>,
     /// Links whose rings are polled.
     rings: Vec<usize>,
-    /// Links on their way out.
-    ending: Vec<usize>,
+    /// Links on their way out, in the order of their next turns. One that lingers over sends under
+    /// way is listed by their completions.
+    ending: VecDeque<usize>,
     /// Whether a slot or a vbuf has come free since `refusing` was last looked at.
     room_made: bool,
     /// Whether this tick has reported a frame from a shared queue.
@@ -79,6 +84,10 @@ struct Verbs {
     lent: Option<SendBuffer>,
     /// How often the engine has gone to sleep.
     sleeps: u64,
+    /// How often it has polled.
+    polls: u64,
+    /// When to give back the memory that is not in use.
+    next_trim: Instant,
     ring_nap: Duration,
     /// Holds chains of work requests until they are posted.
     scratch: Bump,
@@ -136,8 +145,7 @@ impl Device for Verbs {
 
     fn poll(&mut self, completions: &mut Completions) -> Activity {
         self.scratch.reset();
-        self.poll_queues(completions);
-        self.poll_rings(completions);
+        self.poll_in_turn(completions);
         if !self.ending.is_empty() {
             self.wind_down(completions);
         }
@@ -147,6 +155,7 @@ impl Device for Verbs {
         if !self.dirty.is_empty() {
             self.submit();
         }
+        self.count_poll();
         if self.rows.is_empty() { Activity::Dormant } else { Activity::Awake }
     }
 
@@ -160,15 +169,15 @@ impl Device for Verbs {
             && (header == 0 || link.fast_path.is_open())
             && let Some(buffer) = pools.take(header + len)
         {
-            self.lent = Some(buffer);
+            (self.lent, link.last_lent) = (Some(buffer), self.polls);
             // SAFETY: the vbuf has room for the header and the frame, and is ours until `commit`.
             return Some(unsafe { Outgoing::new(pools.start(buffer).add(header), len) });
         }
         self.counters.send_stalls += 1;
-        if link.refused == 0 {
-            self.refusing.push(row);
-        }
         link.refused |= 1 << queue_pair.queue();
+        if link.lanes[lane].has_room() {
+            link.offer_room(&mut self.refusing);
+        }
         // Whatever shut the fast path has left the other queues open.
         self.room_made |= header != 0 && !link.fast_path.is_open();
         None
@@ -190,6 +199,7 @@ impl Device for Verbs {
             };
             link.lanes[lane].push(Work { action, local, buffer: Some(buffer) });
         }
+        link.delivery.committed += 1;
         link.touch(&mut self.dirty);
     }
 
@@ -274,7 +284,7 @@ impl Device for Verbs {
     }
 
     fn arm(&mut self) -> Rest {
-        let mut rest = self.rest_while_ending();
+        let mut rest = self.rest_while_ending().min(self.rest_until_trim());
         if rest == Rest::Busy || self.rings_have_frames() {
             return Rest::Busy;
         }
@@ -313,6 +323,7 @@ impl Device for Verbs {
             "completion_queues",
             "fast_path_rings",
             "send_vbufs_in_use",
+            "send_bytes",
             "receive_bytes",
         ]
     }

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Instant;
 
 use tickwire_systems::device::Device;
 
@@ -68,11 +69,13 @@ impl Verbs {
             dirty: Vec::new(),
             refusing: Vec::new(),
             rings: Vec::new(),
-            ending: Vec::new(),
+            ending: Default::default(),
             room_made: false,
             shared_consumed: false,
             lent: None,
             sleeps: 0,
+            polls: 0,
+            next_trim: Instant::now(),
             ring_nap: RING_NAPS.0,
             scratch: Default::default(),
             batch: Default::default(),

@@ -17,21 +17,35 @@ use crate::devices::verbs::work_id::{Queue, WorkId};
 pub const BATCH: usize = tickwire_components::completions::BATCH_FRAMES / 2;
 
 impl Verbs {
-    /// Polls each completion queue once, starting with a different one in each tick.
+    /// Polls each completion queue once, and the rings. If one of them fills the batch, the one
+    /// after it comes first in the next tick. So each gets its turn however little room there is.
     #[inline]
-    pub(super) fn poll_queues(&mut self, completions: &mut Completions) {
-        self.turn = if self.turn + 1 < self.polled.len() { self.turn + 1 } else { 0 };
-        for index in (self.turn..self.polled.len()).chain(0..self.turn) {
-            let (domain, queue) = self.polled[index];
-            let room = completions.room().min(BATCH);
-            if room == 0 {
+    pub(super) fn poll_in_turn(&mut self, completions: &mut Completions) {
+        if completions.room() == 0 {
+            return;
+        }
+        let rings = self.polled.len();
+        for index in (self.turn..rings + 1).chain(0..self.turn) {
+            if index == rings {
+                self.poll_rings(completions);
+            } else {
+                self.poll_queue(index, completions);
+            }
+            if completions.room() == 0 {
+                self.turn = if index == rings { 0 } else { index + 1 };
                 return;
             }
-            let count = self.stations[domain].queues[queue].poll(&mut self.batch[..room]);
-            self.counters.completions += count as u64;
-            for entry in 0..count {
-                self.complete(domain, self.batch[entry], completions);
-            }
+        }
+    }
+
+    #[inline]
+    fn poll_queue(&mut self, index: usize, completions: &mut Completions) {
+        let (domain, queue) = self.polled[index];
+        let room = completions.room().min(BATCH);
+        let count = self.stations[domain].queues[queue].poll(&mut self.batch[..room]);
+        self.counters.completions += count as u64;
+        for entry in 0..count {
+            self.complete(domain, self.batch[entry], completions);
         }
     }
 
@@ -71,6 +85,7 @@ impl Verbs {
         if first && failure != Some(status::IBV_WC_WR_FLUSH_ERR) {
             let last_done = Number(id.index.wrapping_sub(failure.is_some().into()));
             link.lanes[lane].retire(last_done, pools);
+            link.offer_room(&mut self.refusing);
             self.room_made = true;
             if lane + 1 == link.lanes.len() {
                 link.operations.finish(&link.lanes[lane], completions);
@@ -81,6 +96,9 @@ impl Verbs {
                     link.touch(&mut self.dirty);
                 }
             }
+        }
+        if matches!(link.state, State::Lingering) {
+            link.list_as_ending(&mut self.ending);
         }
         if failure.is_some() {
             self.failed(row, completion);
@@ -106,6 +124,7 @@ impl Verbs {
         if wanted && completion.imm_data().is_none() {
             buffers.lend_to_engine(vbuf);
             completions.frame(link.id.queue_pair(FAST_PATH + 1 + lane), frame);
+            link.delivery.reported += 1;
             self.shared_consumed |= id.queue == Queue::Shared;
             return self.count_towards_ring(row);
         }
@@ -176,10 +195,13 @@ impl Verbs {
 
     /// Tells the engine of queues that refused it and have room now.
     pub(super) fn report_room(&mut self, completions: &mut Completions) {
-        self.refusing.retain(|&row| {
+        // Vbufs may be too few for all, so whoever has gone longest without one asks first.
+        self.refusing.sort_unstable_by_key(|&row| self.links[row].last_lent);
+        for row in self.refusing.drain(..) {
             let link = &mut self.links[row];
+            link.refusing = false;
             if !matches!(link.state, State::Up) {
-                return matches!(link.state, State::Starting);
+                continue;
             }
             for queue in 0..MAX_QUEUES {
                 if link.refused >> queue & 1 == 1 && link.lanes[queue.saturating_sub(1)].has_room()
@@ -188,7 +210,6 @@ impl Verbs {
                     completions.event(DeviceEvent::Room(link.id.queue_pair(queue)));
                 }
             }
-            link.refused != 0
-        });
+        }
     }
 }

@@ -57,6 +57,7 @@ impl Verbs {
             ("completion_queues", self.polled.len() as u64),
             ("fast_path_rings", stations(|station| station.rings.into())),
             ("send_vbufs_in_use", stations(|station| station.pools.in_use())),
+            ("send_bytes", stations(|station| station.pools.bytes())),
             ("receive_bytes", receive_bytes),
         ]);
         counters

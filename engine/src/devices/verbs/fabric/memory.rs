@@ -1,5 +1,6 @@
 //! Registered memory: foreign ranges, our own pages, and pools of vbufs.
 
+use std::cmp::Reverse;
 use std::io;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
@@ -145,7 +146,8 @@ pub struct VbufPool {
     size: u32,
     segments: Vec<Segment>,
     free: Vec<Vbuf>,
-    slabs: Vec<Pinned>,
+    /// Each with the number of its first buffer.
+    slabs: Vec<(u32, Pinned)>,
 }
 
 impl VbufPool {
@@ -168,8 +170,23 @@ impl VbufPool {
         }));
         self.free.reserve(self.segments.len());
         self.free.extend((first..first + count).rev().map(Vbuf));
-        self.slabs.push(slab);
+        self.slabs.push((first, slab));
         Ok(())
+    }
+
+    /// Frees the newest slabs that are wholly unused, but keeps at least `least` buffers.
+    pub fn shrink(&mut self, least: u32) {
+        // Low numbers are taken first from now on, so a slab that is busy now falls idle.
+        self.free.sort_unstable_by_key(|vbuf| Reverse(vbuf.0));
+        let total = self.total();
+        let idle = self.free.iter().zip((0..total).rev()).take_while(|(vbuf, top)| vbuf.0 == *top);
+        let needed = least.max(total - idle.count() as u32);
+        while let Some((first, _)) = self.slabs.pop_if(|(first, _)| *first >= needed) {
+            self.segments.truncate(first as usize);
+        }
+        self.free.drain(..(total - self.total()) as usize);
+        self.segments.shrink_to_fit();
+        self.free.shrink_to(self.segments.len());
     }
 
     /// The size of each buffer.
@@ -206,7 +223,7 @@ impl VbufPool {
         self.segments[vbuf.0 as usize]
     }
 
-    /// The first of a buffer's initialised bytes, which stay where they are while the pool lives.
+    /// The first of a buffer's initialised bytes, which stay where they are while it is taken.
     #[inline]
     pub fn start(&self, vbuf: Vbuf) -> *mut u8 {
         ptr::with_exposed_provenance_mut(self.segment(vbuf).address as usize)

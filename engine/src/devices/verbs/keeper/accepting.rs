@@ -26,7 +26,9 @@ impl Keeper {
     pub(super) fn accept(&mut self, listener: usize) {
         let accepted = (self.count_strangers()..MAX_STRANGERS).try_for_each(|_| {
             let (stream, _) = self.listeners[listener].accept()?;
-            self.open_session(stream, None, Instant::now() + self.local.timeout).map(drop)
+            let serial = self.open_session(stream, None, Instant::now() + self.local.timeout)?;
+            self.strangers.push(serial);
+            io::Result::Ok(())
         });
         match accepted {
             Ok(()) => {}
@@ -43,20 +45,21 @@ impl Keeper {
     /// would keep others out.
     fn count_strangers(&mut self) -> usize {
         let is_stranger = |session: &Session| !session.dialled && !session.stage.has_proof();
-        let shaking = self.deadlines.iter().map(|(&serial, &deadline)| (serial, deadline));
-        let mut strangers: Vec<_> = shaking
-            .filter(|(serial, _)| self.sessions.get(serial).is_some_and(is_stranger))
-            .collect();
+        let mut strangers = std::mem::take(&mut self.strangers);
+        strangers.retain(|serial| self.sessions.get(serial).is_some_and(is_stranger));
         if strangers.len() >= MAX_STRANGERS {
             let fresh_deadline = Instant::now() + self.local.timeout;
-            let slow = |&mut (_, deadline): &mut (_, Instant)| {
-                deadline + STRANGERS_GRACE <= fresh_deadline
-            };
-            for (serial, _) in strangers.extract_if(.., slow) {
-                let why = "too many callers are waiting to prove the key";
-                self.advance(serial, |_, _| Err(Fault::new(Cause::Exhausted, why).into()));
-            }
+            strangers.retain(|&serial| {
+                let deadline = self.deadlines.get(serial);
+                let slow = deadline.is_some_and(|time| time + STRANGERS_GRACE <= fresh_deadline);
+                if slow {
+                    let why = "too many callers are waiting to prove the key";
+                    self.advance(serial, |_, _| Err(Fault::new(Cause::Exhausted, why).into()));
+                }
+                !slow
+            });
         }
-        strangers.len()
+        self.strangers = strangers;
+        self.strangers.len()
     }
 }

@@ -17,8 +17,8 @@ use crate::shortage::advise;
 const CROSSED_PAUSE: Duration = Duration::from_millis(50);
 
 enum State {
-    /// The next call is due then.
-    Due(Instant),
+    /// Its next call is among the keeper's `next_calls`.
+    Due,
     Calling(Serial),
     /// The peer's dial was accepted in its place. It goes on if that comes to nothing.
     Parked,
@@ -52,7 +52,7 @@ impl Dialling {
 impl Keeper {
     pub(super) fn dial(&mut self, route: Route, ticket: Ticket, address: &[u8]) {
         let state = match self.arbiter.dial(route) {
-            true => State::Due(Instant::now()),
+            true => State::Due,
             false if self.accepting.contains(&route) && !self.dials.contains_key(&route) => {
                 State::Parked
             }
@@ -61,7 +61,12 @@ impl Keeper {
         };
         let parked = matches!(state, State::Parked);
         match self.plan(route, ticket, address, state) {
-            Ok(dial) => drop(self.dials.insert(route, dial)),
+            Ok(dial) => {
+                self.dials.insert(route, dial);
+                if !parked {
+                    self.next_calls.set(route, Instant::now());
+                }
+            }
             Err(fault) => {
                 if !parked {
                     self.arbiter.release(route);
@@ -93,13 +98,12 @@ impl Keeper {
 
     /// Makes the calls that are due, and says when the next one is.
     pub(super) fn drive_dials(&mut self, now: Instant) -> Option<Instant> {
-        let due = |dial: &Dialling| if let State::Due(at) = dial.state { Some(at) } else { None };
-        let routes = self.dials.iter().filter(|(_, dial)| due(dial).is_some_and(|at| at <= now));
-        for route in routes.map(|(route, _)| *route).collect::<Vec<_>>() {
-            let dial = self.dials.remove(&route).expect("it was just listed");
-            self.call(route, dial, now);
+        while let Some(route) = self.next_calls.take_due(now) {
+            if let Some(dial) = self.dials.remove(&route) {
+                self.call(route, dial, now);
+            }
         }
-        self.dials.values().filter_map(due).min()
+        self.next_calls.next()
     }
 
     fn call(&mut self, route: Route, mut dial: Dialling, now: Instant) {
@@ -135,9 +139,10 @@ impl Keeper {
     /// The session of our dial has ended without a link.
     pub(super) fn attempt_failed(&mut self, route: Route, stop: &Stop) {
         let Some(dial) = self.dials.get_mut(&route) else { return };
-        dial.state = State::Due(Instant::now());
+        dial.state = State::Due;
+        self.next_calls.set(route, Instant::now());
         match stop {
-            Stop::Crossed => dial.state = State::Due(Instant::now() + CROSSED_PAUSE),
+            Stop::Crossed => self.next_calls.set(route, Instant::now() + CROSSED_PAUSE),
             // These come from the right peer or from our own adapter: no other address will help.
             Stop::Fault(fault) | Stop::Told(fault)
                 if matches!(fault.cause(), Cause::LinkFailed | Cause::Exhausted) =>
@@ -156,9 +161,10 @@ impl Keeper {
     pub(super) fn give_way(&mut self, route: Route) {
         self.accepting.insert(route);
         let Some(dial) = self.dials.get_mut(&route) else { return };
+        self.next_calls.remove(route);
         if let State::Calling(serial) = std::mem::replace(&mut dial.state, State::Parked) {
             self.sessions.remove(&serial);
-            self.deadlines.remove(&serial);
+            self.deadlines.remove(serial);
         }
     }
 
@@ -168,7 +174,8 @@ impl Keeper {
         self.accepting.remove(&route);
         if let Some(dial) = self.dials.get_mut(&route) {
             self.arbiter.dial(route);
-            dial.state = State::Due(Instant::now());
+            dial.state = State::Due;
+            self.next_calls.set(route, Instant::now());
         }
     }
 }

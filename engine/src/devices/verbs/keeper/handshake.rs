@@ -83,7 +83,7 @@ impl Keeper {
             let why = format!("calling {}: {error}", dial.callee());
             Stop::Told(Fault::new(Cause::Unreachable, why))
         })?;
-        self.deadlines.insert(serial, dial.deadline);
+        self.deadlines.set(serial, dial.deadline);
         let challenge = random();
         session.wire.send(&Message::Challenge(challenge));
         session.stage = Stage::Calling(challenge);
@@ -148,6 +148,7 @@ impl Keeper {
                     let sent = session.scout.as_ref().ok_or(Cause::Protocol)?.set_out();
                     sent.map_err(|error| site.fault("posting sends", &error))?;
                     session.stage = Stage::Scouting(session.take_connection());
+                    self.scouting.push(serial);
                 } else {
                     self.hand_over(session);
                     session.wire.send(&Message::Ready);
@@ -160,6 +161,10 @@ impl Keeper {
             (Stage::Linked, Message::Ready) => self.ready(serial, session)?,
             (stage, Message::Ping) if stage.has_proof() => session.wire.send(&Message::Pong),
             (Stage::Linked, Message::Pong) => {}
+            // With RDMA CM the other end can have the link, and close it, before this one has it.
+            (stage, Message::Taken(frames)) if stage.has_proof() => {
+                self.notify(Notice::Taken(serial, frames));
+            }
             _ => return Err(Cause::Protocol.into()),
         }
         Ok(())
@@ -191,6 +196,7 @@ impl Keeper {
         if far.wants_rdma_cm() {
             session.wire.send(&Message::Listening(self.cm_address(&near)?));
             session.stage = Stage::Resolving(connection, 0);
+            self.awaiting_cm.insert(hello.name, serial);
         } else {
             let scout = session.scout.insert(self.scout(&connection)?);
             session.wire.send(&Message::Scout(scout.number()));
@@ -250,7 +256,7 @@ impl Keeper {
     /// Lets a link send, which ends its handshake.
     pub(super) fn ready(&mut self, serial: Serial, session: &Session) -> Result<(), Cause> {
         let places = session.places.ok_or(Cause::Protocol)?;
-        if self.deadlines.remove(&serial).is_some() {
+        if self.deadlines.remove(serial) {
             self.notify(Notice::Ready(serial, places));
         }
         Ok(())

@@ -6,6 +6,7 @@
 //! also reads the adapters' events.
 
 mod accepting;
+mod agenda;
 mod dialling;
 mod handshake;
 mod librdmacm;
@@ -25,6 +26,7 @@ use rustix::event::epoll::EventFlags;
 use tickwire_components::error::{Cause, Fault};
 use tickwire_components::link::Ticket;
 
+use self::agenda::Agenda;
 use self::dialling::Dialling;
 use self::handshake::Stage;
 pub use self::reach::Reach;
@@ -37,6 +39,7 @@ use super::local::Local;
 use super::work_id::Serial;
 use crate::handshake::{Arbiter, Route};
 use crate::housekeeping::{Next, Port, Service};
+use crate::trim::Trim;
 use crate::wake::Signal;
 
 /// Sessions' tokens are their serials, which are below these.
@@ -53,6 +56,8 @@ const PROBES: u32 = 8;
 pub enum Command {
     /// Connect to the engine with this address section.
     Dial(Route, Ticket, Vec<u8>),
+    /// The engine has closed the link, having been given so many frames. Tell the other end.
+    Taken(Serial, u64),
     /// The link is lingering, and its route may have another.
     Release(Serial),
     /// The link has ended here. Tell the other end this.
@@ -65,6 +70,8 @@ pub enum Notice {
     Up(Box<Connection>),
     /// So do the peer's, and the link may send.
     Ready(Serial, Places),
+    /// The peer's engine has closed a link, having been given so many frames.
+    Taken(Serial, u64),
     /// The peer has ended a link, or is gone.
     Ended(Serial, Fault),
     DialFailed(Route, Ticket, Fault),
@@ -123,11 +130,19 @@ struct Keeper {
     resume_accepting: Option<Instant>,
     arbiter: Arbiter,
     dials: HashMap<Route, Dialling>,
+    /// When each dial that is between two calls makes the next.
+    next_calls: Agenda<Route>,
     /// The routes of incoming dials that were accepted and are not links yet.
     accepting: HashSet<Route>,
     sessions: HashMap<Serial, Session>,
     /// When each session that is still shaking hands is given up.
-    deadlines: HashMap<Serial, Instant>,
+    deadlines: Agenda<Serial>,
+    /// The sessions that were accepted and may have yet to prove the key.
+    strangers: Vec<Serial>,
+    /// The sessions whose scouts may have a write under way.
+    scouting: Vec<Serial>,
+    /// The accepted sessions that wait for RDMA CM's requests, by the names of their links.
+    awaiting_cm: HashMap<u64, Serial>,
     last_serial: Serial,
     next_probe: Instant,
     budgets: Vec<Budget>,
@@ -162,7 +177,11 @@ pub fn start(
         dials: HashMap::new(),
         accepting: HashSet::new(),
         sessions: HashMap::new(),
-        deadlines: HashMap::new(),
+        next_calls: Agenda::new(),
+        deadlines: Agenda::new(),
+        strangers: Vec::new(),
+        scouting: Vec::new(),
+        awaiting_cm: HashMap::new(),
         last_serial: Serial(Serial::LIMIT - 3),
         next_probe: Instant::now(),
         cm: None,
@@ -204,6 +223,11 @@ impl Keeper {
     fn obey(&mut self, command: Command) {
         match command {
             Command::Dial(route, ticket, address) => self.dial(route, ticket, &address),
+            Command::Taken(serial, frames) => {
+                if let Some(session) = self.sessions.get_mut(&serial) {
+                    session.wire.send(&Message::Taken(frames));
+                }
+            }
             Command::Release(serial) => {
                 let route = self.sessions.get_mut(&serial).and_then(|session| session.route.take());
                 route.into_iter().for_each(|route| self.release(route));
@@ -211,7 +235,7 @@ impl Keeper {
             Command::End(serial, fault) => {
                 if let Some(mut session) = self.sessions.remove(&serial) {
                     session.wire.send(&Message::End(fault.cause(), particulars(&fault)));
-                    self.deadlines.remove(&serial);
+                    self.deadlines.remove(serial);
                     session.route.into_iter().for_each(|route| self.release(route));
                 }
             }
@@ -266,7 +290,7 @@ impl Keeper {
             cm_ids: Vec::new(),
         };
         self.sessions.insert(serial, session);
-        self.deadlines.insert(serial, deadline);
+        self.deadlines.set(serial, deadline);
         Ok(serial)
     }
 
@@ -284,7 +308,7 @@ impl Keeper {
     }
 
     fn end(&mut self, serial: Serial, mut session: Session, stop: Stop) {
-        self.deadlines.remove(&serial);
+        self.deadlines.remove(serial);
         if let Stop::Fault(fault) = &stop {
             session.wire.send(&Message::End(fault.cause(), particulars(fault)));
         }
@@ -301,8 +325,7 @@ impl Keeper {
 
     /// Does what is due, and says when more will be.
     fn keep_time(&mut self, now: Instant) -> Option<Instant> {
-        let late = self.deadlines.iter().filter(|(_, deadline)| **deadline <= now);
-        for serial in late.map(|(serial, _)| *serial).collect::<Vec<_>>() {
+        while let Some(serial) = self.deadlines.take_due(now) {
             // Hanging up without a word would pass for our death.
             self.advance(serial, |keeper, session| Err(session.lateness(&keeper.local).into()));
         }
@@ -310,13 +333,26 @@ impl Keeper {
         if self.next_probe <= now {
             self.next_probe = now + self.local.timeout / (PROBES + 1);
             self.probe();
+            self.forget_ended_handshakes();
         }
+        self.sessions.trim();
+        self.dials.trim();
+        self.accepting.trim();
         if self.resume_accepting.take_if(|resume| *resume <= now).is_some() {
             let _ = self.watch_listeners(EventFlags::IN);
         }
         let next_probe = (!self.sessions.is_empty()).then_some(self.next_probe);
-        let others = [next_dial, next_probe, self.resume_accepting].into_iter().flatten();
-        self.deadlines.values().copied().chain(others).min()
+        let times = [self.deadlines.next(), next_dial, next_probe, self.resume_accepting];
+        times.into_iter().flatten().min()
+    }
+
+    /// A handshake can end in many places, so the lists that name one are cleaned here.
+    fn forget_ended_handshakes(&mut self) {
+        let goes_on = |serial: &Serial| self.deadlines.get(*serial).is_some();
+        self.scouting.retain(goes_on);
+        self.scouting.trim();
+        self.awaiting_cm.retain(|_, serial| goes_on(serial));
+        self.awaiting_cm.trim();
     }
 
     fn probe(&mut self) {

@@ -166,8 +166,11 @@ impl Keeper {
             }
             _ => false,
         };
-        let mut pending = self.deadlines.keys().copied();
-        let Some(serial) = pending.find(|serial| awaits(&self.sessions[serial])) else { return };
+        let named = self.awaiting_cm.get(&name);
+        let Some(&serial) = named.filter(|serial| self.sessions.get(*serial).is_some_and(awaits))
+        else {
+            return;
+        };
         self.advance(serial, |keeper, session| {
             let Stage::Resolving(connection, done) = &mut session.stage else { return Ok(()) };
             move_lane(&keeper.local, connection, lane, &id).map_err(fault)?;

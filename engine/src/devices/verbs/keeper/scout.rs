@@ -75,10 +75,14 @@ impl Keeper {
     /// Goes on with the handshakes whose writes have ended.
     pub(super) fn hear_scouts(&mut self, domain: usize) {
         self.scout_channels[domain].quiet();
-        let ended = self.deadlines.keys().filter_map(|serial| {
-            Some((*serial, self.sessions[serial].scout.as_ref()?.got_through()?))
+        let mut ended = Vec::new();
+        self.scouting.retain(|serial| {
+            let scout = self.sessions.get(serial).and_then(|session| session.scout.as_ref());
+            let outcome = scout.and_then(Scout::got_through);
+            ended.extend(outcome.map(|got_through| (*serial, got_through)));
+            scout.is_some() && outcome.is_none()
         });
-        for (serial, got_through) in ended.collect::<Vec<_>>() {
+        for (serial, got_through) in ended {
             self.advance(serial, |keeper, session| match &session.stage {
                 Stage::Scouting(link) if got_through => {
                     let numbers = link.numbers();

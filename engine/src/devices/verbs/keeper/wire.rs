@@ -53,6 +53,8 @@ pub enum Message {
     Ready,
     Ping,
     Pong,
+    /// The speaker's engine has closed the link, having been given so many frames.
+    Taken(u64),
     /// The last: why, and any particulars.
     End(Cause, String),
 }
@@ -69,6 +71,7 @@ impl Message {
             }
             Self::Scout(number) => (9, number.to_le_bytes().to_vec()),
             Self::Places(places) => (10, places.as_bytes().to_vec()),
+            Self::Taken(frames) => (11, frames.to_le_bytes().to_vec()),
             Self::Ready => (5, Vec::new()),
             Self::Ping => (6, Vec::new()),
             Self::Pong => (7, Vec::new()),
@@ -99,6 +102,7 @@ impl Message {
             }),
             [9, body @ ..] => body.try_into().ok().map(u32::from_le_bytes).map(Self::Scout),
             [10, body @ ..] => FromBytes::read_from_bytes(body).ok().map(Self::Places),
+            [11, body @ ..] => body.try_into().ok().map(u64::from_le_bytes).map(Self::Taken),
             _ => None,
         };
         message.ok_or(Cause::Protocol)
@@ -197,6 +201,7 @@ mod tests {
             Message::Ready,
             Message::Ping,
             Message::Pong,
+            Message::Taken(1 << 40),
             Message::End(Cause::Exhausted, "no memory".into()),
         ]
     }

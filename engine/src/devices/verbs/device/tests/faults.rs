@@ -222,3 +222,68 @@ fn a_caller_without_the_key_gets_no_answer_to_a_probe_and_keeps_nobody_out() {
     silent[0].read_to_end(&mut answer).unwrap();
     assert!(answer.ends_with(b"waiting to prove the key"));
 }
+
+#[test]
+#[ignore = "needs the guest"]
+fn a_lingering_close_tells_whether_a_peer_that_has_gone_got_every_frame() {
+    for delivered in [true, false] {
+        let (mut a, mut b) = pair(&[]);
+        if delivered {
+            a.send(SHARED, &pattern(3000, 0));
+            b.receive(1);
+            a.rig.tick_until(|rig| rig.counter("send_vbufs_in_use") == 0);
+        }
+        drop(b);
+        if !delivered {
+            assert!(commit(&mut a, OWN, b"too late"));
+        }
+        assert_eq!(a.rig.next(), Seen::Down(Cause::Died));
+        a.rig.device.close(a.rig.link(), Closing::Linger);
+        if !delivered {
+            assert_eq!(a.rig.next(), Seen::Down(Cause::Died));
+        }
+        assert_eq!(a.rig.next(), Seen::Closed);
+        assert_clean(&mut a);
+    }
+}
+
+#[test]
+#[ignore = "needs the guest"]
+fn a_lingering_close_goes_by_what_a_peer_that_has_closed_was_given() {
+    for delivered in [true, false] {
+        let (mut a, mut b) = pair(&[]);
+        a.send(OWN, b"inline and unsignalled");
+        b.receive(1);
+        // It does not tick, so it lingers, and its adapter goes on acknowledging.
+        b.rig.device.close(b.rig.link(), Closing::Linger);
+        let row = a.rig.link().row();
+        a.rig.tick_until(|rig| rig.device.links[row].delivery.taken.is_some());
+        if !delivered {
+            a.send(SHARED, &pattern(3000, 0));
+            a.rig.tick_until(|rig| rig.counter("send_vbufs_in_use") == 0);
+        }
+        a.rig.device.close(a.rig.link(), Closing::Linger);
+        if !delivered {
+            assert_eq!(a.rig.next(), Seen::Down(Cause::Closed));
+        }
+        assert_eq!((a.rig.next(), b.rig.next()), (Seen::Closed, Seen::Closed));
+        assert!(b.rig.frames.is_empty());
+    }
+}
+
+#[test]
+#[ignore = "needs the guest"]
+fn a_link_that_is_down_acknowledges_no_more_frames() {
+    let (mut a, mut b) = pair(&[("verbs.ack_timeout", "10"), ("verbs.retry_count", "1")]);
+    // The sender's housekeeping thread is held up, so the news does not reach it.
+    let (thaw, frozen) = mpsc::channel();
+    a.housekeeper.port().serve(Freeze(frozen));
+    let row = b.rig.link().row();
+    b.rig.device.fail(row, Cause::LinkFailed.into());
+    assert_eq!(b.rig.next(), Seen::Down(Cause::LinkFailed));
+    a.send(SHARED, &pattern(3000, 0));
+    a.rig.device.close(a.rig.link(), Closing::Linger);
+    assert_eq!(a.rig.next(), Seen::Down(Cause::LinkFailed));
+    drop(thaw);
+    assert_eq!(a.rig.next(), Seen::Closed);
+}

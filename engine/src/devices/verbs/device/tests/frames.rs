@@ -3,6 +3,7 @@
 use std::os::fd::AsFd;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use tickwire_components::completions::{BATCH_FRAMES, Completions};
 use tickwire_components::link::Closing;
 use tickwire_systems::device::Rest;
 
@@ -145,4 +146,52 @@ fn a_sleeper_shuts_its_ring_and_is_woken_by_sends() {
         b.rig.tick_until(|rig| rig.device.arm() == Rest::UntilWoken);
     }
     assert_eq!(b.rig.counter("fast_path_suspensions"), 10);
+}
+
+#[test]
+#[ignore = "needs the guest"]
+fn rings_and_the_completion_queue_share_a_batch_that_has_room_for_one_frame() {
+    let parameters = [WITH_RING, &[("verbs.fast_path_peers", "2")]].concat();
+    let mut sink = Host::new(&parameters);
+    let mut senders = [(); 3].map(|()| Host::new(&parameters));
+    senders.iter_mut().for_each(|sender| sender.connect(&mut sink));
+    senders[..2].iter_mut().for_each(|sender| earn_ring(sender, &mut sink));
+    // The sink does not tick from here on, so all these frames wait for it.
+    for (index, sender) in (0..).zip(&mut senders) {
+        let queue = if index < 2 { FAST_PATH } else { SHARED };
+        // They are too long to go inline, so their vbufs come back once they have landed.
+        (0..4).for_each(|_| sender.send(queue, &[index; 500]));
+        sender.rig.tick_until(|rig| rig.counter("send_vbufs_in_use") == 0);
+    }
+    let mut served = Vec::new();
+    while served.len() < 4 {
+        let mut completions = Completions::default();
+        while completions.room() > 1 {
+            completions.frame(sink.rig.link().queue_pair(0), b"another device's"[..].into());
+        }
+        sink.rig.device.poll(&mut completions);
+        served
+            .extend(completions.arrivals.get(BATCH_FRAMES - 1).map(|last| last.frame.to_vec()[0]));
+        sink.rig.device.refill();
+    }
+    assert!((0..3).all(|sender| served.contains(&sender)), "{served:?}");
+}
+
+#[test]
+#[ignore = "needs the guest"]
+fn send_buffers_of_a_past_burst_are_unpinned_while_the_engine_sleeps() {
+    let (mut a, mut b) = pair(&[("verbs.receive_queues", "P,4096,64")]);
+    let before = a.rig.counter("send_bytes");
+    for round in 0..2 {
+        let sent: Vec<_> = (0..30).map(|index| pattern(4000, round + index)).collect();
+        assert!(sent.iter().all(|frame| commit(&mut a, OWN, frame)));
+        assert!(a.rig.counter("send_bytes") > before);
+        a.rig.device.submit();
+        assert_eq!(b.receive(30), sent);
+        a.rig.tick_until(|rig| {
+            std::thread::sleep(Duration::from_millis(10));
+            rig.device.arm() == Rest::UntilWoken
+        });
+        assert_eq!(a.rig.counter("send_bytes"), before);
+    }
 }
