@@ -74,10 +74,24 @@ fn knobs_that_depend_on_each_other_combine_in_any_order() {
 }
 
 #[test]
-fn turning_off_the_only_transport_does_not_turn_on_the_others() {
-    let mut user = User::new();
-    user.export("OMPI_MCA_btl", "vader").export("MV2_USE_SHARED_MEM", "0");
-    assert_values(&import(&user, &[]).0, "device.include=self");
+fn two_libraries_settings_do_not_add_up_to_no_device_or_to_a_clash() {
+    for (text, expected, unused) in [
+        ("btl = vader\nMV2_USE_SHARED_MEM=0", "device.include=shm", "MV2_USE_SHARED_MEM"),
+        (
+            "btl = ^tcp,openib\npml = ob1\nMV2_USE_SHARED_MEM=0",
+            "device.exclude=verbs,udp",
+            "MV2_USE_SHARED_MEM",
+        ),
+        (
+            "UCX_NET_DEVICES=mlx5_0:1,ib0\nbtl_tcp_if_exclude = lo,docker0",
+            "net.include=ib0 verbs.include=mlx5_0:1",
+            "btl_tcp_if_exclude",
+        ),
+    ] {
+        let (config, report) = import_text(text);
+        assert_values(&config, expected);
+        assert!(report.contains(&format!("{unused} has no effect here")), "{report}");
+    }
 }
 
 #[test]
@@ -292,6 +306,8 @@ fn each_way_to_pass_a_setting_is_understood() {
         "size=2048\nexport MV2_SRQ_MAX_SIZE=$size",
         "OPTIONS=\"$OPTIONS -n 2 \\\n  -x MV2_SRQ_MAX_SIZE=2048\"",
         "A='-x MV2_SRQ_MAX_SIZE=1'\nB=-n\nB+=' 2 -x MV2_SRQ_MAX_SIZE=2048'\nC=$B\nmpirun $C ./app",
+        "#!/bin/bash\necho $'don\\'t'\nexport MV2_SRQ_MAX_SIZE=$'2048'\necho 'done'",
+        "#!/bin/sh\nA=\"${A:-\"it's\"}\"\nexport MV2_SRQ_MAX_SIZE=\"${B:-\"2048\"}\"",
         "result=$(mpirun -x MV2_SRQ_MAX_SIZE=2048 ./app)",
         "sbatch <<EOF\n#!/bin/sh\nexport MV2_SRQ_MAX_SIZE=2048\nEOF",
     ] {

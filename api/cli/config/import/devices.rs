@@ -154,13 +154,33 @@ pub fn shared_memory(draft: &mut Draft, value: &str) -> Translated {
     let name = if draft.has("device.include") { "device.include" } else { "device.exclude" };
     let mut devices: Vec<String> = draft.get(name)?;
     devices.retain(|device| device != "shm");
+    let has = |wanted: &str| devices.iter().any(|device| device == wanted);
+    let leaves_none = match name {
+        "device.exclude" => has("verbs") && has("udp"),
+        _ => devices.iter().all(|device| device == "self"),
+    };
+    if leaves_none {
+        // The list was another library's, so nobody asked for both.
+        return Err(NoEffect("the other settings leave no other device between ranks"));
+    }
     if name == "device.exclude" {
         devices.push("shm".into());
-    } else if devices.is_empty() {
-        // An empty list would mean every device, shared memory too.
-        devices.push("self".into());
     }
     draft.refine(name, devices.show())
+}
+
+/// A script may list what one library is to use and what another is to leave out. Tickwire takes
+/// only one kind of list, and the list of what to use says more.
+pub fn prefer_inclusion(draft: &mut Draft) {
+    if draft.knob("UCX_NET_DEVICES").is_some() {
+        for [include, exclude] in
+            [["verbs.include", "verbs.exclude"], ["net.include", "net.exclude"]]
+        {
+            if draft.has(include) {
+                draft.withdraw(exclude, &format!("{include} is set, and names all that is used"));
+            }
+        }
+    }
 }
 
 /// `UCX_NET_DEVICES`, which mixes adapters' ports with IP interfaces.

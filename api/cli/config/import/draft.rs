@@ -2,7 +2,7 @@
 
 use super::knobs::{self, Rule};
 use super::sources::Setting;
-use super::unused;
+use super::{devices, unused};
 use std::collections::{BTreeMap, HashMap};
 use std::fmt::Display;
 use tickwire_engine::config::sections::SECTIONS;
@@ -84,6 +84,8 @@ impl<'a> Draft<'a> {
                 .notes
                 .extend(reason.map(|reason| format!("{setting} has no effect here: {reason}")));
         }
+        devices::prefer_inclusion(&mut draft);
+        report.notes.append(&mut draft.notes);
         draft
     }
 
@@ -123,6 +125,12 @@ impl<'a> Draft<'a> {
         *held = value;
         origins.extend(self.current);
         Ok(())
+    }
+
+    /// Takes a parameter's value back, and reports the settings that gave it.
+    pub fn withdraw(&mut self, name: &str, reason: &str) {
+        let origins = self.values.remove(name).into_iter().flat_map(|(_, origins)| origins);
+        self.notes.extend(origins.map(|origin| format!("{origin} has no effect here: {reason}")));
     }
 
     /// Says how the translation of the current setting differs from what was asked for.

@@ -41,11 +41,23 @@ pub fn line(text: &str, is_script: bool) -> Result<(Line<'_>, &str), &'static st
                 line.nested.push(inner);
                 command += OUTPUT;
             }
+            // Quotes inside `${NAME:-"..."}` are its own, whatever surrounds it.
+            '$' if rest.starts_with('{') => {
+                let taken = quoting_expansion(rest).map_or(0, |end| end + 1);
+                command.extend(here[..=taken].chars().filter(|c| !['"', '\''].contains(c)));
+                rest = &rest[taken..];
+            }
             '"' => {
                 in_quotes = !in_quotes;
                 command.push(next);
             }
             _ if in_quotes => command.push(next),
+            // In `$'...'`, unlike in `'...'`, a backslash can escape the quote.
+            '$' if rest.starts_with('\'') => {
+                let inner;
+                (inner, rest) = escaped_quote(&rest[1..]).ok_or(UNCLOSED)?;
+                command += &format!("'{}'", inner.replace('\'', ""));
+            }
             '\'' => {
                 let end = rest.find('\'').filter(|&end| is_script || !rest[..end].contains('\n'));
                 let end = end.ok_or(UNCLOSED)? + 1;
@@ -87,6 +99,26 @@ pub fn line(text: &str, is_script: bool) -> Result<(Line<'_>, &str), &'static st
         rest = after.split_once('\n').map_or("", |(_, after)| after);
     }
     Ok((line, rest))
+}
+
+/// Where the `}` is, if `text` starts with a `{...}` that has double quotes inside.
+fn quoting_expansion(text: &str) -> Option<usize> {
+    // Stopping at the next `{` keeps a line of unclosed ones from costing its square.
+    let end = 1 + text.strip_prefix('{')?.find(['}', '{', '\n'])?;
+    let quotes = text[..end].matches('"').count();
+    (text[end..].starts_with('}') && quotes > 0 && quotes.is_multiple_of(2)).then_some(end)
+}
+
+/// What comes before the first `'` that no backslash escapes, and what follows it.
+fn escaped_quote(text: &str) -> Option<(&str, &str)> {
+    let mut characters = text.char_indices();
+    loop {
+        match characters.next()? {
+            (_, '\\') => drop(characters.next()),
+            (end, '\'') => return Some((&text[..end], &text[end + 1..])),
+            _ => {}
+        }
+    }
 }
 
 /// What is inside the `$(...)` or the backquotes that `text` starts with, and what follows them.
