@@ -14,7 +14,7 @@ use tickwire_components::tables::requests::Report;
 use tickwire_engine::Core;
 use tickwire_engine::config::Resolve;
 use tickwire_systems::operations;
-use tickwire_systems::protocol::{cancel, connect, depart};
+use tickwire_systems::protocol::{cancel, connect, depart, give_back};
 
 use crate::internals::Internals;
 use crate::{Address, Buffer, Completion, Config, Error, Event, Peer, Request};
@@ -35,8 +35,12 @@ use crate::{Address, Buffer, Completion, Config, Error, Event, Peer, Request};
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 ///
-/// Dropping an engine tries an orderly close for `peer.cancel_timeout` only, and reports nothing.
-/// Use [`close`](Self::close) to be sure that accepted messages are delivered.
+/// Dropping an engine delivers as [`close`](Self::close) does, but gives up once no peer has taken
+/// anything for `peer.drop_timeout`, and reports what it could not deliver on standard error. In a
+/// panic it does not wait.
+///
+/// In a forked child, dropping it leaves the parent's engine alone, and calls fail with
+/// [`Error::Forked`].
 pub struct Engine {
     pub(crate) core: Core,
 }
@@ -67,29 +71,31 @@ impl Engine {
     /// Starts to connect now, and not on first use. [`Event::Joined`] or [`Event::Left`] follows,
     /// unless the peer has joined already.
     pub fn dial(&mut self, peer: Peer) -> Result<(), Error> {
+        self.core.check_origin()?;
         connect::want(&mut self.core.world, peer)
     }
 
     /// Parts from a peer in good order. New operations on it are refused, and receives that name
     /// it fail; accepted sends are delivered first, for up to `peer.close_timeout`. The completion
-    /// has an error if one may not have arrived.
+    /// has an error if one may not have arrived, whose [`Fault`](crate::Fault) counts them. So has the
+    /// refusal for a peer that has left already.
     pub fn disconnect(&mut self, peer: Peer, token: u64) -> Result<Request, Error> {
+        self.core.check_origin()?;
         let Core { world, devices, .. } = &mut self.core;
         depart::disconnect(world, devices, (peer, Closing::Linger), Report::Queue, token)
     }
 
     /// Parts from a peer at once, without its help. Its unfinished operations fail.
     pub fn abort_peer(&mut self, peer: Peer) -> Result<(), Error> {
+        self.core.check_origin()?;
         let Core { world, devices, .. } = &mut self.core;
         depart::disconnect(world, devices, (peer, Closing::Abort), Report::Nobody, 0).map(drop)
     }
 
     /// Delivers what was accepted, for up to `peer.close_timeout`, and parts from every peer. The
-    /// error says if a message to a peer that was still there may not have arrived.
+    /// error says how many messages did not reach which peers, those that left earlier included.
     pub fn close(mut self) -> Result<(), Error> {
-        let result = self.core.close(self.core.settings.peer.close_timeout);
-        self.core.abort();
-        result
+        self.core.close()
     }
 
     /// Makes progress: runs each of the six systems once. It never blocks.
@@ -121,12 +127,25 @@ impl Engine {
     ///
     /// Fails with [`Error::TooLate`] for a receive that has matched, or a request that has completed.
     pub fn cancel(&mut self, request: Request) -> Result<(), Error> {
+        self.core.check_origin()?;
         cancel::cancel(&mut self.core.world, request)
+    }
+
+    /// Has a receive throw its message away, now or when it comes: for an answer that is no longer
+    /// wanted. The request gets no completion, and its buffer is dropped. Until a message matches, it
+    /// stays posted, unless it times out or loses the peer that it names.
+    ///
+    /// A request that has completed loses its completion. Any other that is no receive of one message
+    /// is [`Error::Invalid`].
+    pub fn discard(&mut self, request: Request) -> Result<(), Error> {
+        self.core.check_origin()?;
+        give_back::discard(&mut self.core.world, request)
     }
 
     /// Takes `len` bytes from the engine's pool. They stay registered, and peers on this host copy
     /// large messages to and from them directly. They hold whatever they held before.
     pub fn allocate(&mut self, len: usize) -> Result<Buffer, Error> {
+        self.core.check_origin()?;
         self.core.pool.allocate(len)
     }
 }

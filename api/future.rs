@@ -11,10 +11,8 @@ use std::task::{Context, Poll, ready};
 use tickwire_components::ids::Id;
 use tickwire_engine::rings::{Taker, promise};
 
-use crate::engine::blocking::deadline;
-use crate::engine::post::writable;
 use crate::progress::protocol::bufferless;
-use crate::progress::{Awaited, Errand, Hub, Intent, PostOnce, Receive};
+use crate::progress::{Awaited, Errand, Hub, Outcome, PostOnce};
 use crate::{
     Address, Buffer, Claimed, Completion, Engine, Error, Handle, Options, Payload, Peer, Request,
     Source,
@@ -73,7 +71,10 @@ impl AsyncHandle {
     {
         let (giver, mut taker) = promise();
         self.hub.run(|server| giver.give(work(&mut server.engine)));
-        poll_fn(move |task| taker.poll(task.waker()).map(|value| value.ok_or(Error::Stopped)))
+        let hub = self.hub.clone();
+        poll_fn(move |task| {
+            ready!(poll(&hub, &mut taker, task)).ok_or_else(|| hub.absence()).into()
+        })
     }
 
     /// As [`Engine::connect`].
@@ -122,7 +123,10 @@ impl AsyncHandle {
         options: impl Into<Options>,
         buffer: impl Into<Payload>,
     ) -> Operation {
-        self.receive(source.into(), options.into(), buffer.into(), None)
+        let (source, options) = (source.into(), options.into());
+        self.defer(buffer.into(), move |engine, buffer, token| {
+            engine.recv(source, options, buffer, token)
+        })
     }
 
     /// As [`Engine::recv_sized`].
@@ -132,16 +136,17 @@ impl AsyncHandle {
         options: impl Into<Options>,
         max_len: usize,
     ) -> Operation {
-        self.receive(source.into(), options.into(), Payload::default(), Some(max_len))
+        let (source, options) = (source.into(), options.into());
+        let post =
+            bufferless(move |engine, token| engine.recv_sized(source, options, max_len, token));
+        self.defer(Payload::default(), post)
     }
 
     /// As [`Engine::recv_claimed`], for a message claimed in [`with`](Self::with).
     pub fn recv_claimed(&self, message: Claimed, buffer: impl Into<Payload>) -> Operation {
-        let status = message.status;
-        let options = Options::new(status.tag).context(status.context);
-        let receive =
-            Receive { source: status.source.into(), options, deadline: None, max_len: None };
-        self.start(Intent::Claimed(message, receive), buffer.into(), Ok(()))
+        self.defer(buffer.into(), move |engine, buffer, token| {
+            engine.recv_claimed(message, buffer, token)
+        })
     }
 
     /// As [`Engine::flush`].
@@ -155,31 +160,19 @@ impl AsyncHandle {
         self.defer(Payload::default(), post)
     }
 
-    fn receive(
-        &self,
-        source: Source,
-        options: Options,
-        buffer: Payload,
-        max_len: Option<usize>,
-    ) -> Operation {
-        let checked = writable(&buffer).and(options.pattern(source).map(drop));
-        let receive = Receive { source, options, deadline: deadline(options.timeout), max_len };
-        self.start(Intent::Receive(receive), buffer, checked)
-    }
-
     fn defer(&self, buffer: Payload, post: impl PostOnce) -> Operation {
-        self.start(Intent::Other(Box::new(post)), buffer, Ok(()))
+        let (serial, (giver, taker)) = (self.hub.serial(), promise());
+        self.hub.submit(Errand::Start(Awaited { serial, post: Box::new(post), buffer, giver }));
+        Operation { hub: self.hub.clone(), serial, taker: Some(taker) }
     }
+}
 
-    fn start(&self, intent: Intent, buffer: Payload, checked: Result<(), Error>) -> Operation {
-        let (serial, receives) = (self.hub.serial(), !matches!(intent, Intent::Other(_)));
-        let (giver, taker) = promise();
-        let operation = Awaited { serial, intent, buffer, giver };
-        match checked {
-            Ok(()) => self.hub.submit(Errand::Start(operation)),
-            Err(error) => operation.refuse(error),
-        }
-        Operation { hub: self.hub.clone(), serial, receives, taker: Some(taker) }
+/// Polls a promise of the thread's. In a forked child, one that has not been kept never will be.
+fn poll<T>(hub: &Hub, taker: &mut Taker<T>, task: &Context<'_>) -> Poll<Option<T>> {
+    match taker.try_take() {
+        Poll::Pending if hub.origin.is_forked() => Poll::Ready(None),
+        Poll::Pending => taker.poll(task.waker()),
+        ready => ready,
     }
 }
 
@@ -194,15 +187,15 @@ impl fmt::Debug for AsyncHandle {
 ///
 /// Dropping it cancels the operation, and frees the buffer once the engine has done with it. A send
 /// may have left already. If a receive has matched already, its message goes to the next receive
-/// future of this engine that matches it, in its place among its sender's messages. So a receive
-/// can lose a `select!` or a time-out again and again, and no message is lost or reordered.
+/// of any kind that matches it, in its place among its sender's messages. So a receive can lose a
+/// `select!` or a time-out again and again, and no message is lost or reordered. Until then the message
+/// counts against `unexpected.budget`, so [`discard`](Self::discard) one that nobody will ask for.
 #[must_use = "dropping an operation cancels it"]
 pub struct Operation {
     hub: Arc<Hub>,
     serial: u64,
-    receives: bool,
     /// There until the completion has been returned.
-    taker: Option<Taker<Completion>>,
+    taker: Option<Taker<Outcome>>,
 }
 
 impl Operation {
@@ -211,16 +204,26 @@ impl Operation {
         let serial = self.serial;
         self.hub.run(move |server| server.futures.cancel(&mut server.engine, serial));
     }
+
+    /// As [`Engine::discard`], without waiting: a receive throws its message away, now or when it
+    /// comes. For any other operation it is the same as a drop.
+    pub fn discard(mut self) {
+        if let Some(taker) = self.taker.take() {
+            let serial = self.serial;
+            self.hub.run(move |server| server.futures.discard(&mut server.engine, serial, taker));
+        }
+    }
 }
 
 impl Future for Operation {
     type Output = Completion;
 
     fn poll(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Completion> {
-        let taker = self.taker.as_mut().expect("an operation was polled after it completed");
-        let (result, buffer) = match ready!(taker.poll(task.waker())) {
-            Some(done) => (done.result, done.buffer),
-            None => (Err(Error::Stopped), Payload::default()),
+        let Self { hub, taker, .. } = &mut *self;
+        let taker = taker.as_mut().expect("an operation was polled after it completed");
+        let (result, buffer) = match ready!(poll(hub, taker, task)) {
+            Some((done, _)) => (done.result, done.buffer),
+            None => (Err(hub.absence()), Payload::default()),
         };
         self.taker = None;
         Poll::Ready(Completion::new(Request::NONE, 0, result, buffer))
@@ -230,8 +233,7 @@ impl Future for Operation {
 impl Drop for Operation {
     fn drop(&mut self) {
         if let Some(taker) = self.taker.take() {
-            let (serial, taker) = (self.serial, self.receives.then_some(taker));
-            self.hub.run(move |server| server.futures.forsake(&mut server.engine, serial, taker));
+            self.hub.submit(Errand::Forsake(self.serial, taker));
         }
     }
 }

@@ -4,6 +4,7 @@ mod blocking;
 mod ledger;
 mod one_sided;
 mod post;
+mod remnant;
 
 use std::any::Any;
 use std::fmt;
@@ -15,10 +16,12 @@ use hashbrown::HashMap;
 use tickwire_components::ids::Id;
 use tickwire_components::tables::reports::Notice;
 use tickwire_engine::progress::Client;
+use tickwire_systems::protocol::streams;
 
 use self::ledger::Ledger;
+pub(crate) use self::remnant::Remnant;
 use crate::progress::protocol::{Bars, Command, Rare, Reply, take_buffer};
-use crate::progress::{Hub, Server};
+use crate::progress::{Errand, Hub, Server};
 use crate::stats::{Counters, Pending, Stats};
 use crate::{Address, Buffer, Completion, Engine, Error, Event, Peer, Request, Status};
 
@@ -42,8 +45,9 @@ const DEPARTED_KEPT: usize = 1024;
 ///   each handle.
 /// - Any call can fail with [`Error::Stopped`].
 ///
-/// A clone is a new handle, with nothing posted. Dropping a handle cancels its receives; its sends
-/// carry on.
+/// A clone is a new handle, with nothing posted. Dropping a handle never blocks, and loses nothing:
+/// its sends carry on, and the messages that its receives had matched, and it had not taken, go to the
+/// next receives that match them.
 ///
 /// ```
 /// use tickwire::{Config, Engine, Error, Options, Progress, Source, Tag};
@@ -77,14 +81,16 @@ pub struct Handle {
     /// What copies are refused with, while the vbufs are used up.
     copies_barred: Option<Error>,
     answer: Option<Box<dyn Any + Send>>,
+    /// By row, the cost of the messages of a receive of many that were taken since the thread heard.
+    consumed: HashMap<u32, (Request, usize)>,
     /// Whether the thread has ended, and every operation has its completion in the ledger.
     stopped: bool,
 }
 
 impl Handle {
     pub(crate) fn new(hub: Arc<Hub>, line: Client<Command, Reply>, bars: Arc<Bars>) -> Self {
-        let (ledger, barred) = Default::default();
-        Self { line, ledger, hub, bars, barred, copies_barred: None, answer: None, stopped: false }
+        let (ledger, barred, copies_barred, answer, consumed) = Default::default();
+        Self { line, ledger, hub, bars, barred, copies_barred, answer, consumed, stopped: false }
     }
 
     /// Calls `work` on the progress thread, after this handle's earlier commands, and waits for its
@@ -163,6 +169,24 @@ impl Handle {
         self.await_answer(None)?
     }
 
+    /// As [`Engine::discard`].
+    pub fn discard(&mut self, request: Request) -> Result<(), Error> {
+        if self.test(request)?.is_some() {
+            return Ok(());
+        }
+        self.run(move |server, desk| {
+            let (desk, engine) = server.at(desk);
+            let result = desk.discard(engine, request.row() as u32);
+            desk.answer(result);
+        })?;
+        let result: Result<(), Error> = self.await_answer(None)?;
+        if self.test(request)?.is_none() {
+            result?;
+            self.ledger.release(request.row() as u32);
+        }
+        Ok(())
+    }
+
     /// Takes this handle's oldest completion, leaving peers' events queued.
     #[inline(always)]
     pub fn next_completion(&mut self) -> Option<Completion> {
@@ -201,14 +225,33 @@ impl Handle {
             return Completion::new(request, token, Ok(status), take_buffer!(front, Reply::Done));
         }
         std::hint::cold_path();
-        self.ledger.next_completion().expect("a completion was found")
+        self.take_filed().expect("a completion was found")
+    }
+
+    /// Takes the ledger's oldest completion. The thread hears of a receive of many's now and then,
+    /// and holds further messages back until it has.
+    fn take_filed(&mut self) -> Option<Completion> {
+        let (done, stream) = self.ledger.next_completion()?;
+        let Some(stream) = stream else { return Some(done) };
+        let has_bytes = matches!(done.result, Ok(_) | Err(Error::Truncated(_)));
+        let unheard = self.consumed.entry(done.request.row() as u32).or_insert((stream, 0));
+        let earlier = if unheard.0 == stream { unheard.1 } else { 0 };
+        let cost = earlier + streams::cost(if has_bytes { done.buffer.len() } else { 0 });
+        let is_due = cost >= self.hub.stream_window;
+        *unheard = (stream, if is_due { 0 } else { cost });
+        if is_due {
+            self.hub
+                .run(move |server| streams::consumed(&mut server.engine.core.world, stream, cost));
+        }
+        Some(done)
     }
 
     /// Takes this handle's oldest completion or peer event.
     #[inline]
     pub fn next_event(&mut self) -> Option<Event> {
         loop {
-            if let Some(event) = self.ledger.next_event() {
+            let event = self.ledger.next_notice();
+            if let Some(event) = event.or_else(|| self.take_filed().map(Event::Completed)) {
                 return Some(event);
             }
             if !self.absorb() {
@@ -226,7 +269,7 @@ impl Handle {
             });
             match event {
                 None if !self.stopped => Poll::Pending,
-                event => Poll::Ready(event.ok_or(Error::Stopped)),
+                event => Poll::Ready(event.ok_or_else(|| self.hub.absence())),
             }
         })
         .await
@@ -254,20 +297,15 @@ impl Handle {
     }
 
     fn file(&mut self, row: u32, reply: Reply) {
-        match reply {
-            Reply::Done { source, context, tag, len, buffer } => {
-                self.ledger.end(row, Ok(Status::new(source, context, tag, len as usize)), buffer);
-            }
-            Reply::Rare(rare) => match *rare {
-                Rare::Completed(done) => self.ledger.file(row, done),
-                Rare::Answer(answer) => self.answer = Some(answer),
-                Rare::Notice(peer, notice) => {
-                    if let Notice::Left(fault) = &notice {
-                        self.bar(peer, Error::PeerGone(peer, fault.clone()));
-                    }
-                    self.ledger.note(Event::from_notice((peer, notice)));
+        match self.ledger.file(row, reply) {
+            Some(Rare::Answer(answer)) => self.answer = Some(answer),
+            Some(Rare::Notice(peer, notice)) => {
+                if let Notice::Left(fault) = &notice {
+                    self.bar(peer, Error::PeerGone(peer, fault.clone()));
                 }
-            },
+                self.ledger.note(Event::from_notice((peer, notice)));
+            }
+            _ => {}
         }
     }
 
@@ -278,10 +316,16 @@ impl Handle {
         self.barred.insert(peer, error);
     }
 
+    /// Whether the thread has ended, or is the parent's of a forked process.
+    #[inline(always)]
+    fn is_cut_off(&self) -> bool {
+        self.line.is_closed() || self.hub.origin.is_forked()
+    }
+
     /// Says, once, that the thread has ended.
     #[inline(always)]
     fn notice_stop(&mut self) -> bool {
-        let news = self.line.is_closed() && !self.stopped;
+        let news = self.is_cut_off() && !self.stopped;
         if news {
             self.wind_up();
         }
@@ -292,6 +336,9 @@ impl Handle {
     #[cold]
     fn wind_up(&mut self) {
         self.stopped = true;
+        if self.hub.origin.is_forked() {
+            return self.ledger.end_all(&Error::Forked);
+        }
         let remains = self.line.remains().expect("a closed line has remains");
         remains.replies.into_iter().for_each(|(row, reply)| self.file(row, reply));
         for (row, command) in remains.commands {
@@ -307,6 +354,14 @@ impl Handle {
         self.make_room()?;
         self.line.send(0, || Command::Run(Box::new(work)));
         Ok(())
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        let (line, ledger) = (self.line.take(), std::mem::take(&mut self.ledger));
+        let remnant = Remnant { line, ledger, bars: self.bars.clone() };
+        self.hub.submit(Errand::Vacate(Box::new(remnant)));
     }
 }
 

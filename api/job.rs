@@ -6,10 +6,13 @@ use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
+use tickwire_components::error::collective;
 use tickwire_components::tables::endpoints::Standing;
+use tickwire_components::tables::losses::Tally;
 use tickwire_engine::Core;
 use tickwire_engine::bootstrap::Bootstrap;
 use tickwire_engine::config::Resolve;
+use tickwire_systems::protocol::{finishing, losses};
 
 pub use self::ranks::Ranks;
 use crate::internals::Internals;
@@ -147,15 +150,51 @@ impl Job {
         self.ranks.abort(code)
     }
 
-    /// Leaves in good order: waits for every rank to call it, [closes](Engine::close) the engine and tells
-    /// the launcher. The engine is closed even if the wait fails.
+    /// Leaves in good order: waits for every rank to call it and to have this rank's messages,
+    /// [closes](Engine::close) the engine and tells the launcher. The engine is closed even if the
+    /// wait fails.
+    ///
+    /// From the call on, a message that matches no posted receive is thrown away. If it is long or
+    /// synchronous, its sender's `finish` fails and counts it. Other ranks' receives that name this
+    /// one fail once they have had its last message.
     ///
     /// Dropping a job does not wait for the other ranks. After a drop, or if this call fails, the
     /// process's exit status decides: 0 is a success, and any other ends the whole job.
     pub fn finish(mut self) -> Result<(), Error> {
-        let met = self.barrier();
+        self.engine.core.check_origin()?;
+        finishing::begin(&mut self.engine.core.world);
+        // Past the first meeting every rank answers every message, so no flush can hang. The second
+        // keeps each rank from closing before the others' messages are in.
+        let met = (self.meet_to_finish().and_then(|()| self.flush_ranks()))
+            .and_then(|()| self.meet_to_finish());
         let Self { engine, mut ranks } = self;
-        met.and(engine.close()).and_then(|()| ranks.sign_off())
+        match (met, engine.close()) {
+            (Ok(()), Ok(())) => ranks.sign_off(),
+            (Err(Error::Collective { rank, reason, .. }), Err(loss)) => {
+                Err(collective(rank, format!("{reason}; {loss}")))
+            }
+            (met, closed) => closed.and(met),
+        }
+    }
+
+    /// Waits until every rank has this one's messages, or has declined them. Peers from outside the
+    /// job may never tick, so they are left to the close, which has a time limit.
+    fn flush_ranks(&mut self) -> Result<(), Error> {
+        let mut peers = Vec::new();
+        for peer in finishing::unconfirmed(&self.engine.core.world) {
+            peers.extend(self.rank_of(peer)?.map(|_| peer));
+        }
+        let world = &mut self.engine.core.world;
+        let flushes: Vec<_> = peers.iter().map(|&peer| finishing::flush(world, peer)).collect();
+        for (peer, flush) in peers.into_iter().zip(flushes) {
+            // The close counts lost messages, but a put that was refused is reported only once.
+            if let Err(error) = self.engine.wait(flush)?.result
+                && !matches!(error, Error::PeerGone(..))
+            {
+                losses::refused(&mut self.engine.core.world, peer, Tally::default(), error, true);
+            }
+        }
+        Ok(())
     }
 
     /// Takes the engine out, to drive it in another way. It first fetches every rank's address, so that

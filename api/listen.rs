@@ -25,6 +25,7 @@ impl Engine {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn listen(&mut self, host_and_port: impl Display) -> Result<SocketAddr, Error> {
+        self.core.check_origin()?;
         let key = JobKey::from_settings(&self.core.settings);
         let offer = Offer::open(&host_and_port.to_string(), &key, &self.core.address.to_string())?;
         let endpoint = offer.local_address();
@@ -34,12 +35,15 @@ impl Engine {
 
     /// Closes every port that [`listen`](Self::listen) opened. Peers, and whoever has the address, are unaffected.
     pub fn stop_listening(&mut self) {
-        self.core.offers.clear();
+        if self.core.check_origin().is_ok() {
+            self.core.offers.clear();
+        }
     }
 
     /// The peer that [listens](Self::listen) on a `host:port`. It blocks, without ticking, while it asks for
     /// the address: for `job.timeout` at most, and not at all if nothing listens there.
     pub fn connect_to(&mut self, host_and_port: impl Display) -> Result<Peer, Error> {
+        self.core.check_origin()?;
         let address = Enquiry::new(&self.core.settings).ask(host_and_port)?;
         Ok(self.connect(&address))
     }

@@ -10,14 +10,13 @@ mod stepped;
 use std::fmt;
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
 
 use tickwire_engine::progress::Seat;
 use tickwire_engine::shortage;
 use tickwire_engine::sync::lock;
 
-pub(crate) use self::awaited::{Awaited, Intent, PostOnce, Receive};
-pub(crate) use self::desk::Desk;
+pub(crate) use self::awaited::{Awaited, Outcome, PostOnce};
+pub(crate) use self::desk::{Desk, lose_send};
 pub(crate) use self::hub::{Errand, Hub};
 pub(crate) use self::server::Server;
 pub use self::stepped::Stepped;
@@ -44,7 +43,7 @@ use crate::{AsyncHandle, Engine, Error, Handle};
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 ///
-/// Dropping it stops the thread, and drops the engine. Whenever the thread ends, even by a panic,
+/// Dropping it stops the thread, and drops the engine, which still [delivers](Engine). Whenever the thread ends, even by a panic,
 /// every unfinished operation completes with an error, and later calls fail with [`Error::Stopped`].
 #[must_use = "dropping it stops the thread"]
 pub struct Progress {
@@ -65,6 +64,7 @@ impl Progress {
     /// Fails, dropping the engine, if `thread.core` is not among the cores that the calling thread
     /// may use, or if a completion of the engine's has yet to be taken.
     pub fn start(engine: Engine) -> Result<Self, Error> {
+        engine.core.check_origin()?;
         if engine.core.owed().next().is_some() {
             return Err(Error::Invalid(
                 "an engine moves to a progress thread only once every completion has been taken",
@@ -103,16 +103,21 @@ impl Progress {
     /// Serves what handles have posted so far, [closes](Engine::close) the engine and stops the
     /// thread. Fails with [`Error::Stopped`] if the thread has panicked.
     pub fn close(mut self) -> Result<(), Error> {
-        self.stop(Ending::Close(self.hub.close_timeout))?.1
+        self.stop(Ending::Close)?.1
     }
 
-    /// Stops the thread and gives the engine back, with its peers still connected. Operations that
-    /// are unfinished are given up, as at a deadline. Copied sends stay queued.
+    /// Stops the thread and gives the engine back, with its peers still connected. It waits for no
+    /// peer, and loses no message: unfinished operations complete with [`Error::Stopped`], but sends
+    /// carry on in the engine, and what receives had matched goes to its next receives.
     pub fn into_engine(mut self) -> Result<Engine, Error> {
         Ok(self.stop(Ending::Keep)?.0)
     }
 
     fn stop(&mut self, ending: Ending) -> Result<Ended, Error> {
+        if self.hub.origin.is_forked() {
+            std::mem::forget(self.thread.take());
+            return Err(Error::Forked);
+        }
         self.hub.run(move |server| server.ending = Some(ending));
         // A closure on the thread itself may be the last owner.
         let other = self.thread.take().filter(|ours| ours.thread().id() != thread::current().id());
@@ -122,7 +127,7 @@ impl Progress {
 
 impl Drop for Progress {
     fn drop(&mut self) {
-        let _ = self.stop(Ending::Close(self.hub.cancel_timeout));
+        let _ = self.stop(Ending::Drop { is_panicking: thread::panicking() });
     }
 }
 
@@ -136,7 +141,7 @@ impl fmt::Debug for Progress {
 /// What becomes of the engine when its thread stops.
 #[derive(Clone, Copy)]
 pub(crate) enum Ending {
-    /// It is closed, with this long to deliver.
-    Close(Duration),
+    Close,
+    Drop { is_panicking: bool },
     Keep,
 }

@@ -49,7 +49,11 @@ fn serve(limit: Option<u64>) -> Result<(), Box<dyn Error>> {
             _ => {}
         }
     }
-    Ok(engine.close()?)
+    // A client that was killed may have missed its last answer, which is no failure of the server's.
+    if let Err(error) = engine.close() {
+        eprintln!("server: {error}");
+    }
+    Ok(())
 }
 
 /// Answers in the question's own buffer, and says whose it was. No client's trouble stops the server:

@@ -244,6 +244,8 @@ fn a_receive_of_many_that_is_given_up_ends_though_a_message_is_stuck() {
             });
             assert_eq!((done.more, done.result), expected);
         }
+        let again = receiver.engine.recv(receiver.peer, Tag(1), vec![0u8; MIB], 0).unwrap();
+        assert!(receiver.with(&mut sender, again).into_received::<u8>().unwrap() == vec![1; MIB]);
         sender.with(&mut receiver, send).result.unwrap();
     }
 }
@@ -334,23 +336,27 @@ fn a_peer_that_pulls_without_end_is_failed() {
 }
 
 #[test]
-fn a_long_copy_counts_until_it_is_fetched_and_a_short_one_until_it_is_announced() {
-    let (mut sender, mut receiver) = pair(&[("peer.max_copied", "1K"), ("shm.eager_limit", "100")]);
-    let (peer, short) = (sender.peer, vec![1u8; sender.engine.copy_limit()]);
-    for (tag, bytes) in [(Tag(1), &short), (Tag(2), &short), (Tag(3), &vec![2u8; MIB])] {
-        sender.engine.send_buffered(peer, tag, bytes).unwrap();
+fn an_announced_copy_of_any_length_counts_until_it_is_fetched() {
+    for len in [101, 16 << 10, MIB] {
+        let parameters = [("peer.max_copied", "1K"), ("shm.eager_limit", "100")];
+        let (mut sender, mut receiver) = pair(&parameters);
+        let (peer, bytes, mut accepted) = (sender.peer, vec![1u8; len], 0);
+        while sender.engine.send_buffered(peer, Tag(accepted), &bytes).is_ok() {
+            until(|| {
+                sender.engine.tick();
+                receiver.engine.tick();
+                receiver.engine.probe(receiver.peer, Tag(accepted)).unwrap()
+            });
+            accepted += 1;
+            assert!(accepted <= 1024 / 101, "copies of {len} bytes are not counted");
+        }
+        assert_eq!(sender.engine.send_buffered(peer, Tag(0), &bytes), Err(Error::TryAgain(peer)));
+        receiver.engine.recv_many(receiver.peer, Options::any_tag(), len, 0).unwrap();
         until(|| {
-            sender.engine.tick();
             receiver.engine.tick();
-            receiver.engine.probe(receiver.peer, tag).unwrap()
+            sender.engine.tick();
+            sender.engine.next_event().filter(|event| matches!(event, Event::Room(_)))
         });
+        assert_eq!(sender.engine.send_buffered(peer, Tag(0), &bytes), Ok(()));
     }
-    assert_eq!(sender.engine.send_buffered(peer, Tag(4), &short), Err(Error::TryAgain(peer)));
-    receiver.engine.recv(receiver.peer, Tag(3), vec![0u8; MIB], 0).unwrap();
-    until(|| {
-        receiver.engine.tick();
-        sender.engine.tick();
-        sender.engine.next_event().filter(|event| matches!(event, Event::Room(_)))
-    });
-    assert_eq!(sender.engine.send_buffered(peer, Tag(4), &short), Ok(()));
 }

@@ -10,9 +10,10 @@ pub(super) enum Operation {
     Broadcast = 1,
     AllGather = 2,
     AllReduce = 3,
+    Finish = 4,
 }
 
-const OPERATION_BITS: u32 = 2;
+const OPERATION_BITS: u32 = 3;
 const ROOT_BITS: u32 = 24;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,8 +30,8 @@ impl Call {
     }
 
     pub(super) fn from_words([operation, root, bytes]: [u64; 3]) -> Self {
-        let all =
-            [Operation::Barrier, Operation::Broadcast, Operation::AllGather, Operation::AllReduce];
+        use Operation::{AllGather, AllReduce, Barrier, Broadcast, Finish};
+        let all = [Barrier, Broadcast, AllGather, AllReduce, Finish];
         Self {
             operation: all[operation as usize % all.len()],
             root: root as usize,
@@ -51,6 +52,7 @@ impl fmt::Display for Call {
         let Self { root, bytes, .. } = self;
         match self.operation {
             Operation::Barrier => write!(f, "barrier"),
+            Operation::Finish => write!(f, "finish"),
             Operation::Broadcast => write!(f, "broadcast of {bytes} bytes from rank {root}"),
             Operation::AllGather => write!(f, "all_gather of {bytes} bytes"),
             Operation::AllReduce => write!(f, "all_reduce of {bytes} bytes"),

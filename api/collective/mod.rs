@@ -17,6 +17,11 @@ impl Job {
         Collective::barrier(self).complete(self, unchanged).map(drop)
     }
 
+    /// Returns once every rank has called it from `finish`.
+    pub(crate) fn meet_to_finish(&mut self) -> Result<(), Error> {
+        Collective::finish(self).complete(self, unchanged).map(drop)
+    }
+
     /// Gives every rank the `data` of rank `root`.
     pub fn broadcast<T: Plain + Copy>(&mut self, root: usize, data: &mut [T]) -> Result<(), Error> {
         let result = Collective::broadcast(self, root, data).complete(self, unchanged)?;

@@ -50,6 +50,11 @@ impl Collective<u8> {
     pub fn barrier(job: &mut Job) -> Self {
         Self::start(job, Operation::Barrier, 0, &[])
     }
+
+    /// Starts a barrier that only other ranks' [`Job::finish`] joins.
+    pub(super) fn finish(job: &mut Job) -> Self {
+        Self::start(job, Operation::Finish, 0, &[])
+    }
 }
 
 impl<T: Plain + Copy> Collective<T> {
@@ -72,7 +77,7 @@ impl<T: Plain + Copy> Collective<T> {
         revoke::begin(job);
         let ring = Ring::of(job);
         let rounds = match operation {
-            Operation::Barrier => schedule::barrier(ring),
+            Operation::Barrier | Operation::Finish => schedule::barrier(ring),
             Operation::Broadcast => schedule::broadcast(ring, root % ring.size),
             Operation::AllGather => schedule::all_gather(ring),
             Operation::AllReduce => schedule::all_reduce(ring),
@@ -231,6 +236,7 @@ impl<T: Plain + Copy> Collective<T> {
         job: &mut Job,
         mut operator: impl FnMut(T, T) -> T,
     ) -> Result<Vec<T>, Error> {
+        job.engine.core.check_origin()?;
         loop {
             if let Poll::Ready(outcome) = self.step(job, &mut operator) {
                 return outcome.inspect_err(|_| revoke::see_notices_off(job));

@@ -49,6 +49,7 @@ impl Engine {
     ) -> Result<(), Refused> {
         let (mut sends, plain) =
             (items(sends), move |options: &Options| options.plain_envelope(peer));
+        refuse_if_forked(self, &mut sends)?;
         let overlaps = self.core.device_of(peer) == Some(DeviceKind::Shm);
         let mut stride = if overlaps { FIRST_STRIDE } else { usize::MAX };
         let (mut begun, mut result) = (false, Ok(()));
@@ -78,6 +79,7 @@ impl Engine {
         receives: impl IntoIterator<Item = (impl Into<Options>, impl Into<Payload>, u64)>,
     ) -> Result<(), Refused> {
         let (source, mut receives) = (source.into(), items(receives));
+        refuse_if_forked(self, &mut receives)?;
         let id = source.id();
         let plain = move |options: &Options| options.plain_envelope(id);
         while let Some((options, buffer, token)) =
@@ -112,6 +114,15 @@ impl Engine {
         self.core
             .block(deadline(timeout), |core| (core.world.reports.completions() > 0).then_some(()));
     }
+}
+
+#[inline(always)]
+fn refuse_if_forked(
+    engine: &Engine,
+    items: &mut impl Iterator<Item = batches::Item<Options>>,
+) -> Result<(), Refused> {
+    let Err(error) = engine.core.check_origin() else { return Ok(()) };
+    Err(Refused { error, buffer: items.next().map(|item| item.1).unwrap_or_default() })
 }
 
 #[inline(always)]

@@ -31,6 +31,7 @@ impl Engine {
     /// It fails only for a stale request. How the operation went is in the completion's `result`.
     #[inline(always)]
     pub fn wait(&mut self, request: Request) -> Result<Completion, Error> {
+        self.core.check_origin()?;
         self.core.block_on(request);
         self.test(request)?.ok_or(Error::StaleRequest)
     }
@@ -51,7 +52,7 @@ impl Engine {
     pub fn wait_completion(&mut self, timeout: Option<Duration>) -> Result<Completion, Error> {
         let request = match operations::next_ready(&mut self.core.world) {
             Some(request) => request,
-            None => self.wait_for_ready(timeout).ok_or(Error::TimedOut)?,
+            None => self.wait_for_ready(timeout).ok_or_else(|| self.wait_error())?,
         };
         Ok(operations::take(&mut self.core.world, request))
     }
@@ -63,7 +64,7 @@ impl Engine {
 
     /// Like [`wait_completion`](Self::wait_completion), for a completion or a peer event.
     pub fn wait_event(&mut self, timeout: Option<Duration>) -> Result<Event, Error> {
-        self.core.block(deadline(timeout), super::next_event).ok_or(Error::TimedOut)
+        self.core.block(deadline(timeout), super::next_event).ok_or_else(|| self.wait_error())
     }
 
     /// Sends from a slice, and returns once the message has been handed to the device or, if it is
@@ -77,6 +78,7 @@ impl Engine {
         options: impl Into<Options>,
         data: &[T],
     ) -> Result<(), Error> {
+        self.core.check_origin()?;
         let options = options.into();
         if let Some((_, context, tag)) = options.plain_envelope(peer)
             && self.core.send_lone(peer, context, tag, data.as_bytes())
@@ -130,6 +132,7 @@ impl Engine {
 
     /// A [`flush`](Self::flush) that waits.
     pub fn flush_blocking(&mut self, peer: Peer) -> Result<(), Error> {
+        self.core.check_origin()?;
         self.wait_for_room(peer, &mut Options::any_tag())?;
         let request = operations::flush(&mut self.core.world, peer, Report::Private, 0)?;
         self.wait(request)?.result.map(drop)
@@ -141,12 +144,19 @@ impl Engine {
         source: impl Into<Source>,
         options: impl Into<Options>,
     ) -> Result<Status, Error> {
+        self.core.check_origin()?;
         let options = options.into();
         let pattern = options.pattern(source.into())?;
         let found = self.core.block(deadline(options.timeout), |core| {
-            operations::find(&mut core.world, pattern).transpose()
+            operations::probe(&mut core.world, pattern).transpose()
         });
-        Ok(self.core.world.unexpected.status(found.ok_or(Error::TimedOut)??))
+        found.ok_or(Error::TimedOut)?
+    }
+
+    /// Why a wait has ended with nothing.
+    #[cold]
+    fn wait_error(&self) -> Error {
+        self.core.check_origin().err().unwrap_or(Error::TimedOut)
     }
 
     #[inline(always)]

@@ -37,6 +37,7 @@ impl Engine {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn arm(&mut self) -> Result<bool, Error> {
+        self.core.check_origin()?;
         if self.core.world.reports.completions() > 0 {
             return Ok(false);
         }

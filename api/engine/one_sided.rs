@@ -40,6 +40,9 @@ impl Engine {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn open_window(&mut self, buffer: Buffer, allow: Allow) -> Result<Window, Refused> {
+        if let Err(error) = self.core.check_origin() {
+            return Err(Refused { error, buffer: buffer.into() });
+        }
         let memory = Arc::new(Exposed::new(buffer).map_err(|buffer| Refused {
             error: Error::Invalid("a window is not empty, and starts at a multiple of 8 bytes"),
             buffer: buffer.into(),
@@ -53,8 +56,8 @@ impl Engine {
     /// [`Denial::Closed`](crate::Denial::Closed). The completion has the buffer, and comes once
     /// those that have reached it have ended, or their peers have left.
     pub fn close_window(&mut self, window: Window, token: u64) -> Result<Request, ForeignWindow> {
-        let Core { world, devices, .. } = &mut self.core;
-        if window.key.owner != world.identity {
+        let Core { world, devices, origin, .. } = &mut self.core;
+        if window.key.owner != world.identity || origin.is_forked() {
             return Err(ForeignWindow(window));
         }
         let id = window.key.id;
@@ -83,6 +86,7 @@ impl Engine {
         offset: usize,
         data: &[T],
     ) -> Result<(), Error> {
+        self.core.check_origin()?;
         let bytes = data.as_bytes();
         within(bytes.len(), self.copy_limit())?;
         let Core { world, devices, .. } = &mut self.core;
@@ -168,6 +172,7 @@ impl Engine {
     /// Has the accesses to a peer's windows that were posted so far end before any later one
     /// begins. It does not wait, and does not order messages.
     pub fn fence(&mut self, peer: Peer) -> Result<(), Error> {
+        self.core.check_origin()?;
         initiator::fence(&mut self.core.world, peer)
     }
 
@@ -175,6 +180,7 @@ impl Engine {
     /// of a [`put_copy`](Self::put_copy) that failed. [`flush`](Self::flush) does that too, but also
     /// covers messages and notifications, and so needs the peer to tick.
     pub fn flush_windows(&mut self, peer: Peer, token: u64) -> Result<Request, Error> {
+        self.core.check_origin()?;
         initiator::settle(&mut self.core.world, peer, Report::Queue, token)
     }
 
@@ -194,6 +200,7 @@ impl Engine {
         verb: Verb,
         token: u64,
     ) -> Result<Request, Error> {
+        self.core.check_origin()?;
         // A vector is the cheapest to make, but only a pool buffer is registered with an adapter.
         let (order, mut result) = (order(window, offset, verb), vec![u64::MAX].into());
         let Core { world, devices, .. } = &mut self.core;
@@ -211,6 +218,9 @@ impl Engine {
         mut buffer: Payload,
         token: u64,
     ) -> Result<Request, Refused> {
+        if let Err(error) = self.core.check_origin() {
+            return Err(Refused { error, buffer });
+        }
         let Core { world, devices, .. } = &mut self.core;
         match prompt::access(world, devices, &order, &mut buffer, token) {
             Some(request) => Ok(request),

@@ -57,7 +57,8 @@ impl Engine {
     }
 
     /// Sends a copy of up to [`copy_limit`](Self::copy_limit) bytes, without allocating. There is
-    /// no completion: a failure shows in [`flush`](Self::flush), and in the peer's leaving.
+    /// no completion: a failure shows in the next [`flush`](Self::flush),
+    /// [`disconnect`](Self::disconnect) or [`close`](Self::close).
     #[inline(always)]
     pub fn send_copy<T: Plain>(
         &mut self,
@@ -78,6 +79,7 @@ impl Engine {
         options: impl Into<Options>,
         data: &[T],
     ) -> Result<(), Error> {
+        self.core.check_origin()?;
         let to = options.into().copy_envelope(peer)?;
         operations::send_copy(&mut self.core.world, to, data.as_bytes())
     }
@@ -92,6 +94,7 @@ impl Engine {
     /// rendezvous stays here until a receive matches it, so the flush waits for that.
     /// It covers accesses to the peer's windows too, and is a [`fence`](Self::fence) for them.
     pub fn flush(&mut self, peer: Peer, token: u64) -> Result<Request, Error> {
+        self.core.check_origin()?;
         operations::flush(&mut self.core.world, peer, Report::Queue, token)
     }
 
@@ -145,7 +148,11 @@ impl Engine {
     /// loses the peer that it names. Each message has a completion with `more` set; the final one
     /// has the reason for the end. Messages match in order, but a short one may complete before a
     /// long one that came first. After a cancel or a time-out, those that are still on their way
-    /// get `peer.cancel_timeout` to arrive, and then complete with [`Error::Abandoned`].
+    /// get `peer.cancel_timeout` to arrive, and then complete with [`Error::Abandoned`] and go to the
+    /// next receive.
+    ///
+    /// Once the completions that have not been taken hold `unexpected.budget`, it holds further
+    /// messages back, and so their senders.
     pub fn recv_many(
         &mut self,
         source: impl Into<Source>,
@@ -162,9 +169,8 @@ impl Engine {
         source: impl Into<Source>,
         options: impl Into<Options>,
     ) -> Result<Option<Status>, Error> {
-        let world = &mut self.core.world;
-        let found = operations::find(world, options.into().pattern(source.into())?)?;
-        Ok(found.map(|message| world.unexpected.status(message)))
+        self.core.check_origin()?;
+        operations::probe(&mut self.core.world, options.into().pattern(source.into())?)
     }
 
     /// A matched probe: like [`probe`](Self::probe), but no other receive can then take the message.
@@ -173,6 +179,7 @@ impl Engine {
         source: impl Into<Source>,
         options: impl Into<Options>,
     ) -> Result<Option<Claimed>, Error> {
+        self.core.check_origin()?;
         let claimed =
             operations::claim(&mut self.core.world, &options.into().pattern(source.into())?)?;
         Ok(claimed.map(|(claim, status)| Claimed { claim, status }))
@@ -186,7 +193,7 @@ impl Engine {
         token: u64,
     ) -> Result<Request, Refused> {
         let buffer = buffer.into();
-        match writable(&buffer)
+        match (self.core.check_origin().and_then(|()| writable(&buffer)))
             .and_then(|()| operations::redeem(&mut self.core.world, message.claim))
         {
             Ok((pattern, found)) => {
@@ -205,6 +212,9 @@ impl Engine {
         report: Report,
         token: u64,
     ) -> Result<Request, Refused> {
+        if let Err(error) = self.core.check_origin() {
+            return Err(Refused { error, buffer });
+        }
         let world = &mut self.core.world;
         let envelope = match options.envelope(peer) {
             Ok(envelope) => envelope,
@@ -227,6 +237,9 @@ impl Engine {
         report: Report,
         token: u64,
     ) -> Result<Request, Refused> {
+        if let Err(error) = self.core.check_origin() {
+            return Err(Refused { error, buffer });
+        }
         let pattern = match writable(&buffer).and_then(|()| options.pattern(source)) {
             Ok(pattern) => pattern,
             Err(error) => return Err(Refused { error, buffer }),
@@ -266,6 +279,7 @@ impl Engine {
         max_len: usize,
         token: u64,
     ) -> Result<Request, Error> {
+        self.core.check_origin()?;
         let (world, pattern) = (&mut self.core.world, options.pattern(source)?);
         let found = operations::admit_receive(world, &pattern)?;
         let buffer = (Payload::default(), max_len);

@@ -128,13 +128,13 @@ impl Handle {
     /// Waits until the ring has room for a command.
     #[inline(always)]
     pub(super) fn make_room(&mut self) -> Result<(), Error> {
-        if self.line.has_room() && !self.line.is_closed() { Ok(()) } else { self.await_room() }
+        if self.line.has_room() && !self.is_cut_off() { Ok(()) } else { self.await_room() }
     }
 
     #[cold]
     fn await_room(&mut self) -> Result<(), Error> {
-        self.block(None, |handle| match handle.line.is_closed() {
-            true => Some(Err(Error::Stopped)),
+        self.block(None, |handle| match handle.is_cut_off() {
+            true => Some(Err(handle.hub.absence())),
             false => handle.line.has_room().then_some(Ok(())),
         })?
     }
@@ -190,7 +190,7 @@ impl Handle {
     ) -> Result<bool, Error> {
         let now = Instant::now();
         match deadline.map(|deadline| deadline.saturating_duration_since(now)) {
-            _ if self.stopped => return Err(Error::Stopped),
+            _ if self.stopped => return Err(self.hub.absence()),
             Some(Duration::ZERO) => return Err(Error::TimedOut),
             Some(left) if registered => thread::park_timeout(left),
             None if registered => thread::park(),

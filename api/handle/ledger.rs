@@ -3,10 +3,13 @@
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use tickwire_components::envelope::Ordinal;
 use tickwire_components::ids::Id;
 use tickwire_engine::cache::Apart;
 
 use super::EVENTS_KEPT;
+use crate::progress::Outcome;
+use crate::progress::protocol::{Rare, Reply};
 use crate::{Completion, Error, Event, Payload, Request, Status};
 
 #[derive(Clone, Copy)]
@@ -47,12 +50,15 @@ impl Rows {
 enum Entry {
     /// A final completion, which stays in its row. It is stale once that has been taken by its id.
     Final(Request),
-    OneOfMany(Box<Completion>),
+    /// With the engine's request for its receive.
+    OneOfMany(Box<Outcome>, Request),
 }
 
 pub struct Ledger {
     rows: Rows,
     outcomes: Vec<Option<(Result<Status, Error>, Payload)>>,
+    /// Once the desk has gone: the places of the messages in `outcomes` among their senders'.
+    ordinals: Vec<Option<Ordinal>>,
     /// The first free row, or the number of rows.
     free: usize,
     first_generation: u32,
@@ -73,6 +79,7 @@ impl Default for Ledger {
         Self {
             rows,
             outcomes,
+            ordinals: Vec::new(),
             free,
             first_generation,
             completions,
@@ -114,14 +121,24 @@ impl Ledger {
         (request, std::mem::replace(&mut row.token, next as u64))
     }
 
-    /// Keeps a completion of the engine's for later.
-    pub fn file(&mut self, index: u32, mut done: Completion) {
-        if !done.more {
-            return self.end(index, done.result, done.buffer);
+    /// Keeps a completion for later, and returns any reply that is not about one.
+    pub fn file(&mut self, index: u32, reply: Reply) -> Option<Rare> {
+        match reply {
+            Reply::Done { source, context, tag, len, buffer } => {
+                self.end(index, Ok(Status::new(source, context, tag, len as usize)), buffer);
+            }
+            Reply::Rare(rare) => match *rare {
+                Rare::Completed(done) => self.end(index, done.result, done.buffer),
+                Rare::OneOfMany(mut done, ordinal) => {
+                    let (row, stream) = (self.rows.at(index as usize), done.request);
+                    (done.request, done.token) = (Request::new(index, row.generation), row.token);
+                    self.queue(Entry::OneOfMany(Box::new((done, ordinal)), stream));
+                }
+                Rare::Ordinals(ordinals) => self.ordinals = ordinals,
+                other => return Some(other),
+            },
         }
-        let row = self.rows.at(index as usize);
-        (done.request, done.token) = (Request::new(index, row.generation), row.token);
-        self.queue(Entry::OneOfMany(Box::new(done)));
+        None
     }
 
     /// Keeps a final completion for later.
@@ -184,7 +201,7 @@ impl Ledger {
     fn sweep(&mut self) {
         let current = |(_, entry): &(u64, Entry)| match entry {
             Entry::Final(request) => self.rows.live(*request).is_some(),
-            Entry::OneOfMany(_) => true,
+            Entry::OneOfMany(..) => true,
         };
         while self.completions.pop_front_if(|entry| !current(entry)).is_some() {}
         if self.completions.len() > 64 + 2 * self.waiting {
@@ -197,20 +214,35 @@ impl Ledger {
         self.waiting > 0
     }
 
-    pub fn next_completion(&mut self) -> Option<Completion> {
+    /// The oldest completion. For a message of a receive of many, also the engine's request for that.
+    pub fn next_completion(&mut self) -> Option<(Completion, Option<Request>)> {
         match self.completions.pop_front()?.1 {
-            Entry::Final(request) => self.take(request),
-            Entry::OneOfMany(done) => {
+            Entry::Final(request) => Some((self.take(request)?, None)),
+            Entry::OneOfMany(outcome, stream) => {
                 self.waiting -= 1;
                 self.sweep();
-                Some(*done)
+                Some((outcome.0, Some(stream)))
             }
         }
     }
 
-    pub fn next_event(&mut self) -> Option<Event> {
+    /// The oldest peer event, if no completion comes before it.
+    pub fn next_notice(&mut self) -> Option<Event> {
         let first = self.completions.front().map_or(u64::MAX, |(arrival, _)| *arrival);
-        let event = self.events.pop_front_if(|(arrival, _)| *arrival < first);
-        event.map(|(_, event)| event).or_else(|| self.next_completion().map(Event::Completed))
+        self.events.pop_front_if(|(arrival, _)| *arrival < first).map(|(_, event)| event)
+    }
+
+    /// Every completion that has not been taken.
+    pub fn into_outcomes(mut self) -> Vec<Outcome> {
+        let outcome = |(_, entry)| match entry {
+            Entry::OneOfMany(outcome, _) => Some(*outcome),
+            Entry::Final(request) => {
+                self.rows.live(request)?;
+                let (result, buffer) = self.outcomes[request.row()].take()?;
+                let ordinal = self.ordinals.get(request.row()).copied().flatten();
+                Some((Completion::new(request, 0, result, buffer), ordinal))
+            }
+        };
+        self.completions.into_iter().filter_map(outcome).collect()
     }
 }

@@ -2,6 +2,7 @@
 
 use tickwire_components::memory::WORD;
 use tickwire_components::remote::Verb;
+use tickwire_components::tables::losses::Tally;
 use zerocopy::IntoBytes;
 
 use crate::engine::one_sided::{fillable, notification_envelope};
@@ -48,7 +49,7 @@ impl Handle {
     }
 
     /// As [`Engine::put_copy`], but the copy is made on the heap. A failure that only the engine
-    /// can see shows in this handle's next flush.
+    /// can see shows in the next flush.
     pub fn put_copy<T: Plain>(
         &mut self,
         window: &RemoteWindow,
@@ -64,7 +65,7 @@ impl Handle {
             let (desk, engine) = server.at(desk);
             let put = |engine: &mut Engine| engine.put_copy(&window, offset, &bytes);
             if let Err(error) = desk.insist(engine, put) {
-                desk.lose(window.peer, error);
+                desk.lose(engine, window.peer, Tally { accesses: 1, ..Tally::default() }, error);
             }
         })
     }
@@ -151,9 +152,7 @@ impl Handle {
 
     /// As [`Engine::flush_windows`].
     pub fn flush_windows(&mut self, peer: Peer, token: u64) -> Result<Request, Error> {
-        self.post_at_desk(token, move |desk, engine, token| {
-            desk.take_loss(peer).and_then(|()| engine.flush_windows(peer, token))
-        })
+        self.post_at_desk(token, move |_, engine, token| engine.flush_windows(peer, token))
     }
 
     /// Has the thread post an access, unless its arguments were found to be bad.

@@ -2,13 +2,14 @@
 
 use tickwire_components::ids::Id;
 use tickwire_components::memory::fallible;
+use tickwire_systems::protocol::streams;
 use zerocopy::IntoBytes;
 
 use crate::engine::post::{within, writable};
 use crate::progress::protocol::{
     Bar, COPY_PIECE, COPY_TAIL, Command, Deferred, Owner, Post, bufferless,
 };
-use crate::progress::{Desk, Server};
+use crate::progress::{Desk, Server, lose_send};
 use crate::{
     Claimed, Context, Engine, Error, Handle, Options, Payload, Peer, Plain, Refused, Request,
     Source, Status,
@@ -38,7 +39,11 @@ impl Handle {
         }
         if !is_compact(&options) {
             return self.defer(Some(peer), buffer, token, move |engine, buffer, token| {
-                engine.send(peer, options, buffer, token)
+                engine.send(peer, options, buffer, token).inspect_err(|refused| {
+                    if matches!(refused.error, Error::PeerGone(..)) {
+                        lose_send(engine, peer, &refused.error);
+                    }
+                })
             });
         }
         let Options { context, tag, synchronous, .. } = options;
@@ -98,12 +103,13 @@ impl Handle {
     /// As [`Engine::flush`]. Of other handles' sends, it covers those that the thread has taken.
     pub fn flush(&mut self, peer: Peer, token: u64) -> Result<Request, Error> {
         // A flush to a peer that has left succeeds if that peer had everything.
-        if let Err(error @ (Error::TryAgain(_) | Error::Stopped)) = self.admit(Some(peer)) {
+        if let Err(error @ (Error::TryAgain(_) | Error::Stopped | Error::Forked)) =
+            self.admit(Some(peer))
+        {
             return Err(error);
         }
         self.post_at_desk(token, move |desk, engine, token| {
-            desk.take_loss(peer)
-                .and_then(|()| desk.insist(engine, |engine| engine.flush(peer, token)))
+            desk.insist(engine, |engine| engine.flush(peer, token))
         })
     }
 
@@ -171,8 +177,11 @@ impl Handle {
     ) -> Result<Request, Error> {
         let (source, options) = (source.into(), options.into());
         options.pattern(source)?;
-        let post =
-            bufferless(move |engine, token| engine.recv_many(source, options, max_len, token));
+        let post = bufferless(move |engine, token| {
+            let request = engine.recv_many(source, options, max_len, token)?;
+            streams::forward(&mut engine.core.world, request);
+            Ok(request)
+        });
         Ok(self.defer(None, Payload::default(), token, post)?)
     }
 

@@ -121,6 +121,7 @@ impl Ranks {
         if self.ranks.contains_key(&peer) {
             return Err(Error::Invalid("two ranks of the job have the same address"));
         }
+        engine.core.world.endpoints.set_rank(peer, rank);
         self.peers.insert(rank, peer);
         self.ranks.insert(peer, rank);
         Ok(peer)

@@ -2,41 +2,51 @@
 //! and peer events into replies.
 
 use std::any::Any;
-use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use tickwire_components::envelope::{ANY_SOURCE, Pattern};
+use hashbrown::HashSet;
+use tickwire_components::envelope::{ANY_SOURCE, Ordinal, Pattern};
 use tickwire_components::ids::Id;
+use tickwire_components::tables::losses::Tally;
 use tickwire_components::tables::reports::Notice;
-use tickwire_components::tables::requests::Phase;
 use tickwire_engine::progress::Service;
 use tickwire_systems::operations;
+use tickwire_systems::protocol::losses;
 
 use super::protocol::{Bar, Bars, Call, Command, Owner, Rare, Reply, take_buffer};
+use super::{Outcome, Server};
 use crate::handle::EVENTS_KEPT;
 use crate::{
     Completion, Context, Engine, Error, Options, Payload, Peer, Refused, Request, Source, Status,
     Tag,
 };
 
-/// How many peers that missed a copy are remembered: as many as the engine remembers of those that left.
-const LOSSES_KEPT: usize = 1024;
+const ONE_MESSAGE: Tally = Tally { undelivered: 1, unconfirmed: 0, unmatched: 0, accesses: 0 };
+
+/// What the desk knows of a row of the handle's ledger.
+#[derive(Clone, Copy)]
+struct Row {
+    /// The engine's request.
+    request: Request,
+    /// Once a receive has completed, the place of its message among its sender's.
+    ordinal: Option<Ordinal>,
+}
 
 pub struct Desk {
     pub line: Service<Command, Reply>,
-    bars: Arc<Bars>,
-    /// The engine's request for each row of the handle's ledger.
-    requests: Vec<Request>,
+    pub bars: Arc<Bars>,
+    rows: Vec<Row>,
     /// The pieces of a copied message so far.
     pieces: Vec<u8>,
     /// The peers that the handle has been told to try again for.
-    crowded: Vec<Peer>,
-    /// The peers for which the engine refused a copy, so that a flush must fail.
-    losses: VecDeque<(Peer, Error)>,
+    crowded: HashSet<Peer>,
     /// The copies that went to the heap for want of a vbuf, and their lengths.
     spills: Vec<(Request, usize)>,
     /// Whether the handle has been told that the vbufs are used up.
     starved: bool,
+    /// Whether the oldest command has let the errands go first.
+    has_yielded: bool,
     /// The blocking probe that the handle waits in.
     pub probe: Option<Pattern>,
     notices: usize,
@@ -44,16 +54,16 @@ pub struct Desk {
 
 impl Desk {
     pub fn new(line: Service<Command, Reply>, bars: Arc<Bars>) -> Self {
-        let (requests, pieces, crowded, losses, spills, starved) = Default::default();
+        let (rows, pieces, crowded, spills, starved, has_yielded) = Default::default();
         Self {
             line,
             bars,
-            requests,
+            rows,
             pieces,
             crowded,
-            losses,
             spills,
             starved,
+            has_yielded,
             probe: None,
             notices: 0,
         }
@@ -61,9 +71,22 @@ impl Desk {
 
     /// Serves commands until `budget` is spent, none is left or one is a call.
     #[inline(never)]
-    pub fn serve(&mut self, engine: &mut Engine, desk: usize, budget: &mut u32) -> Option<Call> {
+    pub fn serve(
+        &mut self,
+        engine: &mut Engine,
+        (desk, has_drops): (usize, &AtomicBool),
+        budget: &mut u32,
+    ) -> Option<Call> {
+        let mut has_yielded = std::mem::take(&mut self.has_yielded);
         while *budget > 0 {
             let front = self.line.front()?;
+            // The command's thread may have dropped a receive first, whose message this one must get.
+            // Yielding once is enough for that, and keeps other threads' drops from starving it.
+            if has_drops.load(Ordering::Relaxed) && !has_yielded {
+                self.has_yielded = true;
+                return Some(Box::new(|server: &mut Server, _| server.run_errands()));
+            }
+            has_yielded = false;
             *budget -= 1;
             let row = front.label();
             let token = Owner::Handle { desk, row }.token();
@@ -74,6 +97,9 @@ impl Desk {
                     match engine.send(peer, options, take_buffer!(front, Command::Send), token) {
                         Ok(request) => self.note(row, request),
                         Err(Refused { error, buffer }) => {
+                            if matches!(error, Error::PeerGone(..)) {
+                                lose_send(engine, peer, &error);
+                            }
                             let again = move |engine: &mut Engine, buffer| {
                                 engine.send(peer, options, buffer, token)
                             };
@@ -162,16 +188,16 @@ impl Desk {
 
     #[inline(always)]
     fn note(&mut self, row: u32, request: Request) {
-        match self.requests.get_mut(row as usize) {
-            Some(place) => *place = request,
+        match self.rows.get_mut(row as usize) {
+            Some(place) => place.request = request,
             None => self.note_new_row(row, request),
         }
     }
 
     #[cold]
     fn note_new_row(&mut self, row: u32, request: Request) {
-        self.requests.resize(row as usize, Request::NONE);
-        self.requests.push(request);
+        self.rows.resize(row as usize, Row { request: Request::NONE, ordinal: None });
+        self.rows.push(Row { request, ordinal: None });
     }
 
     #[cold]
@@ -206,8 +232,7 @@ impl Desk {
     }
 
     fn crowd(&mut self, peer: Peer) {
-        if !self.crowded.contains(&peer) {
-            self.crowded.push(peer);
+        if self.crowded.insert(peer) {
             self.bar(peer, Some(Error::TryAgain(peer)));
         }
     }
@@ -255,7 +280,7 @@ impl Desk {
                 self.crowd(to.0);
                 engine.core.force_copy(to, bytes, true);
             }
-            _ => self.lose(to.0, error),
+            _ => self.lose(engine, to.0, ONE_MESSAGE, error),
         }
     }
 
@@ -284,58 +309,50 @@ impl Desk {
         self.line.flush();
     }
 
-    /// Notes the failure of a copy, for the next flush.
-    pub fn lose(&mut self, peer: Peer, error: Error) {
-        if self.losses.iter().all(|(lost, _)| *lost != peer) {
-            if matches!(error, Error::PeerGone(..)) {
-                self.bar(peer, Some(error.clone()));
-            }
-            self.losses.drain(..self.losses.len().saturating_sub(LOSSES_KEPT));
-            self.losses.push_back((peer, error));
+    /// Notes that the engine has refused a copy, for the next flush or close.
+    pub fn lose(&mut self, engine: &mut Engine, peer: Peer, lost: Tally, error: Error) {
+        if matches!(error, Error::PeerGone(..)) {
+            self.bar(peer, Some(error.clone()));
         }
-    }
-
-    /// Fails if a copy for `peer` has: once or, if the peer has gone, for good.
-    pub fn take_loss(&mut self, peer: Peer) -> Result<(), Error> {
-        let Some(place) = self.losses.iter().position(|(lost, _)| *lost == peer) else {
-            return Ok(());
-        };
-        let error = self.losses[place].1.clone();
-        if !matches!(error, Error::PeerGone(..)) {
-            self.losses.remove(place);
-        }
-        Err(error)
+        losses::refused(&mut engine.core.world, peer, lost, error, true);
     }
 
     /// Cancels an operation whose final completion the handle has not seen.
     pub fn cancel(&self, engine: &mut Engine, row: u32) -> Result<(), Error> {
-        engine.cancel(self.requests[row as usize]).map_err(|_| Error::TooLate)
+        engine.cancel(self.rows[row as usize].request).map_err(|_| Error::TooLate)
+    }
+
+    /// Has such an operation throw its message away. It is stale if its completion is on its way.
+    pub fn discard(&self, engine: &mut Engine, row: u32) -> Result<(), Error> {
+        engine.discard(self.rows[row as usize].request)
     }
 
     /// Passes a completion on, unless it is for an earlier handle at this desk.
-    pub fn complete(&mut self, row: u32, done: Completion) {
-        if self.expects(row, done.request) {
-            self.line.reply(row, done.into());
+    pub fn complete(&mut self, row: u32, (done, ordinal): Outcome) {
+        if self.expect(row, done.request, ordinal) {
+            let reply = if done.more { Rare::OneOfMany(done, ordinal).into() } else { done.into() };
+            self.line.reply(row, reply);
         }
     }
 
-    /// Whether a request is the one of the handle's row.
+    /// Whether a request is the one of the handle's row. If so, remembers its message's place.
     #[inline(always)]
-    pub fn expects(&self, row: u32, request: Request) -> bool {
-        self.requests.get(row as usize) == Some(&request)
+    pub fn expect(&mut self, row: u32, request: Request, ordinal: Option<Ordinal>) -> bool {
+        let row = self.rows.get_mut(row as usize).filter(|row| row.request == request);
+        row.map(|row| row.ordinal = ordinal).is_some()
+    }
+
+    /// The engine's requests for the handle. Some have ended.
+    pub fn requests(&self) -> impl Iterator<Item = Request> + '_ {
+        self.rows.iter().map(|row| row.request)
     }
 
     /// Passes a peer event on, and returns how many old ones were dropped for a handle that takes none.
     pub fn notify(&mut self, peer: Peer, notice: &Notice) -> usize {
-        let place = self.crowded.iter().position(|&crowded| crowded == peer);
-        match (notice, place) {
-            (Notice::Room, None) => return 0,
-            (Notice::Room, Some(place)) => {
-                self.crowded.swap_remove(place);
-                self.bar(peer, None);
-            }
-            (Notice::Left(fault), Some(place)) => {
-                self.crowded.swap_remove(place);
+        match notice {
+            Notice::Room if self.crowded.remove(&peer) => self.bar(peer, None),
+            Notice::Room => return 0,
+            Notice::Left(fault) if self.crowded.remove(&peer) => {
                 self.bar(peer, Some(Error::PeerGone(peer, fault.clone())));
             }
             _ => {}
@@ -366,22 +383,24 @@ impl Desk {
     /// Ends it if its message has come, or never can.
     #[inline(always)]
     pub fn try_probe(&mut self, engine: &mut Engine) {
-        let world = &mut engine.core.world;
         if let Some(pattern) = self.probe
-            && let Some(found) = operations::find(world, pattern).transpose()
+            && let Some(found) = operations::probe(&mut engine.core.world, pattern).transpose()
         {
-            self.end_probe(found.map(|message| world.unexpected.status(message)));
+            self.end_probe(found);
         }
     }
+}
 
-    /// Withdraws the receives of a handle that has gone. Its sends carry on.
-    #[cold]
-    pub fn vacate(self, engine: &mut Engine) {
-        for request in self.requests {
-            let state = engine.core.world.requests.get(request);
-            if state.is_some_and(|state| state.phase == Phase::Posted) {
-                let _ = engine.cancel(request);
-            }
-        }
+impl Drop for Desk {
+    /// The handle needs these to give back the messages that it never looks at.
+    fn drop(&mut self) {
+        let ordinals = self.rows.iter().map(|row| row.ordinal).collect();
+        self.line.reply(0, Rare::Ordinals(ordinals).into());
     }
+}
+
+/// Counts a send that a handle had accepted for a peer that has gone. Its completion says so too.
+#[cold]
+pub fn lose_send(engine: &mut Engine, peer: Peer, error: &Error) {
+    losses::refused(&mut engine.core.world, peer, ONE_MESSAGE, error.clone(), false);
 }

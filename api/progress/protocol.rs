@@ -5,6 +5,7 @@
 
 use std::any::Any;
 
+use tickwire_components::envelope::Ordinal;
 use tickwire_components::tables::reports::Notice;
 use tickwire_engine::rings::Mailbox;
 
@@ -113,7 +114,12 @@ pub enum Reply {
 }
 
 pub enum Rare {
+    /// A final completion that is no plain success.
     Completed(Completion),
+    /// One message of a receive of many, and its place among its sender's.
+    OneOfMany(Completion, Option<Ordinal>),
+    /// The desk's last word: the places of the messages of the final completions, by row.
+    Ordinals(Vec<Option<Ordinal>>),
     Notice(Peer, Notice),
     /// The result of the call that the handle waits in.
     Answer(Box<dyn Any + Send>),
@@ -130,7 +136,7 @@ impl From<Completion> for Reply {
     #[inline(always)]
     fn from(done: Completion) -> Self {
         match done.result {
-            Ok(status) if !done.more && status.len <= u32::MAX as usize => Self::Done {
+            Ok(status) if status.len <= u32::MAX as usize => Self::Done {
                 source: status.source,
                 context: status.context,
                 tag: status.tag,

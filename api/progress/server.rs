@@ -1,18 +1,23 @@
 //! The progress thread's loop: commands in, one tick, completions and events out.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Waker;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
+use tickwire_components::ids::Id;
 use tickwire_components::tables::reports::Notice;
+use tickwire_components::tables::requests::Kind;
 use tickwire_engine::Patience;
 use tickwire_systems::device::Rest;
 use tickwire_systems::operations;
+use tickwire_systems::protocol::give_back::Forsaken;
 
 use super::awaited::Futures;
 use super::desk::Desk;
 use super::protocol::{Owner, Reply};
-use super::{Ended, Ending, Errand, Hub};
+use super::{Ended, Ending, Errand, Hub, Outcome};
+use crate::handle::Remnant;
 use crate::{Completion, Engine, Error, Peer, Status};
 
 /// The most commands of one handle between two ticks, so that it holds up no other.
@@ -21,11 +26,12 @@ pub(super) const BATCH: u32 = 128;
 /// Idle turns between looks at the clock.
 const TURNS_PER_LOOK: u32 = 128;
 
-/// Its fields are dropped in order, so after a panic every waiter hears before the engine goes.
+/// Its fields are dropped in order. So after a panic every waiter hears before the engine goes, and a
+/// drop that finds the hub closed also finds all that it was ever sent.
 pub struct Server {
-    hub: Open,
     desks: Vec<Option<Desk>>,
     pub futures: Futures,
+    hub: Open,
     pub(super) ending: Option<Ending>,
     pub engine: Engine,
 }
@@ -35,8 +41,8 @@ struct Open(Arc<Hub>);
 
 impl Drop for Open {
     fn drop(&mut self) {
-        self.0.errands.close().into_iter().for_each(Errand::refuse);
         self.0.newcomers.close();
+        self.0.errands.close().into_iter().for_each(|errand| self.0.refuse(errand));
     }
 }
 
@@ -79,14 +85,15 @@ impl Server {
         }
         for index in 0..self.desks.len() {
             let mut budget = batch;
-            while let Some(desk) = &mut self.desks[index]
+            while let Some(Some(desk)) = self.desks.get_mut(index)
                 && desk.line.has_commands()
-                && let Some(call) = desk.serve(&mut self.engine, index, &mut budget)
+                && let Some(call) =
+                    desk.serve(&mut self.engine, (index, &self.hub.0.has_drops), &mut budget)
             {
                 call(self, index);
             }
             if budget < batch
-                && let Some(desk) = &self.desks[index]
+                && let Some(Some(desk)) = self.desks.get(index)
             {
                 desk.line.prepare(batch - budget);
                 busy = true;
@@ -97,33 +104,62 @@ impl Server {
         }
         self.engine.tick();
         self.report_quickly();
-        for place in &mut self.desks {
-            let Some(desk) = place else { continue };
+        for desk in self.desks.iter_mut().flatten() {
             desk.review(&mut self.engine);
-            if let Some(desk) = place.take_if(|desk| desk.line.is_finished()) {
-                desk.vacate(&mut self.engine);
-            }
         }
         busy
     }
 
     #[inline(never)]
-    fn run_errands(&mut self) {
+    pub(super) fn run_errands(&mut self) {
+        self.hub.0.has_drops.swap(false, Ordering::Acquire);
         for errand in self.hub.0.errands.collect() {
             match errand {
                 Errand::Run(work) => work(self),
                 Errand::Start(operation) => self.futures.start(&mut self.engine, operation),
+                Errand::Forsake(serial, taker) => {
+                    self.futures.forsake(&mut self.engine, serial, taker);
+                }
+                Errand::Vacate(remnant) => self.vacate(*remnant),
             }
         }
+    }
+
+    /// Sees a dropped handle off: its sends carry on, and its receives give their messages back.
+    fn vacate(&mut self, remnant: Remnant) {
+        self.admit_newcomers();
+        let is_its = |desk: &Desk| Arc::ptr_eq(&desk.bars, &remnant.bars);
+        let Some(index) = self.desks.iter().position(|desk| desk.as_ref().is_some_and(is_its))
+        else {
+            return;
+        };
+        // These commands came before the drop, and so before any errand that is yet to run.
+        let (no_drops, mut budget) = (AtomicBool::new(false), u32::MAX);
+        while let (desk, engine) = self.at(index)
+            && let Some(call) = desk.serve(engine, (index, &no_drops), &mut budget)
+        {
+            call(self, index);
+        }
+        // The messages of a receive of many cannot be found by its request once they have completed.
+        self.report();
+        let (mut forsaken, world) = (Forsaken::default(), &mut self.engine.core.world);
+        if let Some(desk) = self.desks[index].take() {
+            desk.requests().for_each(|request| _ = forsaken.request(world, request, false));
+        }
+        for (done, ordinal) in remnant.into_outcomes() {
+            forsaken.completion(world, done, ordinal);
+        }
+        forsaken.finish(world);
+        while self.desks.pop_if(|desk| desk.is_none()).is_some() {}
     }
 
     /// Does what [`report`](Self::report) does, with a short way for handles' plain successes.
     #[inline(never)]
     fn report_quickly(&mut self) {
         if self.engine.core.world.reports.notices() > 0 {
-            return self.report(|done| done);
+            return self.report();
         }
-        while let Some(done) = self.engine.next_completion() {
+        while let Some((done, ordinal)) = self.next_outcome() {
             let Completion { request, token, result, buffer, more, .. } = done;
             let result = match result {
                 Ok(status) => {
@@ -131,7 +167,7 @@ impl Server {
                         && let Ok(len) = u32::try_from(status.len)
                         && let Owner::Handle { desk, row } = Owner::of(token)
                         && let Some(Some(desk)) = self.desks.get_mut(desk)
-                        && desk.expects(row, request)
+                        && desk.expect(row, request, ordinal)
                         && desk.line.has_room()
                     {
                         let Status { source, context, tag, .. } = status;
@@ -145,20 +181,28 @@ impl Server {
             };
             let mut done = Completion::new(request, token, result, buffer);
             done.more = more;
-            self.deliver(done);
-            return self.report(|done| done);
+            self.deliver((done, ordinal));
+            return self.report();
         }
+    }
+
+    #[inline(always)]
+    fn next_outcome(&mut self) -> Option<Outcome> {
+        let world = &mut self.engine.core.world;
+        let request = operations::next_ready(world)?;
+        let ordinal = operations::ordinal(world, request);
+        Some((operations::take(world, request), ordinal))
     }
 
     /// Gives each completion to whoever posted it, and each peer event to every handle.
     #[inline(never)]
-    fn report(&mut self, amend: fn(Completion) -> Completion) {
+    fn report(&mut self) {
         loop {
             let world = &mut self.engine.core.world;
             if let Some((peer, notice)) = world.reports.next_notice(&world.requests) {
                 self.announce(peer, &notice);
-            } else if let Some(done) = operations::next_completion(world) {
-                self.deliver(amend(done));
+            } else if let Some(outcome) = self.next_outcome() {
+                self.deliver(outcome);
             } else {
                 return;
             }
@@ -166,14 +210,14 @@ impl Server {
     }
 
     #[inline(never)]
-    fn deliver(&mut self, done: Completion) {
-        match Owner::of(done.token) {
+    fn deliver(&mut self, outcome: Outcome) {
+        match Owner::of(outcome.0.token) {
             Owner::Handle { desk, row } => {
                 if let Some(Some(desk)) = self.desks.get_mut(desk) {
-                    desk.complete(row, done);
+                    desk.complete(row, outcome);
                 }
             }
-            Owner::Future { serial } => self.futures.complete(&mut self.engine, serial, done),
+            Owner::Future { serial } => self.futures.complete(serial, outcome),
         }
     }
 
@@ -208,29 +252,32 @@ impl Server {
         // One lap of each ring holds all that was posted before the call to stop.
         self.turn(self.hub.0.ring);
         let mut result = Ok(());
-        if let Ending::Close(timeout) = ending {
-            result = self.engine.core.close(timeout);
-            self.engine.core.abort();
+        match ending {
+            Ending::Close => result = self.engine.core.close(),
+            Ending::Drop { is_panicking } => self.engine.core.let_go(is_panicking),
+            Ending::Keep => {}
         }
-        self.report(|done| done);
-        let stopped = |mut done: Completion| {
-            if matches!(done.result, Err(Error::TimedOut)) {
-                done.result = Err(Error::Stopped);
+        self.report();
+        self.stop_unfinished();
+        let Self { desks, futures, hub, engine, .. } = self;
+        drop((desks, futures, hub));
+        (engine, result)
+    }
+
+    /// Completes every unfinished operation at once, and leaves its message with the engine.
+    fn stop_unfinished(&mut self) {
+        let mut forsaken = Forsaken::default();
+        for request in self.engine.core.owed().collect::<Vec<_>>() {
+            let world = &mut self.engine.core.world;
+            // Such a message goes back with its receive, which has the final completion.
+            if world.requests.state[request.row()].kind == Kind::OneOfMany {
+                continue;
             }
-            done
-        };
-        // A round may start new operations, such as the messages of a receive that stays posted.
-        while let owed @ [_, ..] = &self.engine.core.owed().collect::<Vec<_>>()[..] {
-            let core = &mut self.engine.core;
-            owed.iter().for_each(|&request| core.set_timeout(request, Duration::ZERO));
-            let mut waiting = owed.to_vec();
-            core.block(None, |core| {
-                while waiting.pop_if(|last| operations::is_settled(&core.world, *last)).is_some() {}
-                waiting.is_empty().then_some(())
-            });
-            self.report(stopped);
+            let token = world.requests.token[request.row()];
+            let buffer = forsaken.request(world, request, true);
+            self.deliver((Completion::new(request, token, Err(Error::Stopped), buffer), None));
         }
-        (self.engine, result)
+        forsaken.finish(&mut self.engine.core.world);
     }
 
     #[inline(never)]

@@ -51,12 +51,12 @@ impl Stepped {
 
     /// As `Progress::close`.
     pub fn close(self) -> Result<(), Error> {
-        self.server.end(Ending::Close(self.hub.close_timeout)).1
+        self.server.end(Ending::Close).1
     }
 
     /// As dropping a `Progress`.
     pub fn let_go(self) {
-        drop(self.server.end(Ending::Close(self.hub.cancel_timeout)));
+        drop(self.server.end(Ending::Drop { is_panicking: false }));
     }
 
     /// As `Progress::into_engine`.

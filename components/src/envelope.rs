@@ -15,6 +15,10 @@ impl Context {
     pub const FIRST_RESERVED: Context = Context(0xffff_ff00);
 }
 
+/// A message's place among its sender's: how many came before it in their conversation.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Ordinal(pub u64);
+
 /// What is known of a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]

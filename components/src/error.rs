@@ -6,6 +6,7 @@ use std::sync::Arc;
 use crate::envelope::Status;
 use crate::ids::Peer;
 use crate::link::WIRE_VERSION;
+use crate::tables::losses::Tally;
 use crate::window::Denial;
 
 /// What to do about a want of memory, for the end of an error's text.
@@ -56,24 +57,69 @@ pub enum Cause {
 }
 
 /// A [`Cause`], with the particulars in words.
-#[derive(Clone, Debug, PartialEq, Eq)]
+///
+/// In the error of a flush, a disconnect or a close, it also counts the messages that were accepted
+/// for the peer and did not reach it. Faults are equal if their causes and particulars are.
+#[derive(Clone, Debug)]
 pub struct Fault {
     cause: Cause,
-    detail: Option<Arc<String>>,
+    detail: Option<Arc<Detail>>,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Detail {
+    particulars: Option<String>,
+    rank: Option<u32>,
+    lost: Tally,
+    /// What other peers did not get, in words.
+    others: Option<String>,
 }
 
 impl Fault {
     /// A fault with particulars: what failed, and what to do about it.
     #[doc(hidden)]
     pub fn new(cause: Cause, detail: impl fmt::Display) -> Self {
-        Self { cause, detail: Some(Arc::new(detail.to_string())) }
+        Self::from(cause).amended(|own| own.particulars = Some(detail.to_string()))
     }
 
     /// The kind of fault.
     pub fn cause(&self) -> Cause {
         self.cause
     }
+
+    /// The peer's rank, if it is one of a job's.
+    pub fn rank(&self) -> Option<usize> {
+        Some(self.detail.as_ref()?.rank? as usize)
+    }
+
+    /// How many messages did not reach the peer, or may not have. It leaves out the
+    /// [`unmatched`](Self::unmatched) ones.
+    pub fn undelivered(&self) -> u64 {
+        self.detail.as_ref().map_or(0, |own| own.lost.undelivered + own.lost.unconfirmed)
+    }
+
+    /// How many long or synchronous messages waited for a receive that the peer never posted.
+    pub fn unmatched(&self) -> u64 {
+        self.detail.as_ref().map_or(0, |own| own.lost.unmatched)
+    }
+
+    fn particulars(&self) -> Option<&str> {
+        self.detail.as_ref()?.particulars.as_deref()
+    }
+
+    fn amended(mut self, amend: impl FnOnce(&mut Detail)) -> Self {
+        amend(Arc::make_mut(self.detail.get_or_insert_default()));
+        self
+    }
 }
+
+impl PartialEq for Fault {
+    fn eq(&self, other: &Self) -> bool {
+        (self.cause, self.particulars()) == (other.cause, other.particulars())
+    }
+}
+
+impl Eq for Fault {}
 
 impl From<Cause> for Fault {
     fn from(cause: Cause) -> Self {
@@ -83,11 +129,41 @@ impl From<Cause> for Fault {
 
 impl fmt::Display for Fault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.detail {
-            Some(detail) => write!(f, "{} ({detail})", self.cause),
-            None => self.cause.fmt(f),
+        self.cause.fmt(f)?;
+        let Some(detail) = &self.detail else { return Ok(()) };
+        if let Some(particulars) = &detail.particulars {
+            write!(f, " ({particulars})")?;
         }
+        if !detail.lost.is_empty() {
+            write!(f, "; {}", detail.lost)?;
+        }
+        detail.others.iter().try_for_each(|others| write!(f, "; {others}"))
     }
+}
+
+/// The fault of the peer that is this rank.
+pub fn of_rank(fault: Fault, rank: u32) -> Fault {
+    fault.amended(|detail| detail.rank = Some(rank))
+}
+
+/// The fault of a rank whose program has finished.
+pub fn finished() -> Fault {
+    Fault::new(Cause::Closed, "it has called `finish`")
+}
+
+/// The fault, with what it has cost.
+pub fn costing(fault: Fault, lost: Tally) -> Fault {
+    fault.amended(|detail| detail.lost = lost)
+}
+
+/// The fault, with what other peers did not get.
+pub fn besides(fault: Fault, others: String) -> Fault {
+    fault.amended(|detail| detail.others = Some(others))
+}
+
+/// What errors and reports call a peer: its rank, if it has one.
+pub fn name(peer: Peer, rank: Option<usize>) -> String {
+    rank.map_or_else(|| format!("{peer:?}"), |rank| format!("rank {rank}"))
 }
 
 impl std::error::Error for Fault {}
@@ -116,7 +192,7 @@ pub enum Error {
         bytes: usize,
     },
     /// The peer has left, or cannot be reached.
-    #[error("{0:?} is gone: {1}")]
+    #[error("{} is gone: {}", name(*.0, .1.rank()), .1)]
     PeerGone(Peer, Fault),
     /// The message was longer than the receive. The buffer holds its beginning.
     #[error("a message of {} bytes from {:?} was cut to fit its receive", .0.len, .0.source)]
@@ -128,7 +204,8 @@ pub enum Error {
     #[error("the deadline passed")]
     TimedOut,
     /// The operation was cancelled or passed its deadline once under way, and the peer has not
-    /// answered. It may still take effect. The engine keeps the buffer if the peer can reach it.
+    /// answered. A send may still arrive, and a receive's message goes to the next receive that
+    /// matches it. The engine keeps the buffer if the peer can reach it.
     #[error("the operation was given up while under way with {0:?}, and may still take effect")]
     Abandoned(Peer),
     /// The operation has matched or completed, and can no longer be cancelled.
@@ -149,6 +226,9 @@ pub enum Error {
     /// The progress thread has ended. An operation that fails so may have taken effect.
     #[error("the progress thread has stopped: it was closed, or it panicked")]
     Stopped,
+    /// The engine belongs to the process that this one was forked from.
+    #[error("this engine belongs to the parent of a forked process: make a new one in the child")]
+    Forked,
     /// The message is longer than the call allows.
     #[error("{len} bytes are more than this call's limit of {limit}")]
     #[non_exhaustive]

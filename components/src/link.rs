@@ -6,7 +6,7 @@ use crate::ids::{Identity, MAX_QUEUES};
 use crate::remote::{Domain, RemoteAccess};
 
 /// The version of the frames and handshakes. Engines with different versions refuse each other.
-pub const WIRE_VERSION: u16 = 1;
+pub const WIRE_VERSION: u16 = 2;
 
 /// The smallest frame limit that a queue may have: any one record's header fits.
 pub const MIN_FRAME_BYTES: u32 = 96;
@@ -36,6 +36,9 @@ pub enum DeviceKind {
 }
 
 impl DeviceKind {
+    /// Added to a kind's number, marks an empty section for a device that could not be opened.
+    pub const UNOPENED: u8 = 0x80;
+
     /// The name that users see and write.
     pub fn name(self) -> &'static str {
         match self {
@@ -57,8 +60,8 @@ pub struct PathId(pub u64);
 /// Says which conversation between two engines a link belongs to. Devices only carry it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Ticket {
-    /// Counts the times that the two engines have parted and met again.
-    pub round: u32,
+    /// Rises each time that the two engines part and meet again.
+    pub round: u64,
     /// The link joins a conversation under way, and must not start one.
     pub resume: bool,
 }
@@ -161,4 +164,15 @@ pub enum Closing {
     Linger,
     /// At once, without the peer's help. May follow a `Linger` that takes too long.
     Abort,
+}
+
+/// How a device knows which of a link's frames have not reached the peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Receipts {
+    /// It does not.
+    None,
+    /// By acknowledgements, which come even while the peer does not tick.
+    FromDevice,
+    /// By what the peer's engine has taken.
+    FromEngine,
 }

@@ -168,15 +168,16 @@ records! {
     /// The receiver has all that it wants of a message.
     Finish = 10 { send }
     /// Asks to take back an announcement.
-    Withdraw = 11 { context, tag, send }
+    Withdraw = 11 { send }
     /// The announcement was taken back unmatched.
     Withdrawn = 12 { send }
-    /// The receiver is closing, and will never match the announcement.
-    Declined = 13 { send }
+    /// The receiver is leaving, and will never match the announcement. `finishing` is 1 if it
+    /// throws away what it has not matched of the eager messages too.
+    Declined = 13 { send, finishing }
     /// Asks for a `Flushed`.
     Flush = 14 { flush }
-    /// Everything before that `Flush` has arrived.
-    Flushed = 15 { flush }
+    /// Everything before that `Flush` has arrived, which is this many messages.
+    Flushed = 15 { flush, messages }
     /// Sets what the peer may send. The highest serial holds.
     Admit = 16 { serial, level }
     /// The speaker has given up on a link.
@@ -201,11 +202,28 @@ records! {
     Seal = 26 { access, link }
     /// The last word on an access, with what an atomic operation found.
     Accessed = 27 { access, answer, value }
+    /// The speaker's program has finished: only collectives' messages may follow.
+    Finished = 28 {}
+    /// The speaker has dialled this conversation under another round too.
+    Alias = 29 { round }
 }
 
 impl Record {
     /// The size of the largest record.
     pub const MAX_BYTES: usize = 64;
+
+    /// How many payload bytes follow the record.
+    pub fn chunk(&self) -> u64 {
+        match *self {
+            Self::First { chunk, .. }
+            | Self::More { chunk }
+            | Self::Data { chunk, .. }
+            | Self::Put { chunk, .. }
+            | Self::PutMore { chunk }
+            | Self::Got { chunk, .. } => chunk,
+            _ => 0,
+        }
+    }
 }
 
 #[cfg(test)]
@@ -234,7 +252,7 @@ mod tests {
                 record.write(&mut out);
                 prop_assert_eq!(record.size(), out.written());
             } else {
-                prop_assert!(!(1..=27).contains(&kind) || bytes.len() < Record::MAX_BYTES);
+                prop_assert!(!(1..=29).contains(&kind) || bytes.len() < Record::MAX_BYTES);
             }
             prop_assert_eq!(out.view().to_vec(), &bytes[..out.written()]);
         }

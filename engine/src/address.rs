@@ -64,6 +64,14 @@ impl Address {
         Identity(u64::from_le_bytes(*self.0[1..].first_chunk().expect("the length was checked")))
     }
 
+    /// The same address, saying also that the host has these devices and the engine goes without them.
+    pub(crate) fn lacking(&self, kinds: impl Iterator<Item = DeviceKind>) -> Self {
+        let mut bytes = self.0[..self.0.len() - 4].to_vec();
+        bytes.extend(kinds.flat_map(|kind| [kind as u8 | DeviceKind::UNOPENED, 0]));
+        bytes.extend(checksum(&bytes));
+        Self(bytes.into())
+    }
+
     pub(crate) fn sections(&self) -> &[u8] {
         &self.0[9..self.0.len() - 4]
     }

@@ -16,8 +16,8 @@ use std::time::Duration;
 use tickwire_components::completions::Completions;
 use tickwire_components::error::Fault;
 use tickwire_components::ids::{Identity, LinkId, QueuePairId};
-use tickwire_components::link::{Closing, DeviceKind, Dial, PathId};
-use tickwire_components::memory::{Outgoing, Span};
+use tickwire_components::link::{Closing, DeviceKind, Dial, PathId, Receipts};
+use tickwire_components::memory::{Incoming, Outgoing, Span};
 use tickwire_components::remote::{
     Atomics, Domain, Operation, Registration, RemoteKey, Rights, Verb,
 };
@@ -71,6 +71,12 @@ pub trait Device: Send {
     /// already reported stay readable, and the other end sees `Down` if it can be told. The engine
     /// makes no other call for the link afterwards, except to turn a `Linger` into an `Abort`.
     fn close(&mut self, link: LinkId, how: Closing);
+
+    /// Shows `each` the committed frames of a link, not yet closed, that are not known to have
+    /// reached the peer, and says how the device knows. It lets errors count the messages lost.
+    fn undelivered(&mut self, _link: LinkId, _each: &mut dyn FnMut(Incoming<'_>)) -> Receipts {
+        Receipts::None
+    }
 
     /// Takes what the housekeeping thread has handed over. Called before `poll` whenever the
     /// device's signal has been raised.

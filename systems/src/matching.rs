@@ -3,8 +3,8 @@
 //! Walks `completions.arrivals`. Reads `queue_pairs.flow`; writes `endpoints.inbox`, `posted`,
 //! `unexpected`, `requests` and `reports`. Records that are not whole messages go to the protocol.
 
-use tickwire_components::completions::Arrival;
-use tickwire_components::envelope::{ANY_SOURCE, Status};
+use tickwire_components::completions::{Arrival, BATCH_FRAMES};
+use tickwire_components::envelope::{ANY_SOURCE, Ordinal, Status};
 use tickwire_components::ids::{Id, Peer};
 use tickwire_components::memory::{BufferSource, Carried, Incoming};
 use tickwire_components::tables::reports::Reports;
@@ -37,6 +37,9 @@ fn take_frames<D: Device>(world: &mut World, devices: &mut [D], pool: &mut dyn B
         {
             depart::violation(world, devices, peer, violation);
         }
+    }
+    if let Some(last) = world.completions.arrivals.get(BATCH_FRAMES - 1) {
+        world.work.hog = Some(world.queue_pairs.flow[last.queue_pair.row()].device);
     }
 }
 
@@ -71,20 +74,20 @@ pub(crate) fn take_ordered<D: Device>(
             continue;
         };
         let status = Status::new(peer, run.context, run.tag, usize::from(run.len));
-        deliver::count(world, &status, run.count)?;
+        let ordinal = deliver::count(world, &status, run.count)?;
         let count = usize::from(run.count);
         let payloads =
             frame.split(count * status.len).ok_or(Violation("a message past its frame's end"))?;
         if count != 1 {
-            deliver_run(world, pool, &status, count, payloads)?;
+            deliver_run(world, pool, (&status, ordinal), count, payloads)?;
         } else if let Some(&row) = world.posted.in_order().first()
             && let mut requests = world.requests.hot()
-            && fill(&mut requests, row, &status, payloads)
+            && fill(&mut requests, row, (&status, ordinal), payloads)
         {
             complete::plainly(&mut requests.state[row as usize], row, &mut world.reports);
             world.posted.skip(1);
         } else {
-            deliver::eager(world, pool, &status, payloads)?;
+            deliver::eager(world, pool, (&status, ordinal), payloads)?;
         }
     }
     Ok(())
@@ -95,20 +98,23 @@ pub(crate) fn take_ordered<D: Device>(
 fn deliver_run(
     world: &mut World,
     pool: &mut dyn BufferSource,
-    message: &Status,
+    (message, mut ordinal): (&Status, Ordinal),
     mut count: usize,
     mut payloads: Incoming<'_>,
 ) -> Result<(), Violation> {
     loop {
         let receives = world.posted.in_order();
         let receives = &receives[..count.min(receives.len())];
-        let delivered = walk(&mut world.requests, &mut world.reports, receives, message, payloads);
+        let (requests, reports) = (&mut world.requests, &mut world.reports);
+        let delivered = walk(requests, reports, receives, (message, ordinal), payloads);
+        ordinal.0 += delivered as u64;
         world.posted.skip(delivered);
         payloads.split(delivered * message.len);
         let Some(bytes) = payloads.split(message.len).filter(|_| delivered < count) else {
             return Ok(());
         };
-        deliver::eager(world, pool, message, bytes)?;
+        deliver::eager(world, pool, (message, ordinal), bytes)?;
+        ordinal.0 += 1;
         count -= delivered + 1;
     }
 }
@@ -119,7 +125,7 @@ fn walk(
     requests: &mut Requests,
     reports: &mut Reports,
     receives: &[u32],
-    message: &Status,
+    (message, mut next): (&Status, Ordinal),
     mut payloads: Incoming<'_>,
 ) -> usize {
     let mut requests = requests.hot();
@@ -128,8 +134,10 @@ fn walk(
         #[inline(always)]
         |&row| {
             let bytes = payloads.split(message.len)?;
+            let ordinal = next;
+            next.0 += 1;
             (requests.state[row as usize].report == Report::Queue
-                && fill(&mut requests, row, message, bytes))
+                && fill(&mut requests, row, (message, ordinal), bytes))
             .then(|| complete::for_queue(&mut requests.state[row as usize], row))
         },
     )
@@ -137,7 +145,12 @@ fn walk(
 
 /// Gives a message to the receive in `row`, if that is a plain one that matches it and has room.
 #[inline(always)]
-fn fill(requests: &mut Hot<'_>, row: u32, message: &Status, bytes: Incoming<'_>) -> bool {
+fn fill(
+    requests: &mut Hot<'_>,
+    row: u32,
+    (message, ordinal): (&Status, Ordinal),
+    bytes: Incoming<'_>,
+) -> bool {
     let at = row as usize;
     let (state, wanted) = (&requests.state[at], &mut requests.status[at]);
     if state.kind != Kind::Receive
@@ -151,5 +164,6 @@ fn fill(requests: &mut Hot<'_>, row: u32, message: &Status, bytes: Incoming<'_>)
         return false;
     }
     (wanted.source, wanted.len) = (message.source, message.len);
+    requests.ordinal[at] = ordinal;
     true
 }

@@ -1,6 +1,6 @@
 //! What the application does to the tables between ticks: posting, probing and taking completions.
 
-use tickwire_components::envelope::{ANY_SOURCE, Context, Pattern, Status, Tag};
+use tickwire_components::envelope::{ANY_SOURCE, Context, Ordinal, Pattern, Status, Tag};
 use tickwire_components::error::Error;
 use tickwire_components::ids::{Id, Peer, Request};
 use tickwire_components::memory::Payload;
@@ -9,7 +9,7 @@ use tickwire_components::tables::requests::{Kind, Phase, Report};
 
 pub use crate::completion::Completion;
 use crate::protocol::one_sided::initiator;
-use crate::protocol::{complete, connect, deliver, depart};
+use crate::protocol::{complete, connect, deliver, depart, finishing, give_back, losses};
 use crate::world::World;
 
 /// Checks that a send or flush to `peer` can be accepted now.
@@ -24,7 +24,7 @@ pub fn admit_send(world: &mut World, peer: Peer) -> Result<(), Error> {
 #[cold]
 fn admit_slowly(world: &mut World, peer: Peer) -> Result<(), Error> {
     connect::want(world, peer)?;
-    if world.endpoints.outbox[peer.row()].queue.len() >= world.tuning.max_queued {
+    if world.queued(peer) >= world.tuning.max_queued {
         return Err(refuse(world, peer));
     }
     world.requests.make_room()
@@ -83,7 +83,10 @@ pub fn flush(world: &mut World, peer: Peer, report: Report, token: u64) -> Resul
         complete::succeed(world, request.row());
         return Ok(request);
     }
-    admit_send(world, peer)?;
+    if let Err(error) = admit_send(world, peer) {
+        let is_gone = matches!(error, Error::PeerGone(..));
+        return Err(is_gone.then(|| losses::tell(world, peer)).flatten().unwrap_or(error));
+    }
     if initiator::holds_flush(world, peer) {
         return initiator::flush(world, peer, report, token);
     }
@@ -124,11 +127,27 @@ fn admit_receive_slowly(world: &mut World, pattern: Pattern) -> Result<Option<u3
 /// The oldest kept message that matches. With none, a peer that can send no more is an error.
 #[inline(never)]
 pub fn find(world: &mut World, pattern: Pattern) -> Result<Option<u32>, Error> {
+    if world.returns.any() {
+        give_back::collect(world);
+    }
     let found = world.unexpected.find(&pattern);
     if found.is_none() && pattern.source != ANY_SOURCE {
         connect::want(world, pattern.source)?;
+        if finishing::rules_out(world, &pattern) {
+            return Err(world.endpoints.gone(pattern.source));
+        }
     }
     Ok(found)
+}
+
+/// Describes the message that a receive would take now. A probe that names its sender fails at a gap
+/// in that peer's messages, as the receive would.
+pub fn probe(world: &mut World, pattern: Pattern) -> Result<Option<Status>, Error> {
+    let Some(message) = find(world, pattern)? else { return Ok(None) };
+    if pattern.source != ANY_SOURCE && world.unexpected.is_lost(message) {
+        connect::want(world, pattern.source)?;
+    }
+    Ok(Some(world.unexpected.status(message)))
 }
 
 /// Posts a receive that has been [admitted](admit_receive), with the message `found` then.
@@ -149,7 +168,7 @@ pub fn receive(
         world.requests.mask[row] = pattern.mask;
     }
     if kind == Kind::ReceiveMany {
-        world.requests.related[row] = 0;
+        world.streams.open(row);
     }
     match found {
         None => world.posted.push(row),
@@ -164,7 +183,7 @@ pub fn claim(world: &mut World, pattern: &Pattern) -> Result<Option<(Request, St
     let status = world.unexpected.status(message);
     let state = (Kind::Claim, Phase::Waiting, Report::Nobody);
     let request = world.requests.insert(state, status, Payload::default(), 0);
-    world.requests.related[request.row()] = message.into();
+    world.requests.message[request.row()] = message;
     world.unexpected.set_aside(message);
     Ok(Some((request, status)))
 }
@@ -176,7 +195,7 @@ pub fn redeem(world: &mut World, claim: Request) -> Result<(Pattern, Option<u32>
         return Err(Error::StaleRequest);
     }
     let (row, pattern) = (claim.row(), world.requests.pattern(claim.row()));
-    let message = world.requests.related[row] as u32;
+    let message = world.requests.message[row];
     complete::succeed(world, row);
     Ok((pattern, Some(message)))
 }
@@ -224,6 +243,7 @@ pub fn is_full(world: &World, peer: Peer) -> bool {
         .endpoints
         .outbox_of(peer)
         .is_some_and(|outbox| outbox.queue.len() >= world.tuning.max_queued)
+        && world.queued(peer) >= world.tuning.max_queued
 }
 
 /// Takes the oldest queued completion's place in the queue, for [`take`].
@@ -236,4 +256,11 @@ pub fn next_ready(world: &mut World) -> Option<Request> {
 #[inline(always)]
 pub fn take(world: &mut World, request: Request) -> Completion {
     complete::take(world, request)
+}
+
+/// The place among its sender's messages of the one that a completed request has, if it is a receive.
+#[inline(always)]
+pub fn ordinal(world: &mut World, request: Request) -> Option<Ordinal> {
+    let (requests, row) = (world.requests.hot(), request.row());
+    requests.state[row].kind.is_receive().then(|| requests.ordinal[row])
 }

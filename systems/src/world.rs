@@ -1,23 +1,27 @@
 //! All the tables of one engine, and the work lists that the systems walk.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use tickwire_components::completions::Completions;
 use tickwire_components::counters::Counters;
 use tickwire_components::ids::{DeviceIndex, DeviceSet, Id, Identity, Peer, QueuePairId, Request};
 use tickwire_components::memory::Vbufs;
 use tickwire_components::remote::Operation;
-use tickwire_components::tables::endpoints::{Endpoints, Outbox};
+use tickwire_components::tables::endpoints::{Admission, Endpoints, Outbox, Standing};
 use tickwire_components::tables::pieces::Pieces;
 use tickwire_components::tables::posted::Posted;
 use tickwire_components::tables::queue_pairs::QueuePairs;
 use tickwire_components::tables::reports::{Notice, Reports};
 use tickwire_components::tables::requests::Requests;
+use tickwire_components::tables::returns::Returns;
+use tickwire_components::tables::streams::Streams;
 use tickwire_components::tables::unexpected::Unexpected;
 use tickwire_components::tables::windows::Windows;
 use tickwire_components::time::Time;
 use tickwire_components::wire::Record;
 
+use crate::protocol::detour::Detours;
 use crate::protocol::timers::Timers;
 use crate::settings::Tuning;
 
@@ -26,6 +30,8 @@ use crate::settings::Tuning;
 pub struct Work {
     /// Devices to poll.
     pub awake: DeviceSet,
+    /// The device whose frames filled the last batch, if it was full. It is polled last.
+    pub hog: Option<DeviceIndex>,
     /// Devices that have frames or operations to submit.
     pub submit: DeviceSet,
     /// Endpoint rows with something to pack.
@@ -38,14 +44,14 @@ pub struct Work {
     pub chores: bool,
     /// Rendezvous transfers that can take a step.
     pub transfers: Vec<Request>,
-    /// Sized receives that wait for a pool buffer, each with its row in the unexpected table.
-    pub starved: VecDeque<(usize, u32)>,
+    /// Sized receives that wait for a pool buffer. One that has been given up leaves its entry behind.
+    pub starved: VecDeque<Request>,
+    /// Receives of many that may take messages which they have held back.
+    pub streams: Vec<Request>,
     /// Peers to dial.
     pub dials: Vec<Peer>,
-    /// Peers that are being disconnected in good order.
-    pub draining: Vec<Peer>,
-    /// Peers that may not send freely.
-    pub throttled: Vec<Peer>,
+    /// Peers that are throttled, being disconnected or to be told of a finish, and have had news.
+    pub peers: Vec<Peer>,
 }
 
 impl Work {
@@ -72,6 +78,8 @@ pub struct World {
     pub requests: Requests,
     pub posted: Posted,
     pub unexpected: Unexpected,
+    pub streams: Streams,
+    pub returns: Arc<Returns>,
     pub pieces: Pieces,
     pub windows: Windows,
     pub reports: Reports,
@@ -79,6 +87,11 @@ pub struct World {
     pub timers: Timers,
     pub work: Work,
     pub counters: Counters,
+    pub detours: Detours,
+    /// Whether the program has finished, and posts nothing more.
+    pub is_finishing: bool,
+    /// Tells the user of trouble that no call returns.
+    pub warn: Box<dyn Fn(&str) + Send>,
 }
 
 impl World {
@@ -94,6 +107,8 @@ impl World {
             requests,
             posted: Posted::default(),
             unexpected: Unexpected::default(),
+            streams: Streams::default(),
+            returns: Arc::default(),
             pieces: Pieces::default(),
             windows: Windows::default(),
             reports: Reports::default(),
@@ -101,6 +116,9 @@ impl World {
             timers: Timers::default(),
             work: Work::default(),
             counters: Counters::default(),
+            detours: Detours::default(),
+            is_finishing: false,
+            warn: Box::new(|report| tracing::warn!("{report}")),
         }
     }
 
@@ -145,6 +163,25 @@ impl World {
     pub(crate) fn advance_later(&mut self, row: usize) {
         self.work.transfers.push(self.requests.id(row));
         self.work.chores = true;
+    }
+
+    /// Has the slow path look at a peer whose state has changed, if anything waits for that.
+    #[inline]
+    pub(crate) fn review_later(&mut self, peer: Peer) {
+        let is_draining = self.endpoints.outbox[peer.row()].standing == Standing::Draining;
+        let session = self.endpoints.session(peer);
+        let is_watched =
+            is_draining || self.is_finishing || session.admitting.1 != Admission::Payloads;
+        if is_watched && !std::mem::replace(&mut session.listed, true) {
+            self.work.peers.push(peer);
+            self.work.chores = true;
+        }
+    }
+
+    /// How many sends and flushes wait to leave for a peer.
+    pub(crate) fn queued(&self, peer: Peer) -> usize {
+        let withdrawn = self.endpoints.session_of(peer).map_or(0, |session| session.withdrawn);
+        self.endpoints.outbox[peer.row()].queue.len() - withdrawn
     }
 
     /// Tells the application about a peer.

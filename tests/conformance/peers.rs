@@ -139,7 +139,10 @@ fn a_close_says_when_a_message_was_never_taken() {
             node.send_buffered(peer, Tag(1), &pattern(1, LONG)).unwrap();
             node.greet(peer);
             node.meet();
-            assert_eq!(node.take().close(), Err(Error::TimedOut));
+            let Err(Error::PeerGone(_, fault)) = node.take().close() else {
+                panic!("it is silent")
+            };
+            assert_eq!(fault.unmatched(), 1, "{fault}");
         },
         |node, peer| {
             node.greet(peer);

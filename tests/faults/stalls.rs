@@ -112,6 +112,10 @@ fn a_receive_from_a_stalled_sender_ends_at_its_deadline() {
             let receive = node.recv(peer, late, vec![0u8; LONG + 1], 0).unwrap();
             assert_eq!(node.wait(receive).unwrap().result, Err(Error::Abandoned(peer)));
             node.meet();
+            // The sender hears of success, so the message goes to the next receive.
+            let again = node.recv(peer, Tag(1), vec![0u8; LONG + 1], 0).unwrap();
+            let bytes = node.wait(again).unwrap().into_received::<u8>().unwrap();
+            assert!(bytes == [pattern(1, LONG), vec![0]].concat());
             node.expect(peer, Tag(1), 2, LONG);
         },
         |node, peer| {
@@ -132,7 +136,8 @@ fn a_disconnect_needs_no_help_from_a_stalled_peer() {
             node.pause();
             let send = node.send(peer, Tag(1), pattern(1, LONG), 0).unwrap();
             let parting = node.disconnect(peer, 0).unwrap();
-            assert_eq!(node.wait(parting).unwrap().result, Err(Error::TimedOut));
+            let error = node.wait(parting).unwrap().result.unwrap_err();
+            assert!(matches!(&error, Error::PeerGone(_, it) if it.unmatched() == 1), "{error}");
             let failed = node.wait(send).unwrap().result.unwrap_err();
             assert_eq!(cause_of(&failed), Cause::Disconnected);
             node.meet();

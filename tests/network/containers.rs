@@ -10,7 +10,8 @@ use crate::job::job_support::{as_rank, rank_command, text};
 /// Each rank swaps a short and a long message with every other, over shared memory.
 fn greet_all(long: usize) -> Result<(), Error> {
     let mut job = Job::from_env()?;
-    let others = (0..job.size()).filter(|&rank| rank != job.rank());
+    let own = job.rank();
+    let others = (0..job.size()).filter(|&rank| rank != own);
     let peers = Vec::from_iter(others.map(|rank| job.peer(rank)));
     for len in [8, long] {
         for &peer in &peers {

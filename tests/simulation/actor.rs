@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
-use tickwire::sim::{self, Fabric};
+use tickwire::sim::{self, Fabric, Identity};
 use tickwire::{
     Address, Config, Context, Engine, Error, Operation, Options, Payload, Peer, Region,
     RemoteWindow, Request, Tag,
@@ -19,6 +19,11 @@ use crate::ledger::Ledger;
 use crate::program::{Envelope, Machine, Memory, Scenario, Target};
 use crate::served::Clients;
 use crate::watchdog::Watchdog;
+
+/// The addresses of more engines than one remembers of those that have left.
+static STRANGERS: LazyLock<Vec<Address>> = LazyLock::new(|| {
+    (1..1100).map(|name| Address::new(Identity(name), std::iter::empty())).collect()
+});
 
 /// Parsing these anew for each engine would be a twentieth of a run.
 static DEFAULTS: LazyLock<Config> = LazyLock::new(Config::new);
@@ -208,5 +213,14 @@ impl Actor {
             Err(error) => panic!("engine {} was refused: {error}", self.index),
         }
         result.ok()
+    }
+
+    /// Meets and parts from more peers than an engine remembers.
+    pub fn forget(&mut self) {
+        self.forgetful = true;
+        for address in STRANGERS.iter() {
+            let peer = self.engine.connect(address);
+            self.engine.abort_peer(peer).unwrap();
+        }
     }
 }

@@ -145,8 +145,7 @@ impl Actor {
             }
             Purpose::Vouch { peer, before, accesses, parts } => match result {
                 Ok(_) => {
-                    let fate = if parts { Fate::HandedOver } else { Fate::Confirmed };
-                    ledger.tell((self.index, Some(peer)), before, fate);
+                    ledger.tell((self.index, Some(peer)), before, Fate::Confirmed);
                     ledger.windows.confirm((self.index, peer), accesses);
                 }
                 // A flush that was given up says nothing either way.

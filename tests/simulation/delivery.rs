@@ -57,7 +57,8 @@ fn check_match(ledger: &Ledger, delivery: Delivery<'_>) {
     }
 }
 
-/// Each earlier message of the sender's that the receive matches must have gone to no later receive.
+/// Each earlier message of the sender's that the receive matches must have gone to an earlier receive,
+/// or have been withdrawn, or have left an error in its place.
 fn check_prefix(ledger: &Ledger, delivery: Delivery<'_>, takers: &[Option<usize>]) {
     let Delivery { index, receive, number, message, source, .. } = delivery;
     for (earlier, passed) in ledger.messages[..number].iter().enumerate() {
@@ -75,6 +76,8 @@ fn check_prefix(ledger: &Ledger, delivery: Delivery<'_>, takers: &[Option<usize>
             continue;
         }
         assert!(takers[earlier].is_none(), "overtook message {earlier}: {delivery:?}");
+        let marked = passed.revocable || rivals().any(|rival| rival.spoiled.contains(&source));
+        assert!(marked, "a silent gap at {earlier}, {passed:?}: {delivery:?}");
     }
 }
 
@@ -82,17 +85,17 @@ fn check_prefix(ledger: &Ledger, delivery: Delivery<'_>, takers: &[Option<usize>
 fn may_vanish(ledger: &Ledger, number: usize, message: &Message) -> bool {
     let (from, to) = (message.conversation.0, message.to);
     let (sender, receiver) = (ledger.departures.get(&from), ledger.departures.get(&to));
-    let source = ledger.sources.get(&message.conversation).copied();
-    let spoiled = |it: &Receive| !it.spoiled.is_empty() && it.takes(message, source);
     match message.fate {
-        _ if ledger.receives.iter().any(spoiled) => true,
-        Fate::HandedOver => receiver.is_some() || ledger.hang_ups.contains(&[to, from]),
         // An engine that closes or is dropped is told of every message, so this one's has died.
         Fate::Accepted => sender.is_some(),
         // The receiver's engine may have had it, and ended before the application asked.
         Fate::Confirmed => receiver.is_some_and(|departure| number < departure.when.messages),
         Fate::Reported => {
-            sender.or(receiver).is_some() || ledger.parted.contains(&[from.min(to), from.max(to)])
+            let source = ledger.sources.get(&message.conversation).copied();
+            let spoiled = |it: &Receive| !it.spoiled.is_empty() && it.takes(message, source);
+            sender.or(receiver).is_some()
+                || ledger.parted.contains(&[from.min(to), from.max(to)])
+                || ledger.receives.iter().any(spoiled)
         }
         Fate::Doubtful | Fate::Withdrawn => true,
     }

@@ -139,12 +139,17 @@ impl Actor {
                 if self.trace {
                     println!("engine {} has closed: {result:?}", self.index);
                 }
+                assert!(
+                    result.is_ok() || !self.calm,
+                    "a false alarm at {}: {result:?}",
+                    self.index
+                );
                 result.is_ok()
             }
             Outcome::Dropped(reported) => !reported,
         };
         self.forsake_all(ledger);
-        let fate = if delivered && self.calm { Fate::HandedOver } else { Fate::Reported };
+        let fate = if delivered { Fate::Confirmed } else { Fate::Reported };
         ledger.tell((self.index, None), ledger.messages.len(), fate);
     }
 }

@@ -117,6 +117,11 @@ impl Run {
     /// Has each two survivors exchange a message, whatever either remembers of the other.
     pub fn meet_again(&mut self) {
         let living: Vec<_> = self.in_reach().map(|actor| actor.index).collect();
+        for &engine in &living {
+            if self.partings && self.random.random_bool(0.03) {
+                self.step(&Step { engine, action: Action::Forget, timeout: None });
+            }
+        }
         for (place, &one) in living.iter().enumerate() {
             for &other in &living[..place] {
                 let (from, to) = if self.random.random() { (one, other) } else { (other, one) };

@@ -16,9 +16,7 @@ use crate::windows::Windows;
 pub enum Fate {
     /// It has heard nothing against it, and nothing final for it.
     Accepted,
-    /// A disconnect or a close has vouched for it. It arrives, unless the receiver hangs up first.
-    HandedOver,
-    /// It was synchronous, or a flush has vouched for it.
+    /// It was synchronous, or a flush, a disconnect, a close or a silent drop has vouched for it.
     Confirmed,
     /// One of those has reported a loss, which may be this one.
     Reported,
@@ -93,8 +91,6 @@ pub struct Ledger {
     pub windows: Windows,
     /// Pairs of engines, lower first, that have parted at some time.
     pub parted: Vec<[usize; 2]>,
-    /// Who has disconnected or aborted whom.
-    pub hang_ups: Vec<[usize; 2]>,
     pub departures: BTreeMap<usize, Departure>,
     /// Ticks whenever anything is recorded.
     pub clock: u64,

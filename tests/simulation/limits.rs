@@ -179,7 +179,7 @@ fn a_peer_that_sends_on_after_a_missing_frame_is_silenced_or_else_failed() {
             visit.send();
             let _ = visit.guest.flush(visit.to_host, 0);
             let _ = visit.guest.put(&window, 0, vec![1u8; 200], 0);
-            visit.say(Record::Withdraw { context: 0, tag: 0, send: 0 });
+            visit.say(Record::Withdraw { send: 0 });
         };
         if heeds {
             assert_eq!(visit.run(ROUNDS, talk), None);
@@ -250,7 +250,7 @@ fn a_peer_that_announces_without_end_is_failed_though_nothing_is_kept_as_unexpec
         }
         visit.expels("admitted", |visit| {
             visit.say(Record::Announce { context: 0, tag: 0, len: 64, send: 0 });
-            visit.say(Record::Withdraw { context: 0, tag: 0, send: 0 });
+            visit.say(Record::Withdraw { send: 0 });
         });
     }
 }

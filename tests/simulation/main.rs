@@ -16,12 +16,14 @@ mod credits;
 mod delivery;
 mod drive;
 mod ending;
+mod fairness;
 mod faults;
 mod inspect;
 mod ledger;
 mod limits;
 mod memory;
 mod posting;
+mod pressure;
 mod program;
 mod rails;
 mod random;
@@ -48,23 +50,26 @@ fn variable(name: &str) -> Option<u64> {
         .map(|text| text.parse().unwrap_or_else(|_| panic!("{name} is no number")))
 }
 
-fn explore<T>(hazards: Hazards, play: fn(&mut Run, &[Step]) -> T) {
+/// Tries each seed, and names the first few that fail. A test whose runs are long takes a `share` of
+/// the usual number.
+fn try_seeds(share: f64, run: impl Fn(u64, &mut SmallRng)) {
     let first = variable("SIMULATION_SEED");
     let runs = variable("SIMULATION_RUNS").unwrap_or(if first.is_some() { 1 } else { QUICK_RUNS });
     let fails = |&seed: &u64| {
-        let scenario = Scenario::random(seed, &mut SmallRng::seed_from_u64(seed), hazards);
-        let failed =
-            catch_unwind(AssertUnwindSafe(|| play(&mut Run::new(&scenario), &scenario.steps)))
-                .is_err();
-        if failed {
-            println!("that was SIMULATION_SEED={seed}");
-        }
-        failed
+        let attempt = AssertUnwindSafe(|| run(seed, &mut SmallRng::seed_from_u64(seed)));
+        catch_unwind(attempt).inspect_err(|_| println!("that was SIMULATION_SEED={seed}")).is_err()
     };
-    let seeds = (first.unwrap_or(0)..).take(runs as usize);
+    let seeds = (first.unwrap_or(0)..).take((runs as f64 * share).ceil() as usize);
     let findings = FINDINGS.into_iter().filter(|_| first.is_none() && runs == QUICK_RUNS);
     let failed: Vec<u64> = seeds.chain(findings).filter(fails).take(8).collect();
     assert!(failed.is_empty(), "to replay, set SIMULATION_SEED to one of {failed:?}");
+}
+
+fn explore<T>(hazards: Hazards, play: fn(&mut Run, &[Step]) -> T) {
+    try_seeds(1.0, |seed, random| {
+        let scenario = Scenario::random(seed, random, hazards);
+        play(&mut Run::new(&scenario), &scenario.steps);
+    });
 }
 
 #[test]
@@ -105,6 +110,16 @@ fn random_devices_with_failovers() {
 #[test]
 fn random_devices_with_partings() {
     explore(Hazards { devices: true, ..EXITS }, Run::play);
+}
+
+#[test]
+fn random_handles_and_futures() {
+    explore(Hazards { servers: true, ..IMPATIENCE }, Run::play);
+}
+
+#[test]
+fn random_handles_with_partings() {
+    explore(Hazards { servers: true, ..EXITS }, Run::play);
 }
 
 #[test]

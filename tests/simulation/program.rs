@@ -100,6 +100,8 @@ pub enum Action {
     Die,
     Close,
     Drop,
+    /// Meets so many other peers that it forgets those that have left.
+    Forget,
     /// Moves the engine to a progress thread's server, or back from it.
     SwitchDrive,
     /// Joins the job's next collective, once its last has ended.

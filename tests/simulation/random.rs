@@ -176,10 +176,11 @@ fn action(
         164..166 if hangs_up => Action::Abort(other),
         166 if hazards.partings && random.random() => Action::Die,
         167..171 => Action::Skip(Duration::from_millis(pick(random, &[1, 120, 600]))),
-        171..173 if hazards.exits => pick(random, &[Action::Close, Action::Drop]),
-        173..177 if hazards.servers => Action::SwitchDrive,
+        172..174 if hazards.exits => pick(random, &[Action::Close, Action::Drop]),
+        171 if hazards.exits && hangs_up && random.random_bool(0.2) => Action::Forget,
+        174..177 if hazards.servers => Action::SwitchDrive,
         177..180 if hazards.servers => Action::Cancel(pick(random, &[0, 1, 2, 3])),
-        173..184 if hazards.collectives => Action::Collective,
+        174..184 if hazards.collectives => Action::Collective,
         _ => Action::Run(pick(random, &[1, 1, 2, 5, 20])),
     }
 }

@@ -98,7 +98,7 @@ impl Run {
             self.part();
         }
         let counters = self.in_reach().map(|actor| actor.engine.counters().clone()).collect();
-        if !self.is_job && !self.partings {
+        if !self.is_job {
             self.meet_again();
         }
         self.ledger.windows.check();
@@ -207,7 +207,6 @@ impl Run {
             Action::Disconnect(other) | Action::Abort(other) => {
                 let peer = actor.peer(&addresses[other]);
                 ledger.part(engine, other);
-                ledger.hang_ups.push([engine, other]);
                 match action {
                     Action::Abort(_) => _ = actor.engine.abort_peer(peer),
                     _ => actor.vouch(ledger, peer, true),
@@ -215,6 +214,7 @@ impl Run {
             }
             Action::Close => actor.exit(ledger, Exit::Close),
             Action::Drop => actor.exit(ledger, Exit::Drop),
+            Action::Forget => actor.forget(),
             Action::SwitchDrive => actor.switch_drive(ledger),
             Action::Collective => actor.collectives.wanted += 1,
             Action::Die => self.fabric.inflict(Mishap::Kill(identity)),

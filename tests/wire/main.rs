@@ -1,4 +1,4 @@
-//! Bytes of wire version 1, which every release of that version must read and write.
+//! Bytes of wire version 2, which every release of that version must read and write.
 //!
 //! If one of these has to change, so does `WIRE_VERSION`.
 
@@ -68,7 +68,7 @@ fn an_engine_understands_a_recorded_conversation() {
 
     // A flush is answered, with the credits of the three frames that were reposted before it.
     deck.play(bytes("f3ffffff f0ffffff f0ff 00 00 =14 =77"));
-    assert_eq!(deck.recorded(), [bytes("f0ffffff f3ffffff f0ff 00 00 =15 =77")]);
+    assert_eq!(deck.recorded(), [bytes("f0ffffff f3ffffff f0ff 00 00 =15 =77 =4")]);
 
     // An announced message is pulled, comes in the loose lane, and is finished.
     deck.play(bytes("f4ffffff f1ffffff f0ff 00 00 =4 =0 =10 =4 =55"));
@@ -102,11 +102,11 @@ fn every_record_keeps_its_number_and_the_order_of_its_fields() {
         Record::Data { piece: 1, offset: 2, chunk: 3 },
         Record::Written { piece: 1 },
         Record::Finish { send: 1 },
-        Record::Withdraw { context: 1, tag: 2, send: 3 },
+        Record::Withdraw { send: 1 },
         Record::Withdrawn { send: 1 },
-        Record::Declined { send: 1 },
+        Record::Declined { send: 1, finishing: 2 },
         Record::Flush { flush: 1 },
-        Record::Flushed { flush: 1 },
+        Record::Flushed { flush: 1, messages: 2 },
         Record::Admit { serial: 1, level: 2 },
         Record::RailDown { link: 1 },
         Record::Bye { messages: 1 },
@@ -119,6 +119,8 @@ fn every_record_keeps_its_number_and_the_order_of_its_fields() {
         Record::CompareSwap { access: 1, window: 2, offset: 3, expected: 4, new: 5 },
         Record::Seal { access: 1, link: 2 },
         Record::Accessed { access: 1, answer: 2, value: 3 },
+        Record::Finished {},
+        Record::Alias { round: 1 },
     ];
     for (kind, record) in (2u64..).zip(records) {
         let fields = 1..record.size() as u64 / 8;
@@ -134,9 +136,9 @@ fn every_record_keeps_its_number_and_the_order_of_its_fields() {
 #[test]
 fn a_hello_and_its_proof_are_as_recorded() {
     let recorded = bytes(
-        "746b7772 0100 =1 =2 =4 =5 03000000 06000000 0100 02 01 01 \
+        "746b7772 0200 =1 =2 =4 =5 =3 06000000 0100 02 01 01 \
          80000000 40000000 20000000 01000000 02000000 0708 09 \
-         b5b0a66ebeae52ffb9891988718d75a3",
+         55fedecfb216a7e00dbf55239b99e379",
     );
     let hello = Hello {
         from: Identity(1),

@@ -37,6 +37,16 @@ pub(super) fn unlink(neighbours: &mut [Neighbours], row: u32) -> Option<u32> {
     Some(next)
 }
 
+/// The rows of the circle that starts at `first`.
+pub(super) fn circle(
+    neighbours: &[Neighbours],
+    first: Option<u32>,
+) -> impl Iterator<Item = u32> + '_ {
+    std::iter::successors(first, move |&row| {
+        Some(neighbours[row as usize].next).filter(|&next| Some(next) != first)
+    })
+}
+
 /// The table holds only each chain's oldest row; `key` gives a row's pattern from its columns.
 #[derive(Default)]
 pub(super) struct Chains {
@@ -45,6 +55,11 @@ pub(super) struct Chains {
 }
 
 impl Chains {
+    /// Every row, in no particular order.
+    pub(super) fn rows(&self) -> impl Iterator<Item = u32> + '_ {
+        self.heads.iter().flat_map(|&head| circle(&self.neighbours, Some(head)))
+    }
+
     #[inline(always)]
     pub(super) fn oldest(&self, pattern: &Pattern, key: impl Fn(u32) -> Pattern) -> Option<u32> {
         self.heads.find(pattern.hash(), |&head| key(head) == *pattern).copied()

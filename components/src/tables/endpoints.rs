@@ -2,13 +2,15 @@
 
 use std::collections::VecDeque;
 
-use hashbrown::HashTable;
+use hashbrown::{HashMap, HashTable};
+use smallvec::SmallVec;
 
 use super::fifo::Fifo;
+use super::losses::Forgotten;
 use super::session::Session;
 use super::set;
 use crate::envelope::fold;
-use crate::error::{Cause, Error, Fault};
+use crate::error::{self, Cause, Error, Fault};
 use crate::ids::{Id, Identity, Peer, QueuePairId, Slots};
 use crate::link::DeviceKind;
 use crate::memory::Staging;
@@ -17,11 +19,16 @@ use crate::wire::FIRST_COUNT;
 /// How many departed peers keep their rows, so that errors can still say why each left.
 const DEPARTED_KEPT: usize = 1024;
 
+/// In place of a rank, for a peer that is not known to be in the job.
+const NO_RANK: u32 = u32::MAX;
+
 /// Where a peer stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Standing {
     /// It has a link, or has had one and may get another.
     Connected,
+    /// It is connected, but its program has finished, and sends nothing more.
+    Finished,
     /// It is being dialled.
     Connecting,
     /// Only its address is known.
@@ -58,7 +65,7 @@ pub struct Outbox {
     pub queue: Fifo<u32>,
     /// The row's latest occupant, so that one column can vet an id.
     pub peer: Peer,
-    /// The bytes of the copied sends among them, and of the long ones that wait to be fetched.
+    /// The bytes of the copied sends among them, and what the announced ones cost until they are fetched.
     pub copied: usize,
     /// The vbuf that copies go to.
     pub staging: Staging,
@@ -115,14 +122,26 @@ pub struct Endpoints {
     /// The device sections of its address: a kind, a length and that many bytes, repeated.
     pub address: Vec<Box<[u8]>>,
     /// The round of its tickets.
-    pub round: Vec<u32>,
+    pub round: Vec<u64>,
+    /// Its rank, or [`NO_RANK`].
+    rank: Vec<u32>,
     /// Whether the application has asked for it by address.
     pub named: Vec<bool>,
     /// Everything that only a peer in use needs.
     pub session: Vec<Option<Box<Session>>>,
+    /// What the peers that have been forgotten did not get.
+    pub forgotten: Forgotten,
+    /// The highest round of any conversation that has been forgotten.
+    pub forgotten_round: Option<u64>,
+    /// How many peers have payloads in the unexpected table.
+    pub holders: usize,
+    /// How many peers are `Draining`.
+    pub draining: usize,
+    /// How many links of peers the engine has closed and the devices have not.
+    pub closing: usize,
     latest: HashTable<u32>,
     /// Peers that had not left when a later one took their identity's place in `latest`.
-    superseded: Vec<Peer>,
+    superseded: HashMap<Identity, SmallVec<[Peer; 1]>>,
     departed: VecDeque<Peer>,
 }
 
@@ -133,12 +152,12 @@ impl Endpoints {
     }
 
     /// Adds a peer, which becomes the one that its identity stands for.
-    pub fn insert(&mut self, identity: Identity, address: Box<[u8]>, round: u32) -> Peer {
+    pub fn insert(&mut self, identity: Identity, address: Box<[u8]>, round: u64) -> Peer {
         self.forget_departed();
-        let mut superseded = std::mem::take(&mut self.superseded);
-        superseded.extend(self.find(identity));
-        superseded.retain(|&peer| self.standing(peer) != Standing::Gone);
-        self.superseded = superseded;
+        if let Some(live) = self.find(identity).filter(|&old| self.standing(old) != Standing::Gone)
+        {
+            self.superseded.entry(identity).or_default().push(live);
+        }
         let peer = self.slots.take();
         let row = peer.row();
         let outbox = Outbox {
@@ -168,6 +187,7 @@ impl Endpoints {
         set(&mut self.identity, row, identity);
         set(&mut self.address, row, address);
         set(&mut self.round, row, round);
+        set(&mut self.rank, row, NO_RANK);
         set(&mut self.named, row, false);
         set(&mut self.session, row, None);
         let of = |row: &u32| self.identity[*row as usize];
@@ -186,19 +206,23 @@ impl Endpoints {
 
     /// The peer with this identity and round, unless it has left. It need not be the latest: one
     /// conversation may still be draining when the next begins.
-    pub fn conversation(&self, identity: Identity, round: u32) -> Option<Peer> {
-        self.find(identity).into_iter().chain(self.superseded.iter().copied()).find(|&peer| {
+    pub fn conversation(&self, identity: Identity, round: u64) -> Option<Peer> {
+        self.find(identity).into_iter().chain(self.superseded(identity)).find(|&peer| {
+            let alias = self.session_of(peer).and_then(|session| session.alias);
             self.standing(peer) != Standing::Gone
-                && (self.identity[peer.row()], self.round[peer.row()]) == (identity, round)
+                && (self.round[peer.row()] == round || alias == Some(round))
         })
+    }
+
+    fn superseded(&self, identity: Identity) -> impl Iterator<Item = Peer> + '_ {
+        self.superseded.get(&identity).into_iter().flatten().copied()
     }
 
     /// Whether an earlier conversation with a peer's engine is still waiting for its first link.
     pub fn has_unjoined_predecessor(&self, peer: Peer) -> bool {
         let joined = |row: usize| self.session[row].as_ref().is_some_and(|session| session.joined);
-        self.superseded.iter().any(|&other| {
+        self.superseded(self.identity[peer.row()]).any(|other| {
             self.standing(other) == Standing::Draining
-                && self.identity[other.row()] == self.identity[peer.row()]
                 && self.round[other.row()] < self.round[peer.row()]
                 && !joined(other.row())
         })
@@ -235,22 +259,76 @@ impl Endpoints {
         self.slots.contains(peer).then(|| self.session[peer.row()].as_deref())?
     }
 
-    /// The error for an operation on a peer that is draining or gone.
+    /// A peer's rank, if it is known to have one.
+    pub fn rank(&self, peer: Peer) -> Option<usize> {
+        let rank = self.slots.contains(peer).then(|| self.rank[peer.row()]);
+        rank.filter(|&rank| rank != NO_RANK).map(|rank| rank as usize)
+    }
+
+    /// Has errors and reports call a peer by its rank.
+    pub fn set_rank(&mut self, peer: Peer, rank: usize) {
+        self.rank[peer.row()] = rank as u32;
+    }
+
+    /// What errors and reports call a peer.
+    pub fn name(&self, peer: Peer) -> String {
+        error::name(peer, self.rank(peer))
+    }
+
+    /// The error for a fault of a peer's.
+    #[cold]
+    pub fn error(&self, peer: Peer, fault: Fault) -> Error {
+        match self.rank(peer) {
+            Some(rank) => Error::PeerGone(peer, error::of_rank(fault, rank as u32)),
+            None => Error::PeerGone(peer, fault),
+        }
+    }
+
+    /// Why a peer that has finished, is draining or is gone takes no such operation.
+    pub fn fault(&self, peer: Peer) -> Fault {
+        let Some(session) = self.session_of(peer) else { return Cause::Forgotten.into() };
+        match self.standing(peer) {
+            Standing::Gone => session.fault.clone().unwrap_or(Cause::Disconnected.into()),
+            Standing::Draining => Cause::Disconnected.into(),
+            Standing::Finished => error::finished(),
+            _ => Cause::Closed.into(),
+        }
+    }
+
+    /// The same, as an error.
     #[cold]
     pub fn gone(&self, peer: Peer) -> Error {
-        let session = self.session_of(peer);
-        let fault =
-            session.map(|session| session.fault.clone().unwrap_or(Cause::Disconnected.into()));
-        Error::PeerGone(peer, fault.unwrap_or(Fault::from(Cause::Forgotten)))
+        self.error(peer, self.fault(peer))
+    }
+
+    /// The error for what a peer did not get, if there is any such thing.
+    pub fn loss(&self, peer: Peer) -> Option<Error> {
+        let loss = &self.session_of(peer)?.loss;
+        if loss.tally.is_empty() {
+            return loss.refusal.clone();
+        }
+        let mut tally = loss.tally;
+        tally.accesses += u64::from(loss.refusal.is_some());
+        let fault = loss.fault.clone().unwrap_or_else(|| self.fault(peer));
+        Some(self.error(peer, error::costing(fault, tally)))
     }
 
     /// A peer's address section for one kind of device.
     pub fn section(&self, peer: Peer, kind: DeviceKind) -> Option<&[u8]> {
+        self.section_marked(peer, kind as u8)
+    }
+
+    /// Whether a peer's host has a kind of device that its engine could not open.
+    pub fn lacks(&self, peer: Peer, kind: DeviceKind) -> bool {
+        self.section_marked(peer, kind as u8 | DeviceKind::UNOPENED).is_some()
+    }
+
+    fn section_marked(&self, peer: Peer, mark: u8) -> Option<&[u8]> {
         let mut rest = &self.address[peer.row()][..];
         while let [found, len, tail @ ..] = rest {
             let section;
             (section, rest) = tail.split_at_checked(usize::from(*len))?;
-            if *found == kind as u8 {
+            if *found == mark {
                 return Some(section);
             }
         }
@@ -262,6 +340,12 @@ impl Endpoints {
         self.outbox[peer.row()].queue = Fifo::default();
         self.address[peer.row()] = Box::default();
         self.departed.push_back(peer);
+        if let Some(peers) = self.superseded.get_mut(&self.identity[peer.row()]) {
+            peers.retain(|other| *other != peer);
+            if peers.is_empty() {
+                self.superseded.remove(&self.identity[peer.row()]);
+            }
+        }
     }
 
     fn forget_departed(&mut self) {
@@ -275,7 +359,13 @@ impl Endpoints {
             if let Ok(entry) = self.latest.find_entry(hash, |&row| row as usize == peer.row()) {
                 entry.remove();
             }
-            self.session[peer.row()] = None;
+            let error = self.loss(peer);
+            if let Some(session) = self.session[peer.row()].take() {
+                let spent = session.spent_round.then_some(self.round[peer.row()]);
+                self.forgotten_round =
+                    self.forgotten_round.max(spent).max(session.alias).max(session.met);
+                self.forgotten.add(error, &session.loss);
+            }
             self.slots.release(peer);
         }
     }

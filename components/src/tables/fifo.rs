@@ -1,6 +1,9 @@
 //! A first-in, first-out queue that is always one slice, so that a system can walk it in a plain loop.
 
-use std::ops::Deref;
+use std::ops::{Deref, DerefMut};
+
+/// A queue never shrinks below this many items.
+const ITEMS_KEPT: usize = 1 << 16;
 
 /// The queue. It reads as a slice, oldest first.
 #[derive(Debug)]
@@ -22,6 +25,12 @@ impl<T> Deref for Fifo<T> {
     fn deref(&self) -> &[T] {
         // SAFETY: no method lets `taken` pass the vector's length.
         unsafe { self.items.get_unchecked(self.taken..) }
+    }
+}
+
+impl<T> DerefMut for Fifo<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        &mut self.items[self.taken..]
     }
 }
 
@@ -85,9 +94,13 @@ impl<T: Copy> Fifo<T> {
         self.taken += count.min(self.len());
     }
 
-    /// Takes out the item at a position.
+    /// Takes out the item at a position, moving those between it and the nearer end.
     pub fn remove(&mut self, position: usize) -> T {
-        self.items.remove(self.taken.saturating_add(position))
+        if position >= self.len() / 2 {
+            return self.items.remove(self.taken.saturating_add(position));
+        }
+        self[..=position].rotate_right(1);
+        self.pop_front().expect("the queue has that position")
     }
 
     /// Keeps the items that pass a test.
@@ -101,10 +114,15 @@ impl<T: Copy> Fifo<T> {
         self.skip(usize::MAX);
     }
 
-    /// Moves the items to the front, and leaves as much room again, so that each is moved once on average.
+    /// Moves the items to the front, and leaves as much room again, so that each is moved once on
+    /// average. A queue that was once far longer shrinks.
     #[cold]
     fn make_room(&mut self, count: usize) {
         self.items.drain(..std::mem::take(&mut self.taken));
-        self.items.reserve(self.items.len().max(count) + 64);
+        let room = self.items.len().max(count) + 64;
+        if self.items.capacity() > ITEMS_KEPT.max(16 * room) {
+            self.items.shrink_to(ITEMS_KEPT.max(2 * room));
+        }
+        self.items.reserve(room);
     }
 }

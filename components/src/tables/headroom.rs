@@ -31,7 +31,7 @@ impl Headroom {
     /// Says whether `bytes` more may be kept. `has_memory` says whether the system has so many bytes,
     /// and `overhead` is what the table may need for a moment, to move or to list its rows.
     #[inline]
-    pub fn take(
+    pub fn ask(
         &mut self,
         bytes: usize,
         overhead: usize,
@@ -49,8 +49,13 @@ impl Headroom {
             }
             self.vouched = self.kept + bytes + STEP_BYTES;
         }
-        self.kept += bytes;
         true
+    }
+
+    /// Notes that `bytes` more are kept.
+    #[inline]
+    pub fn take(&mut self, bytes: usize) {
+        self.kept += bytes;
     }
 
     /// Notes that `bytes` are no longer kept.

@@ -4,13 +4,16 @@ mod chain;
 pub mod endpoints;
 pub mod fifo;
 mod headroom;
+pub mod losses;
 pub mod pieces;
 pub mod posted;
 pub mod queue_pairs;
 pub mod reports;
 pub mod requests;
+pub mod returns;
 pub mod runs;
 pub mod session;
+pub mod streams;
 pub mod unexpected;
 pub mod windows;
 

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use smallvec::SmallVec;
+
 use super::set;
 use super::unexpected::Offer;
 use crate::error::Error;
@@ -12,8 +14,10 @@ use crate::time::Time;
 /// One end's state of a rendezvous.
 #[derive(Debug, Default)]
 pub struct Transfer {
+    /// Its position in its peer's list of transfers.
+    pub position: usize,
     /// Its pieces in flight.
-    pub pieces: u32,
+    pub pieces: SmallVec<[PieceId; 2]>,
     /// Those of them through which a device or the peer can reach the buffer.
     pub exposures: u32,
     /// How it ends, once the last piece has gone.
@@ -32,6 +36,10 @@ pub struct Transfer {
     pub wanted: Range<usize>,
     /// Receiver: ranges to ask for again, as copies.
     pub again: Vec<Range<usize>>,
+    /// Receiver, once it has been given up: the row in the unexpected table that it fetches for.
+    pub kept: Option<u32>,
+    /// The receive that has matched that message since.
+    pub heir: Option<usize>,
 }
 
 /// How a piece moves, from this end's point of view.
@@ -96,11 +104,6 @@ impl Pieces {
         self.slots.release(id);
         self.stripes -= usize::from(piece.started.is_some());
         Some(piece)
-    }
-
-    /// The pieces that pass a test. This visits the whole table.
-    pub fn select(&self, test: impl Fn(&Piece) -> bool) -> Vec<PieceId> {
-        self.slots.iter().filter(|id| test(&self.pieces[id.row()])).collect()
     }
 
     /// Whether a piece is being timed.

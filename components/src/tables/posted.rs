@@ -4,10 +4,14 @@
 //! that a message passes over are hashed, each once. Every hashed receive is therefore older than
 //! every queued one.
 
-use super::chain::Chains;
+use super::chain::{self, Chains};
 use super::fifo::Fifo;
 use super::requests::{Kind, Requests};
-use crate::envelope::{ANY_SOURCE, Pattern, Status};
+use crate::envelope::{ANY_SOURCE, Context, Pattern, Status, Tag};
+use crate::ids::Peer;
+
+/// A queue of up to this many receives is searched for a peer's, and a longer one is hashed.
+const SCANNED: usize = 256;
 
 /// The hashed receives that share a mask and a kind of source. A message costs one look-up a class.
 struct Class {
@@ -42,6 +46,8 @@ pub struct Posted {
     classes: Vec<Class>,
     age: Vec<u64>,
     next_age: u64,
+    /// The hashed receives by the source that they name, from when the first peer leaves.
+    by_source: Option<Chains>,
 }
 
 impl Posted {
@@ -79,9 +85,12 @@ impl Posted {
                 let pattern = class.pattern(message);
                 let is_match = |row: u32| requests.pattern(row as usize) == pattern;
                 let found = self.chains.take_oldest(&pattern, is_match, |row| stays(requests, row));
-                class.receives -= u32::from(matches!(found, Some((_, true))));
-                if class.receives == 0 {
-                    self.classes.clear();
+                if let Some((row, true)) = found {
+                    class.receives -= 1;
+                    if class.receives == 0 {
+                        self.classes.clear();
+                    }
+                    self.unlist_by_source(requests, row);
                 }
                 found.map(|(row, _)| row)
             }
@@ -124,6 +133,34 @@ impl Posted {
         }
     }
 
+    /// The receives that name a peer, oldest first.
+    pub fn naming(&mut self, requests: &Requests, peer: Peer) -> Vec<usize> {
+        // Hashing would take the receives that stay posted off the short way for good.
+        if self.classes.is_empty() && self.fresh.len() <= SCANNED {
+            let rows = self.fresh.iter().map(|&row| row as usize);
+            return rows.filter(|&row| requests.status[row].source == peer).collect();
+        }
+        self.hash_while(requests, |_| true);
+        let by_source = self.by_source.get_or_insert_with(|| {
+            let mut by_source = Chains::default();
+            self.chains.rows().for_each(|row| list_by_source(&mut by_source, requests, row));
+            by_source
+        });
+        let first = by_source.oldest(&source_key(peer), |row| source_of(requests, row));
+        let mut rows: Vec<_> =
+            chain::circle(&by_source.neighbours, first).map(|row| row as usize).collect();
+        rows.sort_unstable_by_key(|&row| self.age[row]);
+        rows
+    }
+
+    #[inline(always)]
+    fn unlist_by_source(&mut self, requests: &Requests, row: u32) {
+        if let Some(by_source) = &mut self.by_source {
+            std::hint::cold_path();
+            by_source.remove(row, &source_of(requests, row));
+        }
+    }
+
     /// How many receives are posted.
     pub fn count(&self) -> usize {
         self.fresh.len() + self.classes.iter().map(|class| class.receives as usize).sum::<usize>()
@@ -148,6 +185,10 @@ impl Posted {
                 (self.age[row as usize], age) = (age, age + 1);
             }
             class.receives = (age - std::mem::replace(&mut self.next_age, age)) as u32;
+            if let Some(by_source) = &mut self.by_source {
+                let hashed = &self.fresh[..class.receives as usize];
+                hashed.iter().for_each(|&row| list_by_source(by_source, requests, row));
+            }
             self.fresh.skip(class.receives as usize);
             match self.classes.iter_mut().find(|class| class.has(&first)) {
                 Some(known) => known.receives += class.receives,
@@ -160,6 +201,7 @@ impl Posted {
     fn unhash(&mut self, requests: &Requests, row: usize) {
         let pattern = requests.pattern(row);
         self.chains.remove(row as u32, &pattern);
+        self.unlist_by_source(requests, row as u32);
         let class = self.classes.iter().position(|class| class.has(&pattern));
         let class = class.expect("a hashed receive has a class");
         self.classes[class].receives -= 1;
@@ -172,4 +214,20 @@ impl Posted {
 #[inline(always)]
 fn stays(requests: &Requests, row: u32) -> bool {
     requests.state[row as usize].kind == Kind::ReceiveMany
+}
+
+fn source_key(source: Peer) -> Pattern {
+    Pattern::new(source, Context(0), Tag(0), 0)
+}
+
+fn source_of(requests: &Requests, row: u32) -> Pattern {
+    source_key(requests.status[row as usize].source)
+}
+
+#[cold]
+fn list_by_source(by_source: &mut Chains, requests: &Requests, row: u32) {
+    if by_source.neighbours.len() < requests.rows() {
+        by_source.neighbours.resize(requests.rows(), Default::default());
+    }
+    by_source.append(row, |row| source_of(requests, row));
 }

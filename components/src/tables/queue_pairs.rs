@@ -127,6 +127,8 @@ pub struct Link {
     pub last_stripe: Time,
     /// Whether the device was told to linger over its closing, and not yet to abort that.
     pub lingering: bool,
+    /// How many frames the peer can have on their way on it.
+    pub receive_credits: usize,
 }
 
 /// Frames kept for failover, oldest first.
@@ -149,6 +151,8 @@ pub struct QueuePairs {
     pub reserve: Vec<Reserve>,
     /// By link; present from `Up` until `Closed`.
     pub link: Vec<Option<Link>>,
+    /// How many frames can be on their way here, on all links.
+    pub receive_credits: usize,
 }
 
 impl QueuePairs {
@@ -196,6 +200,9 @@ impl QueuePairs {
             queues: info.queues.len() as u8,
         };
         let ungated = info.queues.iter().filter(|layout| !layout.gated);
+        let queues = info.queues.iter().map(|layout| layout.receive);
+        let receive_credits = queues.map(|queue| (queue.credits + queue.reserve) as usize).sum();
+        self.receive_credits += receive_credits;
         self.link[id.row()] = Some(Link {
             peer,
             device,
@@ -210,7 +217,15 @@ impl QueuePairs {
             load: 0,
             last_stripe: Time(0),
             lingering: false,
+            receive_credits,
         });
+    }
+
+    /// Empties the row of a link that is `Closed`.
+    pub fn remove(&mut self, id: LinkId) -> Option<Link> {
+        let link = self.link[id.row()].take()?;
+        self.receive_credits -= link.receive_credits;
+        Some(link)
     }
 
     /// A link that is not yet `Closed`.

@@ -35,6 +35,8 @@ pub struct Reports {
     notices: VecDeque<(Peer, Notice)>,
     /// Notices whose places in the queue have been passed.
     passed: usize,
+    /// Places in the queue whose notices have been dropped. They are its first places for notices.
+    dropped: usize,
 }
 
 impl Reports {
@@ -75,7 +77,12 @@ impl Reports {
     pub fn notify(&mut self, peer: Peer, notice: Notice, limit: usize) -> bool {
         let room = self.notices.len() < limit;
         if !room {
-            self.take_notice();
+            self.notices.pop_front();
+            if self.passed > 0 { self.passed -= 1 } else { self.dropped += 1 }
+        }
+        if self.dropped > 64 + self.queue.len() / 2 {
+            let mut dropped = 0..std::mem::take(&mut self.dropped);
+            self.queue.retain(|&entry| entry != NOTICE || dropped.next().is_none());
         }
         self.notices.push_back((peer, notice));
         self.queue.push_back(NOTICE);
@@ -102,7 +109,8 @@ impl Reports {
             let request = self.queue.pop_front_if(|request| !is_current(requests, *request))?;
             self.skip(request);
         }
-        self.take_notice()
+        self.passed -= 1;
+        self.notices.pop_front()
     }
 
     /// Notes that a queued completion was taken by its id.
@@ -122,7 +130,7 @@ impl Reports {
     /// How many completions wait.
     #[inline]
     pub fn completions(&self) -> usize {
-        self.queue.len() - self.stale - (self.notices.len() - self.passed)
+        self.queue.len() - self.stale - self.dropped - (self.notices.len() - self.passed)
     }
 
     /// How many notices wait.
@@ -133,16 +141,11 @@ impl Reports {
 
     #[cold]
     fn skip(&mut self, entry: Request) {
-        if entry == NOTICE { self.passed += 1 } else { self.stale -= 1 }
-    }
-
-    fn take_notice(&mut self) -> Option<(Peer, Notice)> {
-        if self.passed > 0 {
-            self.passed -= 1;
-        } else if let Some(place) = self.queue.iter().position(|&entry| entry == NOTICE) {
-            self.queue.remove(place);
+        match entry {
+            NOTICE if self.dropped > 0 => self.dropped -= 1,
+            NOTICE => self.passed += 1,
+            _ => self.stale -= 1,
         }
-        self.notices.pop_front()
     }
 }
 

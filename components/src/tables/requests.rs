@@ -3,7 +3,7 @@
 use std::mem::{self, ManuallyDrop};
 use std::ops::{Deref, DerefMut};
 
-use crate::envelope::{Context, Pattern, Status, Tag};
+use crate::envelope::{Context, Ordinal, Pattern, Status, Tag};
 use crate::error::{Error, out_of_memory};
 use crate::ids::{Id, Identity, Peer, Request};
 use crate::memory::{Payload, PoolLimits, fallible};
@@ -11,7 +11,7 @@ use crate::tables::fifo::Fifo;
 use crate::tables::pieces::Transfer;
 
 /// What the columns take for each row, roughly.
-const ROW_BYTES: usize = 150;
+pub const ROW_BYTES: usize = 160;
 
 /// What the queues and indexes that name requests may take for each row. They cannot fail to grow, so
 /// the table grows only if this much is left.
@@ -51,6 +51,12 @@ impl Kind {
     pub fn is_send(self) -> bool {
         matches!(self, Self::Send | Self::SendCopy | Self::SendSynchronous)
     }
+
+    /// Whether it takes one message.
+    #[inline]
+    pub fn is_receive(self) -> bool {
+        matches!(self, Self::Receive | Self::ReceiveSized | Self::OneOfMany)
+    }
 }
 
 /// How far an operation has come.
@@ -60,6 +66,8 @@ pub enum Phase {
     Posted,
     /// A receive has its message, and waits for a pool buffer.
     Starved,
+    /// A receive has its message, which one that was given up is still fetching.
+    Inheriting,
     /// A receive is taking in an eager message of several frames.
     Assembling,
     /// A `ReceiveMany` has ended, but some of its messages are still on their way.
@@ -68,6 +76,8 @@ pub enum Phase {
     Queued,
     /// A send waits there too, ready to be announced.
     Prepared,
+    /// A send or flush was given up in the middle of a long outbox, and its entry is still there.
+    Withdrawn,
     /// A send is part-way into frames.
     Sending,
     /// A send's envelope has left, and nothing has been heard of a match.
@@ -147,6 +157,7 @@ pub struct Hot<'a> {
     pub status: &'a mut [Status],
     pub payload: &'a mut [Payload],
     pub token: &'a mut [u64],
+    pub ordinal: &'a mut [Ordinal],
 }
 
 impl Hot<'_> {
@@ -208,10 +219,14 @@ pub struct Requests {
     pub payload: Column<Payload>,
     /// The caller's token.
     pub token: Column<u64>,
+    /// The place of an announced send's message, or of a receive's, among its sender's messages.
+    pub ordinal: Column<Ordinal>,
     /// A receive's mask, where its state is `marked`.
     pub mask: Vec<u64>,
-    /// A `ReceiveMany`'s unfinished messages, a `OneOfMany`'s parent, or a claim's message.
-    pub related: Vec<u64>,
+    /// The `ReceiveMany` that a `OneOfMany` belongs to.
+    pub parent: Vec<Request>,
+    /// The row in the unexpected table of a message that is claimed, or whose receive has to wait.
+    pub message: Vec<u32>,
     /// The failure, where the state is `marked`.
     pub failure: Vec<Option<Box<Failure>>>,
     /// The state of a rendezvous.
@@ -224,14 +239,16 @@ pub struct Requests {
 impl Requests {
     /// A table of the initial size, or an empty one if there is no memory for that.
     pub fn new(limits: PoolLimits, engine: Identity) -> Self {
-        let (mask, related, failure, transfer, free) = Default::default();
+        let (mask, parent, message, failure, transfer, free) = Default::default();
         let mut table = Self {
             state: Column(Vec::new()),
             status: Column(Vec::new()),
             payload: Column(Vec::new()),
             token: Column(Vec::new()),
+            ordinal: Column(Vec::new()),
             mask,
-            related,
+            parent,
+            message,
             failure,
             transfer,
             free,
@@ -258,6 +275,7 @@ impl Requests {
                 status: self.status.get_unchecked_mut(..rows),
                 payload: self.payload.get_unchecked_mut(..rows),
                 token: self.token.get_unchecked_mut(..rows),
+                ordinal: self.ordinal.get_unchecked_mut(..rows),
             }
         };
         (hot, &mut self.free)
@@ -438,7 +456,9 @@ impl Requests {
             & fit(&mut self.payload.0, rows)
             & fit(&mut self.token.0, rows)
             & fit(&mut self.mask, rows)
-            & fit(&mut self.related, rows)
+            & fit(&mut self.ordinal.0, rows)
+            & fit(&mut self.parent, rows)
+            & fit(&mut self.message, rows)
             & fit(&mut self.failure, rows)
             & fit(&mut self.transfer, rows)
             & fit(&mut self.state.0, rows)
@@ -453,7 +473,9 @@ impl Requests {
         self.payload.0.resize_with(rows, Payload::default);
         self.token.0.resize(rows, 0);
         self.mask.resize(rows, 0);
-        self.related.resize(rows, 0);
+        self.ordinal.0.resize(rows, Ordinal(0));
+        self.parent.resize(rows, Request::NONE);
+        self.message.resize(rows, 0);
         self.failure.resize_with(rows, || None);
         self.transfer.resize_with(rows, || None);
         let generation = self.first_generation;

@@ -7,12 +7,13 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::endpoints::Admission;
+use super::losses::{Doubt, Loss};
 use super::runs::Runs;
 use super::windows::Traffic;
 use crate::envelope::Status;
-use crate::error::{Error, Fault};
+use crate::error::Fault;
 use crate::ids::{DeviceIndex, LinkId, PieceId, QueuePairId, Request};
-use crate::link::PathId;
+use crate::link::{DeviceKind, PathId};
 use crate::memory::Payload;
 use crate::wire::Record;
 
@@ -62,8 +63,6 @@ pub struct Epoch {
     pub open: u32,
     /// The flush that ends the epoch.
     pub flush: Option<Request>,
-    /// Whether the peer has answered that flush.
-    pub answered: bool,
 }
 
 /// The frames in which a peer has sent what one level of admission forbids.
@@ -81,15 +80,12 @@ pub enum Farewell {
     /// Earlier operations have yet to end.
     #[default]
     Working,
-    /// The peer has yet to confirm that every rail has delivered.
+    /// The peer has been asked to confirm that it has every message.
     Confirming,
-    /// It has done so.
-    Confirmed,
+    /// It has done so, or it does not tick and the devices see to the rest.
+    Settled,
     /// The `Bye` has yet to leave.
-    Speaking {
-        /// Whether the peer has confirmed that it has everything else.
-        confirmed: bool,
-    },
+    Speaking,
 }
 
 /// The state of a conversation with one peer.
@@ -105,6 +101,16 @@ pub struct Session {
     pub closing: SmallVec<[LinkId; 2]>,
     /// Whether a link was ever up.
     pub joined: bool,
+    /// Whether this end dialled before any link was up.
+    pub opened: bool,
+    /// The conversation's other round, if both ends dialled it under different ones.
+    pub alias: Option<u64>,
+    /// The first device that both ends have and that could not be used, and why.
+    pub passed_over: Option<(DeviceKind, Fault)>,
+    /// Whether it is on the list of peers for the slow path.
+    pub listed: bool,
+    /// The round of the latest conversation with this identity that had a link.
+    pub met: Option<u64>,
     /// Whether the next conversation with this identity needs a new round.
     pub spent_round: bool,
     /// The longest frame that every rail so far can carry.
@@ -135,6 +141,12 @@ pub struct Session {
     pub early_bytes: usize,
     /// The eager message that is part-way in.
     pub assembly: Option<Assembly>,
+    /// How many of the outbox's entries are withdrawn.
+    pub withdrawn: usize,
+    /// The rows of the requests that are in a rendezvous with the peer, in no order.
+    pub transfers: Vec<usize>,
+    /// What the peer's unexpected payloads cost against the budget.
+    pub unexpected_bytes: usize,
     /// How many of the peer's messages are moving by rendezvous.
     pub receiving: u32,
     /// What the peer lets us send, and the serial of its saying so.
@@ -153,14 +165,26 @@ pub struct Session {
     pub receive_credits: u32,
     /// The epochs that have yet to end. The last, if it has no flush, is the current one.
     pub epochs: VecDeque<Epoch>,
+    /// How many of those the peer has answered.
+    pub answered_epochs: usize,
     /// The number of the first of those.
     pub first_epoch: u64,
     /// How many last rails in a row have failed with frames to resend and nothing heard on them.
     pub futile_links: u32,
     /// Times that frames had to wait for a credit.
     pub credit_stalls: u64,
-    /// Why an accepted message was not delivered, if one was not.
-    pub loss: Option<Error>,
+    /// How many of our messages the peer is known to have had.
+    pub confirmed: u64,
+    /// The frames that were left on closed links, until they have been sent again.
+    pub doubt: Doubt,
+    /// The messages that count as unconfirmed if a link fails while it lingers.
+    pub lingering: u64,
+    /// What the peer did not get.
+    pub loss: Loss,
+    /// Once this end's program has finished: how many messages it has for the peer in all.
+    pub program_messages: u64,
+    /// Whether the peer has been told that this end's program has finished.
+    pub knows_finished: bool,
     /// Why the peer left, or why the last dial or rail failed.
     pub fault: Option<Fault>,
     /// The disconnects that wait for the links to close.

@@ -67,6 +67,8 @@ pub struct Access {
     pub unsupported: bool,
     /// How far it has come.
     pub stage: Stage,
+    /// Its position in its peer's list of accesses.
+    pub position: usize,
 }
 
 /// What waits for its turn with one peer.
@@ -107,6 +109,8 @@ pub struct Visit {
 pub struct Traffic {
     /// Our accesses that have not begun, and the fences between them.
     pub waiting: VecDeque<Step>,
+    /// The rows of our accesses that have not ended, in no order.
+    pub accesses: Vec<usize>,
     /// How many have begun and not ended.
     pub active: usize,
     /// The bytes of the copied puts among both.
@@ -138,6 +142,8 @@ pub struct Windows {
     pub closing: Vec<WindowId>,
     /// Whether a timer is set for the next look at them.
     pub polling: bool,
+    /// Whether that look is due now.
+    pub due: bool,
     /// Peers with steps or seals that may be able to go on.
     pub listed: Vec<Peer>,
     /// The last tick after which accesses completed within their calls, and how many did.

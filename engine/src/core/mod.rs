@@ -10,12 +10,13 @@ mod wait;
 use std::time::{Duration, Instant};
 
 use tickwire_components::envelope::{Context, Tag};
-use tickwire_components::ids::{DeviceSet, Peer, Request};
+use tickwire_components::error::Error;
+use tickwire_components::ids::{DeviceIndex, DeviceSet, Peer, Request};
 use tickwire_components::link::DeviceKind;
 use tickwire_components::time::Time;
 use tickwire_systems::device::Device;
-use tickwire_systems::protocol::connect;
 use tickwire_systems::protocol::timers::Timer;
+use tickwire_systems::protocol::{connect, give_back};
 use tickwire_systems::world::World;
 use tickwire_systems::{
     coalesce, credit_update, matching, operations, poll_cq, post_sends, refill_srq,
@@ -30,11 +31,15 @@ use crate::config::Settings;
 use crate::devices::AnyDevice;
 use crate::housekeeping::Housekeeper;
 use crate::memory::Pool;
+use crate::process::Origin;
 use crate::stats::{Reporter, Stats};
-use crate::wake::WakeSet;
+use crate::wake::{Signal, WakeSet};
 
 /// The longest message that shares one cache line with its headers.
 const SHORT_BYTES: usize = 32;
+
+/// The signal that another thread has left messages in the world's `returns`. It is no device's.
+const RETURNS: DeviceIndex = DeviceIndex(30);
 
 /// Where an engine's time comes from.
 pub enum Clock {
@@ -74,6 +79,10 @@ pub struct Core {
     interrupted: bool,
     /// Whether a panic has cut a tick short.
     poisoned: bool,
+    /// Whether it has parted from its peers, so that its drop has nothing to wait for.
+    is_closed: bool,
+    /// The process that it belongs to.
+    pub origin: Origin,
     /// The shared-memory device, if it is open.
     shared_memory: DeviceSet,
     /// The last periodic report, if the next counts from it.
@@ -94,6 +103,9 @@ impl Core {
     /// Runs the six systems once.
     #[inline(never)]
     pub fn tick(&mut self) {
+        if self.origin.is_forked() {
+            return;
+        }
         self.take_in();
         self.give_out();
     }
@@ -134,6 +146,7 @@ impl Core {
     /// Sends what is queued without polling first.
     #[inline(never)]
     pub fn send_now(&mut self) {
+        debug_assert!(!self.origin.is_forked());
         if self.armed {
             self.disarm();
         }
@@ -212,7 +225,21 @@ impl Core {
         if raised.remove(Reporter::SIGNAL) {
             self.report();
         }
+        if raised.remove(RETURNS) {
+            self.guarded(|core| give_back::collect(&mut core.world));
+        }
         (raised, self.world.needs_time().then(|| self.clock.now()))
+    }
+
+    /// Fails in a forked child, which shares the parent's rings and sockets and must not use them.
+    #[inline(always)]
+    pub fn check_origin(&self) -> Result<(), Error> {
+        if self.origin.is_forked() { Err(Error::Forked) } else { Ok(()) }
+    }
+
+    /// What a thread raises once it has left messages in the world's `returns`.
+    pub fn returns_signal(&self) -> Signal {
+        self.wake.signal(RETURNS)
     }
 
     /// The peer at an address. Nothing is dialled until it is used.

@@ -1,5 +1,6 @@
 //! Opening an engine's devices and building its tables from the parameters.
 
+use std::io::Write;
 use std::time::Instant;
 
 use tickwire_components::error::Error;
@@ -16,10 +17,11 @@ use crate::address::Address;
 use crate::config::Settings;
 use crate::devices::loopback::Loopback;
 use crate::devices::shm::Shm;
-use crate::devices::{AnyDevice, NETWORK_DEVICES, Setup};
+use crate::devices::{AnyDevice, NETWORK_DEVICES, Setup, verbs};
 use crate::housekeeping::Housekeeper;
 use crate::key::{JobKey, random};
 use crate::memory::Pool;
+use crate::process::Origin;
 use crate::shortage::{Shortage, refusal};
 use crate::stats::Reporter;
 use crate::wake::WakeSet;
@@ -64,7 +66,12 @@ impl Core {
                 Err(reason) if is_passing(kind, &reason) => {
                     return Err(refusal(format_args!("opening {}", kind.name()), reason));
                 }
-                Err(reason) => core.unused.push(Unused { kind, reason }),
+                Err(reason) => {
+                    if allowed(settings, kind).is_ok() && is_on_host(settings, kind) {
+                        core.world.detours.unopened.push((kind, reason.clone()));
+                    }
+                    core.unused.push(Unused { kind, reason });
+                }
             }
         }
         for &kind in &settings.device.include {
@@ -121,9 +128,13 @@ impl Core {
         if vbufs.total() == 0 {
             return Err(vbufs.refusal(0));
         }
+        let mut world = World::new(tuning(&settings), identity, requests, vbufs);
+        if settings.log.stderr {
+            world.warn = Box::new(warn_on_stderr);
+        }
         Ok(Self {
             devices: vec![AnyDevice::Other(Box::new(Loopback::new(identity, DeviceIndex(0))))],
-            world: World::new(tuning(&settings), identity, requests, vbufs),
+            world,
             pool: Pool::new(&settings.pool)
                 .map_err(|error| refusal("making the buffer pool", error))?,
             wake: WakeSet::new()
@@ -132,6 +143,8 @@ impl Core {
             armed: false,
             interrupted: false,
             poisoned: false,
+            is_closed: false,
+            origin: Origin::current(),
             shared_memory: DeviceSet::default(),
             reported: None,
             address: Address::new(identity, std::iter::empty()),
@@ -144,7 +157,8 @@ impl Core {
 
     fn started(mut self) -> Self {
         let sections = self.devices.iter().map(|device| (device.kind(), device.address()));
-        self.address = Address::new(self.world.identity, sections);
+        let unopened = self.world.detours.unopened.iter().map(|(kind, _)| *kind);
+        self.address = Address::new(self.world.identity, sections).lacking(unopened);
         let shm = self.devices.iter().position(|device| device.kind() == DeviceKind::Shm);
         self.shared_memory = DeviceSet(shm.map_or(0, |index| 1 << index));
         self.wake_devices();
@@ -166,6 +180,17 @@ fn is_passing(kind: DeviceKind, reason: &str) -> bool {
         Some(Shortage::Memory) => !matches!(kind, DeviceKind::Verbs | DeviceKind::Ud),
         Some(Shortage::FileSize) | None => false,
     }
+}
+
+/// Whether a device that failed to open is there, and could have been faster than another.
+fn is_on_host(settings: &Settings, kind: DeviceKind) -> bool {
+    kind == DeviceKind::Shm || kind == DeviceKind::Verbs && verbs::is_on_host(settings)
+}
+
+/// Few programs install a `tracing` subscriber. One write keeps several ranks' reports apart.
+fn warn_on_stderr(report: &str) {
+    tracing::warn!("{report}");
+    let _ = std::io::stderr().write_all(format!("tickwire: {report}\n").as_bytes());
 }
 
 fn allowed(settings: &Settings, kind: DeviceKind) -> Result<(), String> {

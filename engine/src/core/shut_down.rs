@@ -1,100 +1,127 @@
 //! Closing an engine, and dropping one.
 
+use std::mem;
 use std::time::Duration;
 
-use tickwire_components::error::Error;
-use tickwire_components::ids::{Id, Peer, Request};
+use tickwire_components::error::{Cause, Error, Fault};
+use tickwire_components::ids::{Id, Peer};
 use tickwire_components::link::Closing;
 use tickwire_components::memory::Carried;
 use tickwire_components::tables::endpoints::Standing;
 use tickwire_components::tables::requests::Report;
-use tickwire_systems::operations;
-use tickwire_systems::protocol::depart;
 use tickwire_systems::protocol::one_sided::window;
+use tickwire_systems::protocol::{depart, losses};
 
 use super::Core;
 
 impl Core {
-    /// Disconnects every peer in good order, for `timeout` at most. The error is that of the first
-    /// peer that may not have had all that was accepted for it.
-    pub fn close(&mut self, timeout: Duration) -> Result<(), Error> {
-        let present = self.peers_in_use();
-        // Links that the housekeeping thread has accepted deserve a farewell too.
-        self.tick();
-        let mut result =
-            present.into_iter().find_map(|peer| self.loss_of(peer)).map_or(Ok(()), Err);
-        let mut waiting = self.disconnect_all(Closing::Linger);
-        let closed = self.block(self.clock.deadline(timeout), |core| {
-            while let Some(&request) = waiting.last() {
-                let completion = operations::test(&mut core.world, request).ok()??;
-                result = std::mem::replace(&mut result, Ok(())).and(completion.result.map(drop));
-                waiting.pop();
-            }
-            core.has_no_closing_link().then_some(())
-        });
-        result.and(closed.ok_or(Error::TimedOut))
+    /// Disconnects every peer in good order, for `peer.close_timeout` at most. The error counts all
+    /// that was ever accepted for a peer and may not have reached it.
+    pub fn close(&mut self) -> Result<(), Error> {
+        self.check_origin()?;
+        self.part_from_all(self.settings.peer.close_timeout);
+        losses::report(&mut self.world)
     }
 
-    /// Disconnects every peer at once, and waits briefly for them to lose access to our memory.
-    pub fn abort(&mut self) {
+    /// Closes an engine that is being dropped, and reports the losses that nobody has been told of.
+    /// If its owner `is_panicking`, it waits for nothing.
+    pub fn let_go(&mut self, is_panicking: bool) {
+        if self.is_closed || self.poisoned {
+            return;
+        }
+        if is_panicking {
+            self.is_closed = true;
+            let fault = Fault::new(Cause::Disconnected, "the engine was dropped in a panic");
+            for peer in self.peers_in_use() {
+                depart::write_off(&mut self.world, &mut self.devices, peer, &fault);
+            }
+        } else {
+            self.part_from_all(self.settings.peer.drop_timeout);
+        }
+        if let Err(error) = losses::report_untold(&mut self.world) {
+            (self.world.warn)(&format!("an engine was dropped with messages undelivered: {error}"));
+        }
+    }
+
+    /// Parts from every peer, and gives up on those that are left once none has taken anything for
+    /// `patience`. Each disconnect ends by itself at `peer.close_timeout`.
+    fn part_from_all(&mut self, patience: Duration) {
+        // Links that the housekeeping thread has accepted deserve a farewell too.
+        self.tick();
+        if self.clock.can_wait() {
+            let peers = self.disconnect_all(Closing::Linger);
+            let end = self.clock.deadline(self.settings.peer.close_timeout);
+            while !self.has_parted() {
+                let (before, lull) = (self.progress(), self.clock.deadline(patience));
+                let deadline = lull.into_iter().chain(end).min();
+                let has_news = |core: &mut Self| core.has_parted() || core.progress() != before;
+                if self.block(deadline, |core| has_news(core).then_some(())).is_none() {
+                    break;
+                }
+            }
+            for peer in peers {
+                if self.world.endpoints.slots.contains(peer) {
+                    depart::stop_waiting(&mut self.world, &mut self.devices, peer);
+                }
+            }
+        }
+        // This wait is only for peers to lose their access to our memory.
         self.disconnect_all(Closing::Abort);
-        let patience = match self.clock.can_wait() {
-            true => self.settings.peer.cancel_timeout,
-            false => Duration::ZERO,
-        };
-        self.block(self.clock.deadline(patience), |core| core.has_no_closing_link().then_some(()));
+        let patience = self.settings.peer.cancel_timeout * self.clock.can_wait().into();
+        self.block(self.clock.deadline(patience), |core| core.has_parted().then_some(()));
+        self.is_closed = true;
+    }
+
+    /// Counts that change when a peer takes something, and not when it merely sends.
+    fn progress(&self) -> [u64; 4] {
+        let (counters, endpoints) = (&self.world.counters, &self.world.endpoints);
+        let (parting, pieces) = (endpoints.draining + endpoints.closing, self.world.pieces.count());
+        [counters.coalesce.frames, counters.post.operations, parting as u64, pieces as u64]
     }
 
     /// Messages to the engine itself have nobody left to receive them, so that link is aborted.
-    fn disconnect_all(&mut self, how: Closing) -> Vec<Request> {
+    fn disconnect_all(&mut self, how: Closing) -> Vec<Peer> {
         let peers = self.peers_in_use();
         let world = &mut self.world;
-        let mut requests = Vec::new();
-        for peer in peers {
-            let own = world.endpoints.identity[peer.row()] == world.identity;
-            let (how, report) = match how {
-                Closing::Linger if !own => (how, Report::Private),
-                _ => (Closing::Abort, Report::Nobody),
-            };
-            let request = depart::disconnect(world, &mut self.devices, (peer, how), report, 0);
-            requests.extend(request.ok().filter(|_| report == Report::Private));
+        for &peer in &peers {
+            let is_own = world.endpoints.identity[peer.row()] == world.identity;
+            let how = if is_own { Closing::Abort } else { how };
+            _ = depart::disconnect(world, &mut self.devices, (peer, how), Report::Nobody, 0);
         }
-        requests
+        peers
     }
 
-    /// The peers that have been used, and have not left.
+    /// The peers that have been used, and have not left or have links still closing.
     fn peers_in_use(&self) -> Vec<Peer> {
         let endpoints = &self.world.endpoints;
-        let in_use = |peer: &Peer| {
-            let outbox = &endpoints.outbox[peer.row()];
-            outbox.standing != Standing::Gone
-                && (!outbox.queue.is_empty() || endpoints.session[peer.row()].is_some())
+        let in_use = |&peer: &Peer| match (endpoints.standing(peer), endpoints.session_of(peer)) {
+            (Standing::Known, _) => false,
+            (Standing::Gone, session) => session.is_some_and(|it| !it.closing.is_empty()),
+            _ => true,
         };
         endpoints.slots.iter().filter(in_use).collect()
     }
 
-    /// Why a message that was accepted for a peer may not have arrived.
-    fn loss_of(&self, peer: Peer) -> Option<Error> {
-        self.world.endpoints.session_of(peer)?.loss.clone()
+    fn has_parted(&self) -> bool {
+        self.world.endpoints.draining + self.world.endpoints.closing == 0
     }
 
-    fn has_no_closing_link(&self) -> bool {
-        let sessions = &self.world.endpoints.session;
-        self.world.work.draining.is_empty()
-            && sessions.iter().flatten().all(|session| session.closing.is_empty())
+    /// Leaks all that a forked child shares with its parent: tearing it down would end the parent's
+    /// links and registrations, or wait for threads that the child does not have.
+    fn disown(&mut self) {
+        mem::forget((mem::take(&mut self.devices), mem::take(&mut self.offers)));
+        mem::forget((self.housekeeper.take(), mem::take(&mut self.world.windows)));
+        self.world.requests.payload.iter_mut().for_each(|payload| mem::forget(mem::take(payload)));
+        self.world.vbufs.leak();
     }
 }
 
 impl Drop for Core {
-    /// Makes a brief attempt at an orderly close.
     fn drop(&mut self) {
-        let leaving = Leaving(self);
-        if !std::thread::panicking() && !leaving.0.poisoned {
-            if leaving.0.clock.can_wait() {
-                let _ = leaving.0.close(leaving.0.settings.peer.cancel_timeout);
-            }
-            leaving.0.abort();
+        if self.origin.is_forked() {
+            return self.disown();
         }
+        Leaving(self).0.let_go(std::thread::panicking());
     }
 }
 

@@ -15,7 +15,8 @@ const TICKS_PER_LOOK: u32 = 128;
 const POOL_RETRY: Duration = Duration::from_millis(1);
 
 impl Core {
-    /// Ticks until `done` gives a value, or until `deadline`, which [`Clock::deadline`] makes.
+    /// Ticks until `done` gives a value, or until `deadline`, which [`Clock::deadline`] makes. In a
+    /// forked child it gives up.
     #[inline(always)]
     pub fn block<T>(
         &mut self,
@@ -30,7 +31,7 @@ impl Core {
         })
     }
 
-    /// Ticks until a request has completed, or turns out to be stale.
+    /// Ticks until a request has completed, or turns out to be stale. The caller has checked the origin.
     #[inline(never)]
     pub fn block_on(&mut self, request: Request) {
         if !operations::is_settled(&self.world, request) {
@@ -62,7 +63,7 @@ impl Core {
     fn pace(&mut self, deadline: Option<Instant>, patience: &mut Patience) -> Option<u32> {
         let now = self.clock.instant();
         let left = deadline.map(|deadline| deadline.saturating_duration_since(now));
-        if left == Some(Duration::ZERO) {
+        if left == Some(Duration::ZERO) || self.origin.is_forked() {
             return None;
         }
         if self.clock.stepped().is_some() {

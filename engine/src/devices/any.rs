@@ -3,8 +3,8 @@
 use tickwire_components::completions::Completions;
 use tickwire_components::error::Fault;
 use tickwire_components::ids::{Identity, LinkId, QueuePairId};
-use tickwire_components::link::{Closing, DeviceKind, Dial, PathId};
-use tickwire_components::memory::{Outgoing, Span};
+use tickwire_components::link::{Closing, DeviceKind, Dial, PathId, Receipts};
+use tickwire_components::memory::{Incoming, Outgoing, Span};
 use tickwire_components::remote::{
     Atomics, Domain, Operation, Registration, RemoteKey, Rights, Verb,
 };
@@ -41,6 +41,7 @@ impl Device for AnyDevice {
         fn paths(self: &Self, peer: Identity, address: &[u8]) -> Result<Vec<PathId>, Fault>;
         fn connect(self: &mut Self, dial: Dial<'_>);
         fn close(self: &mut Self, link: LinkId, how: Closing);
+        fn undelivered(self: &mut Self, link: LinkId, each: &mut dyn FnMut(Incoming<'_>)) -> Receipts;
         fn attend(self: &mut Self, completions: &mut Completions);
         #[inline(always)]
         fn poll(self: &mut Self, completions: &mut Completions) -> Activity;

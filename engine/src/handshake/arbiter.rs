@@ -14,7 +14,7 @@ pub struct Route {
     /// The path to it.
     pub path: PathId,
     /// The round of the dial's ticket.
-    pub round: u32,
+    pub round: u64,
 }
 
 /// What to do with an incoming dial.

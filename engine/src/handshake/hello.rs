@@ -57,7 +57,7 @@ struct Fixed {
     to: U64,
     path: U64,
     name: U64,
-    round: U32,
+    round: U64,
     eager_limit: U32,
     extra_len: U16,
     address_len: u8,

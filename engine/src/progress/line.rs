@@ -24,7 +24,6 @@ struct Estate<C, R> {
 #[repr(align(128))]
 struct Shared<C, R> {
     client: Sleeper,
-    client_gone: AtomicBool,
     service_gone: AtomicBool,
     estate: Mutex<Option<Estate<C, R>>>,
 }
@@ -34,7 +33,6 @@ pub fn line<C, R>(capacity: u32, thread: Arc<Apart<Sleeper>>) -> (Client<C, R>, 
     let ((commands, served), (answered, replies)) = (ring(capacity), ring(capacity));
     let shared = Arc::new(Shared {
         client: Sleeper::default(),
-        client_gone: AtomicBool::new(false),
         service_gone: AtomicBool::new(false),
         estate: Mutex::new(None),
     });
@@ -87,6 +85,12 @@ impl<C, R> Client<C, R> {
         &self.shared.client
     }
 
+    /// Takes the line away, and leaves one that leads nowhere.
+    pub fn take(&mut self) -> Self {
+        let (nowhere, _) = line(2, self.thread.clone());
+        std::mem::replace(self, nowhere)
+    }
+
     /// Whether the service has ended.
     #[inline(always)]
     pub fn is_closed(&self) -> bool {
@@ -101,13 +105,6 @@ impl<C, R> Client<C, R> {
             replies: std::iter::from_fn(|| self.replies.pop()).chain(backlog).collect(),
             commands: std::iter::from_fn(|| commands.pop()).collect(),
         })
-    }
-}
-
-impl<C, R> Drop for Client<C, R> {
-    fn drop(&mut self) {
-        self.shared.client_gone.store(true, Ordering::Release);
-        self.thread.wake();
     }
 }
 
@@ -183,16 +180,10 @@ impl<C, R> Service<C, R> {
         }
     }
 
-    /// Whether the client has gone and its last command has been taken.
-    #[inline(always)]
-    pub fn is_finished(&self) -> bool {
-        self.shared.client_gone.load(Ordering::Acquire) && !self.has_commands()
-    }
-
     /// Whether the thread must stay awake for this line.
     pub fn has_work(&mut self) -> bool {
         let kept = !self.backlog.is_empty();
-        self.has_commands() || self.is_finished() || kept && self.replies.has_room()
+        self.has_commands() || kept && self.replies.has_room()
     }
 
     /// Whether a command waits.

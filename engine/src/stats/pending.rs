@@ -41,7 +41,7 @@ impl Core {
     pub fn pending(&self) -> Vec<Pending> {
         let world = &self.world;
         let mut pending: Vec<_> =
-            world.requests.unfinished().map(|row| operation(world, row)).collect();
+            world.requests.unfinished().filter_map(|row| operation(world, row)).collect();
         let kept = |peer, what| Pending {
             request: None,
             peer,
@@ -52,7 +52,11 @@ impl Core {
         pending.extend(messages.by_ref().take(UNEXPECTED_LISTED).map(|status| {
             kept(
                 Some(status.source),
-                format!("a message of {} from {:?}", describe(&status), status.source),
+                format!(
+                    "a message of {} from {}",
+                    describe(&status),
+                    world.endpoints.name(status.source)
+                ),
             )
         }));
         let rest = messages.count();
@@ -65,10 +69,13 @@ fn describe(status: &Status) -> String {
     format!("{} bytes with tag {} in context {}", status.len, status.tag.0, status.context.0)
 }
 
-fn operation(world: &World, row: usize) -> Pending {
+fn operation(world: &World, row: usize) -> Option<Pending> {
     let (state, status) = (world.requests.state[row], world.requests.status[row]);
+    if state.phase == Phase::Withdrawn {
+        return None;
+    }
     let peer = Some(status.source).filter(|&peer| peer != ANY_SOURCE);
-    let whom = peer.map_or("any peer".into(), |peer| format!("{peer:?}"));
+    let whom = peer.map_or("any peer".into(), |peer| world.endpoints.name(peer));
     let what = match state.kind {
         kind if kind.is_send() => format!("a send of {} to {whom}", describe(&status)),
         Kind::Access => format!("an access to {} bytes of a window of {whom}", status.len),
@@ -88,7 +95,7 @@ fn operation(world: &World, row: usize) -> Pending {
     };
     let request = (state.report == Report::Queue)
         .then(|| (world.requests.id(row), world.requests.token[row]));
-    Pending { request, peer, what, waits_for: waits_for(world, row, peer) }
+    Some(Pending { request, peer, what, waits_for: waits_for(world, row, peer) })
 }
 
 fn waits_for(world: &World, row: usize, peer: Option<Peer>) -> &'static str {
@@ -109,6 +116,9 @@ fn waits_for(world: &World, row: usize, peer: Option<Peer>) -> &'static str {
         (_, Phase::Starved) => {
             "a pool buffer to be dropped: the pool is at `pool.max`, or out of memory"
         }
+        (Kind::ReceiveMany, _) if world.streams.is_behind(row) => {
+            "its completions to be taken: it holds further messages back until then"
+        }
         (_, Phase::Ending) => "the messages that it has matched",
         _ if session.is_some_and(|session| !session.closing.is_empty()) && !connected => {
             "the link to the peer to close"
@@ -123,7 +133,7 @@ fn waits_for(world: &World, row: usize, peer: Option<Peer>) -> &'static str {
         }
         (_, Phase::Queued | Phase::Prepared | Phase::Sending) => "this engine to tick",
         (_, Phase::Announced) => "the peer to post a receive that matches it, and tick",
-        (_, Phase::Assembling | Phase::Moving) => {
+        (_, Phase::Assembling | Phase::Moving | Phase::Inheriting) => {
             "the rest of its data, which may need the peer to tick"
         }
         (Kind::Flush | Kind::Disconnect, _) => {

@@ -18,15 +18,12 @@ const PULLS_IN_VIEW: usize = 32;
 /// Serves a peer whose session has something to say. Returns whether the budget cut it short.
 #[inline(never)]
 pub(super) fn serve<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> bool {
-    let outbox = &mut world.endpoints.outbox[peer.row()];
-    outbox.stalled = false;
-    world.work.chores |= outbox.standing == Standing::Draining;
-    let session = world.endpoints.session(peer);
-    if session.rails.is_empty() {
+    world.endpoints.outbox[peer.row()].stalled = false;
+    if world.endpoints.session(peer).rails.is_empty() {
         return false;
     }
-    // The records that leave now may be what it was throttled for.
-    world.work.chores |= session.admitting.1 >= Admission::Nothing && !session.records.is_empty();
+    // What leaves now may be what it was throttled for, or the last that its parting waits for.
+    world.review_later(peer);
     let mut more = false;
     // A frame that is resent carries fresh credits too.
     send_throttles(world, devices, peer);
@@ -53,7 +50,7 @@ pub(super) fn serve<D: Device>(world: &mut World, devices: &mut [D], peer: Peer)
     let moved = session.pulls.is_empty() && session.written.is_empty();
     let done = credited && said && moved && session.resend.is_empty();
     let outbox = &mut world.endpoints.outbox[peer.row()];
-    outbox.extras = !done || outbox.standing == Standing::Draining;
+    outbox.extras = !done || outbox.standing == Standing::Draining || world.is_finishing;
     outbox.stalled |= !credited;
     more
 }
@@ -119,6 +116,11 @@ fn resend<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> Result
         }
         world.vbufs.unstage(kept);
         world.counters.coalesce.resent += 1;
+        // From here on, the links that they took again answer for them.
+        let session = world.endpoints.session(peer);
+        if session.resend.is_empty() {
+            session.doubt = Default::default();
+        }
     }
     Ok(())
 }

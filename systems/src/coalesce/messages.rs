@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use tickwire_components::counters::Counters;
-use tickwire_components::envelope::{Context, Status, Tag};
+use tickwire_components::envelope::{Context, Ordinal, Status, Tag};
 use tickwire_components::ids::{Id, Peer};
 use tickwire_components::memory::{Carried, Outgoing};
 use tickwire_components::tables::endpoints::{Admission, Outbox, Standing};
@@ -12,7 +12,7 @@ use tickwire_components::wire::{HEADER_BYTES, Lane, Record, Run};
 
 use super::{Stall, frame, route};
 use crate::device::Device;
-use crate::protocol::{complete, flush, sender};
+use crate::protocol::{cancel, complete, flush, sender};
 use crate::world::World;
 
 /// Whether a queued request is an eager message that has not begun to leave.
@@ -42,7 +42,9 @@ pub(super) fn send_frame<D: Device>(
     let plain = outbox.queue.first().is_some_and(|&row| is_plain(world, outbox, row as usize));
     let sequence = outbox.sequence;
     if !plain && !prepare(world, devices, peer) && !records {
-        return Err(Stall::Shut);
+        // It may have held nothing but withdrawn entries.
+        let is_empty = world.endpoints.outbox[peer.row()].queue.is_empty();
+        return if is_empty { Ok(0) } else { Err(Stall::Shut) };
     }
     let (queue_pair, len) = route::ordered(world, peer)?;
     let mut packed = 0;
@@ -59,9 +61,12 @@ pub(super) fn send_frame<D: Device>(
             }
             let end =
                 world.endpoints.outbox[peer.row()].queue.len().min(world.tuning.coalesce_messages);
+            let mut others = 0;
             loop {
                 packed = pack_runs(world, peer, frame, packed..end);
-                if packed == end || !frame.lend(|frame| pack_other(world, peer, frame, packed)) {
+                if packed == end
+                    || !frame.lend(|frame| pack_other(world, peer, frame, packed, &mut others))
+                {
                     break;
                 }
                 packed += 1;
@@ -153,6 +158,11 @@ fn settle(world: &mut World, peer: Peer, count: usize) {
         let row = outbox.queue[0] as usize;
         let (state, len) = (requests.state[row], requests.status[row].len);
         outbox.queue.skip(1);
+        if state.phase == Phase::Withdrawn {
+            (left, messages) = (left - 1, messages - 1);
+            cancel::bury(world, peer, row);
+            continue;
+        }
         outbox.copied -= if state.kind == Kind::SendCopy { len } else { 0 };
         (left, messages, bytes) =
             (left - 1, messages - u64::from(state.kind == Kind::Flush), bytes + len as u64);
@@ -220,6 +230,7 @@ pub fn lone<'d, D: Device + 'd>(
 /// registered while a frame is open. Returns whether the first request can be packed.
 #[inline(never)]
 fn prepare<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> bool {
+    cancel::bury_first(world, peer);
     let session = world.endpoints.session(peer);
     let (connected, level) = (!session.rails.is_empty(), session.admitted.1);
     let Some(&first) = world.endpoints.outbox[peer.row()].queue.first() else { return false };
@@ -255,9 +266,17 @@ fn pack_records(world: &mut World, peer: Peer, frame: &mut Outgoing<'_>) {
 }
 
 /// Packs what it can of a request that is no whole eager message. Returns whether that was all of it.
+/// `others` counts the entries before `position` that are no messages.
 #[inline(never)]
-fn pack_other(world: &mut World, peer: Peer, frame: &mut Outgoing<'_>, position: usize) -> bool {
+fn pack_other(
+    world: &mut World,
+    peer: Peer,
+    frame: &mut Outgoing<'_>,
+    position: usize,
+    others: &mut usize,
+) -> bool {
     let outbox = &world.endpoints.outbox[peer.row()];
+    let ordinal = Ordinal(outbox.messages + (position - *others) as u64);
     let row = outbox.queue[position] as usize;
     let (state, status) = (world.requests.state[row], world.requests.status[row]);
     let starts = is_plain(world, outbox, row) && frame.written() == HEADER_BYTES;
@@ -279,10 +298,13 @@ fn pack_other(world: &mut World, peer: Peer, frame: &mut Outgoing<'_>, position:
         return session.packed == status.len;
     }
     let admitted = session.admitted.1 < Admission::Nothing;
-    if state.kind == Kind::Flush && flush::may_begin(world, peer) {
+    if state.phase == Phase::Withdrawn {
+        *others += 1;
+    } else if state.kind == Kind::Flush && flush::may_begin(world, peer) {
         flush::begin(world, row).write(frame);
+        *others += 1;
     } else if state.phase == Phase::Prepared && admitted {
-        sender::announce(world, row).write(frame);
+        sender::announce(world, row, ordinal).write(frame);
     } else {
         return false;
     }

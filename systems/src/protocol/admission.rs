@@ -1,6 +1,7 @@
 //! Bounding what senders can make a receiver hold.
 //!
-//! Past the payload budget, or short of memory, a sender is told to send envelopes only. Past its cap
+//! Past the payload budget, a sender that holds more than its share of it is told to send envelopes
+//! only, as any is when memory is short. Past its cap
 //! on envelopes, or while too many of its messages are being dealt with, it is told to send no new
 //! message. While too many of its frames wait for an earlier one, it is told to send no ordered frame.
 //!
@@ -9,7 +10,7 @@
 //! reaches the sender without it.
 
 use tickwire_components::ids::{Id, LinkId, Peer};
-use tickwire_components::tables::endpoints::{Admission, Standing};
+use tickwire_components::tables::endpoints::Admission;
 use tickwire_components::tables::session::{Overrun, Session};
 use tickwire_components::wire::Record;
 
@@ -19,6 +20,9 @@ use crate::world::World;
 
 /// Throttling starts this far below the budget, to leave room for the frames already on their way.
 const HEADROOM_BYTES: usize = 2 << 20;
+
+/// A share is at least this fraction of the budget, however many peers there are.
+const LEAST_SHARE: usize = 1024;
 
 /// A peer has a round of credits on each path, and gets a new one with each link that is replaced.
 const ROUNDS_PER_PATH: usize = 16;
@@ -37,7 +41,7 @@ fn backlog(session: &Session) -> usize {
 
 /// What a peer should be allowed, with every limit divided by `divisor`.
 fn deserved(world: &mut World, peer: Peer, divisor: usize) -> Admission {
-    let (budget, bounds) = (world.tuning.unexpected_budget, world.tuning.bounds);
+    let bounds = world.tuning.bounds;
     let envelopes = world.endpoints.inbox[peer.row()].unexpected as usize;
     let session = world.endpoints.session(peer);
     if session.early_bytes > bounds.early_bytes / divisor {
@@ -46,23 +50,28 @@ fn deserved(world: &mut World, peer: Peer, divisor: usize) -> Admission {
         || backlog(session) > bounds.backlog / divisor
     {
         Admission::Nothing
-    } else if world.unexpected.bytes() > (budget - HEADROOM_BYTES.min(budget / 2)) / divisor
-        || world.unexpected.is_short_of_memory()
-    {
+    } else if is_over_budget(world, peer, divisor) || world.unexpected.is_short_of_memory() {
         Admission::Envelopes
     } else {
         Admission::Payloads
     }
 }
 
+/// Whether the budget is spent, and this peer is among those who spent it. Whatever others have left
+/// unreceived, a peer with little here goes on as before.
+fn is_over_budget(world: &mut World, peer: Peer, divisor: usize) -> bool {
+    let budget = world.tuning.unexpected_budget;
+    let limit = (budget - HEADROOM_BYTES.min(budget / 2)) / divisor;
+    let shares = (2 * world.endpoints.holders).clamp(1, LEAST_SHARE);
+    world.unexpected.bytes() > limit
+        && world.endpoints.session(peer).unexpected_bytes > limit / shares
+}
+
 /// Throttles a peer, if what it has just made us keep calls for that.
-fn tighten(world: &mut World, peer: Peer) {
+pub(crate) fn tighten(world: &mut World, peer: Peer) {
     let (level, current) = (deserved(world, peer, 1), world.endpoints.session(peer).admitting.1);
     if level <= current {
         return;
-    }
-    if current == Admission::Payloads {
-        world.work.throttled.push(peer);
     }
     world.counters.credit.throttles += 1;
     let session = world.endpoints.session(peer);
@@ -117,7 +126,7 @@ fn watch(world: &mut World, peer: Peer, forbidding: Admission, sequence: u32) {
     if session.admitting.1 >= forbidding {
         let Overrun { frames, last } = &mut session.overruns[forbidding as usize - 1];
         *frames = frames.saturating_add((std::mem::replace(last, sequence) != sequence).into());
-        world.work.chores |= is_heedless(world, peer);
+        world.review_later(peer);
     }
 }
 
@@ -128,40 +137,29 @@ fn is_heedless(world: &mut World, peer: Peer) -> bool {
     imposed.iter().any(|overrun| i64::from(overrun.frames) > allowance)
 }
 
-/// Fails the throttled peers that have sent more than they could have without hearing of it.
-pub(crate) fn expel<D: Device>(world: &mut World, devices: &mut [D]) {
-    for position in 0..world.work.throttled.len() {
-        let peer = world.work.throttled[position];
-        if world.endpoints.standing(peer) != Standing::Gone && is_heedless(world, peer) {
-            depart::violation(world, devices, peer, Violation("far more than it was admitted"));
+/// Fails a throttled peer that has sent more than it could have without hearing of it, and relaxes
+/// one once what it was throttled for has halved.
+pub(crate) fn review<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) {
+    let current = world.endpoints.session(peer).admitting.1;
+    if current == Admission::Payloads {
+        return;
+    }
+    if is_heedless(world, peer) {
+        return depart::violation(world, devices, peer, Violation("far more than it was admitted"));
+    }
+    let mut level = deserved(world, peer, 2);
+    // Under the cap proper, the peer must go on: the receive that waits may be for its next message.
+    if level == Admission::Nothing && deserved(world, peer, 1) < Admission::Nothing {
+        level = Admission::Envelopes;
+    }
+    if level < current {
+        let session = world.endpoints.session(peer);
+        session.untold.retain(|_| level != Admission::Payloads);
+        if !set_level(session, level) {
+            let news = news(session);
+            world.say_urgently(peer, news);
         }
     }
-}
-
-/// Relaxes the throttled peers once what is kept has halved.
-pub(crate) fn relax(world: &mut World) {
-    let mut throttled = std::mem::take(&mut world.work.throttled);
-    throttled.retain(|&peer| {
-        if world.endpoints.standing(peer) == Standing::Gone {
-            return false;
-        }
-        let (current, mut level) =
-            (world.endpoints.session(peer).admitting.1, deserved(world, peer, 2));
-        // Under the cap proper, the peer must go on: the receive that waits may be for its next message.
-        if level == Admission::Nothing && deserved(world, peer, 1) < Admission::Nothing {
-            level = Admission::Envelopes;
-        }
-        if level < current {
-            let session = world.endpoints.session(peer);
-            session.untold.retain(|_| level != Admission::Payloads);
-            if !set_level(session, level) {
-                let news = news(session);
-                world.say_urgently(peer, news);
-            }
-        }
-        level != Admission::Payloads
-    });
-    world.work.throttled = throttled;
 }
 
 /// Returns whether news of the last level was still waiting. That may have let the peer go on, so it

@@ -1,24 +1,27 @@
 //! Giving up on a request: by cancelling it, at its deadline, or when its peer does not answer.
 
 use tickwire_components::error::Error;
-use tickwire_components::ids::{Id, Request};
+use tickwire_components::ids::{Id, Peer, Request};
 use tickwire_components::memory::{Carried, Payload};
 use tickwire_components::tables::requests::{Kind, Phase, Report};
 use tickwire_components::wire::Record;
 
 use super::one_sided::initiator;
 use super::timers::Timer;
-use super::{complete, sender, transfer};
+use super::{complete, give_back, sender, streams, transfer};
 use crate::world::World;
 
 /// The longest abandoned send that is copied so that its buffer can go back.
 const COPY_LIMIT: usize = 16 << 20;
 
+/// How many entries at each end of an outbox are searched for one that is given up.
+const SEARCHED: usize = 64;
+
 /// Asks for a request to end soon. Its completion says whether it took effect.
 pub fn cancel(world: &mut World, request: Request) -> Result<(), Error> {
     let state = world.requests.get(request).filter(|state| state.report != Report::Nobody);
     let state = state.ok_or(Error::StaleRequest)?;
-    let unmatched = state.phase == Phase::Posted
+    let unmatched = matches!(state.phase, Phase::Posted | Phase::Inheriting)
         || state.kind.is_send()
         || matches!(state.kind, Kind::Flush | Kind::Access);
     if !unmatched || !complete::is_owed(world, request.row()) {
@@ -38,28 +41,19 @@ pub(crate) fn give_up(world: &mut World, row: usize, error: Error) {
         _ if state.kind == Kind::Access => return initiator::give_up(world, row, error),
         Phase::Posted => {
             world.posted.remove(&world.requests, row);
-            // A disconnect lets matched messages finish, and has a time limit of its own.
-            let impatient = matches!(error, Error::Cancelled | Error::TimedOut);
-            complete::fail_unposted(world, row, error);
-            if impatient && world.requests.state[row].phase == Phase::Ending {
-                abandon_messages_later(world, row);
-            }
-            return;
-        }
-        Phase::Queued | Phase::Prepared if !concluded => {
-            dequeue(world, row);
-            return match state.phase {
-                Phase::Prepared => transfer::conclude(world, row, Err(error)),
+            return match state.kind {
+                Kind::ReceiveMany => streams::end(world, row, error),
                 _ => complete::fail(world, row, error),
             };
         }
+        Phase::Queued | Phase::Prepared if !concluded => return dequeue(world, row, error),
+        Phase::Inheriting => return give_back::abandon(world, row, error),
         Phase::Waiting => return complete::fail(world, row, error),
         Phase::Announced if !concluded && transfer::of(world, row).withdrawal.is_none() => {
             transfer::of(world, row).withdrawal = Some(error);
-            let (context, send) = (status.context.0.into(), world.requests.id(row).to_bits());
-            world.say(status.source, Record::Withdraw { context, tag: status.tag.0, send });
+            world.say(status.source, Record::Withdraw { send: world.requests.id(row).to_bits() });
         }
-        Phase::Ending => return abandon_messages_later(world, row),
+        Phase::Ending => return streams::abandon_later(world, row),
         _ => {}
     }
     abandon_later(world, row);
@@ -70,55 +64,96 @@ pub(crate) fn abandon_later(world: &mut World, row: usize) {
     world.timers.after(world.tuning.cancel_timeout, Timer::Abandon(world.requests.id(row)));
 }
 
-/// Does so for each message that a receive of many still waits for. This visits the whole table.
-fn abandon_messages_later(world: &mut World, parent: usize) {
-    let (requests, parent) = (&world.requests, world.requests.id(parent).to_bits());
-    let awaited = requests.unfinished().filter(|&row| {
-        requests.state[row].kind == Kind::OneOfMany
-            && requests.related[row] == parent
-            && complete::is_owed(world, row)
-    });
-    for row in awaited.collect::<Vec<_>>() {
-        abandon_later(world, row);
+/// Takes a request out of its peer's outbox. Far from either end, its entry stays and keeps the row,
+/// since finding it would take a scan.
+fn dequeue(world: &mut World, row: usize, error: Error) {
+    let peer = world.requests.status[row].source;
+    let is_prepared = world.requests.state[row].phase == Phase::Prepared;
+    let queue = &mut world.endpoints.outbox[peer.row()].queue;
+    // Deadlines take the oldest, and cancels mostly the newest. A prepared send is near the front.
+    let front = if is_prepared { queue.len() } else { queue.len().min(SEARCHED) };
+    let back = queue.len().saturating_sub(SEARCHED)..queue.len();
+    match (0..front).chain(back).find(|&position| queue[position] as usize == row) {
+        Some(position) if is_prepared => {
+            queue.remove(position);
+            transfer::conclude(world, row, Err(error));
+        }
+        Some(position) => {
+            queue.remove(position);
+            complete::fail(world, row, error);
+        }
+        None => {
+            world.requests.state[row].phase = Phase::Withdrawn;
+            world.endpoints.session(peer).withdrawn += 1;
+            let buffer = std::mem::take(&mut world.requests.payload[row]);
+            complete::early(world, row, error, buffer);
+        }
     }
+    if world.endpoints.session(peer).withdrawn > world.queued(peer) {
+        compact(world, peer);
+    }
+    sender::offer_room(world, peer);
+    world.schedule(peer);
 }
 
-fn dequeue(world: &mut World, row: usize) {
-    let status = world.requests.status[row];
-    let outbox = &mut world.endpoints.outbox[status.source.row()];
-    // Deadlines take the oldest, and cancels mostly the newest.
-    if outbox.queue.pop_front_if(|first| *first as usize == row).is_none()
-        && let Some(position) = outbox.queue.iter().rposition(|&queued| queued as usize == row)
+fn compact(world: &mut World, peer: Peer) {
+    let mut queue = std::mem::take(&mut world.endpoints.outbox[peer.row()].queue);
+    queue.retain(|&row| {
+        let is_withdrawn = world.requests.state[row as usize].phase == Phase::Withdrawn;
+        if is_withdrawn {
+            bury(world, peer, row as usize);
+        }
+        !is_withdrawn
+    });
+    world.endpoints.outbox[peer.row()].queue = queue;
+}
+
+/// Frees the row of a withdrawn request whose entry has left the outbox.
+#[cold]
+pub(crate) fn bury(world: &mut World, peer: Peer, row: usize) {
+    world.endpoints.session(peer).withdrawn -= 1;
+    complete::succeed(world, row);
+}
+
+/// Drops the withdrawn entries at the front of a peer's outbox.
+pub(crate) fn bury_first(world: &mut World, peer: Peer) {
+    while let Some(row) = world.endpoints.outbox[peer.row()]
+        .queue
+        .pop_front_if(|&row| world.requests.state[row as usize].phase == Phase::Withdrawn)
     {
-        outbox.queue.remove(position);
+        bury(world, peer, row as usize);
     }
-    sender::offer_room(world, status.source);
-    world.schedule(status.source);
 }
 
 /// Completes a request that is still under way. The row lives on, unseen, until the peer has
-/// answered or gone, and keeps the buffer if that is within the peer's reach.
+/// answered or gone. A receive's message goes to the next receive that matches it.
 pub(crate) fn abandon(world: &mut World, row: usize) {
-    if world.requests.state[row].kind == Kind::Access {
+    let (kind, peer) = (world.requests.state[row].kind, world.requests.status[row].source);
+    if kind == Kind::Access {
         return initiator::abandon(world, row);
     }
-    let (peer, requests) = (world.requests.status[row].source, &mut world.requests);
-    let (payload, transfer) = (&mut requests.payload[row], requests.transfer[row].as_mut());
-    if payload.is_borrowed() {
+    if world.requests.payload[row].is_borrowed() {
         return;
     }
-    let ending = transfer.as_ref().and_then(|transfer| transfer.ending.clone()?.err());
-    let buffer = if transfer.as_ref().is_some_and(|transfer| transfer.exposures > 0) {
-        Payload::default()
-    } else if requests.state[row].kind.is_send() {
-        let copy = (payload.len() <= COPY_LIMIT).then(|| payload.duplicate());
-        copy.map(|copy| std::mem::replace(payload, copy)).unwrap_or_default()
-    } else {
-        // With no buffer, the rest of the message is neither asked for nor stored.
-        if let Some(transfer) = transfer {
-            transfer.wanted.end = transfer.wanted.start;
+    let transfer = world.requests.transfer[row].as_ref();
+    match transfer.and_then(|transfer| transfer.ending.clone()) {
+        // It has all of its data, and ends in this tick or the next.
+        Some(Ok(())) if kind.is_receive() => {}
+        None if kind.is_receive() => give_back::abandon(world, row, Error::Abandoned(peer)),
+        ending => {
+            let error = ending.and_then(Result::err).unwrap_or(Error::Abandoned(peer));
+            let buffer = spare_buffer(world, row);
+            complete::early(world, row, error, buffer);
         }
-        std::mem::take(payload)
-    };
-    complete::early(world, row, ending.unwrap_or(Error::Abandoned(peer)), buffer);
+    }
+}
+
+/// The buffer of a send or receive that is under way, if the row can go on with a copy.
+pub(crate) fn spare_buffer(world: &mut World, row: usize) -> Payload {
+    let (payload, transfer) = (&mut world.requests.payload[row], &world.requests.transfer[row]);
+    if payload.len() > COPY_LIMIT || transfer.as_ref().is_some_and(|it| it.exposures > 0) {
+        return Payload::default();
+    }
+    let copy = payload.duplicate();
+    std::mem::replace(payload, copy)
 }

@@ -3,8 +3,11 @@
 use tickwire_components::completions::DeviceEvent;
 use tickwire_components::ids::{Id, Peer, QueuePairId};
 use tickwire_components::memory::BufferSource;
+use tickwire_components::tables::endpoints::Standing;
 
-use super::{admission, connect, deliver, depart, failover, one_sided, transfer};
+use super::{
+    admission, connect, deliver, depart, failover, finishing, one_sided, streams, timers, transfer,
+};
 use crate::device::Device;
 use crate::world::World;
 
@@ -43,6 +46,9 @@ pub(crate) fn run<D: Device>(world: &mut World, devices: &mut [D], pool: &mut dy
             connect::dial(world, devices, peer);
         }
     }
+    while let Some(stream) = world.work.streams.pop() {
+        streams::release(world, stream);
+    }
     deliver::feed_starved(world, pool);
     // A step may ask for another, which then waits for the next tick.
     let due = world.work.transfers.len();
@@ -50,11 +56,29 @@ pub(crate) fn run<D: Device>(world: &mut World, devices: &mut [D], pool: &mut dy
         transfer::advance(world, devices, world.work.transfers[position]);
     }
     world.work.transfers.drain(..due);
-    admission::expel(world, devices);
-    admission::relax(world);
-    depart::drain(world, devices);
-    world.work.chores = !world.work.transfers.is_empty();
+    // The steps so far have seen to their own lists, but those below may add to any.
+    world.work.chores = !world.work.transfers.is_empty() || !world.work.streams.is_empty();
+    // Only now, so that a message which came in time is received before its deadline acts.
+    timers::fire(world, devices);
+    for peer in std::mem::take(&mut world.work.peers) {
+        review(world, devices, peer);
+    }
     one_sided::run(world, devices, pool);
+}
+
+fn review<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) {
+    if world.endpoints.standing(peer) == Standing::Gone {
+        return;
+    }
+    world.endpoints.session(peer).listed = false;
+    admission::review(world, devices, peer);
+    match world.endpoints.standing(peer) {
+        Standing::Draining => depart::drain(world, devices, peer),
+        Standing::Connected | Standing::Finished if world.is_finishing => {
+            finishing::tell(world, peer);
+        }
+        _ => {}
+    }
 }
 
 fn retry(world: &mut World, queue_pair: QueuePairId) {

@@ -6,6 +6,7 @@ use tickwire_components::memory::Payload;
 use tickwire_components::tables::reports::Reports;
 use tickwire_components::tables::requests::{Failure, Kind, Phase, Report, State};
 
+use super::streams;
 use crate::operations::Completion;
 use crate::world::World;
 
@@ -49,16 +50,6 @@ pub(crate) fn end(world: &mut World, row: usize, result: Result<(), Error>) {
     }
 }
 
-/// Ends a receive that is no longer posted. One of many messages waits for those still on their way.
-pub(crate) fn fail_unposted(world: &mut World, row: usize, error: Error) {
-    record(world, row, Failure { error, buffer: None });
-    if world.requests.state[row].kind == Kind::ReceiveMany && world.requests.related[row] > 0 {
-        world.requests.state[row].phase = Phase::Ending;
-    } else {
-        succeed(world, row);
-    }
-}
-
 /// Gives the application its final completion now, while the engine works on in the row.
 pub(crate) fn early(world: &mut World, row: usize, error: Error, buffer: Payload) {
     record(world, row, Failure { error, buffer: Some(buffer) });
@@ -70,7 +61,8 @@ pub(crate) fn is_owed(world: &World, row: usize) -> bool {
     matches!(world.requests.state[row].report, Report::Queue | Report::Private)
 }
 
-fn record(world: &mut World, row: usize, failure: Failure) {
+/// Notes why a request will fail when it ends.
+pub(crate) fn record(world: &mut World, row: usize, failure: Failure) {
     if is_owed(world, row) {
         world.requests.state[row].marked = true;
         world.requests.failure[row] = Some(Box::new(failure));
@@ -88,13 +80,7 @@ fn report(world: &mut World, row: usize) {
         _ => return,
     }
     if state.kind == Kind::OneOfMany {
-        let parent = Request::from_bits(world.requests.related[row]).row();
-        world.requests.related[parent] -= 1;
-        if world.requests.related[parent] == 0
-            && world.requests.state[parent].phase == Phase::Ending
-        {
-            succeed(world, parent);
-        }
+        streams::completed(world, row);
     }
 }
 
@@ -105,7 +91,7 @@ pub(crate) fn take(world: &mut World, request: Request) -> Completion {
     let (state, status, token) = (&hot.state[row], hot.status[row], hot.token[row]);
     let (failed, more) =
         (state.marked || status.len > hot.payload[row].len(), state.kind == Kind::OneOfMany);
-    let request = if more { Request::from_bits(world.requests.related[row]) } else { request };
+    let request = if more { streams::taken(world, row) } else { request };
     if failed {
         let Failure { error, buffer } = *take_failure(world, row);
         return Completion {

@@ -1,7 +1,4 @@
 //! Meeting peers: dialling on first use, falling back from device to device, and admitting links.
-//!
-//! Two engines that part and meet again start a new *round*, which every link carries in its ticket.
-//! So a late link of an old conversation is never mistaken for a rail of the new one.
 
 use std::time::Duration;
 
@@ -13,7 +10,7 @@ use tickwire_components::tables::reports::Notice;
 use tickwire_components::tables::session::Path;
 
 use super::timers::Timer;
-use super::{admission, depart, failover};
+use super::{admission, depart, detour, failover, rounds};
 use crate::device::Device;
 use crate::world::World;
 
@@ -36,25 +33,15 @@ pub fn introduce(world: &mut World, identity: Identity, address: Box<[u8]>) -> P
         world.endpoints.standing(*peer) < Standing::Draining || !world.endpoints.named[peer.row()]
     };
     let known = world.endpoints.find(identity);
-    let peer = known.filter(meant).unwrap_or_else(|| {
-        let round = known.map_or(0, |earlier| first_round(world, earlier));
-        world.endpoints.insert(identity, address, round)
-    });
+    let peer = known.filter(meant).unwrap_or_else(|| rounds::begin(world, identity, address));
     world.endpoints.named[peer.row()] = true;
     peer
-}
-
-/// The lowest round that a new conversation with an earlier peer's engine can have.
-fn first_round(world: &mut World, earlier: Peer) -> u32 {
-    let spent = world.endpoints.session(earlier).spent_round
-        || world.endpoints.standing(earlier) != Standing::Gone;
-    world.endpoints.round[earlier.row()].saturating_add(spent.into())
 }
 
 /// Has the next tick dial a peer that is merely known. Fails if the peer is leaving or gone.
 pub fn want(world: &mut World, peer: Peer) -> Result<(), Error> {
     match world.endpoints.standing(peer) {
-        Standing::Connected | Standing::Connecting => {}
+        Standing::Connected | Standing::Finished | Standing::Connecting => {}
         Standing::Known => {
             world.endpoints.outbox[peer.row()].standing = Standing::Connecting;
             world.work.dials.push(peer);
@@ -135,6 +122,7 @@ pub(crate) fn redial<D: Device>(world: &mut World, devices: &mut [D], peer: Peer
         return;
     };
     idle.dialling = true;
+    world.endpoints.session(peer).opened |= !resume;
     let device = &mut devices[usize::from(index.0)];
     let address = section(world, peer, device.kind()).unwrap_or_default();
     let ticket = Ticket { round: world.endpoints.round[peer.row()], resume };
@@ -179,10 +167,10 @@ pub(crate) fn dial_failed<D: Device>(
         session.fault = Some(fault);
         redial_later(world, peer, path);
     } else if session.joined || conclusive(&fault) {
-        // With no link to hear it on, a death is no answer to our farewell.
-        depart::doubt_delivery(world, peer, &fault);
         depart::leave(world, devices, peer, fault);
     } else {
+        let tried = session.device.map(|index| devices[usize::from(index.0)].kind());
+        session.passed_over = session.passed_over.take().or(tried.zip(Some(fault.clone())));
         session.fault = Some(fault);
         dial(world, devices, peer);
     }
@@ -197,7 +185,7 @@ pub(crate) fn link_up<D: Device>(
     info: &LinkInfo,
 ) {
     let device = &mut devices[usize::from(index.0)];
-    let Some(peer) = owner(world, device.kind(), info) else {
+    let Some(peer) = rounds::owner(world, device.kind(), info) else {
         world.queue_pairs.insert(link, Peer::NONE, (index, 0), info, false);
         device.close(link, Closing::Abort);
         return world.work.awake.insert(index);
@@ -209,6 +197,7 @@ pub(crate) fn link_up<D: Device>(
     let session = world.endpoints.session(peer);
     if !std::mem::replace(&mut session.joined, true) {
         (session.spent_round, session.fault, session.frame_bytes) = (true, None, frame_bytes);
+        session.met = Some(info.ticket.round);
         (session.send_eager_limit, session.receive_eager_limit) =
             (info.send_eager_limit, info.receive_eager_limit);
         if session.device != Some(index) && find_paths(world, devices, peer, index).is_err() {
@@ -222,6 +211,7 @@ pub(crate) fn link_up<D: Device>(
         }
         world.counters.poll.peers_joined += 1;
         world.notify(peer, Notice::Joined);
+        detour::check(world, devices, peer, index);
     }
 
     let session = world.endpoints.session(peer);
@@ -238,28 +228,4 @@ pub(crate) fn link_up<D: Device>(
         world.notify(peer, Notice::RailUp);
     }
     failover::add(world, peer, link);
-}
-
-/// The peer whose conversation a link belongs to, which is new if the link starts one.
-fn owner(world: &mut World, kind: DeviceKind, info: &LinkInfo) -> Option<Peer> {
-    let Ticket { round, resume } = info.ticket;
-    if let Some(peer) = world.endpoints.conversation(info.peer, round) {
-        return Some(peer);
-    }
-    if let Some(known) = world.endpoints.find(info.peer) {
-        let live = world.endpoints.standing(known) != Standing::Gone;
-        let behind = round > world.endpoints.round[known.row()];
-        if live && behind && !resume && !world.endpoints.session(known).joined {
-            world.endpoints.round[known.row()] = round;
-            // Our own dials were of the old round.
-            let paths = &mut world.endpoints.session(known).paths;
-            paths.iter_mut().for_each(|path| path.dialling = false);
-            return Some(known);
-        }
-        if round < first_round(world, known) {
-            return None;
-        }
-    }
-    let address = [&[kind as u8, info.address.len() as u8], &info.address[..]].concat();
-    (!resume).then(|| world.endpoints.insert(info.peer, address.into(), round))
 }

@@ -1,7 +1,8 @@
 //! Bringing a message and its receive together, whichever came first.
 
-use tickwire_components::envelope::{ANY_SOURCE, Status};
-use tickwire_components::ids::{Id, Peer, Request};
+use tickwire_components::envelope::{ANY_SOURCE, Ordinal, Status};
+use tickwire_components::error::{Error, out_of_memory};
+use tickwire_components::ids::{Id, Peer};
 use tickwire_components::memory::{BufferSource, Carried, Incoming, Payload};
 use tickwire_components::tables::endpoints::Standing;
 use tickwire_components::tables::requests::{Kind, Phase, Report};
@@ -9,8 +10,11 @@ use tickwire_components::tables::session::Assembly;
 use tickwire_components::tables::unexpected::Body;
 use tickwire_components::wire::Record;
 
-use super::{Violation, admission, complete, receiver};
+use super::{Violation, admission, complete, finishing, kept, receiver, streams, transfer};
 use crate::world::World;
+
+/// A message's envelope, and its place among its sender's messages.
+pub(crate) type Message<'a> = (&'a Status, Ordinal);
 
 /// The receive that a message has found.
 #[derive(Clone, Copy)]
@@ -19,23 +23,35 @@ enum Found {
     Ready(usize),
     /// One that waits for the pool.
     Starved(usize),
+    /// A receive of many that takes no more for now.
+    Behind(usize),
     /// None.
     Nothing,
 }
 
-/// Counts messages that have begun to arrive.
+/// Counts messages that have begun to arrive, and returns the place of the first.
 #[inline(always)]
-pub(crate) fn count(world: &mut World, status: &Status, messages: u8) -> Result<(), Violation> {
+pub(crate) fn count(
+    world: &mut World,
+    status: &Status,
+    messages: u8,
+) -> Result<Ordinal, Violation> {
     let (messages, inbox) = (u64::from(messages), &mut world.endpoints.inbox[status.source.row()]);
     if inbox.assembling {
         return Err(Violation("a message inside another"));
     }
-    let bytes = messages.wrapping_mul(status.len as u64);
+    let (first, bytes) = (Ordinal(inbox.messages), messages.wrapping_mul(status.len as u64));
     inbox.messages += messages;
     inbox.bytes = inbox.bytes.wrapping_add(bytes);
     world.counters.matching.messages += messages;
     world.counters.matching.bytes = world.counters.matching.bytes.wrapping_add(bytes);
-    Ok(())
+    Ok(first)
+}
+
+/// How many of a peer's messages have arrived whole, or been announced.
+pub(crate) fn arrived(world: &World, peer: Peer) -> u64 {
+    let inbox = &world.endpoints.inbox[peer.row()];
+    inbox.messages - u64::from(inbox.assembling)
 }
 
 /// Delivers or keeps a whole eager message.
@@ -43,7 +59,7 @@ pub(crate) fn count(world: &mut World, status: &Status, messages: u8) -> Result<
 pub(crate) fn eager(
     world: &mut World,
     pool: &mut dyn BufferSource,
-    status: &Status,
+    (status, ordinal): Message<'_>,
     bytes: Incoming<'_>,
 ) -> Result<(), Violation> {
     let posted = world.posted.take(&world.requests, status);
@@ -51,12 +67,12 @@ pub(crate) fn eager(
         let requests = world.requests.hot();
         let state = &mut requests.state[row];
         if state.kind == Kind::Receive && requests.payload[row].try_fill(bytes) {
-            (state.marked, requests.status[row]) = (false, *status);
+            (state.marked, requests.status[row], requests.ordinal[row]) = (false, *status, ordinal);
             complete::plainly(state, row as u32, &mut world.reports);
             return Ok(());
         }
     }
-    eager_otherwise(world, pool, (posted, status), bytes)
+    eager_otherwise(world, pool, posted, (status, ordinal), bytes)
 }
 
 /// The same, where no receive matches or the one that does is not plain.
@@ -64,16 +80,17 @@ pub(crate) fn eager(
 fn eager_otherwise(
     world: &mut World,
     pool: &mut dyn BufferSource,
-    (posted, status): (Option<usize>, &Status),
+    posted: Option<usize>,
+    message: Message<'_>,
     bytes: Incoming<'_>,
 ) -> Result<(), Violation> {
-    let found = engage(world, pool, posted, status);
+    let found = engage(world, pool, posted, message);
     if let Found::Ready(row) = found {
         fill(world, row, bytes);
         return Ok(());
     }
     let copy = bytes.try_to_vec().ok_or_else(|| lose(world, found))?;
-    place(world, pool, found, *status, Body::Bytes(copy))
+    place(world, pool, found, message, Body::Bytes(copy))
 }
 
 /// Memory for the payload of a message that must be kept.
@@ -87,7 +104,7 @@ fn space(world: &mut World, found: Found, len: usize) -> Result<Vec<u8>, Violati
 #[cold]
 fn lose(world: &mut World, found: Found) -> Violation {
     if let Found::Starved(row) = found {
-        world.requests.state[row].phase = Phase::Assembling;
+        assemble(world, world.requests.status[row], Some(row), None);
     }
     Violation::UNKEPT
 }
@@ -96,11 +113,11 @@ fn lose(world: &mut World, found: Found) -> Violation {
 pub(crate) fn body(
     world: &mut World,
     pool: &mut dyn BufferSource,
-    status: Status,
+    message: Message<'_>,
     body: Body,
 ) -> Result<(), Violation> {
-    let found = find(world, pool, &status);
-    place(world, pool, found, status, body)
+    let found = find(world, pool, message);
+    place(world, pool, found, message, body)
 }
 
 /// Starts an eager message of several frames. If it has no receive yet, it is matched again once
@@ -108,24 +125,29 @@ pub(crate) fn body(
 pub(crate) fn begin(
     world: &mut World,
     pool: &mut dyn BufferSource,
-    status: Status,
+    message @ (status, _): Message<'_>,
 ) -> Result<(), Violation> {
+    // It counts as arrived only once it is whole, also if it is refused here.
+    world.endpoints.inbox[status.source.row()].assembling = true;
     if status.len > world.endpoints.session(status.source).receive_eager_limit {
         return Err(Violation("an eager message over the limit"));
     }
-    let found = find(world, pool, &status);
+    let found = find(world, pool, message);
     let (receive, bytes) = match found {
         Found::Ready(row) => (Some(row), None),
         Found::Starved(row) => (Some(row), Some(space(world, found, status.len)?)),
-        Found::Nothing => (None, Some(space(world, found, status.len)?)),
+        Found::Behind(_) | Found::Nothing => (None, Some(space(world, found, status.len)?)),
     };
+    assemble(world, *status, receive, bytes);
+    Ok(())
+}
+
+fn assemble(world: &mut World, status: Status, receive: Option<usize>, bytes: Option<Vec<u8>>) {
     if let Some(row) = receive {
-        world.requests.state[row].phase = Phase::Assembling;
+        await_payload(world, row, Phase::Assembling);
     }
     world.endpoints.session(status.source).assembly =
         Some(Assembly { status, filled: 0, receive, bytes });
-    world.endpoints.inbox[status.source.row()].assembling = true;
-    Ok(())
 }
 
 /// Adds the next part of that message.
@@ -139,9 +161,10 @@ pub(crate) fn extend(
     let fits = |assembly: &&mut Assembly| chunk.len() <= assembly.status.len - assembly.filled;
     let assembly = slot.as_mut().filter(fits).ok_or(Violation("a part of no message"))?;
     match (&mut assembly.bytes, assembly.receive) {
-        (Some(bytes), _) => chunk.append_to(bytes),
+        (Some(bytes), _) if bytes.len() == assembly.filled => chunk.append_to(bytes),
         (None, Some(row)) => world.requests.payload[row].scatter(assembly.filled, chunk),
-        (None, None) => {}
+        // A short receive that was given up has left only the beginning.
+        _ => {}
     }
     assembly.filled += chunk.len();
     let Some(Assembly { status, receive, bytes, .. }) =
@@ -149,78 +172,79 @@ pub(crate) fn extend(
     else {
         return Ok(());
     };
-    world.endpoints.inbox[peer.row()].assembling = false;
+    let inbox = &mut world.endpoints.inbox[peer.row()];
+    inbox.assembling = false;
+    let message = (&status, Ordinal(inbox.messages - 1));
     match (receive, bytes) {
         (Some(row), None) => complete::succeed(world, row),
         (Some(row), Some(bytes)) => {
-            place(world, pool, Found::Starved(row), status, Body::Bytes(bytes))?
+            place(world, pool, Found::Starved(row), message, Body::Bytes(bytes))?
         }
-        (None, bytes) => body(world, pool, status, Body::Bytes(bytes.unwrap_or_default()))?,
+        (None, bytes) => body(world, pool, message, Body::Bytes(bytes.unwrap_or_default()))?,
     }
     Ok(())
 }
 
 /// Gives a new receive the kept message that it matches. One that stays posted takes every such.
 #[inline(never)]
-pub(crate) fn kept(world: &mut World, posted: usize, mut message: u32) {
-    let (pattern, kind) = (world.requests.pattern(posted), world.requests.state[posted].kind);
-    loop {
-        let status = world.unexpected.status(message);
-        let row = bind(world, posted, &status);
-        if kind == Kind::Receive {
-            return hand_over(world, row, message);
-        }
-        world.unexpected.set_aside(message);
-        starve(world, row, message);
-        if kind != Kind::ReceiveMany {
-            return;
-        }
-        let Some(next) = world.unexpected.find(&pattern) else { break };
-        message = next;
+pub(crate) fn kept(world: &mut World, posted: usize, first: u32) {
+    if world.requests.state[posted].kind != Kind::ReceiveMany {
+        return assign(world, posted, first);
     }
-    if pattern.source != ANY_SOURCE
-        && world.endpoints.standing(pattern.source) >= Standing::Draining
-    {
-        complete::fail_unposted(world, posted, world.endpoints.gone(pattern.source));
+    let pattern = world.requests.pattern(posted);
+    assign(world, posted, first);
+    while let Some(next) = world.unexpected.find(&pattern) {
+        assign(world, posted, next);
+    }
+    let has_left = pattern.source != ANY_SOURCE
+        && world.endpoints.standing(pattern.source) >= Standing::Draining;
+    if has_left || finishing::rules_out(world, &pattern) {
+        streams::end(world, posted, world.endpoints.gone(pattern.source));
     } else {
         world.posted.push(posted);
     }
 }
 
+/// Gives a receive one kept message.
+#[inline]
+pub(crate) fn assign(world: &mut World, posted: usize, message: u32) {
+    let (status, kind) = (world.unexpected.status(message), world.requests.state[posted].kind);
+    if kind == Kind::Receive {
+        bind(world, posted, (&status, world.unexpected.ordinal(message)));
+        return hand_over(world, posted, message);
+    }
+    world.unexpected.set_aside(message);
+    if kind == Kind::ReceiveMany && !streams::admits(world, posted, status.source) {
+        streams::hold(world, posted, message);
+    } else {
+        assign_sized(world, posted, message);
+    }
+}
+
+/// Gives a receive that sizes itself a message that is set aside. Its buffer comes in the slow path.
+pub(crate) fn assign_sized(world: &mut World, posted: usize, message: u32) {
+    let status = world.unexpected.status(message);
+    let row = bind(world, posted, (&status, world.unexpected.ordinal(message)));
+    starve(world, row, message);
+}
+
 /// Serves the sized receives that wait for the pool, in order, as far as it has room.
 pub(crate) fn feed_starved(world: &mut World, pool: &mut dyn BufferSource) {
-    while let Some(&(row, message)) = world.work.starved.front() {
-        if !give_buffer(world, pool, row) {
-            return;
+    while let Some(&request) = world.work.starved.front() {
+        let row = request.row();
+        if world.requests.get(request).is_some_and(|state| state.phase == Phase::Starved) {
+            if !give_buffer(world, pool, row) {
+                return;
+            }
+            hand_over(world, row, world.requests.message[row]);
         }
         world.work.starved.pop_front();
-        hand_over(world, row, message);
     }
 }
 
-/// Drops a peer's kept announcements, whose payloads will never be pulled, and returns their sends.
-pub(crate) fn drop_announcements(world: &mut World, peer: Peer) -> Vec<Request> {
-    if world.endpoints.inbox[peer.row()].unexpected == 0 {
-        return Vec::new();
-    }
-    let table = &world.unexpected;
-    let of_peer = table.listed().filter(|&message| table.status(message).source == peer);
-    let announced: Vec<_> =
-        of_peer.filter_map(|message| Some((message, table.send(message)?))).collect();
-    announced.into_iter().map(|(message, send)| (remove(world, message), send).1).collect()
-}
-
-/// Takes a message out of the unexpected table.
-pub(crate) fn remove(world: &mut World, message: u32) -> Body {
-    let (status, body) = world.unexpected.remove(message);
-    world.endpoints.inbox[status.source.row()].unexpected -= 1;
-    world.work.chores |= !world.work.throttled.is_empty();
-    body
-}
-
-fn find(world: &mut World, pool: &mut dyn BufferSource, status: &Status) -> Found {
-    let posted = world.posted.take(&world.requests, status);
-    engage(world, pool, posted, status)
+fn find(world: &mut World, pool: &mut dyn BufferSource, message: Message<'_>) -> Found {
+    let posted = world.posted.take(&world.requests, message.0);
+    engage(world, pool, posted, message)
 }
 
 /// Readies the receive that a message has matched, if there is one.
@@ -229,12 +253,15 @@ fn engage(
     world: &mut World,
     pool: &mut dyn BufferSource,
     posted: Option<usize>,
-    status: &Status,
+    message @ (status, _): Message<'_>,
 ) -> Found {
     let Some(posted) = posted else { return Found::Nothing };
-    let row = bind(world, posted, status);
-    let plain = world.requests.state[row].kind == Kind::Receive;
-    if plain || world.work.starved.is_empty() && give_buffer(world, pool, row) {
+    let kind = world.requests.state[posted].kind;
+    if kind == Kind::ReceiveMany && !streams::admits(world, posted, status.source) {
+        return Found::Behind(posted);
+    }
+    let row = bind(world, posted, message);
+    if kind == Kind::Receive || world.work.starved.is_empty() && give_buffer(world, pool, row) {
         Found::Ready(row)
     } else {
         Found::Starved(row)
@@ -244,28 +271,35 @@ fn engage(
 /// Records a match, and returns the row that takes the message. From here on, `mask` holds the
 /// capacity of a sized receive.
 #[inline(always)]
-fn bind(world: &mut World, posted: usize, status: &Status) -> usize {
+fn bind(world: &mut World, posted: usize, (status, ordinal): Message<'_>) -> usize {
     let requests = &mut world.requests;
     let (capacity, kind) = (requests.status[posted].len, requests.state[posted].kind);
     let mut row = posted;
     if kind == Kind::ReceiveMany {
         let state = (Kind::OneOfMany, Phase::Starved, Report::Queue);
         row = requests.insert(state, *status, Payload::default(), requests.token[posted]).row();
-        requests.related[row] = requests.id(posted).to_bits();
-        requests.related[posted] += 1;
+        requests.parent[row] = requests.id(posted);
     }
-    requests.state[row].marked = false;
-    requests.status[row] = *status;
+    let hot = requests.hot();
+    (hot.state[row].marked, hot.status[row], hot.ordinal[row]) = (false, *status, ordinal);
     if kind != Kind::Receive {
         requests.mask[row] = capacity as u64;
     }
     row
 }
 
+/// Notes that a receive has its message, and cannot complete yet.
+pub(crate) fn await_payload(world: &mut World, row: usize, phase: Phase) {
+    world.requests.state[row].phase = phase;
+    if world.requests.state[row].kind == Kind::OneOfMany && complete::is_owed(world, row) {
+        streams::arriving(world, row);
+    }
+}
+
 /// Returns whether the receive can go on. With no buffer, it drops its message and frees the sender.
 fn give_buffer(world: &mut World, pool: &mut dyn BufferSource, row: usize) -> bool {
-    // A receive that was given up while it waited needs no buffer.
-    if !complete::is_owed(world, row) {
+    // Nobody would look at the buffer.
+    if !complete::is_owed(world, row) || world.is_finishing {
         return true;
     }
     let len = world.requests.status[row].len.min(world.requests.mask[row] as usize);
@@ -283,51 +317,82 @@ fn place(
     world: &mut World,
     pool: &dyn BufferSource,
     found: Found,
-    status: Status,
-    body: Body,
+    (status, ordinal): Message<'_>,
+    mut body: Body,
 ) -> Result<(), Violation> {
     let peer = status.source;
-    match (found, body) {
-        (Found::Ready(row), body) => start(world, row, body),
+    match (found, &body) {
+        (Found::Ready(row), _) => {
+            start(world, row, body);
+            return Ok(());
+        }
+        (Found::Nothing, _) if finishing::spurns(world, status) => {
+            finishing::spurn(world, peer, body);
+            return Ok(());
+        }
         (Found::Nothing, Body::Announced(send, _))
             if world.endpoints.standing(peer) == Standing::Draining =>
         {
-            world.say(peer, Record::Declined { send: send.to_bits() });
+            world.say(peer, Record::Declined { send: send.to_bits(), finishing: 0 });
+            body = Body::Lost;
         }
-        (found, body) => {
-            if !world.unexpected.make_room(&body, pool) {
-                return Err(lose(world, found));
-            }
-            let has_payload = matches!(body, Body::Bytes(_));
-            let message = world.unexpected.insert(status, body);
-            world.endpoints.inbox[peer.row()].unexpected += 1;
-            if let Found::Starved(row) = found {
-                starve(world, row, message);
-            } else {
-                world.unexpected.list(message);
-                world.counters.matching.unexpected += 1;
-            }
-            admission::kept_message(world, peer, has_payload);
+        _ => {}
+    }
+    if !world.unexpected.make_room(&body, pool) {
+        return Err(lose(world, found));
+    }
+    let has_payload = matches!(body, Body::Bytes(_));
+    let message = kept::insert(world, *status, ordinal, body);
+    match found {
+        Found::Starved(row) => starve(world, row, message),
+        Found::Behind(stream) => streams::hold(world, stream, message),
+        _ => {
+            world.unexpected.list(message);
+            world.counters.matching.unexpected += 1;
         }
     }
+    admission::kept_message(world, peer, has_payload);
     Ok(())
 }
 
 fn starve(world: &mut World, row: usize, message: u32) {
-    world.requests.state[row].phase = Phase::Starved;
-    world.work.starved.push_back((row, message));
+    await_payload(world, row, Phase::Starved);
+    world.requests.message[row] = message;
+    world.work.starved.push_back(world.requests.id(row));
     world.work.chores = true;
 }
 
-fn hand_over(world: &mut World, row: usize, message: u32) {
-    let body = remove(world, message);
+/// Gives a kept message to the receive that it is bound to, which has its buffer.
+#[inline]
+pub(crate) fn hand_over(world: &mut World, row: usize, message: u32) {
+    if let Some(fetch) = world.unexpected.fetch(message) {
+        world.unexpected.set_aside(message);
+        world.requests.message[row] = message;
+        transfer::of(world, fetch.row()).heir = Some(row);
+        return await_payload(world, row, Phase::Inheriting);
+    }
+    let body = kept::remove(world, message);
     start(world, row, body);
 }
 
 fn start(world: &mut World, row: usize, body: Body) {
+    let status = &world.requests.status[row];
     match body {
-        Body::Bytes(bytes) => fill(world, row, bytes.as_slice().into()),
+        Body::Bytes(bytes) if bytes.len() == status.len => fill(world, row, bytes[..].into()),
         Body::Announced(send, offer) => receiver::start(world, row, send, offer),
+        Body::Bytes(beginning) => {
+            world.requests.payload[row].scatter(0, beginning[..].into());
+            let error = Error::Truncated(world.requests.status[row]);
+            complete::fail(world, row, error);
+        }
+        Body::Lost if world.endpoints.standing(status.source) >= Standing::Draining => {
+            complete::fail(world, row, world.endpoints.gone(status.source));
+        }
+        Body::Lost => {
+            let error = out_of_memory("a message whose receive was given up", status.len);
+            complete::fail(world, row, error);
+        }
+        Body::Fetching(..) => unreachable!("a receive waits for such a message to be whole"),
     }
 }
 

@@ -1,19 +1,38 @@
 //! Parting from peers: draining, aborting, and failing what a departed peer leaves behind.
 
+use std::time::Duration;
+
 use tickwire_components::error::{Cause, Error, Fault, MEMORY_REMEDY};
 use tickwire_components::ids::{Id, LinkId, Peer, Request};
-use tickwire_components::link::Closing;
+use tickwire_components::link::{Closing, Receipts};
 use tickwire_components::tables::endpoints::Standing;
+use tickwire_components::tables::losses::Tally;
 use tickwire_components::tables::reports::Notice;
 use tickwire_components::tables::requests::{Kind, Phase, Report};
 use tickwire_components::tables::session::{Farewell, Session};
 use tickwire_components::wire::Record;
 
 use super::timers::Timer;
-use super::{Violation, cancel, complete, deliver, failover, one_sided, transfer};
+use super::{
+    Violation, cancel, complete, deliver, failover, kept, losses, one_sided, receipts, transfer,
+};
 use crate::device::Device;
 use crate::operations;
 use crate::world::World;
+
+/// How long a disconnect waits for the peer to confirm its last messages, before it asks the device.
+const CONFIRMATION_GRACE: Duration = Duration::from_millis(10);
+
+/// How a conversation ends.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Parting {
+    /// We have said farewell, and the devices deliver what is left.
+    Ours,
+    /// The peer has said farewell, and with that how many messages it had.
+    Theirs,
+    /// Without a word.
+    Abrupt,
+}
 
 /// Starts to part from a peer. `Linger` first lets accepted sends and matched receives finish. The
 /// request completes once the links are closed, with an error if a message may not have arrived.
@@ -26,7 +45,8 @@ pub fn disconnect<D: Device>(
 ) -> Result<Request, Error> {
     let standing = world.endpoints.standing(peer);
     if standing == Standing::Gone {
-        return Err(world.endpoints.gone(peer));
+        let loss = (report != Report::Nobody).then(|| losses::tell(world, peer)).flatten();
+        return Err(loss.unwrap_or_else(|| world.endpoints.gone(peer)));
     }
     let request = operations::wait_on(world, peer, (Kind::Disconnect, report), token)?;
     world.endpoints.session(peer).disconnects.push(request);
@@ -34,87 +54,76 @@ pub fn disconnect<D: Device>(
         // A dial may be under way, and its link must not start a new conversation.
         world.endpoints.session(peer).spent_round |= standing != Standing::Known;
         world.timers.after(world.tuning.cancel_timeout, Timer::Close(peer));
-        part(world, devices, peer, Cause::Disconnected.into(), Closing::Abort);
+        part(world, devices, peer, Cause::Disconnected.into(), Parting::Abrupt);
     } else if standing != Standing::Draining {
         world.endpoints.outbox[peer.row()].standing = Standing::Draining;
+        world.endpoints.draining += 1;
         world.timers.after(world.tuning.close_timeout, Timer::Close(peer));
-        world.work.draining.push(peer);
         world.schedule_extras(peer);
-        for row in requests_of(world, peer) {
-            if world.requests.state[row].phase == Phase::Posted {
-                cancel::give_up(world, row, Error::PeerGone(peer, Cause::Disconnected.into()));
-            }
-        }
-        for send in deliver::drop_announcements(world, peer) {
-            world.say(peer, Record::Declined { send: send.to_bits() });
-        }
+        fail_receives(world, peer);
+        kept::decline_announcements(world, peer);
     }
     Ok(request)
 }
 
-/// Takes each draining peer as far towards its end as it can go now.
-pub(crate) fn drain<D: Device>(world: &mut World, devices: &mut [D]) {
-    let mut draining = std::mem::take(&mut world.work.draining);
-    draining.retain(|&peer| {
-        if world.endpoints.standing(peer) == Standing::Draining && is_quiet(world, peer) {
-            say_farewell(world, devices, peer);
+/// Takes a draining peer as far towards its end as it can go now.
+pub(crate) fn drain<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) {
+    let sent = world.endpoints.outbox[peer.row()].messages;
+    let Session { farewell, confirmed, .. } = *world.endpoints.session(peer);
+    match farewell {
+        _ if world.queued(peer) > 0 || !one_sided::has_no_access(world, peer) => {}
+        // This does not wait for the transfers, so that a time-out blames only those that are stuck.
+        Farewell::Working if receipts::missing(world, devices, peer).0 > 0 => {
+            world.endpoints.session(peer).farewell = Farewell::Confirming;
+            world.say(peer, Record::Flush { flush: Request::NONE.to_bits() });
+            world.timers.after(CONFIRMATION_GRACE, Timer::Confirm(peer));
         }
-        world.endpoints.standing(peer) == Standing::Draining
-    });
-    world.work.draining = draining;
+        Farewell::Confirming if confirmed < sent => {}
+        _ if !is_quiet(world, peer) => {}
+        Farewell::Speaking => part(world, devices, peer, Cause::Disconnected.into(), Parting::Ours),
+        _ => {
+            world.endpoints.session(peer).farewell = Farewell::Speaking;
+            world.say(peer, Record::Bye { messages: deliver::arrived(world, peer) });
+        }
+    }
 }
 
 fn is_quiet(world: &mut World, peer: Peer) -> bool {
-    let queued = !world.endpoints.outbox[peer.row()].queue.is_empty();
     let session = world.endpoints.session(peer);
-    let sending =
-        queued || session.epochs.iter().any(|epoch| epoch.open > 0 || epoch.flush.is_some());
-    let receiving = session.receiving > 0
-        || session.assembly.as_ref().is_some_and(|part| part.receive.is_some());
-    !sending
-        && !receiving
+    let is_flushing = session.epochs.front().is_some_and(|epoch| epoch.flush.is_some());
+    let is_assembling = session.assembly.as_ref().is_some_and(|part| part.receive.is_some());
+    !(is_flushing || is_assembling)
+        && session.transfers.is_empty()
         && !session.rails.is_empty()
         && session.records.is_empty()
         && session.resend.is_empty()
         && one_sided::is_quiet(world, peer)
 }
 
-fn say_farewell<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) {
-    let (sent, inbox) =
-        (world.endpoints.outbox[peer.row()].messages, world.endpoints.inbox[peer.row()]);
+/// Goes on with a disconnect whose peer does not tick, if the device can answer for the last messages.
+pub(crate) fn confirm_by_device<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) {
+    let (missing, receipts) = receipts::missing(world, devices, peer);
     let session = world.endpoints.session(peer);
-    match session.farewell {
-        // Closed links cannot fail over, so with several the peer must have everything first.
-        Farewell::Working if sent > 0 && session.paths.len() > 1 => {
-            session.farewell = Farewell::Confirming;
-            world.say(peer, Record::Flush { flush: Request::NONE.to_bits() });
-        }
-        Farewell::Confirming => {}
-        Farewell::Working | Farewell::Confirmed => {
-            session.farewell =
-                Farewell::Speaking { confirmed: session.farewell == Farewell::Confirmed };
-            world.say(peer, Record::Bye { messages: inbox.messages - u64::from(inbox.assembling) });
-        }
-        Farewell::Speaking { .. } => {
-            part(world, devices, peer, Cause::Disconnected.into(), Closing::Linger)
-        }
-    }
-}
-
-/// Takes the answer to a draining disconnect's flush.
-pub(crate) fn confirmed(world: &mut World, peer: Peer) {
-    let farewell = &mut world.endpoints.session(peer).farewell;
-    if *farewell == Farewell::Confirming {
-        *farewell = Farewell::Confirmed;
+    let is_settled = match receipts {
+        _ if missing == 0 => true,
+        // They are where the peer finds them, whatever becomes of this process.
+        Receipts::FromEngine => true,
+        Receipts::FromDevice => false,
+        // A lingering link reports its failure, but cannot fail over to another path.
+        Receipts::None => session.paths.len() == 1 && !session.rails.is_empty(),
+    };
+    if is_settled {
+        session.farewell = Farewell::Settled;
+        world.review_later(peer);
+    } else {
+        world.timers.after(CONFIRMATION_GRACE, Timer::Confirm(peer));
     }
 }
 
 /// Takes a peer's `Bye`, which says how many of our messages it has had.
 pub(crate) fn farewell<D: Device>(world: &mut World, devices: &mut [D], peer: Peer, messages: u64) {
-    if messages != world.endpoints.outbox[peer.row()].messages {
-        world.endpoints.session(peer).loss = Some(Error::PeerGone(peer, Cause::Closed.into()));
-    }
-    part(world, devices, peer, Cause::Closed.into(), Closing::Abort);
+    receipts::confirm(world, peer, messages);
+    part(world, devices, peer, Cause::Closed.into(), Parting::Theirs);
 }
 
 /// Whether a peer closed in good order after receiving every message that was accepted for it.
@@ -126,7 +135,7 @@ pub(crate) fn left_with_everything(world: &World, peer: Peer) -> bool {
         && world
             .endpoints
             .session_of(peer)
-            .is_some_and(|session| closed(session) && session.loss.is_none())
+            .is_some_and(|session| closed(session) && session.loss.is_empty())
 }
 
 /// Fails a peer that has broken the protocol.
@@ -159,40 +168,60 @@ pub(crate) fn leave<D: Device>(world: &mut World, devices: &mut [D], peer: Peer,
     }
     // A quick peer hangs up on our `Bye` before our next tick does.
     let session = world.endpoints.session(peer);
-    let answered = matches!(session.farewell, Farewell::Speaking { .. })
+    let answered = session.farewell == Farewell::Speaking
         && session.records.is_empty()
-        && matches!(fault.cause(), Cause::Died | Cause::Closed);
-    let fault =
-        if answered && fault.cause() == Cause::Died { Cause::Disconnected.into() } else { fault };
+        && fault.cause() == Cause::Died;
+    let fault = if answered { Cause::Disconnected.into() } else { fault };
     tracing::info!(?peer, %fault, "a peer is gone");
-    if !answered {
-        doubt_delivery(world, peer, &fault);
-    }
-    part(world, devices, peer, fault, Closing::Abort);
+    part(world, devices, peer, fault, Parting::Abrupt);
 }
 
-/// Notes that a fault may have cost a message, unless the peer has confirmed that it has them all.
-pub(crate) fn doubt_delivery(world: &mut World, peer: Peer, fault: &Fault) {
-    let sent = world.endpoints.outbox[peer.row()].messages > 0;
-    let session = world.endpoints.session(peer);
-    let confirmed =
-        matches!(session.farewell, Farewell::Confirmed | Farewell::Speaking { confirmed: true });
-    if sent && !confirmed {
-        session.loss = Some(Error::PeerGone(peer, fault.clone()));
+/// Counts what parting from a peer now costs, and returns how many messages are left to lingering links.
+fn count_losses<D: Device>(
+    world: &mut World,
+    devices: &mut [D],
+    (peer, fault): (Peer, &Fault),
+    parting: Parting,
+) -> u64 {
+    let sent = world.endpoints.outbox[peer.row()].messages;
+    let mut missing = match parting {
+        Parting::Theirs => sent - world.endpoints.session(peer).confirmed,
+        _ => receipts::missing(world, devices, peer).0,
+    };
+    let (mut tally, is_untold) = losses::outstanding(world, peer, &mut missing);
+    let lingering = if parting == Parting::Ours { std::mem::take(&mut missing) } else { 0 };
+    match parting {
+        Parting::Theirs => tally.undelivered += missing,
+        _ => tally.unconfirmed += missing,
+    }
+    // The sends of those that left have completed with success.
+    losses::note(world, peer, fault, tally, is_untold || missing > 0);
+    if let Some(refusal) = one_sided::take_failure(world, peer) {
+        let loss = &mut world.endpoints.session(peer).loss;
+        (loss.refusal, loss.untold) = (Some(refusal), true);
+    }
+    lingering
+}
+
+/// Counts what a peer has yet to get as lost, for an engine that ends with no further tick.
+pub fn write_off<D: Device>(world: &mut World, devices: &mut [D], peer: Peer, fault: &Fault) {
+    if world.endpoints.standing(peer) != Standing::Gone {
+        count_losses(world, devices, (peer, fault), Parting::Abrupt);
     }
 }
 
-fn part<D: Device>(world: &mut World, devices: &mut [D], peer: Peer, fault: Fault, how: Closing) {
-    let error = Error::PeerGone(peer, fault.clone());
+fn part<D: Device>(world: &mut World, devices: &mut [D], peer: Peer, fault: Fault, how: Parting) {
+    let lingering = count_losses(world, devices, (peer, &fault), how);
+    let closing = if how == Parting::Ours { Closing::Linger } else { Closing::Abort };
     for link in world.endpoints.session(peer).rails.clone() {
-        failover::close(world, devices, link, how);
+        failover::close(world, devices, link, closing);
     }
     let outbox = &mut world.endpoints.outbox[peer.row()];
     let was = std::mem::replace(&mut outbox.standing, Standing::Gone);
     (outbox.copied, outbox.eager_below) = (0, 0);
-    outbox.queue.clear();
+    let queue = std::mem::take(&mut outbox.queue);
+    world.endpoints.draining -= usize::from(was == Standing::Draining);
 
-    one_sided::peer_left(world, peer, &error);
     let old = std::mem::take(world.endpoints.session(peer));
     old.resend.into_iter().for_each(|frame| world.vbufs.unstage(frame));
     *world.endpoints.session(peer) = Session {
@@ -200,16 +229,43 @@ fn part<D: Device>(world: &mut World, devices: &mut [D], peer: Peer, fault: Faul
         closing: old.closing,
         disconnects: old.disconnects,
         spent_round: old.spent_round,
-        farewell: old.farewell,
+        alias: old.alias,
+        met: old.met,
+        transfers: old.transfers,
+        unexpected_bytes: old.unexpected_bytes,
         loss: old.loss,
+        lingering,
         fault: Some(fault.clone()),
         ..Session::default()
     };
-    // A peer that was only known has no request, and closing an engine must not scan for each.
+
+    let error = world.endpoints.gone(peer);
+    let mut flushes: Vec<Request> = old.epochs.iter().filter_map(|epoch| epoch.flush).collect();
+    for row in queue.iter().map(|&row| row as usize) {
+        match world.requests.state[row] {
+            state if state.phase == Phase::Withdrawn => complete::succeed(world, row),
+            state if state.kind == Kind::Flush => flushes.push(world.requests.id(row)),
+            state if state.phase == Phase::Prepared => {}
+            _ => complete::fail(world, row, error.clone()),
+        }
+    }
+    if let Some(traffic) = old.traffic {
+        flushes.extend(one_sided::peer_left(world, *traffic, &error));
+    }
+    if let Some(row) = old.assembly.and_then(|assembly| assembly.receive) {
+        complete::fail(world, row, error.clone());
+    }
+    transfer::peer_left(world, devices, peer, &error);
+    // A peer that was only known has no receive, and closing an engine must not look for each one's.
     if was != Standing::Known {
-        fail_requests(world, peer, &error);
-        transfer::peer_left(world, devices, peer);
-        deliver::drop_announcements(world, peer);
+        fail_receives(world, peer);
+        kept::lose_announcements(world, peer, deliver::arrived(world, peer));
+    }
+    let result = if left_with_everything(world, peer) { Ok(()) } else { Err(error) };
+    for flush in flushes {
+        if world.requests.get(flush).is_some_and(|state| state.phase != Phase::Done) {
+            losses::end(world, flush.row(), result.clone());
+        }
     }
     // A later conversation's dial may have been waiting for this one.
     world.work.chores |= !world.work.dials.is_empty();
@@ -218,52 +274,35 @@ fn part<D: Device>(world: &mut World, devices: &mut [D], peer: Peer, fault: Faul
     retire_if_closed(world, peer);
 }
 
-fn requests_of(world: &World, peer: Peer) -> Vec<usize> {
-    world.requests.unfinished().filter(|&row| world.requests.status[row].source == peer).collect()
-}
-
-fn fail_requests(world: &mut World, peer: Peer, error: &Error) {
-    let mut flushes = Vec::new();
-    for row in requests_of(world, peer) {
-        let state = world.requests.state[row];
-        let transfer = world.requests.transfer[row].as_ref();
-        let settled = transfer.is_some_and(|transfer| transfer.ending.is_some());
-        if state.kind.is_send() && !settled {
-            world.endpoints.session(peer).loss = Some(error.clone());
-        }
-        match (state.kind, state.phase) {
-            (Kind::Flush, _) => flushes.push(row),
-            (Kind::Disconnect | Kind::Claim | Kind::Access, _)
-            | (_, Phase::Starved | Phase::Ending | Phase::Done) => {}
-            (_, Phase::Posted) => cancel::give_up(world, row, error.clone()),
-            _ if transfer.is_some() => {
-                transfer::conclude(world, row, Err(error.clone()));
-                cancel::abandon_later(world, row);
-            }
-            _ => complete::fail(world, row, error.clone()),
-        }
+fn fail_receives(world: &mut World, peer: Peer) {
+    for row in world.posted.naming(&world.requests, peer) {
+        cancel::give_up(world, row, world.endpoints.gone(peer));
     }
-    let result = if left_with_everything(world, peer) { Ok(()) } else { Err(error.clone()) };
-    flushes.into_iter().for_each(|row| complete::end(world, row, result.clone()));
 }
 
 /// Notes a possible loss, if this link failed while it was delivering a disconnect's last frames.
 pub(crate) fn linger_failed(world: &mut World, link: LinkId, fault: &Fault) {
-    let (peer, lingering) =
-        (world.queue_pairs.link(link).peer, world.queue_pairs.link(link).lingering);
-    // A peer that has our farewell hangs up, perhaps before its acknowledgement is here.
-    if lingering && !matches!(fault.cause(), Cause::Closed | Cause::Died) {
-        doubt_delivery(world, peer, fault);
+    let link = world.queue_pairs.link(link);
+    if link.lingering {
+        let peer = link.peer;
+        let unconfirmed = std::mem::take(&mut world.endpoints.session(peer).lingering);
+        losses::note(world, peer, fault, Tally { unconfirmed, ..Tally::default() }, true);
     }
 }
 
 /// Frees a link that its device has finished with.
 pub(crate) fn link_closed<D: Device>(world: &mut World, devices: &mut [D], link: LinkId) {
-    transfer::link_closed(world, devices, link);
-    let closed = world.queue_pairs.link[link.row()].take();
+    let peer = world.queue_pairs.link(link).peer;
+    if peer != Peer::NONE {
+        transfer::link_closed(world, devices, peer, link);
+    }
+    world.queue_pairs.remove(link);
     world.completions.links.release(link);
-    if let Some(peer) = closed.map(|link| link.peer).filter(|&peer| peer != Peer::NONE) {
+    if peer != Peer::NONE {
         world.endpoints.session(peer).closing.retain(|closing| *closing != link);
+        world.endpoints.closing -= 1;
+        // The peer may have been the last who could reach a closing window.
+        world.windows.due = true;
         if world.endpoints.standing(peer) == Standing::Gone {
             retire_if_closed(world, peer);
         }
@@ -278,24 +317,22 @@ fn retire_if_closed(world: &mut World, peer: Peer) {
 }
 
 fn end_disconnects(world: &mut World, peer: Peer) {
-    let session = world.endpoints.session(peer);
-    let result = session.loss.clone().map_or(Ok(()), Err);
-    for request in std::mem::take(&mut session.disconnects) {
+    for request in std::mem::take(&mut world.endpoints.session(peer).disconnects) {
         if world.requests.get(request).is_some_and(|state| state.phase == Phase::Waiting) {
-            complete::end(world, request.row(), result.clone());
+            losses::end(world, request.row(), Ok(()));
         }
     }
 }
 
 /// Cuts short a disconnect that has run out of time.
-pub(crate) fn stop_waiting<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) {
-    let session = world.endpoints.session(peer);
-    (session.loss, session.spent_round) = (Some(Error::TimedOut), true);
-    end_disconnects(world, peer);
+pub fn stop_waiting<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) {
+    let fault = Fault::new(Cause::Disconnected, "the time for it to take everything ran out");
     if world.endpoints.standing(peer) != Standing::Gone {
-        return part(world, devices, peer, Cause::Disconnected.into(), Closing::Abort);
+        world.endpoints.session(peer).spent_round = true;
+        part(world, devices, peer, fault.clone(), Parting::Abrupt);
     }
     for link in world.endpoints.session(peer).closing.clone() {
+        linger_failed(world, link, &fault);
         if let Some(state) = &mut world.queue_pairs.link[link.row()]
             && std::mem::take(&mut state.lingering)
         {
@@ -303,4 +340,5 @@ pub(crate) fn stop_waiting<D: Device>(world: &mut World, devices: &mut [D], peer
             world.work.awake.insert(state.device);
         }
     }
+    end_disconnects(world, peer);
 }

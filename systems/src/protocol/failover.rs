@@ -9,7 +9,7 @@ use tickwire_components::tables::reports::Notice;
 use tickwire_components::wire::{FIRST_COUNT, Record};
 
 use super::timers::Timer;
-use super::{admission, connect, depart};
+use super::{admission, connect, depart, receipts};
 use crate::device::Device;
 use crate::post_sends;
 use crate::world::World;
@@ -54,6 +54,7 @@ fn reroute(world: &mut World, peer: Peer) {
 /// Takes a rail out of use and has its device close it. Its kept frames are queued to be resent.
 pub(crate) fn close<D: Device>(world: &mut World, devices: &mut [D], link: LinkId, how: Closing) {
     let (peer, device) = (world.queue_pairs.link(link).peer, world.queue_pairs.link(link).device);
+    world.endpoints.closing += 1;
     let session = world.endpoints.session(peer);
     session.rails.retain(|rail| *rail != link);
     session.closing.push(link);
@@ -83,6 +84,7 @@ pub(crate) fn down<D: Device>(world: &mut World, devices: &mut [D], link: LinkId
     let flows = &world.queue_pairs.flow[world.queue_pairs.rows(link)];
     let heard =
         flows.iter().any(|flow| flow.spent > 0 || [flow.earned, flow.regained] != [FIRST_COUNT; 2]);
+    receipts::note_failed(world, devices, link);
     close(world, devices, link, Closing::Abort);
     let session = world.endpoints.session(peer);
     let futile = !heard && session.rails.is_empty() && !session.resend.is_empty();

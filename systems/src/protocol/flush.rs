@@ -5,7 +5,7 @@ use tickwire_components::tables::requests::Phase;
 use tickwire_components::tables::session::{Epoch, Session};
 use tickwire_components::wire::Record;
 
-use super::complete;
+use super::{losses, receipts};
 use crate::world::World;
 
 fn current(session: &mut Session) -> &mut Epoch {
@@ -45,14 +45,12 @@ pub(crate) fn send_ended(world: &mut World, peer: Peer, epoch: u64) {
 }
 
 /// Takes the peer's answer. [`Request::NONE`] is the flush of a draining disconnect.
-pub(crate) fn answered(world: &mut World, peer: Peer, flush: Request) {
-    if flush == Request::NONE {
-        return super::depart::confirmed(world, peer);
-    }
+pub(crate) fn answered(world: &mut World, peer: Peer, flush: Request, messages: u64) {
+    receipts::confirm(world, peer, messages);
+    // Answers come in the order of the questions.
     let session = world.endpoints.session(peer);
-    let asked = |epoch: &&mut Epoch| epoch.flush == Some(flush) && !epoch.answered;
-    if let Some(epoch) = session.epochs.iter_mut().find(asked) {
-        epoch.answered = true;
+    if session.epochs.get(session.answered_epochs).is_some_and(|next| next.flush == Some(flush)) {
+        session.answered_epochs += 1;
         session.unanswered_flushes -= 1;
         settle(world, peer);
     }
@@ -61,17 +59,18 @@ pub(crate) fn answered(world: &mut World, peer: Peer, flush: Request) {
 fn settle(world: &mut World, peer: Peer) {
     loop {
         let session = world.endpoints.session(peer);
-        let Some(epoch) = session.epochs.pop_front_if(|epoch| epoch.open == 0 && epoch.answered)
+        let is_answered = session.answered_epochs > 0;
+        let Some(epoch) = session.epochs.pop_front_if(|epoch| epoch.open == 0 && is_answered)
         else {
             return;
         };
+        session.answered_epochs -= 1;
         session.first_epoch += 1;
-        let result = session.loss.clone().map_or(Ok(()), Err);
         let waiting = |flush: &Request| {
             world.requests.get(*flush).is_some_and(|state| state.phase == Phase::Waiting)
         };
         if let Some(flush) = epoch.flush.filter(waiting) {
-            complete::end(world, flush.row(), result);
+            losses::end(world, flush.row(), Ok(()));
         }
     }
 }

@@ -80,7 +80,7 @@ fn take_in_turn<D: Device>(
     peer: Peer,
     first: Incoming<'_>,
 ) -> Result<(), Violation> {
-    world.work.chores |= !world.work.throttled.is_empty();
+    world.review_later(peer);
     let mut held: Option<Vec<u8>> = None;
     loop {
         let frame = held.as_deref().map_or(first, Incoming::from);

@@ -12,7 +12,7 @@ use tickwire_components::tables::unexpected::Offer;
 use tickwire_components::wire::Record;
 
 use super::transfer::{self, Treatment};
-use super::{Violation, complete, rails};
+use super::{Violation, complete, deliver, rails};
 use crate::device::Device;
 use crate::settings::Protocol;
 use crate::world::World;
@@ -27,9 +27,12 @@ pub(crate) fn start(world: &mut World, row: usize, send: Request, offer: Option<
         return complete::fail(world, row, world.endpoints.gone(status.source));
     }
     let wanted = 0..status.len.min(world.requests.payload[row].len());
-    world.requests.state[row].phase = Phase::Moving;
-    world.requests.transfer[row] =
-        Some(Box::new(Transfer { send: Some(send), offer, wanted, ..Transfer::default() }));
+    deliver::await_payload(world, row, Phase::Moving);
+    transfer::begin(
+        world,
+        row,
+        Transfer { send: Some(send), offer, wanted, ..Transfer::default() },
+    );
     world.endpoints.session(status.source).receiving += 1;
     world.advance_later(row);
 }
@@ -41,7 +44,7 @@ pub(crate) fn advance<D: Device>(world: &mut World, devices: &mut [D], row: usiz
         ask(world, transfer::piece((row, range), Motion::AwaitingCopy, LinkId::NONE, None));
     }
     let depth = PIECES_PER_RAIL * rails::active(world, peer).len().max(1);
-    while (transfer::of(world, row).pieces as usize) < depth
+    while transfer::of(world, row).pieces.len() < depth
         && !transfer::of(world, row).wanted.is_empty()
     {
         if !next_piece(world, devices, peer, row) {
@@ -49,7 +52,7 @@ pub(crate) fn advance<D: Device>(world: &mut World, devices: &mut [D], row: usiz
         }
     }
     let transfer = transfer::of(world, row);
-    if transfer.pieces == 0 && transfer.wanted.is_empty() {
+    if transfer.pieces.is_empty() && transfer.wanted.is_empty() {
         transfer.ending = Some(Ok(()));
         let send = transfer.send.expect("a receiver knows the send").to_bits();
         world.say(peer, Record::Finish { send });

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use tickwire_components::envelope::{Context, Pattern, Status, Tag};
+use tickwire_components::envelope::{Context, Ordinal, Status, Tag};
 use tickwire_components::error::{Cause, Fault};
 use tickwire_components::ids::{Id, Peer, PieceId, Request};
 use tickwire_components::memory::{BufferSource, Incoming};
@@ -13,8 +13,8 @@ use tickwire_components::tables::unexpected::{Body, Offer};
 use tickwire_components::wire::Record;
 
 use super::{
-    Violation, admission, deliver, depart, failover, flush, one_sided, questions, rails, receiver,
-    sender,
+    Violation, admission, deliver, depart, failover, finishing, flush, kept, one_sided, questions,
+    rails, receiver, rounds, sender,
 };
 use crate::device::Device;
 use crate::world::World;
@@ -30,28 +30,33 @@ pub(crate) fn take_ordered<'a, D: Device>(
     peer: Peer,
     mut frame: Incoming<'a>,
 ) -> Result<Incoming<'a>, Violation> {
-    world.work.chores |= !world.work.draining.is_empty();
+    world.review_later(peer);
     match Record::read(&mut frame).ok_or(MALFORMED)? {
         Record::First { context, tag, len, chunk } => {
-            let status = arrive(world, peer, context, tag, len)?;
-            deliver::begin(world, pool, status)?;
+            let (status, ordinal) = arrive(world, peer, context, tag, len)?;
+            deliver::begin(world, pool, (&status, ordinal))?;
             deliver::extend(world, pool, peer, frame.split(chunk as usize).ok_or(MALFORMED)?)?;
         }
         Record::More { chunk } => {
             deliver::extend(world, pool, peer, frame.split(chunk as usize).ok_or(MALFORMED)?)?;
         }
         Record::Announce { context, tag, len, send } => {
-            let status = arrive(world, peer, context, tag, len)?;
-            deliver::body(world, pool, status, Body::Announced(Request::from_bits(send), None))?;
+            let (status, ordinal) = arrive(world, peer, context, tag, len)?;
+            deliver::body(
+                world,
+                pool,
+                (&status, ordinal),
+                Body::Announced(Request::from_bits(send), None),
+            )?;
             admission::announced(world, peer);
         }
         Record::Offer { context, tag, len, send, link, address, key } => {
-            let status = arrive(world, peer, context, tag, len)?;
+            let (status, ordinal) = arrive(world, peer, context, tag, len)?;
             let offer = Offer { link, key: RemoteKey { address, key } };
             deliver::body(
                 world,
                 pool,
-                status,
+                (&status, ordinal),
                 Body::Announced(Request::from_bits(send), Some(offer)),
             )?;
             admission::announced(world, peer);
@@ -73,19 +78,27 @@ pub(crate) fn take_ordered<'a, D: Device>(
         Record::Withdrawn { send } => {
             sender::answered(world, peer, send, sender::Answer::Withdrawn)?
         }
-        Record::Declined { send } => sender::answered(world, peer, send, sender::Answer::Declined)?,
-        Record::Withdraw { context, tag, send } => {
-            let envelope = Pattern::new(peer, Context(context as u32), Tag(tag), u64::MAX);
-            if let Some(message) = world.unexpected.find_send(&envelope, Request::from_bits(send)) {
-                deliver::remove(world, message);
+        Record::Declined { send, finishing } => sender::answered(
+            world,
+            peer,
+            send,
+            sender::Answer::Declined { finishing: finishing != 0 },
+        )?,
+        Record::Withdraw { send } => {
+            if let Some(message) = world.unexpected.find_send(peer, Request::from_bits(send)) {
+                kept::remove(world, message);
                 world.say(peer, Record::Withdrawn { send });
             }
         }
         Record::Flush { flush } => {
             questions::note(world, peer)?;
-            world.say(peer, Record::Flushed { flush });
+            world.say(peer, Record::Flushed { flush, messages: deliver::arrived(world, peer) });
         }
-        Record::Flushed { flush } => flush::answered(world, peer, Request::from_bits(flush)),
+        Record::Flushed { flush, messages } => {
+            flush::answered(world, peer, Request::from_bits(flush), messages)
+        }
+        Record::Finished {} => finishing::heard(world, peer),
+        Record::Alias { round } => rounds::alias(world, peer, round),
         Record::Bye { messages } => {
             depart::farewell(world, devices, peer, messages);
             return Ok(Incoming::from(&[][..]));
@@ -150,11 +163,10 @@ fn arrive(
     context: u64,
     tag: u64,
     len: u64,
-) -> Result<Status, Violation> {
+) -> Result<(Status, Ordinal), Violation> {
     let context = Context(context.try_into().map_err(|_| MALFORMED)?);
     let status = Status::new(peer, context, Tag(tag), range(0, len)?.end);
-    deliver::count(world, &status, 1)?;
-    Ok(status)
+    Ok((status, deliver::count(world, &status, 1)?))
 }
 
 fn range(offset: u64, len: u64) -> Result<Range<usize>, Violation> {

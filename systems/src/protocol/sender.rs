@@ -1,17 +1,20 @@
 //! The sender's side of a rendezvous: announce, then do as the receiver asks until it has finished.
 
-use tickwire_components::error::{Cause, Error};
+use tickwire_components::envelope::Ordinal;
+use tickwire_components::error::{self, Cause};
 use tickwire_components::ids::{Id, Peer, Request};
+use tickwire_components::memory::Carried;
 use tickwire_components::remote::{RemoteKey, Rights, Verb};
-use tickwire_components::tables::pieces::Motion;
+use tickwire_components::tables::losses::Tally;
+use tickwire_components::tables::pieces::{Motion, Transfer};
 use tickwire_components::tables::reports::Notice;
-use tickwire_components::tables::requests::{Kind, Phase};
+use tickwire_components::tables::requests::{Kind, Phase, ROW_BYTES, Report};
 use tickwire_components::tables::session::Pull;
 use tickwire_components::tables::unexpected::Offer;
 use tickwire_components::wire::Record;
 
 use super::transfer::{self, Treatment};
-use super::{Violation, flush, rails};
+use super::{Violation, complete, flush, losses, rails, receipts};
 use crate::device::Device;
 use crate::settings::Protocol;
 use crate::world::World;
@@ -29,14 +32,14 @@ pub(crate) enum Answer {
     Finished,
     /// It has dropped the announcement, as asked.
     Withdrawn,
-    /// It is closing.
-    Declined,
+    /// It is closing or, if it is `finishing`, its program has finished.
+    Declined { finishing: bool },
 }
 
 /// Readies a queued send to be announced, registering its buffer if the receiver should read it.
 pub(crate) fn prepare<D: Device>(world: &mut World, devices: &mut [D], row: usize) {
     world.requests.state[row].phase = Phase::Prepared;
-    world.requests.transfer[row] = Some(Box::default());
+    transfer::begin(world, row, Transfer::default());
     let (peer, len) = (world.requests.status[row].source, world.requests.status[row].len);
     let Some(link) = rails::for_frame(world, peer) else { return };
     let treatment = transfer::treatment(world, row, link, len);
@@ -62,12 +65,14 @@ pub(crate) fn prepare<D: Device>(world: &mut World, devices: &mut [D], row: usiz
 }
 
 /// The record that announces a prepared send.
-pub(crate) fn announce(world: &mut World, row: usize) -> Record {
+pub(crate) fn announce(world: &mut World, row: usize, ordinal: Ordinal) -> Record {
+    let row = stand_in(world, row).unwrap_or(row);
+    world.requests.ordinal[row] = ordinal;
     let (status, send) = (world.requests.status[row], world.requests.id(row).to_bits());
     let (context, tag, len) = (status.context.0.into(), status.tag.0, status.len as u64);
     world.requests.state[row].phase = Phase::Announced;
     world.counters.coalesce.announced += 1;
-    world.endpoints.outbox[status.source.row()].copied += long_copy(world, row);
+    world.endpoints.outbox[status.source.row()].copied += announced_copy(world, row);
     let epoch = flush::send_began(world, status.source);
     let transfer = transfer::of(world, row);
     transfer.epoch = Some(epoch);
@@ -79,11 +84,36 @@ pub(crate) fn announce(world: &mut World, row: usize) -> Record {
     }
 }
 
-/// The bytes that an announced send counts against `peer.max_copied` until its transfer ends. Short
-/// copies do not count, or a flood of them that is received out of order would block.
-pub(crate) fn long_copy(world: &World, row: usize) -> usize {
-    let (kind, len) = (world.requests.state[row].kind, world.requests.status[row].len);
-    if kind == Kind::SendCopy && len > world.vbufs.size() { len } else { 0 }
+/// Whether a send goes eagerly unless its receiver is over its budget.
+fn is_short(world: &mut World, row: usize) -> bool {
+    let status = world.requests.status[row];
+    world.requests.state[row].kind != Kind::SendSynchronous
+        && status.len <= world.endpoints.session(status.source).send_eager_limit
+}
+
+/// Makes a copy to announce in place of a short send, which then completes as if it had gone eagerly.
+/// Programs rely on that: two that each send before they receive would otherwise deadlock.
+fn stand_in(world: &mut World, row: usize) -> Option<usize> {
+    let status = world.requests.status[row];
+    let is_wanted = world.requests.state[row].kind == Kind::Send
+        && is_short(world, row)
+        && transfer::of(world, row).pieces.is_empty()
+        && world.endpoints.outbox[status.source.row()].copied < world.tuning.max_copied;
+    let copy = is_wanted.then(|| world.requests.payload[row].duplicate())?;
+    let state = (Kind::SendCopy, Phase::Prepared, Report::Nobody);
+    let stand_in = world.requests.insert(state, status, copy, 0).row();
+    let transfer = transfer::take(world, row);
+    transfer::begin(world, stand_in, transfer);
+    world.requests.state[row].phase = Phase::Queued;
+    Some(stand_in)
+}
+
+/// What an announced send counts against `peer.max_copied` until its transfer ends.
+pub(crate) fn announced_copy(world: &World, row: usize) -> usize {
+    match world.requests.state[row].kind {
+        Kind::SendCopy => world.requests.status[row].len + ROW_BYTES + size_of::<Transfer>(),
+        _ => 0,
+    }
 }
 
 /// Whether a send still serves pulls.
@@ -137,7 +167,7 @@ pub(crate) fn pulled<D: Device>(
 fn limit_pulls(world: &mut World, peer: Peer, row: usize) -> Result<(), Violation> {
     const EXCESS: Violation = Violation("more pulls than its messages have pieces");
     let limit = PULLS_PER_SEND * (world.requests.in_use() + SPARE_SENDS);
-    if transfer::of(world, row).pieces as usize > PULLS_PER_SEND * SPARE_SENDS
+    if transfer::of(world, row).pieces.len() > PULLS_PER_SEND * SPARE_SENDS
         || world.endpoints.session(peer).written.len() > limit
     {
         return Err(EXCESS);
@@ -166,16 +196,21 @@ pub(crate) fn answered(
     answer: Answer,
 ) -> Result<(), Violation> {
     let row = check(world, peer, Request::from_bits(send))?;
+    receipts::confirm(world, peer, world.requests.ordinal[row].0 + 1);
     let result = match answer {
         Answer::Finished => Ok(()),
+        Answer::Declined { finishing: true } if is_short(world, row) => Ok(()),
         Answer::Withdrawn => Err(transfer::of(world, row)
             .withdrawal
             .take()
             .ok_or(Violation("a withdrawal that nobody asked for"))?),
-        Answer::Declined => {
-            let error = Error::PeerGone(peer, Cause::Closed.into());
-            world.endpoints.session(peer).loss = Some(error.clone());
-            Err(error)
+        Answer::Declined { finishing } => {
+            let fault = if finishing { error::finished() } else { Cause::Closed.into() };
+            if transfer::of(world, row).withdrawal.is_none() {
+                let tally = Tally { unmatched: 1, ..Tally::default() };
+                losses::note(world, peer, &fault, tally, !complete::is_owed(world, row));
+            }
+            Err(world.endpoints.error(peer, fault))
         }
     };
     transfer::conclude(world, row, result);
@@ -185,11 +220,9 @@ pub(crate) fn answered(
 /// Tells the application that a peer's queue, which refused a send, is down to half.
 #[cold]
 pub(crate) fn offer_room(world: &mut World, peer: Peer) {
+    let queued = world.queued(peer);
     let (outbox, tuning) = (&mut world.endpoints.outbox[peer.row()], &world.tuning);
-    if outbox.refused
-        && outbox.queue.len() <= tuning.max_queued / 2
-        && outbox.copied <= tuning.max_copied / 2
-    {
+    if outbox.refused && queued <= tuning.max_queued / 2 && outbox.copied <= tuning.max_copied / 2 {
         outbox.refused = false;
         world.notify(peer, Notice::Room);
     }

@@ -4,10 +4,13 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::time::Duration;
 
+use tickwire_components::completions::BATCH_FRAMES;
 use tickwire_components::error::Error;
 use tickwire_components::ids::{Id, Peer, Request};
 use tickwire_components::link::PathId;
 use tickwire_components::tables::endpoints::Standing;
+use tickwire_components::tables::requests::Phase;
+use tickwire_components::tables::session::Farewell;
 use tickwire_components::time::Time;
 
 use super::{cancel, complete, connect, depart};
@@ -25,6 +28,8 @@ pub enum Timer {
     Redial(Peer, PathId),
     /// Fail a peer that lost a rail and the frames on it, unless it has said goodbye on another.
     Doom(Peer),
+    /// Stop waiting for a draining peer to confirm its last messages.
+    Confirm(Peer),
     /// Stop waiting for a disconnect.
     Close(Peer),
     /// Look whether peers have left the windows that are closing.
@@ -39,6 +44,12 @@ pub struct Timers {
     unstarted: Vec<(Duration, Timer)>,
     running: bool,
     sweep_at: usize,
+    /// Whether one is due in this tick.
+    is_due: bool,
+    /// Whether a link has come up since the last look, and its frames may not have been polled.
+    expects_frames: bool,
+    /// How many frames have been taken in while due timers were put off.
+    put_off_for: usize,
 }
 
 impl Timers {
@@ -58,6 +69,11 @@ impl Timers {
         self.running = true;
     }
 
+    /// Puts due timers off by a tick.
+    pub(crate) fn expect_frames(&mut self) {
+        self.expects_frames = self.running;
+    }
+
     #[inline]
     pub(crate) fn is_running(&self) -> bool {
         self.running
@@ -73,39 +89,64 @@ impl Timers {
     }
 }
 
-/// Acts on the timers that are due, and drops idle ones so that the clock can rest.
+/// Starts new timers, drops idle ones so that the clock can rest, and sees whether one is due.
 #[inline(never)]
-pub(crate) fn fire<D: Device>(world: &mut World, devices: &mut [D], now: Time) {
+pub(crate) fn look(world: &mut World, now: Time) {
     let mut heap = std::mem::take(&mut world.timers.heap);
     heap.extend(world.timers.unstarted.drain(..).map(|(span, timer)| Reverse((now + span, timer))));
     if heap.len() > world.timers.sweep_at {
         heap.retain(|entry| is_live(world, entry.0.1));
         world.timers.sweep_at = 2 * heap.len() + 1024;
     }
-    while let Some(&Reverse((time, timer))) = heap.peek() {
-        let live = is_live(world, timer);
-        if live && time > now {
-            break;
-        }
+    while heap.peek().is_some_and(|next| !is_live(world, next.0.1)) {
         heap.pop();
+    }
+    let timers = &mut world.timers;
+    let is_due = heap.peek().is_some_and(|next| next.0.0 <= now);
+    (timers.running, timers.heap) = (!heap.is_empty(), heap);
+
+    // After a late tick, what came in time may be behind a full batch. Credits bound how much that
+    // can be, so traffic that never lets up cannot put a timer off for ever.
+    let has_more = std::mem::take(&mut timers.expects_frames) || world.completions.room() == 0;
+    if is_due && has_more && timers.put_off_for <= world.queue_pairs.receive_credits {
+        timers.put_off_for += BATCH_FRAMES;
+    } else {
+        (timers.is_due, timers.put_off_for) = (is_due, 0);
+        world.work.chores |= is_due;
+    }
+}
+
+/// Acts on the timers that are due.
+pub(crate) fn fire<D: Device>(world: &mut World, devices: &mut [D]) {
+    let is_due = std::mem::take(&mut world.timers.is_due);
+    let Some(now) = world.now.filter(|_| is_due) else { return };
+    while let Some(&Reverse((time, timer))) = world.timers.heap.peek()
+        && time <= now
+    {
+        world.timers.heap.pop();
         match timer {
-            _ if !live => {}
+            _ if !is_live(world, timer) => {}
             Timer::Deadline(request) => cancel::give_up(world, request.row(), Error::TimedOut),
             Timer::Abandon(request) => cancel::abandon(world, request.row()),
             Timer::Redial(peer, path) => connect::redial(world, devices, peer, path),
             Timer::Doom(peer) => depart::doom(world, devices, peer),
+            Timer::Confirm(peer) => depart::confirm_by_device(world, devices, peer),
             Timer::Close(peer) => depart::stop_waiting(world, devices, peer),
-            Timer::Windows => (world.windows.polling, world.work.chores) = (false, true),
+            Timer::Windows => (world.windows.polling, world.windows.due) = (false, true),
         }
     }
-    world.timers.running = !heap.is_empty() || !world.timers.unstarted.is_empty();
-    world.timers.heap = heap;
 }
 
 fn is_live(world: &World, timer: Timer) -> bool {
     match timer {
+        // A receive that is to discard its message has no completion, but keeps its deadline.
         Timer::Deadline(request) | Timer::Abandon(request) => {
-            world.requests.get(request).is_some() && complete::is_owed(world, request.row())
+            let is_waiting =
+                |phase| phase == Phase::Posted || complete::is_owed(world, request.row());
+            world.requests.get(request).is_some_and(|state| is_waiting(state.phase))
+        }
+        Timer::Confirm(peer) => {
+            world.endpoints.session_of(peer).is_some_and(|it| it.farewell == Farewell::Confirming)
         }
         Timer::Redial(peer, _) | Timer::Doom(peer) => {
             world.endpoints.standing(peer) != Standing::Gone

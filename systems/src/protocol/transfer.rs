@@ -15,7 +15,7 @@ use tickwire_components::tables::endpoints::Standing;
 use tickwire_components::tables::pieces::{Motion, Piece, Transfer};
 use tickwire_components::tables::session::Pull;
 
-use super::{complete, failover, flush, rails, receiver, sender};
+use super::{cancel, complete, failover, flush, give_back, rails, receiver, sender};
 use crate::device::Device;
 use crate::settings::Protocol;
 use crate::world::World;
@@ -23,6 +23,29 @@ use crate::world::World;
 /// The transfer of a request that has one.
 pub(crate) fn of(world: &mut World, row: usize) -> &mut Transfer {
     world.requests.transfer[row].as_mut().expect("the request is in a rendezvous")
+}
+
+/// Gives a request a transfer, and lists it among its peer's.
+pub(crate) fn begin(world: &mut World, row: usize, transfer: Transfer) {
+    let transfers = &mut world.endpoints.session(world.requests.status[row].source).transfers;
+    world.requests.transfer[row] =
+        Some(Box::new(Transfer { position: transfers.len(), ..transfer }));
+    transfers.push(row);
+}
+
+/// Undoes that.
+pub(crate) fn take(world: &mut World, row: usize) -> Transfer {
+    let transfer = *world.requests.transfer[row].take().expect("the request is in a rendezvous");
+    let peer = world.requests.status[row].source;
+    // A peer's last transfers end in the tick after its links, when its row may have gone to another.
+    if world.endpoints.slots.contains(peer) {
+        let transfers = &mut world.endpoints.session(peer).transfers;
+        transfers.swap_remove(transfer.position);
+        if let Some(&moved) = transfers.get(transfer.position) {
+            of(world, moved).position = transfer.position;
+        }
+    }
+    transfer
 }
 
 /// How this end's buffer for `len` bytes is best treated on a link.
@@ -83,10 +106,12 @@ pub(crate) fn piece(
 
 /// Starts a piece.
 pub(crate) fn add(world: &mut World, piece: Piece) -> PieceId {
-    let transfer = of(world, piece.request);
-    transfer.pieces += 1;
-    transfer.exposures += u32::from(piece.registration.is_some());
-    world.pieces.insert(piece)
+    let (row, is_exposed) = (piece.request, piece.registration.is_some());
+    let id = world.pieces.insert(piece);
+    let transfer = of(world, row);
+    transfer.pieces.push(id);
+    transfer.exposures += u32::from(is_exposed);
+    id
 }
 
 /// Queues the read or write that moves a registered piece.
@@ -110,7 +135,7 @@ pub(crate) fn retire<D: Device>(
         devices[usize::from(device.0)].deregister(registration);
     }
     let transfer = of(world, piece.request);
-    transfer.pieces -= 1;
+    transfer.pieces.retain(|other| *other != id);
     transfer.exposures -= u32::from(piece.registration.is_some());
     if piece.motion == Motion::Offered {
         transfer.offered = None;
@@ -143,12 +168,15 @@ pub(crate) fn advance<D: Device>(world: &mut World, devices: &mut [D], request: 
     if let Some((piece, _)) = offered.filter(|_| answered) {
         retire(world, devices, piece);
     }
-    let Some(transfer) = world.requests.transfer[row].take_if(|transfer| transfer.pieces == 0)
-    else {
+    if !of(world, row).pieces.is_empty() {
         return;
-    };
-    let copied = sender::long_copy(world, row);
-    complete::end(world, row, transfer.ending.unwrap_or(Ok(())));
+    }
+    let (transfer, copied) = (take(world, row), sender::announced_copy(world, row));
+    let ending = transfer.ending.unwrap_or(Ok(()));
+    if let Some(message) = transfer.kept {
+        give_back::fetched(world, row, (message, transfer.heir), ending.is_ok());
+    }
+    complete::end(world, row, ending);
     if world.endpoints.standing(peer) == Standing::Gone {
         return;
     }
@@ -160,6 +188,7 @@ pub(crate) fn advance<D: Device>(world: &mut World, devices: &mut [D], request: 
         }
     }
     world.endpoints.session(peer).receiving -= u32::from(!sending);
+    world.review_later(peer);
 }
 
 /// Acts on the outcome of a read or write.
@@ -206,10 +235,22 @@ pub(crate) fn finished<D: Device>(
     }
 }
 
+/// The pieces of a peer's transfers that pass a test.
+fn pieces_of(world: &mut World, peer: Peer, test: impl Fn(&Piece) -> bool) -> Vec<PieceId> {
+    let transfers = world.endpoints.session(peer).transfers.iter();
+    let transfers = transfers.filter_map(|&row| world.requests.transfer[row].as_ref());
+    let pieces = transfers.flat_map(|transfer| transfer.pieces.iter().copied());
+    pieces.filter(|&id| world.pieces.get(id).is_some_and(|piece| test(piece))).collect()
+}
+
 /// Ends the pieces that were waiting for the peer to use a link that is now closed.
-pub(crate) fn link_closed<D: Device>(world: &mut World, devices: &mut [D], link: LinkId) {
-    let exposed = |piece: &Piece| piece.link == link && piece.registration.is_some();
-    for id in world.pieces.select(exposed) {
+pub(crate) fn link_closed<D: Device>(
+    world: &mut World,
+    devices: &mut [D],
+    peer: Peer,
+    link: LinkId,
+) {
+    for id in pieces_of(world, peer, |piece| piece.link == link && piece.registration.is_some()) {
         if let Some(piece) =
             retire(world, devices, id).filter(|piece| piece.motion == Motion::AwaitingWrite)
         {
@@ -218,12 +259,18 @@ pub(crate) fn link_closed<D: Device>(world: &mut World, devices: &mut [D], link:
     }
 }
 
-/// Ends the pieces that were to come in frames from a peer that has left.
-pub(crate) fn peer_left<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) {
-    let status = &world.requests.status;
-    let awaited =
-        |piece: &Piece| piece.registration.is_none() && status[piece.request].source == peer;
-    for id in world.pieces.select(awaited) {
+/// Fails the transfers of a peer that has left. Pieces that it can reach end with its links.
+pub(crate) fn peer_left<D: Device>(
+    world: &mut World,
+    devices: &mut [D],
+    peer: Peer,
+    error: &Error,
+) {
+    for row in world.endpoints.session(peer).transfers.clone() {
+        conclude(world, row, Err(error.clone()));
+        cancel::abandon_later(world, row);
+    }
+    for id in pieces_of(world, peer, |piece| piece.registration.is_none()) {
         retire(world, devices, id);
     }
 }

@@ -4,6 +4,7 @@ pub mod coalesce;
 pub mod datagram;
 pub mod device;
 pub mod job;
+pub mod log;
 pub mod net;
 pub mod peer;
 pub mod pool;
@@ -56,6 +57,7 @@ sections! {
     window: WindowSettings,
     rails: RailsSettings,
     stats: StatsSettings,
+    log: LogSettings,
     shm: ShmSettings,
     verbs: VerbsSettings,
     net: NetSettings,

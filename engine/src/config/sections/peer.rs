@@ -12,13 +12,15 @@ parameters! {
         timeout: Duration = "10s", range "10ms"..="168h", level 2;
         /// How long a close or a draining disconnect waits for accepted messages to be delivered.
         close_timeout: Duration = "30s", range "1ms"..="168h", level 3;
+        /// How long dropping an engine waits for peers that take nothing more.
+        drop_timeout: Duration = "3s", range "1ms"..="168h", level 3;
         /// How long an operation that is cancelled or late while under way waits for the peer's
         /// answer, before it completes as abandoned.
         cancel_timeout: Duration = "250ms", range "1ms"..="1h", level 5;
         /// How many sends may wait to leave for one peer. Past it, sends are told to try again.
         max_queued: u32 = "131072", range "1"..="1073741824", level 3;
-        /// How many bytes of copied sends may wait to leave for one peer. Long ones count until
-        /// fetched.
+        /// How many bytes of copied sends may wait for one peer: to leave or, if they were only
+        /// announced, to be fetched.
         max_copied: Size = "128M", range "1"..="1024G", level 3;
     }
 }

@@ -7,8 +7,8 @@ use hashbrown::HashSet;
 use tickwire_components::completions::{Completions, DeviceEvent};
 use tickwire_components::error::{Cause, Fault};
 use tickwire_components::ids::{DeviceIndex, Identity, LinkId, QueuePairId};
-use tickwire_components::link::{Closing, DeviceKind, Dial, PathId};
-use tickwire_components::memory::{Outgoing, Span};
+use tickwire_components::link::{Closing, DeviceKind, Dial, PathId, Receipts};
+use tickwire_components::memory::{Incoming, Outgoing, Span};
 use tickwire_components::remote::{Domain, Operation, OperationId, Outcome, Registration, Rights};
 use tickwire_components::time::Time;
 use tickwire_systems::device::{Activity, Device, Rest};
@@ -170,6 +170,18 @@ impl<C: Carrier> Device for DatagramDevice<C> {
         if let Some(name) = station.links.name_of(id) {
             station.close(name, how, self.shared.clock.now());
         }
+    }
+
+    fn undelivered(&mut self, id: LinkId, each: &mut dyn FnMut(Incoming<'_>)) -> Receipts {
+        let links = &mut self.shared.lock().links;
+        let link = links.name_of(id).and_then(|name| links.get(name));
+        let Some(frames) =
+            link.filter(|it| !it.swallowed).and_then(|it| it.connection.undelivered())
+        else {
+            return Receipts::None;
+        };
+        frames.for_each(|frame| each(frame.into()));
+        Receipts::FromDevice
     }
 
     fn attend(&mut self, _: &mut Completions) {

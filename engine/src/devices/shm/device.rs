@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 use tickwire_components::completions::{Completions, DeviceEvent};
 use tickwire_components::error::{Cause, Fault};
 use tickwire_components::ids::{DeviceIndex, Id, Identity, LinkId, QueuePairId};
-use tickwire_components::link::{Closing, DeviceKind, Dial, PathId};
-use tickwire_components::memory::{Outgoing, Span};
+use tickwire_components::link::{Closing, DeviceKind, Dial, PathId, Receipts};
+use tickwire_components::memory::{Incoming, Outgoing, Span};
 use tickwire_components::remote::{
     Atomics, Domain, Operation, Registration, RemoteKey, Rights, Verb,
 };
@@ -327,6 +327,19 @@ impl Device for Shm {
             self.command(Command::Unroute(slot));
             self.hot.remove(row);
             self.list(row);
+        }
+    }
+
+    fn undelivered(&mut self, link: LinkId, each: &mut dyn FnMut(Incoming<'_>)) -> Receipts {
+        let link = self.links.at(link.row());
+        let has_left = link.state != State::Open
+            || link.producer.storage().reader.gate.0.is_closed()
+            || link.transfers.reach.has_exited();
+        match link.producer.untaken(each) {
+            Err(_) => Receipts::None,
+            // What it has not taken it never will, and `Down` is on its way.
+            Ok(()) if has_left => Receipts::FromDevice,
+            Ok(()) => Receipts::FromEngine,
         }
     }
 

@@ -16,7 +16,7 @@ use super::ring::{Claim, Consumer, Corrupt, HEADER, Producer, Shape, Storage};
 use super::signals::{Doorbell, Gate, Watch};
 use crate::cache::{Apart, LINE, Purpose, prefetch};
 use crate::memory::{Mapping, MemoryFile};
-use crate::sync::{AtomicU32, AtomicU64};
+use crate::sync::{AtomicU32, AtomicU64, Ordering};
 
 /// How many reads of one end the other can help with at a time.
 pub const JOBS: usize = 16;
@@ -64,6 +64,8 @@ pub struct End {
     pub presence: Apart<Presence>,
     /// The cursor of this end's ring.
     released: Apart<AtomicU64>,
+    /// How far this end has read, which the other looks at only when it parts.
+    taken: Apart<AtomicU64>,
     /// This end's reads.
     pub jobs: [Job; JOBS],
 }
@@ -165,9 +167,24 @@ impl Producer<Lines> {
         // SAFETY: a reserved frame lies within the mapped footprint, and no reference to it exists.
         Some(unsafe { Outgoing::new(start.add(HEADER), len) })
     }
+
+    /// Shows `each` the frames that the consumer has not taken.
+    pub fn untaken(&self, each: &mut dyn FnMut(Incoming<'_>)) -> Result<(), Corrupt> {
+        let lines = self.storage();
+        self.frames_from(lines.reader.taken.0.load(Ordering::Relaxed), |line, len| {
+            // SAFETY: the frame lies within the footprint, which stays mapped during the call.
+            each(unsafe { Incoming::new(lines.line(line).add(HEADER), len) });
+        })
+    }
 }
 
 impl Consumer<Lines> {
+    /// Lets the producer see which frames have been taken.
+    #[inline(always)]
+    pub fn show_taken(&self) {
+        self.storage().reader.taken.0.store(self.position(), Ordering::Relaxed);
+    }
+
     /// The frame that `peek` found.
     ///
     /// # Safety

@@ -115,6 +115,7 @@ impl Link {
             let Some(next) = self.consumer.peek() else { break };
             claim = next;
         }
+        self.consumer.show_taken();
         true
     }
 

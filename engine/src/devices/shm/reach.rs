@@ -4,7 +4,8 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use rustix::process::Pid;
+use rustix::io::Errno;
+use rustix::process::{Pid, test_kill_process};
 use tickwire_components::remote::RemoteKey;
 
 use crate::devices::registry::IN_POOL;
@@ -58,6 +59,11 @@ impl Reach {
     #[inline]
     pub fn is_gone(&self) -> bool {
         self.gone.load(Ordering::Acquire)
+    }
+
+    /// The same, without waiting for the housekeeping thread to notice.
+    pub fn has_exited(&self) -> bool {
+        self.is_gone() || self.process.is_some_and(|id| test_kill_process(id) == Err(Errno::SRCH))
     }
 
     /// Stops trying system calls, after one was forbidden.

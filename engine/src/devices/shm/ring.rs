@@ -117,6 +117,22 @@ impl Place {
         Self { position: (self.position | shape.mask) + 1, stamp }
     }
 
+    /// Steps over the frame whose header has this word, and returns its line and its length.
+    #[inline(always)]
+    fn take(&mut self, word: usize, shape: Shape) -> Result<(usize, usize), Corrupt> {
+        let line = self.line(shape);
+        if word <= shape.frame_bytes {
+            *self = self.after(word, shape);
+            return Ok((line, word));
+        }
+        std::hint::cold_path();
+        if word ^ EARLY_END > shape.frame_bytes {
+            return Err(Corrupt);
+        }
+        *self = self.next_lap(shape);
+        Ok((line, word ^ EARLY_END))
+    }
+
     /// The length that `header` gives, perhaps with [`EARLY_END`], if it belongs to this lap.
     #[inline(always)]
     fn length(self, header: u32) -> Option<usize> {
@@ -180,6 +196,29 @@ impl<S: Storage> Producer<S> {
             return Err(Corrupt);
         }
         self.limit = limit;
+        Ok(())
+    }
+
+    /// Gives `each` the line and length of every frame from `position` on, which is the consumer's
+    /// word. Each frame lies within the ring's footprint.
+    pub fn frames_from(
+        &self,
+        position: u64,
+        mut each: impl FnMut(usize, usize),
+    ) -> Result<(), Corrupt> {
+        let (shape, end) = (self.storage.shape(), self.place.position);
+        // A lap that ends early leaves the producer at the next one's start, before that is free.
+        if position > end || end - position > 2 * shape.lines() {
+            return Err(Corrupt);
+        }
+        let stamp = (FIRST_LAP.wrapping_add(position / shape.lines()) as u32) << LENGTH_BITS;
+        let mut place = Place { position, stamp };
+        while place.position < end {
+            // SAFETY: `line` masks the position.
+            let header = unsafe { self.storage.header(place.line(shape)) }.load(Ordering::Relaxed);
+            let (line, len) = place.take(place.length(header).ok_or(Corrupt)?, shape)?;
+            each(line, len);
+        }
         Ok(())
     }
 
@@ -250,17 +289,13 @@ impl<S: Storage> Consumer<S> {
     /// within the ring's footprint, and stays as it is until `release`.
     #[inline(always)]
     pub fn take(&mut self, Claim(word): Claim) -> Result<(usize, usize), Corrupt> {
-        let (shape, place) = (self.storage.shape(), self.place);
-        if word <= shape.frame_bytes {
-            self.place = place.after(word, shape);
-            return Ok((place.line(shape), word));
-        }
-        std::hint::cold_path();
-        if word ^ EARLY_END > shape.frame_bytes {
-            return Err(Corrupt);
-        }
-        self.place = place.next_lap(shape);
-        Ok((place.line(shape), word ^ EARLY_END))
+        self.place.take(word, self.storage.shape())
+    }
+
+    /// Where the next frame starts, in lines since the ring was made.
+    #[inline(always)]
+    pub fn position(&self) -> u64 {
+        self.place.position
     }
 
     /// Whether enough lines wait to be released: a quarter of the ring at most, on which a producer

@@ -96,7 +96,7 @@ pub struct Switchboard {
     unproven: BTreeSet<(Instant, Slot)>,
     lines: BTreeMap<Slot, Line>,
     /// The peers and rounds of the links that the engine has not closed.
-    routes: BTreeSet<(Identity, u32)>,
+    routes: BTreeSet<(Identity, u64)>,
     free_slots: Vec<Slot>,
     slots_made: u32,
 }

@@ -6,16 +6,29 @@ use std::path::Path;
 use tickwire_systems::device::Device;
 
 use super::Setup;
+use crate::config::Settings;
+
+const ADAPTERS: &str = "/sys/class/infiniband";
 
 /// Says why the device cannot be used, and what to do if the host has adapters.
 pub fn open(_: &Setup<'_>) -> Result<Box<dyn Device>, String> {
-    Err(reason(Path::new("/sys/class/infiniband")))
+    Err(reason(Path::new(ADAPTERS)))
 }
 
-fn reason(adapters: &Path) -> String {
+/// Whether the host has an adapter that a build with the device might use.
+pub fn is_on_host(_: &Settings) -> bool {
+    !names(Path::new(ADAPTERS)).is_empty()
+}
+
+fn names(adapters: &Path) -> Vec<String> {
     let entries = fs::read_dir(adapters).into_iter().flatten().flatten();
     let mut names: Vec<_> = entries.map(|entry| entry.file_name().display().to_string()).collect();
     names.sort();
+    names
+}
+
+fn reason(adapters: &Path) -> String {
+    let names = names(adapters);
     if names.is_empty() {
         return "this host has no RDMA adapter, and this build lacks the `verbs` feature".into();
     }

@@ -24,3 +24,8 @@ mod shape;
 mod work_id;
 
 pub use device::open;
+
+/// Whether the host has a port that the parameters allow.
+pub fn is_on_host(settings: &crate::config::Settings) -> bool {
+    fabric::survey(settings).is_ok()
+}

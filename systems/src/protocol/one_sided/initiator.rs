@@ -71,7 +71,11 @@ pub fn post(
         (Status::new(peer, context, tag, payload.len()), report == Report::Nobody);
     let state = (Kind::Access, Phase::Moving, report);
     let request = world.requests.insert(state, status, payload, token);
+    let accesses = &mut traffic(world, peer).accesses;
+    let position = accesses.len();
+    accesses.push(request.row());
     *world.windows.access(request.row()) = Some(Access {
+        position,
         window: window.clone(),
         offset,
         verb,
@@ -243,7 +247,13 @@ pub(super) fn end(world: &mut World, row: usize, mut result: Result<(), Error>) 
             traffic.copied -= len;
             traffic.failure = traffic.failure.take().or(result.clone().err());
         }
-        if !traffic.waiting.is_empty() {
+        traffic.accesses.swap_remove(access.position);
+        let (moved, is_awaited) =
+            (traffic.accesses.get(access.position).copied(), !traffic.waiting.is_empty());
+        if let Some(moved) = moved {
+            of(world, moved).position = access.position;
+        }
+        if is_awaited {
             list(world, peer);
         }
         if let (Some((context, tag)), Ok(())) = (access.notification, &result) {
@@ -269,7 +279,7 @@ fn notify(world: &mut World, to: (Peer, Context, Tag), words: [u64; 2]) {
 
 /// Tells those who wait for a peer's accesses to become fewer: the application, and a disconnect.
 fn review(world: &mut World, peer: Peer) {
-    world.work.chores |= !world.work.draining.is_empty();
+    world.review_later(peer);
     if traffic(world, peer).refused && has_room(world, peer, 2) {
         traffic(world, peer).refused = false;
         world.notify(peer, Notice::Room);
@@ -341,6 +351,15 @@ pub(crate) fn give_up(world: &mut World, row: usize, error: Error) {
             end(world, row, Err(error))
         }
         _ => cancel::abandon_later(world, row),
+    }
+}
+
+/// Has the next flush report the failure of a put that has lost its completion, as for a copied one.
+pub(crate) fn detach(world: &mut World, row: usize) {
+    let Status { source: peer, len, .. } = world.requests.status[row];
+    if of(world, row).verb == Verb::Write && world.endpoints.standing(peer) != Standing::Gone {
+        of(world, row).copied = true;
+        traffic(world, peer).copied += len;
     }
 }
 

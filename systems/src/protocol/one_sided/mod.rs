@@ -15,8 +15,7 @@ use tickwire_components::error::Error;
 use tickwire_components::ids::{Id, Peer, Request};
 use tickwire_components::memory::BufferSource;
 use tickwire_components::tables::endpoints::Standing;
-use tickwire_components::tables::requests::Kind;
-use tickwire_components::tables::windows::{Access, Outbound, Stage, Traffic};
+use tickwire_components::tables::windows::{Access, Outbound, Stage, Step, Traffic};
 
 pub(crate) use self::native::finished;
 use super::{cancel, complete};
@@ -66,9 +65,20 @@ pub(crate) fn run<D: Device>(world: &mut World, devices: &mut [D], pool: &mut dy
         }
     }
     world.windows.listed.truncate(kept);
-    if !world.windows.closing.is_empty() {
+    if std::mem::take(&mut world.windows.due) {
         window::finish_closing(world, devices);
     }
+}
+
+/// How many of our unfinished accesses to a peer have a message to follow them.
+pub(crate) fn notifications(world: &mut World, peer: Peer) -> usize {
+    let rows = existing(world, peer).map(|traffic| traffic.accesses.clone()).unwrap_or_default();
+    rows.into_iter().filter(|&row| of(world, row).notification.is_some()).count()
+}
+
+/// Whether none of our accesses to a peer is unfinished.
+pub(crate) fn has_no_access(world: &World, peer: Peer) -> bool {
+    existing(world, peer).is_none_or(|traffic| traffic.accesses.is_empty())
 }
 
 /// Whether a draining disconnect has no access to wait for, in either direction.
@@ -81,24 +91,20 @@ pub(crate) fn is_quiet(world: &World, peer: Peer) -> bool {
     })
 }
 
-/// Ends the accesses to and from a peer that is leaving. Those that a device has end with its link.
-pub(crate) fn peer_left(world: &mut World, peer: Peer, error: &Error) {
-    let Some(traffic) = world.endpoints.session(peer).traffic.take() else { return };
+/// Why a copied put to a peer failed, if no flush has reported that.
+pub(crate) fn take_failure(world: &mut World, peer: Peer) -> Option<Error> {
+    world.endpoints.session(peer).traffic.as_mut()?.failure.take()
+}
+
+/// Ends the accesses to and from a peer that has left, and returns the flushes that waited for them.
+/// Those that a device has end with its link.
+pub(crate) fn peer_left(world: &mut World, traffic: Traffic, error: &Error) -> Vec<Request> {
     let replies = traffic.outbound.into_iter().filter_map(|outbound| match outbound {
         Outbound::Reply(visit) => Some(visit),
         Outbound::Access(_) => None,
     });
     replies.chain(traffic.inbound).for_each(|visit| target::leave(world, &visit));
-
-    let requests = &world.requests;
-    let rows = requests.unfinished().filter(|&row| {
-        requests.state[row].kind == Kind::Access && requests.status[row].source == peer
-    });
-    let rows: Vec<usize> = rows.collect();
-    if let Some(loss) = traffic.failure.or((!rows.is_empty()).then(|| error.clone())) {
-        world.endpoints.session(peer).loss = Some(loss);
-    }
-    for row in rows {
+    for row in traffic.accesses {
         if matches!(of(world, row).stage, Stage::Native { .. }) {
             cancel::abandon_later(world, row);
         } else {
@@ -106,4 +112,9 @@ pub(crate) fn peer_left(world: &mut World, peer: Peer, error: &Error) {
             complete::fail(world, row, error.clone());
         }
     }
+    let flushes = traffic.waiting.into_iter().filter_map(|step| match step {
+        Step::Settle(flush) | Step::Flush(flush) => Some(flush),
+        Step::Access(_) | Step::Fence => None,
+    });
+    flushes.collect()
 }

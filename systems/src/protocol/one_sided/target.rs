@@ -143,8 +143,9 @@ pub(crate) fn visited<'a>(world: &'a mut World, visit: &Visit) -> Option<&'a mut
 pub(crate) fn leave(world: &mut World, visit: &Visit) {
     if let Some(window) = visited(world, visit) {
         window.visitors -= 1;
-        let closing = window.closing.is_some();
-        world.work.chores |= closing || !world.work.draining.is_empty();
+        let is_free = window.closing.is_some() && window.visitors == 0;
+        world.windows.due |= is_free;
+        world.work.chores |= is_free;
     }
 }
 

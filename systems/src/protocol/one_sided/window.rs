@@ -81,8 +81,9 @@ pub fn close<D: Device>(
     );
     let request = world.requests.insert(state, status, Payload::default(), token);
     world.windows.get(id).expect("a handle's window is open").closing = Some(request);
-    world.windows.closing.push(id);
-    finish_closing(world, devices);
+    if !try_to_free(world, devices, id) {
+        world.windows.closing.push(id);
+    }
     request
 }
 
@@ -95,25 +96,25 @@ fn conceal<D: Device>(devices: &mut [D], window: &mut Window) -> bool {
 
 /// Gives back the buffers of the closing windows that no access can reach any more.
 pub(super) fn finish_closing<D: Device>(world: &mut World, devices: &mut [D]) {
-    let (mut closing, mut reachable) = (std::mem::take(&mut world.windows.closing), false);
-    closing.retain(|&id| {
-        let window = world.windows.get(id).expect("a closing window is in the table");
-        let concealed = conceal(devices, window);
-        reachable |= !concealed;
-        let free = concealed && window.visitors == 0;
-        if free
-            && let Some(Window { memory, closing: Some(request), .. }) = world.windows.remove(id)
-        {
-            let memory = Arc::into_inner(memory).expect("the handle has been dropped");
-            world.requests.payload[request.row()] = memory.into_buffer().into();
-            complete::succeed(world, request.row());
-        }
-        !free
-    });
+    let mut closing = std::mem::take(&mut world.windows.closing);
+    closing.retain(|&id| !try_to_free(world, devices, id));
     world.windows.closing = closing;
-    if reachable && !std::mem::replace(&mut world.windows.polling, true) {
+}
+
+fn try_to_free<D: Device>(world: &mut World, devices: &mut [D], id: WindowId) -> bool {
+    let window = world.windows.get(id).expect("a closing window is in the table");
+    let is_concealed = conceal(devices, window);
+    let is_free = is_concealed && window.visitors == 0;
+    if is_free && let Some(Window { memory, closing: Some(request), .. }) = world.windows.remove(id)
+    {
+        let memory = Arc::into_inner(memory).expect("the handle has been dropped");
+        world.requests.payload[request.row()] = memory.into_buffer().into();
+        complete::succeed(world, request.row());
+    }
+    if !is_concealed && !std::mem::replace(&mut world.windows.polling, true) {
         world.timers.after(CLOSING_POLL, Timer::Windows);
     }
+    is_free
 }
 
 /// Ends every window of an engine that is being dropped. One that a peer is still in is leaked.

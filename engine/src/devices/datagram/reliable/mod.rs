@@ -128,6 +128,11 @@ impl Connection {
         self.sender.is_drained()
     }
 
+    /// The frames that the peer may not have, if they are all still here.
+    pub fn undelivered(&self) -> Option<impl Iterator<Item = &[u8]>> {
+        self.sender.undelivered()
+    }
+
     /// Whether the peer has stopped receiving, so that [`Self::is_drained`] is its last word.
     pub fn is_refused(&self) -> bool {
         self.sender.is_refused()

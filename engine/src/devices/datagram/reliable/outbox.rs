@@ -42,6 +42,11 @@ impl Outbox {
         self.frames.is_empty() && !self.dropped
     }
 
+    /// The frames that are not yet acknowledged, unless the peer has dropped earlier ones too.
+    pub fn undelivered(&self) -> Option<impl Iterator<Item = &[u8]>> {
+        (!self.dropped).then(|| self.frames.iter().map(|kept| kept.frame.bytes()))
+    }
+
     /// Takes in that the peer has closed, having delivered just the frames before number `taken`.
     /// The rest stay here. None of their fragments may be sent or acknowledged afterwards.
     pub fn close(&mut self, taken: u64, buffers: &mut Buffers) {

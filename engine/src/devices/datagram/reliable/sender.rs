@@ -87,6 +87,12 @@ impl Sender {
         self.outboxes.iter().all(Outbox::is_delivered)
     }
 
+    /// The frames that the peer may not have, if they are all still here.
+    pub fn undelivered(&self) -> Option<impl Iterator<Item = &[u8]>> {
+        let [priority, bulk] = &self.outboxes;
+        Some(priority.undelivered()?.chain(bulk.undelivered()?))
+    }
+
     /// Whether the peer takes no more frames.
     pub fn is_refused(&self) -> bool {
         self.refused

@@ -21,7 +21,7 @@ use crate::handshake::Route;
 /// costs one socket however often the engine gives up on it and starts again.
 #[derive(Default)]
 pub(super) struct Dials {
-    by_round: BTreeMap<u32, (Route, Ticket)>,
+    by_round: BTreeMap<u64, (Route, Ticket)>,
     /// The handshake that is under way for the first.
     pub(super) call: Option<Slot>,
     /// How long the first has been put off so far.

@@ -101,7 +101,7 @@ fn departed_links_leave_nothing_behind_and_their_rounds_can_be_dialled_again() {
     let mut hosts = [Host::new(SMALL_RING), Host::new(SMALL_RING)];
     for dialler in [0, 1, 0] {
         let (peer, address) = (hosts[1 - dialler].rig.identity, &hosts[0].rig.device.address());
-        for round in 0..LINKS as u32 {
+        for round in 0..LINKS as u64 {
             let ticket = Ticket { round, resume: false };
             hosts[dialler].rig.device.connect(Dial { peer, address, path: PathId(0), ticket });
         }

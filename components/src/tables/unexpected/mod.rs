@@ -1,0 +1,422 @@
+//! Messages that arrived before their receive, or that a receive has given back.
+//!
+//! They wait in order of arrival. Once a receive passes over the oldest, they are hashed, each once for
+//! each kind of pattern that is in use. A row and its share of two indexes stay under 96 bytes.
+
+mod index;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeSet;
+
+use self::index::{Class, Index, Key};
+use super::chain::{self, Neighbours};
+use super::headroom::Headroom;
+use super::{push, set};
+use crate::envelope::{Context, Ordinal, Pattern, Status, Tag};
+use crate::ids::{Id, Peer, Request};
+use crate::memory::BufferSource;
+use crate::remote::RemoteKey;
+
+/// The most that a row and its share of the indexes take.
+const ROW_BYTES: usize = 96;
+
+/// A table with more rows than this is freed whenever it empties.
+const ROWS_KEPT: usize = 1 << 18;
+
+/// The most indexes at a time. The one that has gone unused for longest makes way for a new one.
+const INDEXES: usize = u16::BITS as usize;
+
+/// Lets the receiver read a message from the sender's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Offer {
+    /// The name of the link that the key is for.
+    pub link: u64,
+    /// The key to the first byte.
+    pub key: RemoteKey,
+}
+
+/// What the receiver has of a message, besides its envelope.
+#[derive(Debug)]
+pub enum Body {
+    /// The payload, or its beginning if a shorter receive had the message first.
+    Bytes(Vec<u8>),
+    /// The id of the send that holds the payload, in the sender's table.
+    Announced(Request, Option<Offer>),
+    /// A receive that was given up is still fetching this many bytes, for whichever comes next.
+    Fetching(Request, usize),
+    /// The payload will never come. The envelope stays, so that no receive skips it unawares.
+    Lost,
+}
+
+impl Body {
+    fn payload_len(&self) -> usize {
+        if let Body::Bytes(bytes) = self { bytes.len() } else { 0 }
+    }
+
+    /// What keeping it costs against the payload budget, with the allocator's overhead.
+    #[inline]
+    pub fn cost(&self) -> usize {
+        match self {
+            Body::Bytes(bytes) => bytes.len() + 72,
+            Body::Fetching(_, len) => len + 72,
+            Body::Announced(_, Some(_)) => 48,
+            Body::Announced(_, None) | Body::Lost => 0,
+        }
+    }
+}
+
+/// How receives find a message.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Listing {
+    /// They do not.
+    #[default]
+    Aside,
+    /// In the order of arrival.
+    Arrived,
+    /// Among those that were given back, which are sorted by their ordinals.
+    Returned,
+}
+
+/// Where a row is.
+#[derive(Clone, Copy, Default)]
+struct Place {
+    /// A bit for each index that has it.
+    indexed: u16,
+    listing: Listing,
+    /// Whether it has an entry in `bodies`.
+    has_body: bool,
+}
+
+/// A status and an ordinal, without padding.
+#[derive(Clone, Copy)]
+#[repr(C, packed(4))]
+struct Envelope(Peer, Context, Tag, usize, Ordinal);
+
+/// The columns that say what each message is.
+#[derive(Default)]
+struct Rows {
+    envelope: Vec<Envelope>,
+    /// The sender's request, or else an index into `bodies`; in a free row, the next free row.
+    word: Vec<u64>,
+    place: Vec<Place>,
+    bodies: Vec<Option<Body>>,
+}
+
+impl Rows {
+    #[inline]
+    fn status(&self, row: u32) -> Status {
+        let Envelope(source, context, tag, len, _) = self.envelope[row as usize];
+        Status::new(source, context, tag, len)
+    }
+
+    /// What sorts the messages that were given back.
+    fn rank(&self, row: u32) -> (Peer, Ordinal, u32) {
+        let Envelope(source, .., ordinal) = self.envelope[row as usize];
+        (source, ordinal, row)
+    }
+
+    fn body(&self, row: u32) -> Option<&Body> {
+        let has_body = self.place[row as usize].has_body;
+        has_body.then(|| self.bodies[self.word[row as usize] as usize].as_ref())?
+    }
+
+    fn send(&self, row: u32) -> Option<Request> {
+        match self.body(row) {
+            None => Some(Request::from_bits(self.word[row as usize])),
+            Some(Body::Announced(send, _)) => Some(*send),
+            Some(_) => None,
+        }
+    }
+}
+
+/// The table.
+#[derive(Default)]
+pub struct Unexpected {
+    rows: Rows,
+    order: Vec<Neighbours>,
+    oldest: Option<u32>,
+    returned: BTreeSet<(Peer, Ordinal, u32)>,
+    indexes: Vec<Index>,
+    look_ups: u64,
+    free: Option<u32>,
+    free_bodies: Vec<u32>,
+    listed: usize,
+    count: usize,
+    bytes: usize,
+    headroom: Headroom,
+}
+
+impl Unexpected {
+    /// Whether no message waits to be matched.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.listed == 0
+    }
+
+    /// How many messages are kept, those set aside included.
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    /// What the kept payloads cost.
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Whether memory is so short that senders should keep their payloads, whatever the budget.
+    #[inline]
+    pub fn is_short_of_memory(&self) -> bool {
+        self.headroom.is_scarce()
+    }
+
+    /// Says whether there is memory to [`insert`](Self::insert) a message with this body.
+    #[inline]
+    pub fn make_room(&mut self, body: &Body, system: &dyn BufferSource) -> bool {
+        let overhead = self.count * (ROW_BYTES / 2);
+        self.headroom.ask(ROW_BYTES + body.payload_len(), overhead, |len| system.has_memory(len))
+    }
+
+    /// Keeps a message, aside from matching until it is [listed](Self::list).
+    #[inline]
+    pub fn insert(&mut self, status: Status, ordinal: Ordinal, body: Body) -> u32 {
+        let row = self.free.unwrap_or(self.order.len() as u32) as usize;
+        if row == self.order.len() {
+            push(&mut self.order, Neighbours::default());
+        } else {
+            self.free = u32::try_from(self.rows.word[row]).ok();
+        }
+        let (word, has_body) = self.store(body);
+        let Status { source, context, tag, len } = status;
+        set(&mut self.rows.envelope, row, Envelope(source, context, tag, len, ordinal));
+        set(&mut self.rows.word, row, word);
+        set(&mut self.rows.place, row, Place { has_body, ..Place::default() });
+        self.count += 1;
+        row as u32
+    }
+
+    /// Makes a message the newest that a receive can match.
+    #[inline]
+    pub fn list(&mut self, row: u32) {
+        self.rows.place[row as usize].listing = Listing::Arrived;
+        self.listed += 1;
+        chain::link(&mut self.order, *self.oldest.get_or_insert(row), row);
+        self.indexes.iter_mut().for_each(|index| _ = index.oldest_unhashed.get_or_insert(row));
+    }
+
+    /// Lets receives match a message that was set aside, in its place among its sender's messages.
+    pub fn list_again(&mut self, row: u32) {
+        self.rows.place[row as usize].listing = Listing::Returned;
+        self.listed += 1;
+        self.returned.insert(self.rows.rank(row));
+        self.indexes.iter_mut().for_each(|index| index.add_returned(&self.rows, row));
+    }
+
+    /// Takes a message out of matching, but keeps it.
+    #[inline]
+    pub fn set_aside(&mut self, row: u32) {
+        let place = &mut self.rows.place[row as usize];
+        let indexed = std::mem::take(&mut place.indexed);
+        match std::mem::take(&mut place.listing) {
+            Listing::Aside => return,
+            Listing::Returned => self.unlist_returned(row),
+            Listing::Arrived => {
+                let next = chain::unlink(&mut self.order, row);
+                for index in &mut self.indexes {
+                    if indexed & index.bit != 0 {
+                        index.unhash(&self.rows, row);
+                    } else if index.oldest_unhashed == Some(row) {
+                        index.oldest_unhashed = next.filter(|&next| Some(next) != self.oldest);
+                    }
+                }
+                if self.oldest == Some(row) {
+                    self.oldest = next;
+                }
+            }
+        }
+        self.listed -= 1;
+    }
+
+    #[cold]
+    fn unlist_returned(&mut self, row: u32) {
+        self.returned.remove(&self.rows.rank(row));
+        self.indexes.iter_mut().for_each(|index| index.remove_returned(&self.rows, row));
+    }
+
+    /// Takes a message out altogether.
+    #[inline]
+    pub fn remove(&mut self, row: u32) -> (Status, Body) {
+        self.set_aside(row);
+        let removed = (self.status(row), self.unstore(row));
+        self.rows.word[row as usize] = self.free.replace(row).map_or(u64::MAX, u64::from);
+        self.count -= 1;
+        if self.count == 0 && self.order.len() > ROWS_KEPT {
+            self.free_columns();
+        }
+        removed
+    }
+
+    #[cold]
+    fn free_columns(&mut self) {
+        *self = Self::default();
+    }
+
+    /// Gives a message another body, and leaves it in its place. Returns the old one.
+    pub fn replace(&mut self, row: u32, body: Body) -> Body {
+        // Only the index of sends looks at bodies.
+        let place = self.rows.place[row as usize];
+        for index in self.indexes.iter_mut().filter(|index| index.class == Class::Send) {
+            self.rows.place[row as usize].indexed &= !index.bit;
+            if place.listing == Listing::Returned {
+                index.remove_returned(&self.rows, row);
+            } else if place.indexed & index.bit != 0 {
+                index.unhash(&self.rows, row);
+            }
+        }
+        let old = self.unstore(row);
+        (self.rows.word[row as usize], self.rows.place[row as usize].has_body) = self.store(body);
+        old
+    }
+
+    /// The oldest listed message that matches.
+    #[inline]
+    pub fn find(&mut self, pattern: &Pattern) -> Option<u32> {
+        if self.returned.is_empty() {
+            self.oldest_arrived(pattern)
+        } else {
+            self.find_among_returned(pattern)
+        }
+    }
+
+    #[inline]
+    fn oldest_arrived(&mut self, pattern: &Pattern) -> Option<u32> {
+        let oldest = self.oldest?;
+        if pattern.matches(&self.status(oldest)) {
+            return Some(oldest);
+        }
+        let index = self.index(Class::of(pattern));
+        self.indexes[index].oldest(&mut self.rows, (&self.order, oldest), Key::of(pattern))
+    }
+
+    /// A message that was given back goes before other senders', but not before its own sender's
+    /// earlier ones.
+    #[cold]
+    fn find_among_returned(&mut self, pattern: &Pattern) -> Option<u32> {
+        let index = self.index(Class::of(pattern));
+        let Some(returned) = self.indexes[index].returned(Key::of(pattern)).next() else {
+            return self.oldest_arrived(pattern);
+        };
+        let of_sender = Pattern { source: self.status(returned).source, ..*pattern };
+        let arrived = self.oldest_arrived(&of_sender);
+        arrived.into_iter().chain([returned]).min_by_key(|&row| self.ordinal(row))
+    }
+
+    /// The listed announcement of one of a peer's sends.
+    pub fn find_send(&mut self, peer: Peer, send: Request) -> Option<u32> {
+        let (index, key) = (self.index(Class::Send), Key::of_send(peer, send));
+        let index = &mut self.indexes[index];
+        let returned = index.returned(key).next();
+        returned.or_else(|| index.oldest(&mut self.rows, (&self.order, self.oldest?), key))
+    }
+
+    /// A peer's listed messages, oldest first.
+    pub fn listed_of(&mut self, peer: Peer) -> Vec<u32> {
+        let (index, key) = (self.index(Class::Source), Key::of_source(peer));
+        let index = &mut self.indexes[index];
+        let mut rows: Vec<u32> = index.returned(key).collect();
+        if let Some(oldest) = self.oldest {
+            rows.extend(index.all(&mut self.rows, (&self.order, oldest), key));
+        }
+        rows.sort_by_key(|&row| self.ordinal(row));
+        rows
+    }
+
+    /// The listed messages: those that were given back, and then the rest, oldest first.
+    pub fn listed(&self) -> impl Iterator<Item = u32> + '_ {
+        self.returned.iter().map(|&(.., row)| row).chain(chain::circle(&self.order, self.oldest))
+    }
+
+    /// A message's envelope and length.
+    #[inline]
+    pub fn status(&self, row: u32) -> Status {
+        self.rows.status(row)
+    }
+
+    /// A message's place among its sender's.
+    #[inline]
+    pub fn ordinal(&self, row: u32) -> Ordinal {
+        self.rows.envelope[row as usize].4
+    }
+
+    /// The sender's request, if the sender still has the payload.
+    pub fn send(&self, row: u32) -> Option<Request> {
+        self.rows.send(row)
+    }
+
+    /// The receive that is fetching the payload, if one is.
+    #[inline]
+    pub fn fetch(&self, row: u32) -> Option<Request> {
+        if let Some(Body::Fetching(fetch, _)) = self.rows.body(row) { Some(*fetch) } else { None }
+    }
+
+    /// Whether a receive can match it.
+    pub fn is_listed(&self, row: u32) -> bool {
+        self.rows.place.get(row as usize).is_some_and(|place| place.listing != Listing::Aside)
+    }
+
+    /// Whether the payload will never come.
+    pub fn is_lost(&self, row: u32) -> bool {
+        matches!(self.rows.body(row), Some(Body::Lost))
+    }
+
+    /// Returns a row's `word` for a body, and whether that is an index into `bodies`.
+    #[inline(always)]
+    fn store(&mut self, body: Body) -> (u64, bool) {
+        self.headroom.take(ROW_BYTES + body.payload_len());
+        if let Body::Announced(send, None) = body {
+            return (send.to_bits(), false);
+        }
+        self.bytes += body.cost();
+        let index = self.free_bodies.pop().map_or(self.rows.bodies.len(), |index| index as usize);
+        set(&mut self.rows.bodies, index, Some(body));
+        (index as u64, true)
+    }
+
+    #[inline(always)]
+    fn unstore(&mut self, row: u32) -> Body {
+        let word = self.rows.word[row as usize];
+        let body = if self.rows.place[row as usize].has_body {
+            self.free_bodies.push(word as u32);
+            self.rows.bodies[word as usize].take().expect("the row has a body")
+        } else {
+            Body::Announced(Request::from_bits(word), None)
+        };
+        self.bytes -= body.cost();
+        self.headroom.give(ROW_BYTES + body.payload_len());
+        body
+    }
+
+    /// The position of the index for a class, which is made if need be.
+    #[inline]
+    fn index(&mut self, class: Class) -> usize {
+        let known = self.indexes.iter().position(|index| index.class == class);
+        let position = known.unwrap_or_else(|| self.add_index(class));
+        self.look_ups += 1;
+        self.indexes[position].last_used = self.look_ups;
+        position
+    }
+
+    #[cold]
+    fn add_index(&mut self, class: Class) -> usize {
+        let mut position = self.indexes.len();
+        if position == INDEXES {
+            position = (0..INDEXES).min_by_key(|&at| self.indexes[at].last_used).unwrap_or(0);
+            self.indexes[position].forget(&mut self.rows, (&self.order, self.oldest));
+        }
+        let mut index = Index::new(class, 1 << position, self.oldest);
+        self.returned.iter().for_each(|&(.., row)| index.add_returned(&self.rows, row));
+        set(&mut self.indexes, position, index);
+        position
+    }
+}

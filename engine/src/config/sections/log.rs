@@ -1,0 +1,12 @@
+//! The `log.*` parameters.
+
+use crate::config::parameters;
+
+parameters! {
+    /// Reports of trouble that no call returns.
+    pub struct LogSettings in log {
+        /// Whether messages that a dropped engine could not deliver, and peers that end up on a slower
+        /// device, are reported on standard error. They always go to `tracing`, as warnings.
+        stderr: bool = "true", level 2;
+    }
+}

@@ -1,0 +1,82 @@
+//! The unexpected table's messages, with what each costs its sender's share of the budget.
+
+use tickwire_components::envelope::{Ordinal, Status};
+use tickwire_components::ids::{Id, Peer};
+use tickwire_components::tables::unexpected::Body;
+use tickwire_components::wire::Record;
+
+use crate::world::World;
+
+/// Keeps a message, aside from matching.
+#[inline]
+pub(crate) fn insert(world: &mut World, status: Status, ordinal: Ordinal, body: Body) -> u32 {
+    // A message that is given back may have outlived its sender's row. A kept one pins that row.
+    if world.endpoints.slots.contains(status.source) {
+        world.endpoints.inbox[status.source.row()].unexpected += 1;
+        charge(world, status.source, 0, body.cost());
+    }
+    world.unexpected.insert(status, ordinal, body)
+}
+
+/// Takes a message out.
+#[inline]
+pub(crate) fn remove(world: &mut World, message: u32) -> Body {
+    let (Status { source, .. }, body) = world.unexpected.remove(message);
+    if world.endpoints.slots.contains(source) {
+        world.endpoints.inbox[source.row()].unexpected -= 1;
+        charge(world, source, body.cost(), 0);
+        world.review_later(source);
+    }
+    body
+}
+
+/// Gives a message another body.
+pub(crate) fn replace(world: &mut World, message: u32, body: Body) {
+    let (source, cost) = (world.unexpected.status(message).source, body.cost());
+    let old = world.unexpected.replace(message, body);
+    charge(world, source, old.cost(), cost);
+}
+
+#[inline]
+fn charge(world: &mut World, peer: Peer, old: usize, new: usize) {
+    let held = &mut world.endpoints.session(peer).unexpected_bytes;
+    let was_holder = *held > 0;
+    *held = *held + new - old;
+    let is_holder = *held > 0;
+    world.endpoints.holders =
+        world.endpoints.holders + usize::from(is_holder) - usize::from(was_holder);
+}
+
+/// A peer's messages that receives can match, oldest first.
+fn listed_of(world: &mut World, peer: Peer) -> Vec<u32> {
+    match world.endpoints.inbox[peer.row()].unexpected {
+        0 => Vec::new(),
+        _ => world.unexpected.listed_of(peer),
+    }
+}
+
+/// Tells a peer that is being disconnected that its kept announcements will never be matched.
+pub(crate) fn decline_announcements(world: &mut World, peer: Peer) {
+    for message in listed_of(world, peer) {
+        if let Some(send) = world.unexpected.send(message) {
+            replace(world, message, Body::Lost);
+            world.say(peer, Record::Declined { send: send.to_bits(), finishing: 0 });
+        }
+    }
+}
+
+/// Marks the announcements of a peer that has left as lost, so that a receive fails at each gap. The
+/// last ones leave no gap, and are dropped. `arrived` counts the peer's whole messages.
+pub(crate) fn lose_announcements(world: &mut World, peer: Peer, mut arrived: u64) {
+    for message in listed_of(world, peer).into_iter().rev() {
+        if world.unexpected.send(message).is_none() && !world.unexpected.is_lost(message) {
+            continue;
+        }
+        if world.unexpected.ordinal(message).0 + 1 == arrived {
+            arrived -= 1;
+            remove(world, message);
+        } else {
+            replace(world, message, Body::Lost);
+        }
+    }
+}

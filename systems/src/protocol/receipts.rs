@@ -1,0 +1,106 @@
+//! How many of the messages that have left for a peer it may not have.
+
+use tickwire_components::ids::{Id, LinkId, Peer};
+use tickwire_components::link::Receipts;
+use tickwire_components::memory::{Carried, Incoming};
+use tickwire_components::tables::losses::Doubt;
+use tickwire_components::tables::requests::Phase;
+use tickwire_components::wire::{FrameHeader, Lane, Record, Run};
+
+use crate::device::Device;
+use crate::world::World;
+
+/// Takes a peer's word that it has had this many messages.
+pub(crate) fn confirm(world: &mut World, peer: Peer, messages: u64) {
+    let messages = messages.min(world.endpoints.outbox[peer.row()].messages);
+    let confirmed = &mut world.endpoints.session(peer).confirmed;
+    *confirmed = messages.max(*confirmed);
+}
+
+/// Remembers the frames that a failed link leaves undelivered.
+pub(crate) fn note_failed<D: Device>(world: &mut World, devices: &mut [D], link: LinkId) {
+    let (peer, rows) = (world.queue_pairs.link(link).peer, world.queue_pairs.rows(link));
+    if world.queue_pairs.flow[rows].iter().any(|flow| flow.in_flight() > 0) {
+        let mut doubt = std::mem::take(&mut world.endpoints.session(peer).doubt);
+        survey(world, devices, link, &mut doubt);
+        world.endpoints.session(peer).doubt = doubt;
+    }
+}
+
+/// How many of the last messages that left are not known to have arrived, and how the device knows.
+pub(crate) fn missing<D: Device>(
+    world: &mut World,
+    devices: &mut [D],
+    peer: Peer,
+) -> (u64, Receipts) {
+    let sent = world.endpoints.outbox[peer.row()].messages;
+    let session = world.endpoints.session(peer);
+    let (unconfirmed, mut receipts) = (sent - session.confirmed, Receipts::None);
+    if unconfirmed == 0 {
+        return (0, receipts);
+    }
+    let mut doubt = session.doubt.clone();
+    for link in session.rails.clone() {
+        receipts = survey(world, devices, link, &mut doubt);
+    }
+    (count(world, peer, &doubt).map_or(unconfirmed, |count| count.min(unconfirmed)), receipts)
+}
+
+/// Adds a link's frames that are in doubt.
+fn survey<D: Device>(
+    world: &World,
+    devices: &mut [D],
+    link: LinkId,
+    doubt: &mut Doubt,
+) -> Receipts {
+    let (device, rows) = (world.queue_pairs.link(link).device, world.queue_pairs.rows(link));
+    let receipts = devices[usize::from(device.0)].undelivered(link, &mut |frame| add(doubt, frame));
+    for row in rows.filter(|_| receipts == Receipts::None) {
+        // Without the device's word, only a credit says that a frame has arrived.
+        let (flow, kept) = (&world.queue_pairs.flow[row], &world.queue_pairs.retained[row].frames);
+        doubt.is_partial |= !flow.retain && flow.in_flight() > 0;
+        kept.iter().filter_map(Carried::view).for_each(|frame| add(doubt, frame));
+    }
+    receipts
+}
+
+fn add(doubt: &mut Doubt, mut frame: Incoming<'_>) {
+    let header = frame.read::<FrameHeader>();
+    let Some(header) = header.filter(|header| header.lane() == Some(Lane::Ordered)) else { return };
+    let (mut starts, mut continues) = (0, false);
+    while !frame.is_empty() {
+        let payload = if let Some(run) = Run::read(&mut frame) {
+            starts += u64::from(run.count);
+            usize::from(run.count) * usize::from(run.len)
+        } else if let Some(record) = Record::read(&mut frame) {
+            use Record::{Announce, First, More, Offer};
+            starts += u64::from(matches!(record, First { .. } | Announce { .. } | Offer { .. }));
+            continues |= matches!(record, More { .. });
+            record.chunk() as usize
+        } else {
+            usize::MAX
+        };
+        // The frame may lie in memory that the peer can write.
+        if frame.split(payload).is_none() {
+            doubt.is_partial = true;
+            return;
+        }
+    }
+    doubt.frames.insert(header.sequence.get(), (starts, continues));
+}
+
+/// How many messages the frames in doubt cost. That is known only if they are the last that left:
+/// a frame that arrived after a missing one was never acted on, and is not here to be counted.
+fn count(world: &World, peer: Peer, doubt: &Doubt) -> Option<u64> {
+    let outbox = &world.endpoints.outbox[peer.row()];
+    let (mut messages, mut cuts_one) = (0, false);
+    for back in 1..=doubt.frames.len() {
+        let (starts, continues) = doubt.frames.get(&outbox.sequence.wrapping_sub(back as u32))?;
+        messages += starts;
+        cuts_one = *continues || cuts_one && *starts == 0;
+    }
+    // A message that is part-way into frames is still in the outbox, and is counted there.
+    let first = outbox.queue.first().map(|&row| world.requests.state[row as usize].phase);
+    let is_sending = first == Some(Phase::Sending);
+    (!doubt.is_partial).then(|| (messages + u64::from(cuts_one)).saturating_sub(is_sending.into()))
+}
