@@ -38,7 +38,23 @@ pub fn engine_with_devices(
     };
     let plug_in = |model| move |index| Box::new(fabric.device(identity, index, model)) as _;
     let makers = models.into_iter().map(plug_in);
-    Core::with_devices(config.resolve()?, identity, clock, makers).map(Engine::from_core)
+    let mut engine =
+        Engine::from_core(Core::with_devices(config.resolve()?, identity, clock, makers)?);
+    if !fabric.is_in_real_time() {
+        // The test harness keeps what goes this way, and shows it only for a test that fails.
+        set_reporter(&mut engine, |report| eprintln!("tickwire: {report}"));
+    }
+    Ok(engine)
+}
+
+/// Gives `reporter` what the engine would say on standard error.
+pub fn set_reporter(engine: &mut Engine, reporter: impl Fn(&str) + Send + 'static) {
+    engine.core.world.warn = Box::new(reporter);
+}
+
+/// Has the engine forget a peer that has left once `count` more have. Returns the old count.
+pub fn set_departed_kept(engine: &mut Engine, count: usize) -> usize {
+    std::mem::replace(&mut engine.core.world.endpoints.departed_kept, count)
 }
 
 /// Changes the protocol's own limits. An engine's peers must be given the same.

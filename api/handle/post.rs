@@ -39,11 +39,9 @@ impl Handle {
         }
         if !is_compact(&options) {
             return self.defer(Some(peer), buffer, token, move |engine, buffer, token| {
-                engine.send(peer, options, buffer, token).inspect_err(|refused| {
-                    if matches!(refused.error, Error::PeerGone(..)) {
-                        lose_send(engine, peer, &refused.error);
-                    }
-                })
+                engine
+                    .send(peer, options, buffer, token)
+                    .map_err(|refused| lose_send(engine, refused))
             });
         }
         let Options { context, tag, synchronous, .. } = options;

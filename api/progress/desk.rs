@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use hashbrown::HashSet;
 use tickwire_components::envelope::{ANY_SOURCE, Ordinal, Pattern};
+use tickwire_components::error::costing;
 use tickwire_components::ids::Id;
 use tickwire_components::tables::losses::Tally;
 use tickwire_components::tables::reports::Notice;
@@ -96,10 +97,8 @@ impl Desk {
                     options.synchronous = synchronous;
                     match engine.send(peer, options, take_buffer!(front, Command::Send), token) {
                         Ok(request) => self.note(row, request),
-                        Err(Refused { error, buffer }) => {
-                            if matches!(error, Error::PeerGone(..)) {
-                                lose_send(engine, peer, &error);
-                            }
+                        Err(refused) => {
+                            let Refused { error, buffer } = lose_send(engine, refused);
                             let again = move |engine: &mut Engine, buffer| {
                                 engine.send(peer, options, buffer, token)
                             };
@@ -399,8 +398,14 @@ impl Drop for Desk {
     }
 }
 
-/// Counts a send that a handle had accepted for a peer that has gone. Its completion says so too.
+/// Counts a send that a handle had accepted, if its peer has gone. Its completion has the count too,
+/// in case that is dropped unread.
 #[cold]
-pub fn lose_send(engine: &mut Engine, peer: Peer, error: &Error) {
-    losses::refused(&mut engine.core.world, peer, ONE_MESSAGE, error.clone(), false);
+pub fn lose_send(engine: &mut Engine, mut refused: Refused) -> Refused {
+    if let Error::PeerGone(peer, fault) = refused.error.clone() {
+        let counted = Error::PeerGone(peer, costing(fault, ONE_MESSAGE));
+        let error = std::mem::replace(&mut refused.error, counted);
+        losses::refused(&mut engine.core.world, peer, ONE_MESSAGE, error, false);
+    }
+    refused
 }

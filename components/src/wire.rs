@@ -204,8 +204,9 @@ records! {
     Accessed = 27 { access, answer, value }
     /// The speaker's program has finished: only collectives' messages may follow.
     Finished = 28 {}
-    /// The speaker has dialled this conversation under another round too.
-    Alias = 29 { round }
+    /// The round that the speaker dialled, and the one of the listener's dial that it has joined to
+    /// that. They are equal if it has joined none.
+    Rounds = 29 { dialled, joined }
 }
 
 impl Record {

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::LazyLock;
+use std::sync::mpsc::{Receiver, channel};
 use std::time::Duration;
 
 use rand::SeedableRng;
@@ -20,9 +21,9 @@ use crate::program::{Envelope, Machine, Memory, Scenario, Target};
 use crate::served::Clients;
 use crate::watchdog::Watchdog;
 
-/// The addresses of more engines than one remembers of those that have left.
+/// Engines that are met only so that others are forgotten.
 static STRANGERS: LazyLock<Vec<Address>> = LazyLock::new(|| {
-    (1..1100).map(|name| Address::new(Identity(name), std::iter::empty())).collect()
+    (1..32).map(|name| Address::new(Identity(name), std::iter::empty())).collect()
 });
 
 /// Parsing these anew for each engine would be a twentieth of a run.
@@ -125,6 +126,8 @@ pub struct Actor {
     pub nonsense: bool,
     /// Whether it has forgotten peers, and with them what it had from them.
     pub forgetful: bool,
+    /// What the engine would have said on standard error.
+    pub reports: Receiver<String>,
     pub trace: bool,
 }
 
@@ -150,8 +153,10 @@ pub fn engine(fabric: &Fabric, machine: &Machine) -> Engine {
 }
 
 impl Actor {
-    pub fn new(engine: Drive, index: usize, scenario: &Scenario, trace: bool) -> Self {
+    pub fn new(mut engine: Drive, index: usize, scenario: &Scenario, trace: bool) -> Self {
         let (open, peers, present, crowded, remotes, fences) = Default::default();
+        let (reporter, reports) = channel();
+        sim::set_reporter(&mut engine, move |report| _ = reporter.send(report.into()));
         let timeouts = &engine.core().settings.peer;
         Self {
             close_timeout: timeouts.close_timeout,
@@ -173,6 +178,7 @@ impl Actor {
             calm: !scenario.partings,
             nonsense: false,
             forgetful: false,
+            reports,
             trace,
         }
     }
@@ -215,12 +221,14 @@ impl Actor {
         result.ok()
     }
 
-    /// Meets and parts from more peers than an engine remembers.
+    /// Forgets the peers that have left.
     pub fn forget(&mut self) {
         self.forgetful = true;
+        let kept = sim::set_departed_kept(&mut self.engine, 0);
         for address in STRANGERS.iter() {
             let peer = self.engine.connect(address);
             self.engine.abort_peer(peer).unwrap();
         }
+        sim::set_departed_kept(&mut self.engine, kept);
     }
 }

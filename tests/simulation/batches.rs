@@ -35,7 +35,7 @@ impl Actor {
         for _ in 0..self.taken(result, count - receives.len()) {
             let (receive, target) = (ledger.receives.len(), Target::Buffer(Memory::Heap));
             self.posted_in_batch(Purpose::Receive { receive, capacity, target });
-            self.record_receive(ledger, (source, envelope, u64::MAX), target, None);
+            self.record_receive(ledger, (source, envelope, u64::MAX), (capacity, target), None);
         }
     }
 

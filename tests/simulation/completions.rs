@@ -1,6 +1,7 @@
 //! What an application is told, which it checks and records.
 
-use tickwire::{Cause, Completion, Error, Event};
+use tickwire::{Cause, Completion, Error, Event, Request};
+use tickwire_components::ids::Id;
 use tickwire_components::memory::Carried;
 use tickwire_components::time::Time;
 
@@ -131,6 +132,8 @@ impl Actor {
                         assert_eq!((status.len, status.tag.0), (message.len, message.envelope.tag))
                     }
                     Err(Error::Cancelled | Error::TimedOut) => message.fate = Fate::Withdrawn,
+                    // It carries on unheard, and a later flush or close answers for it.
+                    Err(Error::Stopped) if !message.revocable => {}
                     Err(_) => message.fate = Fate::Doubtful,
                 }
             }
@@ -138,18 +141,27 @@ impl Actor {
                 let own = matches!(target, Target::Buffer(_) | Target::Claimed);
                 assert!(!own || kept || bytes.len() == capacity, "a receive lost its buffer");
                 if target != Target::Many || more {
-                    ledger.received(receive, &result, bytes, capacity);
+                    ledger.received(receive, &result, bytes, !own);
                 } else if result == Err(Error::Stopped) {
                     ledger.release(receive);
                 }
             }
             Purpose::Vouch { peer, before, accesses, parts } => match result {
                 Ok(_) => {
-                    ledger.tell((self.index, Some(peer)), before, Fate::Confirmed);
+                    let fate = if parts { Fate::Delivered } else { Fate::Confirmed };
+                    ledger.tell((self.index, Some(peer)), before, fate);
                     ledger.windows.confirm((self.index, peer), accesses);
                 }
                 // A flush that was given up says nothing either way.
                 Err(Error::Cancelled | Error::Stopped) if !parts => {}
+                // Its count is of all that is lost by now, also of later messages.
+                Err(error @ Error::PeerGone(..)) => {
+                    ledger.tell((self.index, Some(peer)), ledger.messages.len(), Fate::Reported);
+                    // A server's refusal of the disconnect may come before the conversation's end.
+                    if parts && request != Request::NONE {
+                        ledger.count(self.index, before, &error);
+                    }
+                }
                 Err(_) => ledger.tell((self.index, Some(peer)), before, Fate::Reported),
             },
             Purpose::Access { access, peer, fences } => {

@@ -38,6 +38,7 @@ pub fn check(ledger: &Ledger) {
         assert!(accounted, "lost in silence: {number}, {message:?}");
     }
     check_arrivals(ledger, &takers);
+    check_counts(ledger, &takers);
 }
 
 /// The receive must match the message, and be the earliest that was waiting for it.
@@ -89,15 +90,41 @@ fn may_vanish(ledger: &Ledger, number: usize, message: &Message) -> bool {
         // An engine that closes or is dropped is told of every message, so this one's has died.
         Fate::Accepted => sender.is_some(),
         // The receiver's engine may have had it, and ended before the application asked.
-        Fate::Confirmed => receiver.is_some_and(|departure| number < departure.when.messages),
+        Fate::Confirmed | Fate::Delivered
+            if receiver.is_some_and(|departure| number < departure.when.messages) =>
+        {
+            true
+        }
+        Fate::Confirmed => false,
+        Fate::Delivered => has_hung_up_on(ledger, from, to),
         Fate::Reported => {
             let source = ledger.sources.get(&message.conversation).copied();
             let spoiled = |it: &Receive| !it.spoiled.is_empty() && it.takes(message, source);
             sender.or(receiver).is_some()
-                || ledger.parted.contains(&[from.min(to), from.max(to)])
+                || ledger.have_parted(from, to)
                 || ledger.receives.iter().any(spoiled)
         }
         Fate::Doubtful | Fate::Withdrawn => true,
+    }
+}
+
+/// Whether a receiver threw away frames that had reached its device. A sender that has parted by then
+/// cannot hear of it, and it must not wait for a peer that does not tick.
+fn has_hung_up_on(ledger: &Ledger, from: usize, to: usize) -> bool {
+    ledger.have_parted(from, to) && ledger.dropped.contains(&(from, to))
+}
+
+/// An error must count at least the messages that were lost with no failed completion of their own.
+fn check_counts(ledger: &Ledger, takers: &[Option<usize>]) {
+    for &(conversation, before, counted) in &ledger.counts {
+        let lost = ledger.messages[..before].iter().zip(takers).filter(|(message, taker)| {
+            (message.conversation, message.fate) == (conversation, Fate::Reported)
+                && taker.is_none()
+                && !ledger.departures.contains_key(&message.to)
+                && !has_hung_up_on(ledger, conversation.0, message.to)
+        });
+        let lost = lost.count() as u64;
+        assert!(lost <= counted, "{conversation:?} counted {counted} of {lost} lost messages");
     }
 }
 
@@ -107,7 +134,9 @@ fn check_arrivals(ledger: &Ledger, takers: &[Option<usize>]) {
         for (from, &had) in departure.arrivals.iter().flatten().enumerate() {
             let arrived = ledger.messages.iter().zip(takers).filter(|(message, taker)| {
                 (message.conversation.0, message.to) == (from, to)
-                    && (message.fate == Fate::Confirmed || taker.is_some())
+                    && (message.fate == Fate::Confirmed
+                        || message.fate == Fate::Delivered && !ledger.dropped.contains(&(from, to))
+                        || taker.is_some())
             });
             let vouched = arrived.count() as u64;
             assert!(vouched <= had, "lost in silence: {to} had {had} from {from}, not {vouched}");

@@ -24,8 +24,7 @@ pub enum Drive {
 /// What a blocking call gave.
 pub enum Outcome {
     Closed(Result<(), Error>),
-    /// With whether it reported anything.
-    Dropped(bool),
+    Dropped,
     Engine(Box<Engine>),
 }
 
@@ -77,7 +76,7 @@ impl Drive {
             (Self::Rank(job), _) => return Outcome::Closed(job.into_parts().unwrap().0.close()),
             (Self::InCall(..) | Self::Ended, _) => panic!("the engine is out of reach"),
         }
-        Outcome::Dropped(true)
+        Outcome::Dropped
     }
 }
 
@@ -94,13 +93,11 @@ impl Actor {
     /// Starts a server if the engine owes no completion, or takes the engine back from one.
     pub fn switch_drive(&mut self, ledger: &mut Ledger) {
         if self.clients.is_some() {
-            // Unfinished sends are given up, unless nobody is left to hear of it.
-            self.open.values().for_each(|open| open.purpose.revoke(ledger));
             let take_back = |drive| match drive {
                 Drive::Served(server) => Outcome::Engine(Box::new(server.into_engine())),
                 _ => panic!("an engine with clients has a server"),
             };
-            return self.call(Watchdog::new([self.cancel_timeout; 2]), take_back);
+            return self.call(Watchdog::new([]), take_back);
         }
         self.take_events(ledger);
         if matches!(self.engine, Drive::Inline(_))
@@ -139,17 +136,38 @@ impl Actor {
                 if self.trace {
                     println!("engine {} has closed: {result:?}", self.index);
                 }
-                assert!(
-                    result.is_ok() || !self.calm,
-                    "a false alarm at {}: {result:?}",
-                    self.index
-                );
-                result.is_ok()
+                match &result {
+                    // An error for a message would have come first.
+                    Err(Error::Denied(_) | Error::Indeterminate(_))
+                        if ledger.windows.may_have_denied(self.index) =>
+                    {
+                        true
+                    }
+                    Err(error) => {
+                        assert!(!self.calm, "a false alarm at {}: {error}", self.index);
+                        ledger.count(self.index, ledger.messages.len(), error);
+                        false
+                    }
+                    Ok(()) => true,
+                }
             }
-            Outcome::Dropped(reported) => !reported,
+            Outcome::Dropped => {
+                let report = self.reports.try_iter().find(|report| report.contains("was dropped"));
+                let is_excused = !self.calm || ledger.windows.may_have_denied(self.index);
+                assert!(report.is_none() || is_excused, "a false alarm: {report:?}");
+                report.is_none()
+            }
         };
         self.forsake_all(ledger);
-        let fate = if delivered { Fate::Confirmed } else { Fate::Reported };
+        // An engine that ends does not answer for its messages to itself.
+        for message in &mut ledger.messages {
+            if (message.conversation.0, message.to) == (self.index, self.index)
+                && message.fate == Fate::Accepted
+            {
+                message.fate = Fate::Reported;
+            }
+        }
+        let fate = if delivered { Fate::Delivered } else { Fate::Reported };
         ledger.tell((self.index, None), ledger.messages.len(), fate);
     }
 }

@@ -16,8 +16,10 @@ use crate::windows::Windows;
 pub enum Fate {
     /// It has heard nothing against it, and nothing final for it.
     Accepted,
-    /// It was synchronous, or a flush, a disconnect, a close or a silent drop has vouched for it.
+    /// It was synchronous, or a flush has vouched for it. The receiver's engine has had it.
     Confirmed,
+    /// A disconnect, a close or a silent drop has vouched for it. The receiver's device has had it.
+    Delivered,
     /// One of those has reported a loss, which may be this one.
     Reported,
     /// Its own completion has failed, or it was given up and the completion never seen.
@@ -64,6 +66,9 @@ pub struct Receive {
     pub envelope: Envelope,
     pub mask: u64,
     pub many: bool,
+    pub capacity: usize,
+    /// Whether a cancel may have found it with a message, which then went back.
+    pub may_hold: bool,
     /// Each message that it got, from which peer, and when.
     pub got: Vec<(usize, Peer, u64)>,
     /// The source of each message that it may have matched, and then failed to get.
@@ -91,6 +96,10 @@ pub struct Ledger {
     pub windows: Windows,
     /// Pairs of engines, lower first, that have parted at some time.
     pub parted: Vec<[usize; 2]>,
+    /// Senders and receivers between which frames arrived, and were dropped with their link.
+    pub dropped: Vec<(usize, usize)>,
+    /// For each error that ended a conversation: which messages it covers, and how many it counts.
+    pub counts: Vec<(Conversation, usize, u64)>,
     pub departures: BTreeMap<usize, Departure>,
     /// Ticks whenever anything is recorded.
     pub clock: u64,
@@ -140,6 +149,17 @@ impl Ledger {
         }
     }
 
+    /// Notes the count in the error of a disconnect or a close.
+    pub fn count(&mut self, sender: usize, before: usize, error: &Error) {
+        if let Error::PeerGone(peer, fault) = error {
+            self.counts.push(((sender, *peer), before, fault.undelivered() + fault.unmatched()));
+        }
+    }
+
+    pub fn have_parted(&self, one: usize, other: usize) -> bool {
+        self.parted.contains(&[one.min(other), one.max(other)])
+    }
+
     /// Notes that a receive has ended with no message, though it may have matched one.
     pub fn release(&mut self, receive: usize) {
         let now = self.now();
@@ -170,9 +190,10 @@ impl Ledger {
         receive: usize,
         result: &Result<Status, Error>,
         bytes: &[u8],
-        capacity: usize,
+        is_pooled: bool,
     ) {
         self.clock += 1;
+        let capacity = self.receives[receive].capacity;
         let status = match result {
             Ok(status) | Err(Error::Truncated(status)) => *status,
             Err(Error::PeerGone(peer, _)) => return self.receives[receive].spoiled.push(*peer),
@@ -180,14 +201,33 @@ impl Ledger {
                 self.receives[receive].spoiled.push(*peer);
                 return self.release(receive);
             }
-            Err(Error::Cancelled) => return,
+            Err(Error::Cancelled) if !self.receives[receive].may_hold => return,
             Err(_) => return self.release(receive),
         };
         let number = self.identify(self.receives[receive].engine, status, bytes);
-        assert_eq!(result.is_ok(), status.len <= capacity, "message {number}: wrong truncation");
-        let len = status.len.min(capacity);
-        assert!(bytes[..len] == contents(number, len), "message {number} is corrupt");
-        assert!(bytes[len..] == vec![0; bytes.len() - len], "message {number} wrote past its end");
+        // A receive that was given up can give back only what it had room for.
+        let message = &self.messages[number];
+        let givers = self.receives.iter().filter(|it| it.given_up.is_some());
+        let rooms =
+            givers.filter(|it| it.takes(message, Some(status.source))).map(|it| it.capacity);
+        let mut lengths: Vec<_> = rooms.chain([capacity]).collect();
+        lengths.retain(|&room| room <= capacity && result.is_ok() == (status.len <= room));
+        assert!(!lengths.is_empty(), "message {number}: wrong truncation");
+        let is_right = |room: usize| {
+            let (got, rest) = bytes.split_at(room.min(status.len));
+            // Past a beginning that was given back there may be what another buffer held.
+            let is_cut_short = room < status.len.min(capacity);
+            let rest = if is_cut_short { &bytes[status.len.min(capacity)..] } else { rest };
+            got == contents(number, got.len()) && rest == vec![0; rest.len()]
+        };
+        assert!(
+            lengths.into_iter().any(is_right),
+            "message {number} is corrupt, or wrote past its end"
+        );
+        assert!(
+            !is_pooled || bytes.len() == status.len.min(capacity),
+            "a buffer of the wrong length"
+        );
         self.receives[receive].got.push((number, status.source, self.clock));
     }
 }

@@ -103,6 +103,16 @@ fn random_closes_and_drops() {
 }
 
 #[test]
+fn random_redials() {
+    explore(Hazards { redials: true, ..PARTINGS }, Run::play);
+}
+
+#[test]
+fn random_redials_on_two_devices() {
+    explore(Hazards { redials: true, devices: true, ..PARTINGS }, Run::play);
+}
+
+#[test]
 fn random_devices_with_failovers() {
     explore(Hazards { devices: true, ..FAILOVERS }, Run::play);
 }

@@ -6,9 +6,12 @@ use rand::Rng;
 use tickwire::internals::Internals;
 use tickwire::{Context, Error, Peer, Source, Tag};
 
+use tickwire_components::tables::requests::Phase;
+
 use crate::actor::{Actor, Origin, Purpose, options, payload};
+use crate::inspect::Inspect;
 use crate::ledger::{Fate, Ledger, Message, Receive, contents};
-use crate::program::{Envelope, LONGEST, Memory, Mode, Target};
+use crate::program::{Envelope, Memory, Mode, Target};
 use crate::served::Route;
 use crate::watchdog::Watchdog;
 
@@ -76,12 +79,10 @@ impl Actor {
         &mut self,
         ledger: &mut Ledger,
         (source, envelope, mask): (Option<Peer>, Envelope, u64),
-        (mut capacity, mut target): (usize, Target),
+        (capacity, mut target): (usize, Target),
         timeout: Option<Duration>,
     ) -> bool {
         if self.clients.is_some() {
-            // A short receive that is dropped could give back only what it had room for.
-            capacity = LONGEST;
             target = if target == Target::Claimed { Target::Sized } else { target };
         }
         let (from, options) =
@@ -125,7 +126,7 @@ impl Actor {
         let purpose = Purpose::Receive { receive: ledger.receives.len(), capacity, target };
         let posted = self.posted(result, purpose, timeout);
         if posted {
-            self.record_receive(ledger, (source, envelope, mask), target, timeout);
+            self.record_receive(ledger, (source, envelope, mask), (capacity, target), timeout);
         }
         posted
     }
@@ -134,7 +135,7 @@ impl Actor {
         &self,
         ledger: &mut Ledger,
         (source, envelope, mask): (Option<Peer>, Envelope, u64),
-        target: Target,
+        (capacity, target): (usize, Target),
         timeout: Option<Duration>,
     ) {
         // A deadline or the source's leaving can end it at any moment.
@@ -145,6 +146,8 @@ impl Actor {
             envelope,
             mask,
             many: target == Target::Many,
+            capacity,
+            may_hold: target == Target::Many || self.clients.is_some(),
             got: Vec::new(),
             spoiled: Vec::new(),
             released: None,
@@ -177,6 +180,12 @@ impl Actor {
         let Some(open) = self.open.get_mut(&token) else { return };
         match &open.origin {
             Origin::Engine(request) => {
+                let state = Inspect::core(&*self.engine).world.requests.get(*request);
+                if let Purpose::Receive { receive, .. } = open.purpose {
+                    // It waits for a message that was still on its way when another gave it back.
+                    let inherits = state.is_some_and(|state| state.phase == Phase::Inheriting);
+                    ledger.receives[receive].may_hold |= inherits;
+                }
                 if let Err(error) = self.engine.cancel(*request) {
                     return assert_eq!(error, Error::TooLate);
                 }

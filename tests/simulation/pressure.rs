@@ -127,7 +127,8 @@ fn random_backlogs_stay_within_the_limits() {
             let held = accepted - receiver.taken;
             assert!(held <= limit, "over a limit: {held} bytes are held for one that {habit:?}");
         }
-        assert!(accepted - receiver.taken >= MAX_COPIED, "there was no pressure");
+        // A copy counts with its request's row, so the bytes alone stay below the limit.
+        assert!(accepted - receiver.taken >= MAX_COPIED / 2, "there was no pressure");
 
         futures.clear();
         let drained = (0..10_000).any(|_| {

@@ -100,7 +100,7 @@ pub enum Action {
     Die,
     Close,
     Drop,
-    /// Meets so many other peers that it forgets those that have left.
+    /// Forgets the peers that have left.
     Forget,
     /// Moves the engine to a progress thread's server, or back from it.
     SwitchDrive,

@@ -32,6 +32,8 @@ pub struct Hazards {
     pub servers: bool,
     /// Collectives. A job cannot reconnect, so the only partings are then deaths and exits.
     pub collectives: bool,
+    /// Little but short messages, partings and forgetting, so that dials cross. This needs `partings`.
+    pub redials: bool,
 }
 
 impl Hazards {
@@ -44,6 +46,7 @@ impl Hazards {
         exits: false,
         servers: false,
         collectives: false,
+        redials: false,
     };
 }
 
@@ -143,6 +146,13 @@ fn action(
     let capacity = if random.random_bool(0.8) { LONGEST } else { length(random) };
     let capacity = if batches { capacity.max(TELLING_BYTES) } else { capacity };
     match random.random_range(0..200) {
+        _ if hazards.redials && random.random_bool(0.6) => match random.random_range(0..12) {
+            0..2 => Action::Disconnect(other),
+            2 => Action::Abort(other),
+            3 => Action::Forget,
+            4..9 => Action::Send { to: other, envelope, len: 8, mode: Mode::Buffered },
+            _ => Action::Run(pick(random, &[1, 5, 40])),
+        },
         0..125 if hazards.windows && random.random_bool(0.6) => one_sided(random, other, memory),
         0..8 if batches => {
             let len = TELLING_BYTES + length(random) / 8;
@@ -190,6 +200,12 @@ impl Scenario {
         let engines = pick(random, &[2, 2, 3, 4]);
         let rails = random.random_range(1 + usize::from(hazards.failovers)..=3);
         let mut machines: Vec<_> = (0..engines).map(|_| machine(random, rails, hazards)).collect();
+        if random.random_bool(0.25) {
+            let models = machines.iter_mut().flat_map(|machine| &mut machine.models);
+            for model in models.filter(|model| model.datagrams.is_none()) {
+                *model = model.clone().in_shared_memory();
+            }
+        }
         // Two engines whose tables are full of sends to each other could never post a receive.
         let limited = random.random_bool(0.3) && !hazards.servers && !hazards.collectives;
         if limited {

@@ -103,6 +103,13 @@ impl Run {
         }
         self.ledger.windows.check();
         self.close_all();
+        for (from, &sender) in self.identities.iter().enumerate() {
+            for (to, &receiver) in self.identities.iter().enumerate() {
+                if self.fabric.has_dropped_frames(sender, receiver) {
+                    self.ledger.dropped.push((from, to));
+                }
+            }
+        }
         delivery::check(&self.ledger);
         counters
     }
@@ -159,7 +166,10 @@ impl Run {
         };
         // Where peers may part, a link that breaks may take its peer with it.
         if self.partings
-            && matches!(action, Action::Cut(_) | Action::CloseWindow | Action::Close | Action::Drop)
+            && matches!(
+                action,
+                Action::Cut(_) | Action::CloseWindow | Action::Close | Action::Drop | Action::Die
+            )
         {
             (0..addresses.len()).for_each(|other| ledger.part(engine, other));
         }
@@ -214,7 +224,11 @@ impl Run {
             }
             Action::Close => actor.exit(ledger, Exit::Close),
             Action::Drop => actor.exit(ledger, Exit::Drop),
-            Action::Forget => actor.forget(),
+            Action::Forget => {
+                // A thousand peers do not come and go before the news of a closed link has travelled.
+                self.fabric.advance(Duration::from_millis(1));
+                actor.forget();
+            }
             Action::SwitchDrive => actor.switch_drive(ledger),
             Action::Collective => actor.collectives.wanted += 1,
             Action::Die => self.fabric.inflict(Mishap::Kill(identity)),

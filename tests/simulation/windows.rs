@@ -98,6 +98,14 @@ impl Windows {
         self.sites.iter().rposition(|site| site.owner == owner)
     }
 
+    /// Whether an engine has made a copied put, which has no completion, to a window that is closed.
+    pub fn may_have_denied(&self, engine: usize) -> bool {
+        self.accesses.iter().any(|access| {
+            (access.conversation.0, access.verb) == (engine, Verb::PutCopy)
+                && self.sites[access.site].window().is_none()
+        })
+    }
+
     /// Opens a window, unless the engine has one open.
     pub fn open(&mut self, owner: usize, engine: &mut Engine) {
         if self.latest(owner).is_some_and(|site| self.sites[site].window().is_some()) {

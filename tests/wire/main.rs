@@ -120,7 +120,7 @@ fn every_record_keeps_its_number_and_the_order_of_its_fields() {
         Record::Seal { access: 1, link: 2 },
         Record::Accessed { access: 1, answer: 2, value: 3 },
         Record::Finished {},
-        Record::Alias { round: 1 },
+        Record::Rounds { dialled: 1, joined: 2 },
     ];
     for (kind, record) in (2u64..).zip(records) {
         let fields = 1..record.size() as u64 / 8;

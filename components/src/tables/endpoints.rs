@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use hashbrown::{HashMap, HashTable};
+use hashbrown::{HashMap, HashSet, HashTable};
 use smallvec::SmallVec;
 
 use super::fifo::Fifo;
@@ -12,7 +12,7 @@ use super::set;
 use crate::envelope::fold;
 use crate::error::{self, Cause, Error, Fault};
 use crate::ids::{Id, Identity, Peer, QueuePairId, Slots};
-use crate::link::DeviceKind;
+use crate::link::{DeviceKind, PathId};
 use crate::memory::Staging;
 use crate::wire::FIRST_COUNT;
 
@@ -133,12 +133,16 @@ pub struct Endpoints {
     pub forgotten: Forgotten,
     /// The highest round of any conversation that has been forgotten.
     pub forgotten_round: Option<u64>,
+    /// The dials under way, with their rounds, that no conversation wants any more.
+    pub abandoned: HashSet<(Identity, u64, PathId)>,
     /// How many peers have payloads in the unexpected table.
     pub holders: usize,
     /// How many peers are `Draining`.
     pub draining: usize,
     /// How many links of peers the engine has closed and the devices have not.
     pub closing: usize,
+    /// How many departed peers keep their rows.
+    pub departed_kept: usize,
     latest: HashTable<u32>,
     /// Peers that had not left when a later one took their identity's place in `latest`.
     superseded: HashMap<Identity, SmallVec<[Peer; 1]>>,
@@ -148,7 +152,7 @@ pub struct Endpoints {
 impl Endpoints {
     /// An engine's table, with no peer yet.
     pub fn new(engine: Identity) -> Self {
-        Self { slots: Slots::of(engine), ..Self::default() }
+        Self { slots: Slots::of(engine), departed_kept: DEPARTED_KEPT, ..Self::default() }
     }
 
     /// Adds a peer, which becomes the one that its identity stands for.
@@ -214,7 +218,8 @@ impl Endpoints {
         })
     }
 
-    fn superseded(&self, identity: Identity) -> impl Iterator<Item = Peer> + '_ {
+    /// The earlier peers with this identity that have not been retired, oldest first.
+    pub fn superseded(&self, identity: Identity) -> impl Iterator<Item = Peer> + '_ {
         self.superseded.get(&identity).into_iter().flatten().copied()
     }
 
@@ -349,7 +354,7 @@ impl Endpoints {
     }
 
     fn forget_departed(&mut self) {
-        for _ in 0..self.departed.len().saturating_sub(DEPARTED_KEPT).min(2) {
+        for _ in 0..self.departed.len().saturating_sub(self.departed_kept).min(2) {
             let Some(peer) = self.departed.pop_front() else { return };
             if self.inbox[peer.row()].unexpected > 0 {
                 self.departed.push_back(peer);

@@ -15,6 +15,8 @@ pub struct Unread {
     pub ordinal: Ordinal,
     /// The buffer that it was received into.
     pub buffer: Payload,
+    /// Whether the buffer lacks some of it, however long that is.
+    pub is_truncated: bool,
 }
 
 /// Where any thread can leave such messages, for the engine to match again.

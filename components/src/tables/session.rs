@@ -103,13 +103,17 @@ pub struct Session {
     pub joined: bool,
     /// Whether this end dialled before any link was up.
     pub opened: bool,
+    /// Whether it did so, and then a link came up. Unlike `opened`, this outlasts the conversation.
+    pub was_dialled: bool,
+    /// Whether an earlier conversation may have been crossed by a dial that has yet to arrive.
+    pub follows_unheard: bool,
     /// The conversation's other round, if both ends dialled it under different ones.
     pub alias: Option<u64>,
     /// The first device that both ends have and that could not be used, and why.
     pub passed_over: Option<(DeviceKind, Fault)>,
     /// Whether it is on the list of peers for the slow path.
     pub listed: bool,
-    /// The round of the latest conversation with this identity that had a link.
+    /// The highest round of any link with this identity, even one that was refused.
     pub met: Option<u64>,
     /// Whether the next conversation with this identity needs a new round.
     pub spent_round: bool,

@@ -122,7 +122,9 @@ pub(crate) fn redial<D: Device>(world: &mut World, devices: &mut [D], peer: Peer
         return;
     };
     idle.dialling = true;
-    world.endpoints.session(peer).opened |= !resume;
+    if !resume {
+        rounds::open(world, peer);
+    }
     let device = &mut devices[usize::from(index.0)];
     let address = section(world, peer, device.kind()).unwrap_or_default();
     let ticket = Ticket { round: world.endpoints.round[peer.row()], resume };
@@ -148,6 +150,7 @@ pub(crate) fn dial_failed<D: Device>(
     (identity, path, ticket): (Identity, PathId, Ticket),
     fault: Fault,
 ) {
+    world.endpoints.abandoned.remove(&(identity, ticket.round, path));
     let Some(peer) = world.endpoints.conversation(identity, ticket.round) else { return };
     let session = world.endpoints.session(peer);
     let Some(failed) = session.paths.iter_mut().find(|known| known.id == path && known.dialling)
@@ -197,13 +200,13 @@ pub(crate) fn link_up<D: Device>(
     let session = world.endpoints.session(peer);
     if !std::mem::replace(&mut session.joined, true) {
         (session.spent_round, session.fault, session.frame_bytes) = (true, None, frame_bytes);
-        session.met = Some(info.ticket.round);
         (session.send_eager_limit, session.receive_eager_limit) =
             (info.send_eager_limit, info.receive_eager_limit);
         if session.device != Some(index) && find_paths(world, devices, peer, index).is_err() {
             let session = world.endpoints.session(peer);
             (session.device, session.paths) = (Some(index), Default::default());
         }
+        rounds::first_link(world, peer);
         admission::set_eager_limit(world, peer);
         let standing = &mut world.endpoints.outbox[peer.row()].standing;
         if *standing != Standing::Draining {

@@ -14,7 +14,8 @@ use tickwire_components::wire::Record;
 
 use super::timers::Timer;
 use super::{
-    Violation, cancel, complete, deliver, failover, kept, losses, one_sided, receipts, transfer,
+    Violation, cancel, complete, deliver, failover, kept, losses, one_sided, receipts, rounds,
+    transfer,
 };
 use crate::device::Device;
 use crate::operations;
@@ -51,8 +52,6 @@ pub fn disconnect<D: Device>(
     let request = operations::wait_on(world, peer, (Kind::Disconnect, report), token)?;
     world.endpoints.session(peer).disconnects.push(request);
     if how == Closing::Abort || standing == Standing::Known {
-        // A dial may be under way, and its link must not start a new conversation.
-        world.endpoints.session(peer).spent_round |= standing != Standing::Known;
         world.timers.after(world.tuning.cancel_timeout, Timer::Close(peer));
         part(world, devices, peer, Cause::Disconnected.into(), Parting::Abrupt);
     } else if standing != Standing::Draining {
@@ -73,7 +72,7 @@ pub(crate) fn drain<D: Device>(world: &mut World, devices: &mut [D], peer: Peer)
     match farewell {
         _ if world.queued(peer) > 0 || !one_sided::has_no_access(world, peer) => {}
         // This does not wait for the transfers, so that a time-out blames only those that are stuck.
-        Farewell::Working if receipts::missing(world, devices, peer).0 > 0 => {
+        Farewell::Working if !receipts::is_confirmed(world, devices, peer) => {
             world.endpoints.session(peer).farewell = Farewell::Confirming;
             world.say(peer, Record::Flush { flush: Request::NONE.to_bits() });
             world.timers.after(CONFIRMATION_GRACE, Timer::Confirm(peer));
@@ -102,7 +101,7 @@ fn is_quiet(world: &mut World, peer: Peer) -> bool {
 
 /// Goes on with a disconnect whose peer does not tick, if the device can answer for the last messages.
 pub(crate) fn confirm_by_device<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) {
-    let (missing, receipts) = receipts::missing(world, devices, peer);
+    let (missing, receipts) = receipts::take_stock(world, devices, peer);
     let session = world.endpoints.session(peer);
     let is_settled = match receipts {
         _ if missing == 0 => true,
@@ -212,6 +211,7 @@ pub fn write_off<D: Device>(world: &mut World, devices: &mut [D], peer: Peer, fa
 
 fn part<D: Device>(world: &mut World, devices: &mut [D], peer: Peer, fault: Fault, how: Parting) {
     let lingering = count_losses(world, devices, (peer, &fault), how);
+    rounds::abandon_dials(world, peer);
     let closing = if how == Parting::Ours { Closing::Linger } else { Closing::Abort };
     for link in world.endpoints.session(peer).rails.clone() {
         failover::close(world, devices, link, closing);
@@ -231,6 +231,8 @@ fn part<D: Device>(world: &mut World, devices: &mut [D], peer: Peer, fault: Faul
         spent_round: old.spent_round,
         alias: old.alias,
         met: old.met,
+        was_dialled: old.was_dialled,
+        follows_unheard: old.follows_unheard,
         transfers: old.transfers,
         unexpected_bytes: old.unexpected_bytes,
         loss: old.loss,
@@ -328,7 +330,6 @@ fn end_disconnects(world: &mut World, peer: Peer) {
 pub fn stop_waiting<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) {
     let fault = Fault::new(Cause::Disconnected, "the time for it to take everything ran out");
     if world.endpoints.standing(peer) != Standing::Gone {
-        world.endpoints.session(peer).spent_round = true;
         part(world, devices, peer, fault.clone(), Parting::Abrupt);
     }
     for link in world.endpoints.session(peer).closing.clone() {

@@ -21,7 +21,12 @@ use crate::world::World;
 /// The message in a receive's completion, if it has one.
 pub fn unread(done: Completion, ordinal: Option<Ordinal>) -> Option<Unread> {
     let (Ok(status) | Err(Error::Truncated(status))) = done.result else { return None };
-    Some(Unread { status, ordinal: ordinal?, buffer: done.buffer })
+    Some(Unread {
+        status,
+        ordinal: ordinal?,
+        buffer: done.buffer,
+        is_truncated: done.result.is_err(),
+    })
 }
 
 /// Requests and completions that their owner has dropped. They are taken back together, so that none
@@ -34,15 +39,18 @@ pub struct Forsaken {
 
 impl Forsaken {
     /// Takes back a message that was received and never looked at.
-    pub fn unread(&mut self, world: &mut World, Unread { status, ordinal, buffer }: Unread) {
-        let body = beginning(&buffer, status.len).map_or(Body::Lost, Body::Bytes);
+    pub fn unread(&mut self, world: &mut World, unread: Unread) {
+        let Unread { status, ordinal, buffer, is_truncated } = unread;
+        // A long receive may have had only what a short one gave back, which must not pass for the whole.
+        let len = status.len.saturating_sub(is_truncated.into());
+        let body = beginning(&buffer, len).map_or(Body::Lost, Body::Bytes);
         self.messages.push(kept::insert(world, status, ordinal, body));
     }
 
     /// Takes back a completion that was never looked at.
     pub fn completion(&mut self, world: &mut World, done: Completion, ordinal: Option<Ordinal>) {
-        if let Err(Error::PeerGone(peer, _)) = done.result {
-            losses::untell(world, peer);
+        if let Err(Error::PeerGone(peer, fault)) = &done.result {
+            losses::untell(world, *peer, fault);
         }
         unread(done, ordinal).into_iter().for_each(|unread| self.unread(world, unread));
     }

@@ -101,9 +101,15 @@ pub(crate) fn end(world: &mut World, row: usize, otherwise: Result<(), Error>) {
 }
 
 /// Notes that a completion which may have told of a peer's loss was dropped unread.
-pub(crate) fn untell(world: &mut World, peer: Peer) {
+pub(crate) fn untell(world: &mut World, peer: Peer, fault: &Fault) {
     if world.endpoints.session_of(peer).is_some_and(|session| !session.loss.is_empty()) {
         world.endpoints.session(peer).loss.untold = true;
+    } else if fault.cause() == Cause::Disconnected && fault.undelivered() > 0 {
+        // A send that came after a disconnect, of which nothing else keeps a count.
+        let tally = Tally { undelivered: fault.undelivered(), ..Tally::default() };
+        refused(world, peer, tally, Error::PeerGone(peer, fault.clone()), true);
+    } else if !world.endpoints.slots.contains(peer) {
+        world.endpoints.forgotten.untold = true;
     }
 }
 
@@ -119,9 +125,9 @@ pub fn report_untold(world: &mut World) -> Result<(), Error> {
         if world.requests.state[row].report == Report::Queued
             && !world.requests.state[row].kind.is_receive()
             && let Some(failure) = &world.requests.failure[row]
-            && let Error::PeerGone(peer, _) = failure.error
+            && let Error::PeerGone(peer, fault) = failure.error.clone()
         {
-            untell(world, peer);
+            untell(world, peer, &fault);
         }
     }
     summarise(world, |is_untold| is_untold)

@@ -46,6 +46,27 @@ pub(crate) fn missing<D: Device>(
     (count(world, peer, &doubt).map_or(unconfirmed, |count| count.min(unconfirmed)), receipts)
 }
 
+/// The same, for a peer whose outbox is empty. If the peer's engine has had everything, that is
+/// remembered: once a later frame is in flight, credits can no longer show it.
+pub(crate) fn take_stock<D: Device>(
+    world: &mut World,
+    devices: &mut [D],
+    peer: Peer,
+) -> (u64, Receipts) {
+    let (missing, receipts) = missing(world, devices, peer);
+    // A device takes its acknowledgement back if its engine closes without taking the frame.
+    if missing == 0 && receipts != Receipts::FromDevice {
+        confirm(world, peer, u64::MAX);
+    }
+    (missing, receipts)
+}
+
+/// Whether the engine of a peer whose outbox is empty is known to have had everything.
+pub(crate) fn is_confirmed<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> bool {
+    take_stock(world, devices, peer);
+    world.endpoints.session(peer).confirmed == world.endpoints.outbox[peer.row()].messages
+}
+
 /// Adds a link's frames that are in doubt.
 fn survey<D: Device>(
     world: &World,

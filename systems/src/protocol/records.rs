@@ -98,7 +98,12 @@ pub(crate) fn take_ordered<'a, D: Device>(
             flush::answered(world, peer, Request::from_bits(flush), messages)
         }
         Record::Finished {} => finishing::heard(world, peer),
-        Record::Alias { round } => rounds::alias(world, peer, round),
+        Record::Rounds { dialled, joined } => {
+            if let Err(fault) = rounds::heard(world, peer, dialled, joined) {
+                depart::leave(world, devices, peer, fault);
+                return Ok(Incoming::from(&[][..]));
+            }
+        }
         Record::Bye { messages } => {
             depart::farewell(world, devices, peer, messages);
             return Ok(Incoming::from(&[][..]));

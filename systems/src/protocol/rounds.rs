@@ -6,12 +6,22 @@
 //! An engine that remembers the last conversation takes the next odd round. One that does not, and
 //! may have forgotten it, takes an even round above all that it has forgotten. Two dials that cross
 //! can therefore differ, and their conversation then goes by both rounds.
+//!
+//! Each end decides by itself that two dials have crossed, and they must agree: one conversation that
+//! took the frames of two would lose, repeat and mix messages. An end knows that its dial was not
+//! crossed only once it has heard the other speak. If it has moved on before that, a later dial is in
+//! doubt. It joins that to no dial of its own, and says nothing on it until the dialler has said which
+//! rounds it goes by.
 
+use std::mem::take;
+
+use tickwire_components::error::{Cause, Fault};
 use tickwire_components::ids::{Id, Identity, LinkId, Peer};
 use tickwire_components::link::{DeviceKind, LinkInfo, Ticket};
-use tickwire_components::tables::endpoints::Standing;
+use tickwire_components::tables::endpoints::{Admission, Standing};
 use tickwire_components::wire::{FIRST_COUNT, Record};
 
+use super::admission;
 use crate::world::World;
 
 fn successor(round: u64) -> u64 {
@@ -25,52 +35,118 @@ fn is_blind(round: u64) -> bool {
 
 /// Makes the peer of a conversation that this engine is to open.
 pub(crate) fn begin(world: &mut World, identity: Identity, address: Box<[u8]>) -> Peer {
-    let round = match world.endpoints.find(identity) {
-        Some(earlier) => {
-            let is_live = world.endpoints.standing(earlier) != Standing::Gone;
-            let round = world.endpoints.round[earlier.row()];
-            let session = world.endpoints.session(earlier);
-            match is_live || session.spent_round {
-                true => successor(round.max(session.alias.unwrap_or(0))),
-                false => round,
-            }
-        }
-        None => {
-            world.endpoints.forgotten_round.map_or(0, |round| successor(round).saturating_add(1))
-        }
+    let endpoints = &world.endpoints;
+    let next = |earlier: Peer| {
+        let (round, session) = (endpoints.round[earlier.row()], endpoints.session_of(earlier));
+        let is_live = endpoints.standing(earlier) != Standing::Gone;
+        let is_spent = is_live || session.is_some_and(|it| it.spent_round);
+        let used = session.and_then(|it| it.met).max(is_spent.then_some(round));
+        used.map_or(round, |used| successor(used).max(round))
     };
-    insert(world, identity, address, round)
+    // The latest peer need not have the highest round, if the other end opened it.
+    let remembered = endpoints.superseded(identity).chain(endpoints.find(identity)).map(next).max();
+    let blind = endpoints.forgotten_round.map_or(0, |round| successor(round).saturating_add(1));
+    insert(world, identity, address, remembered.unwrap_or(blind))
+}
+
+/// Notes that this engine dials a conversation's first link.
+pub(crate) fn open(world: &mut World, peer: Peer) {
+    let round = world.endpoints.round[peer.row()];
+    let session = world.endpoints.session(peer);
+    // A link may have been refused since the peer was made, and the other end takes its round as used.
+    if !std::mem::replace(&mut session.opened, true)
+        && let Some(met) = session.met.filter(|&met| met >= round)
+    {
+        world.endpoints.round[peer.row()] = successor(met);
+    }
+}
+
+/// Makes sure that the links of a conversation's dials start no other, now that it does not want them.
+pub(crate) fn abandon_dials(world: &mut World, peer: Peer) {
+    let (identity, round) =
+        (world.endpoints.identity[peer.row()], world.endpoints.round[peer.row()]);
+    let session = world.endpoints.session(peer);
+    // A link of a conversation that has had one is refused for its round.
+    if session.joined {
+        return;
+    }
+    let dialling =
+        session.paths.iter_mut().filter_map(|path| take(&mut path.dialling).then_some(path.id));
+    let paths: Vec<_> = dialling.collect();
+    session.spent_round |= !paths.is_empty();
+    world.endpoints.abandoned.extend(paths.into_iter().map(|path| (identity, round, path)));
+}
+
+/// Notes that both ends have seen a link of this round, so that neither may open it again.
+fn note_used(world: &mut World, identity: Identity, round: u64) {
+    let endpoints = &mut world.endpoints;
+    let Some(latest) = endpoints.find(identity) else {
+        return endpoints.forgotten_round = endpoints.forgotten_round.max(Some(round));
+    };
+    for peer in endpoints.superseded(identity).chain([latest]).collect::<Vec<_>>() {
+        let met = &mut endpoints.session(peer).met;
+        *met = (*met).max(Some(round));
+    }
 }
 
 fn insert(world: &mut World, identity: Identity, address: Box<[u8]>, round: u64) -> Peer {
     let earlier = world.endpoints.find(identity);
     let met = earlier.and_then(|earlier| world.endpoints.session_of(earlier)?.met);
+    let follows_unheard = earlier.is_some_and(|earlier| may_be_crossed(world, earlier));
     let peer = world.endpoints.insert(identity, address, round);
-    if met.is_some() {
-        world.endpoints.session(peer).met = met;
+    if met.is_some() || follows_unheard {
+        let session = world.endpoints.session(peer);
+        (session.met, session.follows_unheard) = (met, follows_unheard);
     }
     peer
 }
 
+fn has_heard(world: &World, peer: Peer) -> bool {
+    world.endpoints.inbox[peer.row()].sequence != FIRST_COUNT
+}
+
+/// Whether the other end may have joined this conversation, or an earlier one, to a dial of its own
+/// that has not come yet.
+fn may_be_crossed(world: &World, peer: Peer) -> bool {
+    let Some(session) = world.endpoints.session_of(peer) else { return false };
+    // A dial that is still under way may come up at the other end first.
+    let is_dialling = !session.joined && world.endpoints.standing(peer) == Standing::Draining;
+    let is_open = (session.was_dialled || is_dialling) && session.alias.is_none();
+    (is_open || session.follows_unheard) && !has_heard(world, peer)
+}
+
 /// The peer whose conversation a link belongs to, which is new if the link starts one.
 pub(crate) fn owner(world: &mut World, kind: DeviceKind, info: &LinkInfo) -> Option<Peer> {
+    let peer = find_owner(world, kind, info);
+    if !info.ticket.resume {
+        note_used(world, info.peer, info.ticket.round);
+    }
+    peer
+}
+
+fn find_owner(world: &mut World, kind: DeviceKind, info: &LinkInfo) -> Option<Peer> {
     let Ticket { round, resume } = info.ticket;
+    let is_abandoned = world.endpoints.abandoned.remove(&(info.peer, round, info.path));
     if let Some(peer) = world.endpoints.conversation(info.peer, round) {
         return Some(peer);
     }
-    if resume {
+    if resume || is_abandoned {
         return None;
     }
     if let Some(known) = world.endpoints.find(info.peer) {
+        // The other end joins its dial to the first of ours that it sees.
+        let crossed = (world.endpoints.superseded(info.peer).chain([known]))
+            .find(|&peer| has_crossed(world, peer, round));
+        if let Some(peer) = crossed {
+            return join(world, peer, round);
+        }
         let is_live = world.endpoints.standing(known) != Standing::Gone;
-        if is_live && joins(world, known, round) {
+        if is_live && adopts(world, known, round) {
             return Some(known);
         }
         // The other end has never heard of a round that was dialled in vain, so it may be below that.
         let own = world.endpoints.round[known.row()];
-        let session = world.endpoints.session(known);
-        let is_spent = session.spent_round && (round == own || session.alias == Some(round));
-        if is_spent || Some(round) <= session.met || is_live && round < own {
+        if Some(round) <= world.endpoints.session(known).met || is_live && round < own {
             return None;
         }
     }
@@ -78,39 +154,85 @@ pub(crate) fn owner(world: &mut World, kind: DeviceKind, info: &LinkInfo) -> Opt
     Some(insert(world, info.peer, address.into(), round))
 }
 
-/// Takes a dial of another round for a live peer's, if it is the other end's opening of the same
-/// conversation.
-fn joins(world: &mut World, peer: Peer, round: u64) -> bool {
-    let own = world.endpoints.round[peer.row()];
-    let has_heard = world.endpoints.inbox[peer.row()].sequence != FIRST_COUNT;
-    let session = world.endpoints.session(peer);
-    let is_new = session.joined || Some(round) > session.met;
+/// Whether a dial of another round is the other end's opening of a conversation that we have dialled.
+fn has_crossed(world: &World, peer: Peer, round: u64) -> bool {
+    let Some(session) = world.endpoints.session_of(peer) else { return false };
     // An end that has spoken on our link has named its other round first, if it had one.
-    let has_crossed = is_blind(round.max(own)) && (round < own || !has_heard);
-    if session.opened && session.alias.is_none() && has_crossed && is_new {
-        let is_first = !session.joined;
-        session.alias = Some(if is_first { own } else { round });
-        if is_first {
-            world.endpoints.round[peer.row()] = round;
-            world.say(peer, Record::Alias { round: own });
-        }
-        return true;
+    session.opened
+        && session.alias.is_none()
+        && !has_heard(world, peer)
+        && is_blind(round.max(world.endpoints.round[peer.row()]))
+        && (session.joined || Some(round) > session.met)
+}
+
+/// Has a conversation go by both rounds, unless the other end may have joined an earlier one instead.
+fn join(world: &mut World, peer: Peer, round: u64) -> Option<Peer> {
+    let own = world.endpoints.round[peer.row()];
+    let session = world.endpoints.session(peer);
+    if session.follows_unheard {
+        return None;
     }
-    let adopts = !session.joined && is_new && (round > own || !session.opened);
+    let is_first = !session.joined;
+    session.alias = Some(if is_first { own } else { round });
+    if is_first {
+        world.endpoints.round[peer.row()] = round;
+    }
+    world.say(peer, Record::Rounds { dialled: own, joined: round });
+    // The other end hears of our round from this, even if the dial fails.
+    note_used(world, world.endpoints.identity[peer.row()], own);
+    Some(peer)
+}
+
+/// Has a conversation with no link yet take the round of the other end's dial, if that is the later.
+fn adopts(world: &mut World, peer: Peer, round: u64) -> bool {
+    let own = world.endpoints.round[peer.row()];
+    let session = world.endpoints.session(peer);
+    let adopts = !session.joined && Some(round) > session.met && (round > own || !session.opened);
     if adopts {
-        // Our own dials were of the old round.
-        session.paths.iter_mut().for_each(|path| path.dialling = false);
         session.opened = false;
+        abandon_dials(world, peer);
         world.endpoints.round[peer.row()] = round;
     }
     adopts
 }
 
-/// Takes the peer's word that it has dialled this conversation under another round too.
-pub(crate) fn alias(world: &mut World, peer: Peer, round: u64) {
-    if round != world.endpoints.round[peer.row()] {
-        world.endpoints.session(peer).alias = Some(round);
+/// Starts a conversation whose first link has come up.
+pub(crate) fn first_link(world: &mut World, peer: Peer) {
+    let round = world.endpoints.round[peer.row()];
+    let session = world.endpoints.session(peer);
+    session.was_dialled = session.opened;
+    // Round zero follows no conversation, so it is never in doubt.
+    if !is_blind(round) || round == 0 || session.alias.is_some() {
+        return;
     }
+    if session.opened {
+        world.say(peer, Record::Rounds { dialled: round, joined: round });
+    } else if session.follows_unheard {
+        session.admitted.1 = Admission::Silence;
+    }
+}
+
+/// Takes the peer's word of the rounds that it goes by. Fails if it is in another conversation.
+pub(crate) fn heard(world: &mut World, peer: Peer, dialled: u64, joined: u64) -> Result<(), Fault> {
+    let own = world.endpoints.round[peer.row()];
+    let session = world.endpoints.session(peer);
+    let is_ours = |round| round == own || session.alias == Some(round);
+    if !is_ours(joined) || session.alias.is_some() && !is_ours(dialled) {
+        let reason = "its dial crossed a conversation that has ended: connect again";
+        return Err(Fault::new(Cause::Disconnected, reason));
+    }
+    if !is_ours(dialled) {
+        session.alias = Some(dialled);
+        note_used(world, world.endpoints.identity[peer.row()], dialled);
+    }
+    let session = world.endpoints.session(peer);
+    // The peer's own levels of admission have serials above zero.
+    if session.admitted == (0, Admission::Silence) {
+        session.admitted.1 = Admission::Payloads;
+        admission::set_eager_limit(world, peer);
+        world.schedule_extras(peer);
+    }
+    Ok(())
 }
 
 /// A dial that comes after a link has ended has not crossed that link's.

@@ -13,6 +13,7 @@ use tickwire_components::time::Time;
 use super::Queue;
 use super::datagrams::Reliable;
 use super::network::{Action, Item, Network};
+use super::receipts::Counts;
 use crate::handshake::Route;
 
 /// How often a dial is repeated while the other end still holds an old link on the route.
@@ -67,6 +68,9 @@ pub struct End {
     pub phase: Phase,
     pub lanes: Vec<Lane>,
     pub operations: u32,
+    pub counts: Counts,
+    /// In shared memory, the frames that the other end has yet to take.
+    pub untaken: VecDeque<Vec<u8>>,
     /// There if the link carries datagrams.
     pub reliable: Option<Box<Reliable>>,
 }
@@ -75,6 +79,7 @@ pub struct Connection {
     pub ends: [End; 2],
     pub rail: u8,
     pub speed: u32,
+    pub is_in_memory: bool,
     /// Nothing that is sent from now on gets through.
     pub severed: bool,
     /// Why, if so.
@@ -165,10 +170,13 @@ impl Network {
             let lanes =
                 (0..queues).map(|index| Lane { queue: queue(side, index), ..Lane::default() });
             let reliable = Reliable::new(name, ours);
-            End { node, route, phase: Phase::Open, lanes: lanes.collect(), operations: 0, reliable }
+            let (lanes, counts, untaken) = (lanes.collect(), Counts::default(), VecDeque::new());
+            End { node, route, phase: Phase::Open, lanes, operations: 0, counts, untaken, reliable }
         });
+        let is_in_memory = models.iter().all(|model| model.shared_memory);
+        let (severed, cause) = (false, Cause::Died);
         self.connections
-            .insert(name, Connection { ends, rail, speed, severed: false, cause: Cause::Died });
+            .insert(name, Connection { ends, rail, speed, is_in_memory, severed, cause });
         self.step();
     }
 
@@ -177,14 +185,18 @@ impl Network {
         if self.chance(self.garbling) {
             self.damage(&mut frame);
         }
-        let connection = &self.connections[&from.name];
-        let (node, rail, speed) =
-            (connection.ends[from.side].node, connection.rail, connection.speed);
-        if connection.severed {
-            return;
+        let connection = self.connections.get_mut(&from.name).expect("the link is open");
+        let Connection { rail, speed, is_in_memory, severed, .. } = *connection;
+        let end = &mut connection.ends[from.side];
+        end.counts.committed += 1;
+        end.untaken.extend(is_in_memory.then(|| frame.clone()));
+        // Datagrams take their time one by one, and are kept until they are acknowledged.
+        let (node, whole) = (end.node, end.reliable.is_none());
+        match severed {
+            true if whole => return,
+            true => return self.send_in_datagrams(from, queue, &frame),
+            false => {}
         }
-        // Datagrams take their time one by one.
-        let whole = connection.ends[from.side].reliable.is_none();
         let due = whole.then(|| self.transmit(node, rail, speed, frame.len()));
         let lanes = &mut self.end(from.other()).expect("it was just found").lanes;
         let gated = matches!(lanes[0].queue, Some(Queue::Gated(_)));
@@ -202,7 +214,11 @@ impl Network {
         lane.wire.push_back(frame);
         lane.last_due = lane.last_due.max(due);
         let due = lane.last_due;
-        self.schedule(due, Action::Deliver(from.other(), queue));
+        if is_in_memory {
+            self.deliver(from.other(), queue);
+        } else {
+            self.schedule(due, Action::Deliver(from.other(), queue));
+        }
         if gated && self.chance(GATE_CHANCE) {
             self.tell(from, Item::Gate(from, 0));
         }
@@ -240,6 +256,7 @@ impl Network {
         }
         let Some(frame) = lane.wire.pop_front() else { return };
         if listening {
+            end.counts.arrived += 1;
             node.inbox.push_back(Item::Frame(id, queue, frame));
         }
         self.end_linger(id.other());
@@ -288,13 +305,16 @@ impl Network {
     }
 
     pub fn close(&mut self, id: EndId, how: Closing) {
-        let end = self.end(id).expect("an end outlasts its link id");
+        let link = self.connections.get_mut(&id.name).expect("an end outlasts its link id");
+        let end = &mut link.ends[id.side];
         if end.phase > Phase::Lingering {
             return;
         }
+        end.counts.is_told |= !link.severed;
         let (node, route) = (end.node, end.route);
         if std::mem::replace(&mut end.phase, Phase::Lingering) != Phase::Lingering {
             self.nodes[node].routes.remove(&route);
+            self.stop_receiving(id);
         }
         // What is on its way here is dropped, so the other end need not linger over it.
         self.end(id).into_iter().flat_map(|end| &mut end.lanes).for_each(|lane| lane.wire.clear());
@@ -308,24 +328,17 @@ impl Network {
     /// Goes on with a lingering end's closing, if its frames have arrived or never will.
     pub fn end_linger(&mut self, id: EndId) {
         let Some(connection) = self.connections.get_mut(&id.name) else { return };
-        let (ours, theirs) = (&connection.ends[id.side], &connection.ends[1 - id.side]);
-        if ours.phase != Phase::Lingering {
+        if connection.ends[id.side].phase != Phase::Lingering {
             return;
         }
-        // A sender of datagrams knows what was acknowledged, even once the link has broken.
-        let delivered = match &ours.reliable {
-            Some(reliable) => reliable.is_drained(),
-            None => !connection.severed && theirs.lanes.iter().all(|lane| lane.wire.is_empty()),
-        };
-        if connection.severed || delivered {
-            connection.ends[id.side].phase = Phase::Closing;
-            let node = connection.ends[id.side].node;
-            if !delivered {
-                self.nodes[node].inbox.push_back(Item::Undelivered(id, connection.cause));
-            }
-            self.sever(id.name, Cause::Died);
-            self.soon(node, Action::Fence(id));
+        let Some(outcome) = connection.linger_outcome(id.side) else { return };
+        connection.ends[id.side].phase = Phase::Closing;
+        let node = connection.ends[id.side].node;
+        if let Err(cause) = outcome {
+            self.nodes[node].inbox.push_back(Item::Undelivered(id, cause));
         }
+        self.sever(id.name, Cause::Died);
+        self.soon(node, Action::Fence(id));
     }
 
     /// Puts a closing end out of reach, and reports it closed once its operations have ended.

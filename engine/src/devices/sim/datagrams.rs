@@ -11,10 +11,10 @@ use tickwire_components::time::Time;
 use zerocopy::IntoBytes;
 
 use super::connection::EndId;
-use super::network::{Action, Network};
+use super::network::{Action, Item, Network};
 use super::{Lossy, Model};
 use crate::devices::datagram::reliable::{
-    Channel, Connection, Content, Datagram, MAX_BURST, Packet, Reception, Terms, Token,
+    Channel, Connection, Datagram, MAX_BURST, Packet, Reception, Terms, Token,
 };
 
 /// Short enough for a lost datagram to be sent again within a random program.
@@ -23,10 +23,12 @@ const MAX_FLIGHT_BYTES: usize = 64 << 10;
 
 /// The reliability layer at one end of a link.
 pub struct Reliable {
-    connection: Connection,
+    pub connection: Connection,
     network: Lossy,
     /// The earliest `Expire` on the timeline.
     timer: Option<Time>,
+    /// Whether the device's inbox holds word of its frames.
+    is_listed: bool,
 }
 
 impl Reliable {
@@ -41,12 +43,12 @@ impl Reliable {
             retransmit_timeout: RETRANSMIT_TIMEOUT,
             receive: [model.queues[0].limits(), model.queues[1].limits()],
         };
-        Some(Box::new(Self { connection: Connection::new(&terms), network, timer: None }))
-    }
-
-    /// Whether the other end has acknowledged every frame.
-    pub fn is_drained(&self) -> bool {
-        self.connection.is_drained()
+        Some(Box::new(Self {
+            connection: Connection::new(&terms),
+            network,
+            timer: None,
+            is_listed: false,
+        }))
     }
 }
 
@@ -109,9 +111,40 @@ impl Network {
         }
     }
 
-    /// Takes in a datagram. Unlike a real one, an end that its engine has closed still acknowledges.
+    /// Has an end that is closed tell the other which frames its engine took, and take in no more.
+    pub fn stop_receiving(&mut self, id: EndId) {
+        if let Some(link) = self.connections.get_mut(&id.name)
+            && let Some(reliable) = &mut link.ends[id.side].reliable
+        {
+            reliable.connection.stop_receiving(&mut self.buffers);
+            self.pump(id);
+        }
+    }
+
+    /// Gives an end that has whole frames a turn at the poll, behind the other links.
+    fn list(&mut self, id: EndId) {
+        if let Some(reliable) = self.reliable(id)
+            && reliable.connection.has_frame()
+            && !std::mem::replace(&mut reliable.is_listed, true)
+        {
+            self.tell(id, Item::Reassembled(id));
+        }
+    }
+
+    /// The next whole frame at an end, and its queue.
+    pub fn take_reassembled(&mut self, id: EndId) -> Option<(usize, Vec<u8>)> {
+        let reliable = self.reliable(id)?;
+        reliable.is_listed = false;
+        let (channel, frame) = reliable.connection.take_frame()?;
+        self.list(id);
+        let bytes = frame.bytes().to_vec();
+        self.buffers.give(frame);
+        Some((channel as usize, bytes))
+    }
+
+    /// Takes in a datagram. Its frame stays in the layer until the engine polls, so that a close can
+    /// still refuse it.
     pub fn receive_datagram(&mut self, id: EndId, datagram: &[u8]) {
-        let in_place = self.random.random();
         let Some(link) = self.connections.get_mut(&id.name) else { return };
         let end = &mut link.ends[id.side];
         let (Some(reliable), Some(packet)) = (&mut end.reliable, Packet::parse(datagram)) else {
@@ -122,21 +155,11 @@ impl Network {
             return;
         }
         let (buffers, counters) = (&mut self.buffers, &mut node.reliability);
-        let reception = connection.receive(&packet, in_place, self.now, buffers, counters);
+        let reception = connection.receive(&packet, false, self.now, buffers, counters);
         assert!(reception != Reception::Invalid, "sim: an intact datagram was found invalid");
-        let mut frames = Vec::new();
-        if let (Reception::Frame, Content::Data(fragment)) = (reception, packet.content) {
-            frames.push((fragment.channel as usize, packet.body.to_vec()));
-        }
-        while let Some((channel, frame)) = connection.take_frame() {
-            frames.push((channel as usize, frame.bytes().to_vec()));
-            buffers.give(frame);
-        }
-        for (queue, frame) in frames {
-            if let Some(lane) = self.end(id).and_then(|end| end.lanes.get_mut(queue)) {
-                lane.wire.push_back(frame);
-                self.deliver(id, queue);
-            }
+        if connection.has_frame() {
+            self.list(id);
+            self.step();
         }
         self.pump(id);
         self.end_linger(id);

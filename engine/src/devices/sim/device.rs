@@ -6,7 +6,7 @@ use hashbrown::HashMap;
 use tickwire_components::completions::{Completions, DeviceEvent};
 use tickwire_components::error::{Cause, Fault};
 use tickwire_components::ids::{DeviceIndex, Identity, LinkId, QueuePairId};
-use tickwire_components::link::{Closing, DeviceKind, Dial, LinkInfo, PathId};
+use tickwire_components::link::{Closing, DeviceKind, Dial, LinkInfo, PathId, Receipts};
 use tickwire_components::memory::{Incoming, Outgoing, Span};
 use tickwire_components::remote::{Atomics, Domain, Operation, Registration, Rights, Verb};
 use tickwire_systems::device::{Activity, Device, Rest};
@@ -40,6 +40,8 @@ pub struct Sim {
     ids: HashMap<EndId, LinkId>,
     lent: Option<(QueuePairId, Vec<u8>)>,
     unsubmitted: bool,
+    /// The links that came up in the last poll.
+    fresh: Vec<EndId>,
     /// This tick's frames, and the last tick's, poisoned.
     reported: Vec<Vec<u8>>,
     poisoned: Vec<Vec<u8>>,
@@ -59,6 +61,7 @@ impl Sim {
             ids: HashMap::new(),
             lent: None,
             unsubmitted: false,
+            fresh: Vec::new(),
             reported: Vec::new(),
             poisoned: Vec::new(),
             frames: 0,
@@ -100,6 +103,7 @@ impl Sim {
                 let id = completions.link_up(self.index, LinkInfo::clone(&info));
                 self.links.insert(id, Link { end, info: *info, closing: None, refused: false });
                 self.ids.insert(end, id);
+                self.fresh.push(end);
                 None
             }
             Item::Frame(end, queue, frame) => {
@@ -108,6 +112,7 @@ impl Sim {
                     network.nodes[self.node].stocks[queue].consumed += 1;
                 }
                 let Some((id, _)) = self.listening(end) else { return };
+                network.note_taken(end);
                 let lane = &mut network.end(end).expect("the link is open").lanes[queue];
                 match kind {
                     Queue::PerPeer(_) => lane.consumed += 1,
@@ -119,6 +124,10 @@ impl Sim {
                 self.reported.push(frame);
                 None
             }
+            Item::Reassembled(end) => {
+                let Some((queue, frame)) = network.take_reassembled(end) else { return };
+                return self.report(Item::Frame(end, queue, frame), network, completions);
+            }
             Item::Room(end, queue) => self.listening(end).map(|(id, link)| {
                 link.refused = false;
                 DeviceEvent::Room(id.queue_pair(queue))
@@ -128,6 +137,11 @@ impl Sim {
                 DeviceEvent::Gate(id.queue_pair(queue), !link.info.queues[queue].gated)
             }),
             Item::Down(end, cause) => {
+                // The frames that wait for their link's turn come first.
+                if let Some((queue, frame)) = network.take_reassembled(end) {
+                    network.nodes[self.node].inbox.push_front(item);
+                    return self.report(Item::Frame(end, queue, frame), network, completions);
+                }
                 self.listening(end).map(|(id, _)| DeviceEvent::Down(id, cause.into()))
             }
             Item::Undelivered(end, cause) => {
@@ -182,12 +196,22 @@ impl Device for Sim {
         let (before, end) = (known.closing.replace(how), known.end);
         let escalation = (before, how) == (Some(Closing::Linger), Closing::Abort);
         assert!(before.is_none() || escalation, "sim: {link:?} was closed twice");
-        self.act(|network| network.close(end, how));
+        let is_fresh = self.fresh.contains(&end);
+        self.act(|network| {
+            network.note_dropped(end, is_fresh);
+            network.close(end, how);
+        });
+    }
+
+    fn undelivered(&mut self, link: LinkId, each: &mut dyn FnMut(Incoming<'_>)) -> Receipts {
+        let end = self.open(link).end;
+        self.act(|network| network.undelivered(end, each)).unwrap_or(Receipts::None)
     }
 
     fn poll(&mut self, completions: &mut Completions) -> Activity {
         assert!(!self.unsubmitted, "sim: a tick ended without a submit");
         assert!(self.reported.is_empty(), "sim: a tick with frames ended without a refill");
+        self.fresh.clear();
         let fabric = self.fabric.clone();
         let mut network = fabric.lock();
         let (now, mut any) = (network.now, false);

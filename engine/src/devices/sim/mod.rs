@@ -11,6 +11,7 @@ mod memory;
 mod model;
 mod network;
 mod operations;
+mod receipts;
 #[cfg(all(test, not(loom)))]
 mod tests;
 mod windows;
@@ -110,6 +111,12 @@ impl Fabric {
     /// Whether the engine has a device here that was neither killed nor dropped.
     pub fn is_alive(&self, identity: Identity) -> bool {
         !self.lock().devices_of(identity).is_empty()
+    }
+
+    /// Whether frames from one engine had reached another's device, and that engine closed their link
+    /// or died without taking them.
+    pub fn has_dropped_frames(&self, sender: Identity, receiver: Identity) -> bool {
+        self.lock().dropped.contains(&(sender, receiver))
     }
 
     /// How many registrations the engine holds.

@@ -51,6 +51,9 @@ pub struct Model {
     /// If this is set, frames cross a lossy network under the reliability layer of `udp` and `ud`.
     /// Such a device is of another kind than one without, so an engine can have one of each.
     pub datagrams: Option<Lossy>,
+    /// If both ends say so, a frame is with the peer once it is committed, and its sender can see
+    /// whether it has been taken. [`in_shared_memory`](Self::in_shared_memory) sets it.
+    pub shared_memory: bool,
     /// The receive queues: a fast path if any, then ascending sizes.
     pub queues: Vec<Queue>,
     /// The longest message taken eagerly.
@@ -92,6 +95,7 @@ impl Default for Model {
     fn default() -> Self {
         Self {
             datagrams: None,
+            shared_memory: false,
             queues: vec![
                 Queue::PerPeer(limits(256, 64, 8, 4)),
                 Queue::Shared { limits: limits(16_448, 32, 1, 0), buffers: 256, low_water: 128 },
@@ -121,6 +125,16 @@ fn pick<T: Copy>(random: &mut impl Rng, choices: &[T]) -> T {
 impl Model {
     pub(super) fn kind(&self) -> DeviceKind {
         if self.datagrams.is_some() { DeviceKind::Udp } else { DeviceKind::Sim }
+    }
+
+    /// The same hardware with rings in shared memory, where no frame waits for another link's buffer.
+    pub fn in_shared_memory(mut self) -> Self {
+        for queue in &mut self.queues {
+            if let Queue::Shared { limits, .. } = *queue {
+                *queue = Queue::PerPeer(limits);
+            }
+        }
+        Self { shared_memory: true, ..self }
     }
 
     /// Any datagram device with this many rails. Its jitter reorders the datagrams.
@@ -173,6 +187,7 @@ impl Model {
         }
         Self {
             datagrams: None,
+            shared_memory: false,
             queues,
             eager_limit: pick(random, &[0, 1, 64, 200, 1000, 5000]),
             rails: (0..rails).map(|_| pick(random, &[1000, 10_000, 100_000])).collect(),

@@ -24,6 +24,8 @@ use crate::handshake::Route;
 pub enum Item {
     Up(EndId, Box<LinkInfo>),
     Frame(EndId, usize, Vec<u8>),
+    /// The reliability layer at this end has whole frames.
+    Reassembled(EndId),
     Room(EndId, usize),
     Gate(EndId, usize),
     Down(EndId, Cause),
@@ -98,6 +100,8 @@ pub struct Network {
     pub nodes: Vec<Node>,
     pub connections: HashMap<u64, Connection>,
     pub connections_made: u64,
+    /// The senders and receivers of frames that arrived and were never taken.
+    pub dropped: HashSet<(Identity, Identity)>,
     /// For the frames of datagram links.
     pub buffers: Buffers,
     /// Each engine has a node for each of its devices.
@@ -119,6 +123,7 @@ impl Network {
             nodes: Vec::new(),
             connections: HashMap::new(),
             connections_made: 0,
+            dropped: HashSet::new(),
             buffers: Buffers::default(),
             nodes_of: HashMap::new(),
             timeline: BTreeMap::new(),
@@ -265,6 +270,13 @@ impl Network {
         // A hash map's order is not the seed's to decide.
         let mut hit: Vec<u64> = hit.map(|(&name, _)| name).collect();
         hit.sort_unstable();
-        hit.into_iter().for_each(|name| self.sever(name, cause));
+        for name in hit {
+            for id in [0, 1].map(|side| EndId { name, side }) {
+                if cause == Cause::Died && self.end(id).is_some_and(|end| end.node == node) {
+                    self.note_dropped(id, false);
+                }
+            }
+            self.sever(name, cause);
+        }
     }
 }
