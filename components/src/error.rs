@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::envelope::Status;
+use crate::envelope::{Ordinal, Status};
 use crate::ids::Peer;
 use crate::link::WIRE_VERSION;
 use crate::tables::losses::Tally;
@@ -73,6 +73,8 @@ struct Detail {
     lost: Tally,
     /// What other peers did not get, in words.
     others: Option<String>,
+    /// In a receive's error, the message that it had matched and could not get.
+    gap: Option<(Status, Ordinal)>,
 }
 
 impl Fault {
@@ -154,6 +156,17 @@ pub fn finished() -> Fault {
 /// The fault, with what it has cost.
 pub fn costing(fault: Fault, lost: Tally) -> Fault {
     fault.amended(|detail| detail.lost = lost)
+}
+
+/// A receive's error, with the message that it had matched if its sender has gone.
+pub fn at_gap(error: Error, status: Status, ordinal: Ordinal) -> Error {
+    let Error::PeerGone(peer, fault) = error else { return error };
+    Error::PeerGone(peer, fault.amended(|own| own.gap = Some((status, ordinal))))
+}
+
+/// That message.
+pub fn gap(fault: &Fault) -> Option<(Status, Ordinal)> {
+    fault.detail.as_ref()?.gap
 }
 
 /// The fault, with what other peers did not get.

@@ -6,6 +6,7 @@ use tickwire_components::memory::Carried;
 use tickwire_components::time::Time;
 
 use crate::actor::{Actor, Open, Origin, Purpose};
+use crate::inspect::Inspect;
 use crate::ledger::{Fate, Ledger, contents};
 use crate::program::Target;
 
@@ -37,6 +38,12 @@ impl Actor {
             Event::Joined(peer) => {
                 assert!(!self.present.contains(&peer), "{peer:?} joined twice");
                 self.present.push(peer);
+                if self.trace && self.engine.is_in_reach() {
+                    let endpoints = &self.engine.core().world.endpoints;
+                    let (identity, round) =
+                        (endpoints.identity[peer.row()], endpoints.round[peer.row()]);
+                    println!("engine {}: Joined is {identity:?} in round {round}", self.index);
+                }
             }
             Event::Left(peer, fault) => {
                 assert!(self.partings, "engine {} lost {peer:?}: {fault}", self.index);
@@ -144,6 +151,9 @@ impl Actor {
                     ledger.received(receive, &result, bytes, !own);
                 } else if result == Err(Error::Stopped) {
                     ledger.release(receive);
+                } else if !ledger.is_draining {
+                    // It gives back what it had held back from a slow consumer.
+                    ledger.receives[receive].released = Some(ledger.now());
                 }
             }
             Purpose::Vouch { peer, before, accesses, parts } => match result {
@@ -159,7 +169,7 @@ impl Actor {
                     ledger.tell((self.index, Some(peer)), ledger.messages.len(), Fate::Reported);
                     // A server's refusal of the disconnect may come before the conversation's end.
                     if parts && request != Request::NONE {
-                        ledger.count(self.index, before, &error);
+                        ledger.count(self.index, &error);
                     }
                 }
                 Err(_) => ledger.tell((self.index, Some(peer)), before, Fate::Reported),

@@ -145,7 +145,7 @@ impl Actor {
                     }
                     Err(error) => {
                         assert!(!self.calm, "a false alarm at {}: {error}", self.index);
-                        ledger.count(self.index, ledger.messages.len(), error);
+                        ledger.count(self.index, error);
                         false
                     }
                     Ok(()) => true,

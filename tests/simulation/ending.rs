@@ -59,6 +59,7 @@ impl Run {
         if self.trace {
             println!("draining");
         }
+        self.ledger.is_draining = true;
         // One context's messages can hold up another's, and a full table may hold just one receive.
         let mut idle_turns = 0;
         for context in (0..CONTEXTS).cycle() {

@@ -210,7 +210,7 @@ fn random_litter_throttles_no_other_peer() {
             assert!(sent, "a peer is throttled for another's messages, in swap {swap}");
             star.server.recv(known_as, CALL, vec![0u8; 200], 1).unwrap();
             star.round();
-            assert!(has_completed(&mut star.server, 1), "its message is lost");
+            assert!(has_completed(&mut star.server, 1), "its message is held up by another's");
         }
     });
 }

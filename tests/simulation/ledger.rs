@@ -100,6 +100,10 @@ pub struct Ledger {
     pub dropped: Vec<(usize, usize)>,
     /// For each error that ended a conversation: which messages it covers, and how many it counts.
     pub counts: Vec<(Conversation, usize, u64)>,
+    /// How many messages there were when a conversation was first disconnected or aborted.
+    pub hang_ups: HashMap<Conversation, usize>,
+    /// Whether the program has ended, and what is left is being received.
+    pub is_draining: bool,
     pub departures: BTreeMap<usize, Departure>,
     /// Ticks whenever anything is recorded.
     pub clock: u64,
@@ -150,8 +154,10 @@ impl Ledger {
     }
 
     /// Notes the count in the error of a disconnect or a close.
-    pub fn count(&mut self, sender: usize, before: usize, error: &Error) {
+    pub fn count(&mut self, sender: usize, error: &Error) {
         if let Error::PeerGone(peer, fault) = error {
+            // A handle may accept a message after the disconnect, and that one is counted apart.
+            let before = *self.hang_ups.get(&(sender, *peer)).unwrap_or(&self.messages.len());
             self.counts.push(((sender, *peer), before, fault.undelivered() + fault.unmatched()));
         }
     }

@@ -5,6 +5,7 @@
 //! |---|---|
 //! | `SIMULATION_RUNS` | How many seeds each random test tries |
 //! | `SIMULATION_SEED` | The first of them; alone, the only one |
+//! | `SIMULATION_FAILURES` | How many failing seeds end a test |
 //! | `SIMULATION_TRACE` | Prints every step and event |
 
 mod accesses;
@@ -41,8 +42,8 @@ use random::Hazards;
 use run::Run;
 
 const QUICK_RUNS: u64 = 100;
-/// Seeds that have failed in a campaign, which the quick set also tries.
-const FINDINGS: [u64; 5] = [1642, 5251, 7064, 8173, 8845];
+/// Seeds that have found rare bugs, which the quick set also tries.
+const FINDINGS: [u64; 8] = [203, 381, 1306, 1483, 1554, 1642, 5251, 7064];
 
 fn variable(name: &str) -> Option<u64> {
     std::env::var(name)
@@ -61,7 +62,8 @@ fn try_seeds(share: f64, run: impl Fn(u64, &mut SmallRng)) {
     };
     let seeds = (first.unwrap_or(0)..).take((runs as f64 * share).ceil() as usize);
     let findings = FINDINGS.into_iter().filter(|_| first.is_none() && runs == QUICK_RUNS);
-    let failed: Vec<u64> = seeds.chain(findings).filter(fails).take(8).collect();
+    let failures = variable("SIMULATION_FAILURES").unwrap_or(8) as usize;
+    let failed: Vec<u64> = seeds.chain(findings).filter(fails).take(failures).collect();
     assert!(failed.is_empty(), "to replay, set SIMULATION_SEED to one of {failed:?}");
 }
 
@@ -145,6 +147,11 @@ fn random_collectives_with_deaths() {
 #[test]
 fn random_accesses_with_failovers() {
     explore(Hazards { windows: true, ..FAILOVERS }, Run::play);
+}
+
+#[test]
+fn random_puts_with_many_cuts() {
+    explore(Hazards { storms: true, windows: true, ..FAILOVERS }, Run::play);
 }
 
 #[test]

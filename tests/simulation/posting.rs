@@ -113,7 +113,9 @@ impl Actor {
                     let (probed, claimed) =
                         (self.engine.probe(from, options), self.engine.claim(from, options));
                     let Some(claimed) = self.accepted(claimed).flatten() else { return false };
-                    assert_eq!(probed, Ok(Some(claimed.status())));
+                    // A probe fails at the gap that a departed peer has left, as the receive will.
+                    let is_gap = self.partings && matches!(probed, Err(Error::PeerGone(..)));
+                    assert!(is_gap || probed == Ok(Some(claimed.status())), "probed {probed:?}");
                     self.engine
                         .recv_claimed(claimed, buffer(Memory::Heap), token)
                         .map_err(Error::from)

@@ -34,6 +34,8 @@ pub struct Hazards {
     pub collectives: bool,
     /// Little but short messages, partings and forgetting, so that dials cross. This needs `partings`.
     pub redials: bool,
+    /// Little but puts and cuts. This needs `windows` and `failovers`.
+    pub storms: bool,
 }
 
 impl Hazards {
@@ -47,6 +49,7 @@ impl Hazards {
         servers: false,
         collectives: false,
         redials: false,
+        storms: false,
     };
 }
 
@@ -102,6 +105,18 @@ fn machine(random: &mut SmallRng, rails: usize, hazards: Hazards) -> Machine {
         parameters.retain(|(name, _)| *name != "unexpected.max_envelopes");
     }
     let mut models = vec![Model::random(random, rails)];
+    if hazards.storms {
+        // Only the adapter's own writes can land late.
+        parameters.retain(|(name, _)| !name.starts_with("window."));
+        parameters.push(("window.put_threshold", "0"));
+        let (failed_registrations, unsupported_operations) = (0.0, 0.0);
+        models[0] = Model {
+            write: true,
+            failed_registrations,
+            unsupported_operations,
+            ..models[0].clone()
+        };
+    }
     if hazards.devices {
         models[0].failed_dials = pick(random, &[0.0, 0.0, 0.5, 1.0]);
         models.retain(|_| random.random_bool(0.6));
@@ -152,6 +167,13 @@ fn action(
             3 => Action::Forget,
             4..9 => Action::Send { to: other, envelope, len: 8, mode: Mode::Buffered },
             _ => Action::Run(pick(random, &[1, 5, 40])),
+        },
+        _ if hazards.storms && random.random_bool(0.8) => match random.random_range(0..12) {
+            0 => Action::Cut(rail),
+            1..4 => Action::Restore(rail),
+            4 => Action::Skip(Duration::from_millis(120)),
+            5..9 => Action::Access { to: other, verb: Verb::Put(memory), len: 200 },
+            _ => Action::Run(pick(random, &[1, 2, 10])),
         },
         0..125 if hazards.windows && random.random_bool(0.6) => one_sided(random, other, memory),
         0..8 if batches => {

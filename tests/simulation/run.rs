@@ -50,7 +50,7 @@ impl Run {
         let engines: Vec<_> =
             scenario.machines.iter().map(|machine| actor::engine(&fabric, machine)).collect();
         let addresses: Arc<[Address]> = engines.iter().map(Engine::address).collect();
-        let identities = engines.iter().map(sim::identity).collect();
+        let identities: Vec<_> = engines.iter().map(sim::identity).collect();
         let make = |(index, mut engine)| {
             sim::set_bounds(&mut engine, scenario.bounds);
             let drive = match scenario.is_job {
@@ -63,7 +63,9 @@ impl Run {
         };
         let mut random = SmallRng::seed_from_u64(!scenario.seed);
         if trace {
-            scenario.machines.iter().for_each(|machine| println!("{machine:?}"));
+            for (machine, identity) in scenario.machines.iter().zip(&identities) {
+                println!("{machine:?} is {identity:?}");
+            }
         }
         Self {
             identities,
@@ -217,6 +219,10 @@ impl Run {
             Action::Disconnect(other) | Action::Abort(other) => {
                 let peer = actor.peer(&addresses[other]);
                 ledger.part(engine, other);
+                // An abort passes the commands that a server has yet to take.
+                let passes = actor.clients.is_some() && matches!(action, Action::Abort(_));
+                let before = ledger.hang_ups.entry((engine, peer)).or_insert(ledger.messages.len());
+                *before = if passes { 0 } else { *before };
                 match action {
                     Action::Abort(_) => _ = actor.engine.abort_peer(peer),
                     _ => actor.vouch(ledger, peer, true),

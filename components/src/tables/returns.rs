@@ -15,8 +15,8 @@ pub struct Unread {
     pub ordinal: Ordinal,
     /// The buffer that it was received into.
     pub buffer: Payload,
-    /// Whether the buffer lacks some of it, however long that is.
-    pub is_truncated: bool,
+    /// How much of it the buffer has at most, unless it was lost with its sender.
+    pub len: Option<usize>,
 }
 
 /// Where any thread can leave such messages, for the engine to match again.

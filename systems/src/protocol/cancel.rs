@@ -1,6 +1,6 @@
 //! Giving up on a request: by cancelling it, at its deadline, or when its peer does not answer.
 
-use tickwire_components::error::Error;
+use tickwire_components::error::{Error, at_gap};
 use tickwire_components::ids::{Id, Peer, Request};
 use tickwire_components::memory::{Carried, Payload};
 use tickwire_components::tables::requests::{Kind, Phase, Report};
@@ -141,7 +141,10 @@ pub(crate) fn abandon(world: &mut World, row: usize) {
         Some(Ok(())) if kind.is_receive() => {}
         None if kind.is_receive() => give_back::abandon(world, row, Error::Abandoned(peer)),
         ending => {
-            let error = ending.and_then(Result::err).unwrap_or(Error::Abandoned(peer));
+            let mut error = ending.and_then(Result::err).unwrap_or(Error::Abandoned(peer));
+            if kind.is_receive() {
+                error = at_gap(error, world.requests.status[row], world.requests.ordinal[row]);
+            }
             let buffer = spare_buffer(world, row);
             complete::early(world, row, error, buffer);
         }

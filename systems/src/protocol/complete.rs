@@ -1,6 +1,6 @@
 //! Ending requests. Every accepted request passes through here exactly once.
 
-use tickwire_components::error::Error;
+use tickwire_components::error::{Error, at_gap};
 use tickwire_components::ids::{Id, Request};
 use tickwire_components::memory::Payload;
 use tickwire_components::tables::reports::Reports;
@@ -40,6 +40,12 @@ pub(crate) fn succeed(world: &mut World, row: usize) {
 pub(crate) fn fail(world: &mut World, row: usize, error: Error) {
     record(world, row, Failure { error, buffer: None });
     succeed(world, row);
+}
+
+/// Fails a receive that has matched a message, which its error then stands for.
+pub(crate) fn fail_matched(world: &mut World, row: usize, error: Error) {
+    let error = at_gap(error, world.requests.status[row], world.requests.ordinal[row]);
+    fail(world, row, error);
 }
 
 /// Ends a request either way.

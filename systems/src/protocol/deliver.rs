@@ -386,7 +386,7 @@ fn start(world: &mut World, row: usize, body: Body) {
             complete::fail(world, row, error);
         }
         Body::Lost if world.endpoints.standing(status.source) >= Standing::Draining => {
-            complete::fail(world, row, world.endpoints.gone(status.source));
+            complete::fail_matched(world, row, world.endpoints.gone(status.source));
         }
         Body::Lost => {
             let error = out_of_memory("a message whose receive was given up", status.len);

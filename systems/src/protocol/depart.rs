@@ -105,11 +105,12 @@ pub(crate) fn confirm_by_device<D: Device>(world: &mut World, devices: &mut [D],
     let session = world.endpoints.session(peer);
     let is_settled = match receipts {
         _ if missing == 0 => true,
-        // They are where the peer finds them, whatever becomes of this process.
-        Receipts::FromEngine => true,
         Receipts::FromDevice => false,
-        // A lingering link reports its failure, but cannot fail over to another path.
-        Receipts::None => session.paths.len() == 1 && !session.rails.is_empty(),
+        // A lingering link delivers them or reports its failure, and in shared memory they outlast
+        // this process. But it cannot answer for frames that were lost on another path.
+        Receipts::None | Receipts::FromEngine => {
+            session.paths.len() == 1 && !session.rails.is_empty()
+        }
     };
     if is_settled {
         session.farewell = Farewell::Settled;

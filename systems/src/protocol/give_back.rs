@@ -5,7 +5,7 @@
 //! for each receive could make a long message miss every deadline.
 
 use tickwire_components::envelope::Ordinal;
-use tickwire_components::error::Error;
+use tickwire_components::error::{self, Error};
 use tickwire_components::ids::{Id, Request};
 use tickwire_components::memory::{Carried, Payload};
 use tickwire_components::tables::endpoints::Standing;
@@ -20,13 +20,17 @@ use crate::world::World;
 
 /// The message in a receive's completion, if it has one.
 pub fn unread(done: Completion, ordinal: Option<Ordinal>) -> Option<Unread> {
-    let (Ok(status) | Err(Error::Truncated(status))) = done.result else { return None };
-    Some(Unread {
-        status,
-        ordinal: ordinal?,
-        buffer: done.buffer,
-        is_truncated: done.result.is_err(),
-    })
+    let (status, ordinal, len) = match done.result {
+        Ok(status) => (status, ordinal?, Some(status.len)),
+        // A long receive may have had only what a short one gave back, which must not pass for the whole.
+        Err(Error::Truncated(status)) => (status, ordinal?, Some(status.len.saturating_sub(1))),
+        // The next receive must fail in its place, or it would get a later message and see no gap.
+        Err(Error::PeerGone(_, fault)) => {
+            error::gap(&fault).map(|(status, at)| (status, at, None))?
+        }
+        Err(_) => return None,
+    };
+    Some(Unread { status, ordinal, buffer: done.buffer, len })
 }
 
 /// Requests and completions that their owner has dropped. They are taken back together, so that none
@@ -40,10 +44,8 @@ pub struct Forsaken {
 impl Forsaken {
     /// Takes back a message that was received and never looked at.
     pub fn unread(&mut self, world: &mut World, unread: Unread) {
-        let Unread { status, ordinal, buffer, is_truncated } = unread;
-        // A long receive may have had only what a short one gave back, which must not pass for the whole.
-        let len = status.len.saturating_sub(is_truncated.into());
-        let body = beginning(&buffer, len).map_or(Body::Lost, Body::Bytes);
+        let Unread { status, ordinal, buffer, len } = unread;
+        let body = len.and_then(|len| beginning(&buffer, len)).map_or(Body::Lost, Body::Bytes);
         self.messages.push(kept::insert(world, status, ordinal, body));
     }
 
@@ -68,6 +70,7 @@ impl Forsaken {
             self.stream(world, row);
             return Payload::default();
         }
+        losses::untell_unfinished(world, row);
         world.requests.state[row].report = Report::Nobody;
         match state.kind {
             kind if kind.is_receive() => self.receive(world, row, is_wanted),

@@ -5,7 +5,7 @@ use tickwire_components::error::{self, Cause, Error, Fault};
 use tickwire_components::ids::{Id, Peer};
 use tickwire_components::tables::endpoints::Standing;
 use tickwire_components::tables::losses::{Loss, Tally};
-use tickwire_components::tables::requests::{Phase, Report};
+use tickwire_components::tables::requests::{Kind, Phase, Report};
 
 use super::{complete, one_sided};
 use crate::world::World;
@@ -113,6 +113,16 @@ pub(crate) fn untell(world: &mut World, peer: Peer, fault: &Fault) {
     }
 }
 
+/// The same for a send or access that has yet to complete. A peer's loss is counted when it leaves,
+/// but a request whose buffer it could reach fails only once its links are closed.
+pub(crate) fn untell_unfinished(world: &mut World, row: usize) {
+    let (kind, peer) = (world.requests.state[row].kind, world.requests.status[row].source);
+    if (kind.is_send() || kind == Kind::Access) && world.endpoints.standing(peer) == Standing::Gone
+    {
+        untell(world, peer, &world.endpoints.fault(peer));
+    }
+}
+
 /// One error for all that the engine's peers did not get. This visits every peer.
 pub fn report(world: &mut World) -> Result<(), Error> {
     summarise(world, |_| true)
@@ -128,6 +138,11 @@ pub fn report_untold(world: &mut World) -> Result<(), Error> {
             && let Error::PeerGone(peer, fault) = failure.error.clone()
         {
             untell(world, peer, &fault);
+        }
+    }
+    for row in world.requests.unfinished().collect::<Vec<_>>() {
+        if complete::is_owed(world, row) {
+            untell_unfinished(world, row);
         }
     }
     summarise(world, |is_untold| is_untold)

@@ -24,7 +24,7 @@ const PIECES_PER_RAIL: usize = 3;
 pub(crate) fn start(world: &mut World, row: usize, send: Request, offer: Option<Offer>) {
     let status = world.requests.status[row];
     if world.endpoints.standing(status.source) == Standing::Gone {
-        return complete::fail(world, row, world.endpoints.gone(status.source));
+        return complete::fail_matched(world, row, world.endpoints.gone(status.source));
     }
     let wanted = 0..status.len.min(world.requests.payload[row].len());
     deliver::await_payload(world, row, Phase::Moving);

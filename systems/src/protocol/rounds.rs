@@ -49,15 +49,27 @@ pub(crate) fn begin(world: &mut World, identity: Identity, address: Box<[u8]>) -
     insert(world, identity, address, remembered.unwrap_or(blind))
 }
 
-/// Notes that this engine dials a conversation's first link.
+/// Settles the round of a conversation whose first link this engine is about to dial.
 pub(crate) fn open(world: &mut World, peer: Peer) {
-    let round = world.endpoints.round[peer.row()];
-    let session = world.endpoints.session(peer);
-    // A link may have been refused since the peer was made, and the other end takes its round as used.
-    if !std::mem::replace(&mut session.opened, true)
-        && let Some(met) = session.met.filter(|&met| met >= round)
-    {
-        world.endpoints.round[peer.row()] = successor(met);
+    let endpoints = &mut world.endpoints;
+    if std::mem::replace(&mut endpoints.session(peer).opened, true) {
+        return;
+    }
+    // A link may have come since the peer was made. Its round is used, and this dial does not cross
+    // it, so it must not look blind. The conversations that wait behind this one stay above it.
+    let Some(mut used) = endpoints.session(peer).met else { return };
+    let identity = endpoints.identity[peer.row()];
+    let all = endpoints.superseded(identity).chain(endpoints.find(identity));
+    for next in all.skip_while(|&other| other != peer).collect::<Vec<_>>() {
+        let is_gone = endpoints.standing(next) == Standing::Gone;
+        let session = endpoints.session(next);
+        if next == peer || !(is_gone || session.opened || session.joined) {
+            let round = &mut endpoints.round[next.row()];
+            if *round <= used || is_blind(*round) {
+                *round = successor(used.max(*round));
+            }
+            used = *round;
+        }
     }
 }
 

@@ -164,7 +164,8 @@ pub(crate) fn advance<D: Device>(world: &mut World, devices: &mut [D], request: 
     }
     let Transfer { ending: Some(ref ending), offered, .. } = *of(world, row) else { return };
     // A peer that has answered has done reading. One that is gone may read until its link is closed.
-    let answered = ending.is_ok() || world.endpoints.standing(peer) != Standing::Gone;
+    let answered = !matches!(ending, Err(Error::PeerGone(..)))
+        || world.endpoints.standing(peer) != Standing::Gone;
     if let Some((piece, _)) = offered.filter(|_| answered) {
         retire(world, devices, piece);
     }
@@ -176,7 +177,10 @@ pub(crate) fn advance<D: Device>(world: &mut World, devices: &mut [D], request: 
     if let Some(message) = transfer.kept {
         give_back::fetched(world, row, (message, transfer.heir), ending.is_ok());
     }
-    complete::end(world, row, ending);
+    match ending {
+        Err(error) if !sending => complete::fail_matched(world, row, error),
+        ending => complete::end(world, row, ending),
+    }
     if world.endpoints.standing(peer) == Standing::Gone {
         return;
     }
