@@ -5,6 +5,7 @@
 //! time. Both ends of each message are included, except in `star`.
 
 mod common;
+mod growth;
 mod scaling;
 
 use common::End;
@@ -48,6 +49,9 @@ fn main() {
     // `cargo bench` passes flags, not a workload: there is nothing to time here.
     let [_, workload, size, count] = &arguments[..] else { return };
     let [Ok(size), Ok(count)] = [size, count].map(|number| number.parse::<usize>()) else { return };
+    if let Some(work) = growth::find(workload) {
+        return (0..count / size).for_each(|_| work(size, counted));
+    }
     if workload == "star" {
         let mut star = scaling::Star::new(size);
         return (0..count / size).for_each(|_| star.round(counted));

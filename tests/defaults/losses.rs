@@ -1,0 +1,188 @@
+//! What did not reach a peer is counted and told, and its receiver sees the gap.
+
+use std::sync::mpsc;
+use std::thread;
+
+use tickwire::{Allow, Cause, Denial, Engine, Error, Progress, RemoteWindow, Source, Tag, sim};
+
+use crate::{DEVICES, LONG, engine, fault, flush_with, join, next, pair, see_off, until};
+
+fn reports(engine: &mut Engine) -> mpsc::Receiver<String> {
+    let (sender, reports) = mpsc::channel();
+    sim::set_reporter(engine, move |report| sender.send(report.to_owned()).unwrap());
+    reports
+}
+
+#[test]
+fn a_receive_fails_at_the_gap_that_a_departed_sender_leaves() {
+    for device in DEVICES {
+        let ((mut sender, to), (mut receiver, from)) = pair(device, &[]);
+        for (number, words) in [(0u64, 1), (1, LONG), (2, 1), (3, LONG)] {
+            sender.send_buffered(to, Tag(1), &vec![number; words]).unwrap();
+        }
+        until(|| {
+            sender.tick();
+            receiver.tick();
+            (receiver.counters().matching.messages == 4).then_some(())
+        });
+        sender.abort_peer(to).unwrap();
+        see_off(&mut receiver, from);
+        assert_eq!(next(&mut receiver, from), Ok(0));
+        fault(receiver.probe(from, Tag(1)));
+        fault(next(&mut receiver, from));
+        assert_eq!(next(&mut receiver, from), Ok(2));
+        // The last leaves no gap, so a receive from any source never hears of it.
+        assert_eq!(receiver.probe(Source::Any, Tag(1)), Ok(None));
+        assert_eq!(fault(sender.close()).unmatched(), 2);
+    }
+}
+
+#[test]
+fn every_later_call_counts_what_a_peer_that_had_left_did_not_get() {
+    for device in DEVICES {
+        let ((mut sender, to), (mut receiver, _)) = pair(device, &[]);
+        (0..5u64).for_each(|word| sender.send_copy(to, Tag(1), &[word]).unwrap());
+        flush_with(&mut sender, &mut receiver, to);
+        receiver.close().unwrap();
+        (0..10u64).for_each(|word| sender.send_copy(to, Tag(1), &[word]).unwrap());
+        see_off(&mut sender, to);
+        let calls = [sender.flush(to, 0).map(drop), sender.disconnect(to, 0).map(drop)];
+        for fault in calls.into_iter().chain([sender.close()]).map(fault) {
+            assert_eq!((fault.undelivered(), fault.unmatched()), (10, 0), "{device}: {fault}");
+            assert!(fault.to_string().contains("10 messages"), "{fault}");
+        }
+    }
+}
+
+#[test]
+fn a_peer_that_vanishes_with_everything_costs_nothing() {
+    let ((mut sender, to), (mut receiver, from)) = pair("shm", &[]);
+    sender.send_blocking(to, Tag(1), &[7u64]).unwrap();
+    assert_eq!(next(&mut receiver, from), Ok(7));
+    receiver.abort_peer(from).unwrap();
+    see_off(&mut sender, to);
+    assert_eq!(sender.close(), Ok(()));
+}
+
+#[test]
+fn a_peer_that_vanishes_costs_just_what_it_had_not_taken() {
+    let ((mut sender, to), (mut receiver, from)) = pair("shm", &[]);
+    for words in [1, 1500, 1, 1] {
+        sender.send_blocking(to, Tag(1), &vec![7u64; words]).unwrap();
+        assert_eq!(next(&mut receiver, from), Ok(7));
+    }
+    // The second of these takes two frames.
+    for words in [1, 1500, 1] {
+        sender.send_blocking(to, Tag(1), &vec![8u64; words]).unwrap();
+    }
+    receiver.abort_peer(from).unwrap();
+    assert_eq!(fault(sender.close()).undelivered(), 3);
+}
+
+#[test]
+fn a_close_names_every_peer_that_missed_something_even_once_it_is_forgotten() {
+    let mut sender = engine("shm", &[]);
+    sim::set_departed_kept(&mut sender, 0);
+    for count in [2, 3, 4] {
+        let stranger = engine("shm", &[("job.key", "another")]);
+        let peer = sender.connect(&stranger.address());
+        (0..count).for_each(|_| sender.send_copy(peer, Tag(1), &[0u8]).unwrap());
+        see_off(&mut sender, peer);
+    }
+    let fault = fault(sender.close());
+    assert_eq!(fault.cause(), Cause::WrongKey);
+    let text = fault.to_string();
+    assert!(
+        ["2 messages", "3 messages", "4 messages"].iter().all(|it| text.contains(it)),
+        "{text}"
+    );
+}
+
+#[test]
+fn a_close_reports_a_copied_put_that_was_refused() {
+    let ((mut visitor, to), (mut owner, _)) = pair("shm", &[]);
+    let buffer = owner.allocate(64).unwrap();
+    let window = owner.open_window(buffer, Allow::ALL).unwrap();
+    let remote = RemoteWindow::new(to, window.key().clone());
+    let closing = owner.close_window(window, 0).unwrap();
+    owner.wait(closing).unwrap().result.unwrap();
+    let _owner = Progress::start(owner).unwrap();
+    visitor.put_copy(&remote, 0, &[7u64]).unwrap();
+    assert_eq!(visitor.close(), Err(Error::Denied(Denial::Closed)));
+}
+
+#[test]
+fn a_drop_delivers_more_than_the_device_holds() {
+    const COUNT: u64 = 5000;
+    for device in DEVICES {
+        let ((mut sender, to), (mut receiver, from)) =
+            pair(device, &[("peer.drop_timeout", "60s")]);
+        let reports = reports(&mut sender);
+        (0..COUNT).for_each(|number| sender.send_copy(to, Tag(1), &[number; 100]).unwrap());
+        sender.send_buffered(to, Tag(1), &vec![COUNT; LONG]).unwrap();
+        let dropping = thread::spawn(move || drop(sender));
+        let mut words = vec![0u64; LONG];
+        for number in 0..=COUNT {
+            receiver.recv_blocking(from, Tag(1), &mut words).unwrap();
+            assert_eq!(words[0], number);
+        }
+        see_off(&mut receiver, from);
+        dropping.join().unwrap();
+        assert_eq!(reports.try_iter().next(), None);
+    }
+}
+
+#[test]
+fn a_drop_reports_only_what_no_call_has() {
+    for is_told in [false, true] {
+        let ((mut sender, to), _receiver) = pair("shm", &[("peer.drop_timeout", "20ms")]);
+        let reports = reports(&mut sender);
+        sender.send_buffered(to, Tag(1), &vec![0u64; LONG]).unwrap();
+        if is_told {
+            sender.tick();
+            sender.abort_peer(to).unwrap();
+            assert_eq!(fault(sender.flush(to, 0)).unmatched(), 1);
+        }
+        drop(sender);
+        let reports: Vec<_> = reports.try_iter().collect();
+        assert_eq!(reports.len(), usize::from(!is_told), "{reports:?}");
+        assert!(reports.iter().all(|it| it.contains("1 message was never matched")), "{reports:?}");
+    }
+}
+
+#[test]
+fn a_drop_in_a_panic_reports_and_does_not_wait() {
+    let for_ever = [("peer.drop_timeout", "168h"), ("peer.close_timeout", "168h")];
+    for is_threaded in [false, true] {
+        let ((mut sender, to), _receiver) = pair("shm", &for_ever);
+        let reports = reports(&mut sender);
+        sender.send_buffered(to, Tag(1), &vec![0u64; LONG]).unwrap();
+        let panicking = thread::spawn(move || {
+            let _owner = if is_threaded { Ok(Progress::start(sender)) } else { Err(sender) };
+            std::panic::resume_unwind(Box::new(()));
+        });
+        until(|| panicking.is_finished().then_some(()));
+        assert!(reports.recv().unwrap().contains("1 message"));
+    }
+}
+
+#[test]
+fn a_live_peer_can_be_dialled_from_either_end_once_one_has_forgotten_the_other() {
+    for device in DEVICES {
+        let [mut forgetful, mut mindful, mut third] = [(); 3].map(|()| engine(device, &[]));
+        sim::set_departed_kept(&mut forgetful, 0);
+        let converse = |one: &mut Engine, other: &mut Engine| {
+            let (there, back) = join(one, other);
+            let parting = one.disconnect(there, 0).unwrap();
+            crate::wait_with(one, other, parting).result.unwrap();
+            see_off(other, back);
+        };
+        for round in 0..6 {
+            match round % 3 {
+                0 => converse(&mut mindful, &mut forgetful),
+                _ => converse(&mut forgetful, &mut mindful),
+            }
+            (0..3).for_each(|_| converse(&mut forgetful, &mut third));
+        }
+    }
+}
