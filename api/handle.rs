@@ -12,7 +12,7 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::Poll;
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 use tickwire_components::ids::Id;
 use tickwire_components::tables::reports::Notice;
 use tickwire_engine::progress::Client;
@@ -78,6 +78,8 @@ pub struct Handle {
     bars: Arc<Bars>,
     /// The peers that sends are refused for, and with what.
     barred: HashMap<Peer, Error>,
+    /// The peers that only copies are refused for.
+    copies_crowded: HashSet<Peer>,
     /// What copies are refused with, while the vbufs are used up.
     copies_barred: Option<Error>,
     answer: Option<Box<dyn Any + Send>>,
@@ -89,8 +91,19 @@ pub struct Handle {
 
 impl Handle {
     pub(crate) fn new(hub: Arc<Hub>, line: Client<Command, Reply>, bars: Arc<Bars>) -> Self {
-        let (ledger, barred, copies_barred, answer, consumed) = Default::default();
-        Self { line, ledger, hub, bars, barred, copies_barred, answer, consumed, stopped: false }
+        let (ledger, barred, copies_crowded, copies_barred, answer, consumed) = Default::default();
+        Self {
+            line,
+            ledger,
+            hub,
+            bars,
+            barred,
+            copies_crowded,
+            copies_barred,
+            answer,
+            consumed,
+            stopped: false,
+        }
     }
 
     /// Calls `work` on the progress thread, after this handle's earlier commands, and waits for its
@@ -313,6 +326,7 @@ impl Handle {
         if self.barred.len().is_multiple_of(DEPARTED_KEPT) {
             self.barred.retain(|_, error| matches!(error, Error::TryAgain(_)));
         }
+        self.copies_crowded.remove(&peer);
         self.barred.insert(peer, error);
     }
 
@@ -320,6 +334,12 @@ impl Handle {
     #[inline(always)]
     fn is_cut_off(&self) -> bool {
         self.line.is_closed() || self.hub.origin.is_forked()
+    }
+
+    /// Whether the thread takes no more commands.
+    #[inline(always)]
+    fn is_shut_out(&self) -> bool {
+        self.line.is_shut() || self.hub.origin.is_forked()
     }
 
     /// Says, once, that the thread has ended.
@@ -341,6 +361,8 @@ impl Handle {
         }
         let remains = self.line.remains().expect("a closed line has remains");
         remains.replies.into_iter().for_each(|(row, reply)| self.file(row, reply));
+        let copies = remains.commands.iter().filter(|(label, command)| command.is_copy(*label));
+        self.hub.report_unserved(copies.count());
         for (row, command) in remains.commands {
             if let Some(buffer) = command.into_buffer() {
                 self.ledger.end(row, Err(Error::Stopped), buffer);
@@ -351,8 +373,16 @@ impl Handle {
 
     /// Has the thread call `work` with this handle's desk.
     fn run(&mut self, work: impl FnOnce(&mut Server, usize) + Send + 'static) -> Result<(), Error> {
+        self.run_labelled(0, work)
+    }
+
+    fn run_labelled(
+        &mut self,
+        label: u32,
+        work: impl FnOnce(&mut Server, usize) + Send + 'static,
+    ) -> Result<(), Error> {
         self.make_room()?;
-        self.line.send(0, || Command::Run(Box::new(work)));
+        self.line.send(label, || Command::Run(Box::new(work)));
         Ok(())
     }
 }

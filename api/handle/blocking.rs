@@ -128,12 +128,12 @@ impl Handle {
     /// Waits until the ring has room for a command.
     #[inline(always)]
     pub(super) fn make_room(&mut self) -> Result<(), Error> {
-        if self.line.has_room() && !self.is_cut_off() { Ok(()) } else { self.await_room() }
+        if self.line.has_room() && !self.is_shut_out() { Ok(()) } else { self.await_room() }
     }
 
     #[cold]
     fn await_room(&mut self) -> Result<(), Error> {
-        self.block(None, |handle| match handle.is_cut_off() {
+        self.block(None, |handle| match handle.is_shut_out() {
             true => Some(Err(handle.hub.absence())),
             false => handle.line.has_room().then_some(Ok(())),
         })?

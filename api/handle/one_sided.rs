@@ -7,7 +7,7 @@ use zerocopy::IntoBytes;
 
 use crate::engine::one_sided::{fillable, notification_envelope};
 use crate::engine::post::within;
-use crate::progress::protocol::bufferless;
+use crate::progress::protocol::{CARRIES_COPY, bufferless};
 use crate::{
     Allow, Buffer, Engine, Error, ForeignWindow, Handle, Options, Payload, Peer, Plain, Refused,
     RemoteWindow, Request, Window,
@@ -61,7 +61,7 @@ impl Handle {
         permitted(window, Verb::Write, offset, len)?;
         self.admit(Some(window.peer))?;
         let (window, bytes) = (window.clone(), data.as_bytes().to_vec());
-        self.run(move |server, desk| {
+        self.run_labelled(CARRIES_COPY, move |server, desk| {
             let (desk, engine) = server.at(desk);
             let put = |engine: &mut Engine| engine.put_copy(&window, offset, &bytes);
             if let Err(error) = desk.insist(engine, put) {

@@ -7,7 +7,7 @@ use zerocopy::IntoBytes;
 
 use crate::engine::post::{within, writable};
 use crate::progress::protocol::{
-    Bar, COPY_PIECE, COPY_TAIL, Command, Deferred, Owner, Post, bufferless,
+    Bar, CARRIES_COPY, COPY_PIECE, COPY_TAIL, Command, Deferred, Owner, Post, bufferless,
 };
 use crate::progress::{Desk, Server, lose_send};
 use crate::{
@@ -59,7 +59,7 @@ impl Handle {
         let len = size_of_val(data);
         within(len, self.copy_limit())?;
         let (peer, context, tag) = options.into().copy_envelope(peer)?;
-        self.admit(Some(peer))?;
+        self.admit_copy(peer)?;
         if let Some(error) = &self.copies_barred {
             return Err(error.clone());
         }
@@ -84,9 +84,9 @@ impl Handle {
             return self.send_copy(peer, options, data);
         }
         let to = options.into().copy_envelope(peer)?;
-        self.admit(Some(peer))?;
+        self.admit_copy(peer)?;
         let bytes = fallible::copied(data.as_bytes(), "the copy of a message")?;
-        self.run(move |server, desk| {
+        self.run_labelled(CARRIES_COPY, move |server, desk| {
             let (desk, engine) = server.at(desk);
             desk.copy_long(engine, to, bytes);
         })
@@ -270,13 +270,24 @@ impl Handle {
         }
     }
 
+    #[inline(always)]
+    fn admit_copy(&mut self, peer: Peer) -> Result<(), Error> {
+        self.admit(Some(peer))?;
+        let is_crowded = !self.copies_crowded.is_empty() && self.copies_crowded.contains(&peer);
+        if is_crowded { Err(Error::TryAgain(peer)) } else { Ok(()) }
+    }
+
     #[inline(never)]
     pub(super) fn check_bars(&mut self, peer: Peer) -> Result<(), Error> {
         if self.bars.has_mail() {
             for bar in self.bars.collect() {
                 match bar {
                     Bar::Peer(peer, Some(error)) => self.bar(peer, error),
-                    Bar::Peer(peer, None) => _ = self.barred.remove(&peer),
+                    Bar::Peer(peer, None) => {
+                        self.barred.remove(&peer);
+                        self.copies_crowded.remove(&peer);
+                    }
+                    Bar::CopiesTo(peer) => _ = self.copies_crowded.insert(peer),
                     Bar::Copies(error) => self.copies_barred = error,
                 }
             }

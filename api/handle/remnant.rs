@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use tickwire_engine::progress::Client;
+use tickwire_engine::progress::{Client, Remains};
 
 use super::ledger::Ledger;
-use crate::progress::Outcome;
 use crate::progress::protocol::{Bars, Command, Reply};
+use crate::progress::{Hub, Outcome};
 
 pub struct Remnant {
     pub(super) line: Client<Command, Reply>,
@@ -17,9 +17,13 @@ pub struct Remnant {
 
 impl Remnant {
     /// The completions that the handle never took. Its desk has been dropped.
-    pub fn into_outcomes(mut self) -> Vec<Outcome> {
-        for (row, reply) in self.line.remains().map(|remains| remains.replies).unwrap_or_default() {
-            self.ledger.file(row, reply);
+    pub fn into_outcomes(mut self, hub: &Hub) -> Vec<Outcome> {
+        if let Some(Remains { replies, commands }) = self.line.remains() {
+            replies.into_iter().for_each(|(row, reply)| _ = self.ledger.file(row, reply));
+            let is_message = |(label, command): &&(u32, Command)| {
+                command.is_copy(*label) || matches!(command, Command::Send { .. })
+            };
+            hub.report_unserved(commands.iter().filter(is_message).count());
         }
         self.ledger.into_outcomes()
     }

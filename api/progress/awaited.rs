@@ -71,10 +71,18 @@ impl Futures {
     }
 
     /// Has a receive throw its message away. Any other operation is treated as dropped.
-    pub fn discard(&mut self, engine: &mut Engine, serial: u64, taker: Taker<Outcome>) {
+    pub fn discard(&mut self, engine: &mut Engine, serial: u64, mut taker: Taker<Outcome>) {
         match self.0.get(&serial).map(|(request, _)| engine.discard(*request)) {
+            Some(Ok(())) => _ = self.0.remove(&serial),
             Some(Err(_)) => self.forsake(engine, serial, taker),
-            _ => _ = self.0.remove(&serial),
+            // Only a receive's completion has an ordinal.
+            None => {
+                if let Poll::Ready(Some((done, None))) = taker.try_take() {
+                    let mut forsaken = Forsaken::default();
+                    forsaken.completion(&mut engine.core.world, done, None);
+                    forsaken.finish(&mut engine.core.world);
+                }
+            }
         }
     }
 

@@ -5,7 +5,7 @@ use std::any::Any;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use hashbrown::HashSet;
+use hashbrown::HashMap;
 use tickwire_components::envelope::{ANY_SOURCE, Ordinal, Pattern};
 use tickwire_components::error::costing;
 use tickwire_components::ids::Id;
@@ -23,7 +23,7 @@ use crate::{
     Tag,
 };
 
-const ONE_MESSAGE: Tally = Tally { undelivered: 1, unconfirmed: 0, unmatched: 0, accesses: 0 };
+pub const ONE_MESSAGE: Tally = Tally { undelivered: 1, unconfirmed: 0, unmatched: 0, accesses: 0 };
 
 /// What the desk knows of a row of the handle's ledger.
 #[derive(Clone, Copy)]
@@ -40,8 +40,10 @@ pub struct Desk {
     rows: Vec<Row>,
     /// The pieces of a copied message so far.
     pieces: Vec<u8>,
-    /// The peers that the handle has been told to try again for.
-    crowded: HashSet<Peer>,
+    /// The peers that the handle has been told to try again for, and whether that is for copies only.
+    crowded: HashMap<Peer, bool>,
+    /// By row, the peers of the sends that the engine had no room for, in case the handle never looks.
+    unsent: HashMap<u32, Peer>,
     /// The copies that went to the heap for want of a vbuf, and their lengths.
     spills: Vec<(Request, usize)>,
     /// Whether the handle has been told that the vbufs are used up.
@@ -55,13 +57,14 @@ pub struct Desk {
 
 impl Desk {
     pub fn new(line: Service<Command, Reply>, bars: Arc<Bars>) -> Self {
-        let (rows, pieces, crowded, spills, starved, has_yielded) = Default::default();
+        let (rows, pieces, crowded, unsent, spills, starved, has_yielded) = Default::default();
         Self {
             line,
             bars,
             rows,
             pieces,
             crowded,
+            unsent,
             spills,
             starved,
             has_yielded,
@@ -102,7 +105,10 @@ impl Desk {
                             let again = move |engine: &mut Engine, buffer| {
                                 engine.send(peer, options, buffer, token)
                             };
+                            let is_unsent =
+                                matches!(error, Error::PoolFull(_) | Error::OutOfMemory { .. });
                             self.retry(engine, row, (error, buffer), again);
+                            self.unsent.extend(is_unsent.then_some((row, peer)));
                         }
                     }
                 }
@@ -204,6 +210,7 @@ impl Desk {
     fn refuse(&mut self, row: u32, error: Error, buffer: Payload) {
         self.line.reply(row, Completion::new(Request::NONE, 0, Err(error), buffer).into());
         self.note(row, Request::NONE);
+        self.unsent.remove(&row);
     }
 
     /// The handle has accepted the operation, so it goes past the limit, and the next is refused.
@@ -231,8 +238,15 @@ impl Desk {
     }
 
     fn crowd(&mut self, peer: Peer) {
-        if self.crowded.insert(peer) {
+        if self.crowded.insert(peer, false) != Some(false) {
             self.bar(peer, Some(Error::TryAgain(peer)));
+        }
+    }
+
+    /// Other sends go on: the copies may wait for a receive that waits for one of those.
+    fn crowd_copies(&mut self, peer: Peer) {
+        if self.crowded.try_insert(peer, true).is_ok() {
+            self.tell(Bar::CopiesTo(peer));
         }
     }
 
@@ -276,7 +290,10 @@ impl Desk {
                 }
             }
             Error::TryAgain(_) | Error::PoolFull(_) | Error::OutOfMemory { .. } => {
-                self.crowd(to.0);
+                match operations::is_full(&engine.core.world, to.0) {
+                    true => self.crowd(to.0),
+                    false => self.crowd_copies(to.0),
+                }
                 engine.core.force_copy(to, bytes, true);
             }
             _ => self.lose(engine, to.0, ONE_MESSAGE, error),
@@ -341,6 +358,12 @@ impl Desk {
         row.map(|row| row.ordinal = ordinal).is_some()
     }
 
+    /// By row, the peers of the sends whose latest completions say that the engine had no room.
+    pub fn take_unsent(&mut self) -> HashMap<u32, Peer> {
+        self.unsent.retain(|&row, _| self.rows[row as usize].request == Request::NONE);
+        std::mem::take(&mut self.unsent)
+    }
+
     /// The engine's requests for the handle. Some have ended.
     pub fn requests(&self) -> impl Iterator<Item = Request> + '_ {
         self.rows.iter().map(|row| row.request)
@@ -349,9 +372,9 @@ impl Desk {
     /// Passes a peer event on, and returns how many old ones were dropped for a handle that takes none.
     pub fn notify(&mut self, peer: Peer, notice: &Notice) -> usize {
         match notice {
-            Notice::Room if self.crowded.remove(&peer) => self.bar(peer, None),
+            Notice::Room if self.crowded.remove(&peer).is_some() => self.bar(peer, None),
             Notice::Room => return 0,
-            Notice::Left(fault) if self.crowded.remove(&peer) => {
+            Notice::Left(fault) if self.crowded.remove(&peer).is_some() => {
                 self.bar(peer, Some(Error::PeerGone(peer, fault.clone())));
             }
             _ => {}

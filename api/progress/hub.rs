@@ -6,6 +6,7 @@ use std::task::Poll;
 
 use tickwire_components::tables::returns::{Returns, Unread};
 use tickwire_engine::cache::Apart;
+use tickwire_engine::config::sections::log::LogSettings;
 use tickwire_engine::config::sections::wait::WaitSettings;
 use tickwire_engine::process::Origin;
 use tickwire_engine::progress::line;
@@ -35,6 +36,7 @@ pub(crate) struct Hub {
     pub origin: Origin,
     /// What the completions of a receive of many cost before a handle says that it has had them.
     pub stream_window: usize,
+    log: LogSettings,
     pub(super) ring: u32,
     pub(super) errands: Mailbox<Errand>,
     /// Whether an errand tells of a drop. Commands that were posted after it must not overtake it.
@@ -56,6 +58,7 @@ impl Hub {
             wait: settings.wait.clone(),
             origin: core.origin,
             stream_window: streams::limit(&core.world) / 4,
+            log: settings.log.clone(),
             ring: settings.thread.ring,
             errands: Mailbox::default(),
             has_drops: Apart(AtomicBool::new(false)),
@@ -113,9 +116,18 @@ impl Hub {
                 }
             }
             Errand::Vacate(remnant) => {
-                let outcomes = remnant.into_outcomes().into_iter();
+                let outcomes = remnant.into_outcomes(self).into_iter();
                 self.give_back(outcomes.filter_map(|(done, at)| give_back::unread(done, at)));
             }
+        }
+    }
+
+    /// Reports the sends that a handle accepted in the instant in which the thread stopped taking any.
+    pub fn report_unserved(&self, count: usize) {
+        if count > 0 {
+            self.log.warn(&format!(
+                "the progress thread stopped with {count} of a handle's sends unsent"
+            ));
         }
     }
 

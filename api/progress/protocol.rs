@@ -52,6 +52,9 @@ pub enum Command {
     Run(Call),
 }
 
+/// The label of a `Run` that sends or puts a copy. Any other's is 0.
+pub const CARRIES_COPY: u32 = 1;
+
 /// Work for the thread, which is given the number of the handle's desk.
 pub type Call = Box<dyn FnOnce(&mut Server, usize) + Send>;
 
@@ -71,6 +74,11 @@ macro_rules! take_buffer {
 pub(crate) use take_buffer;
 
 impl Command {
+    /// Whether the command with this label is a copy, which has no completion to fail.
+    pub fn is_copy(&self, label: u32) -> bool {
+        matches!((self, label), (Self::Copy { .. }, _) | (Self::Run(_), CARRIES_COPY))
+    }
+
     /// The buffer of a command that has a completion.
     pub fn into_buffer(self) -> Option<Payload> {
         match self {
@@ -152,6 +160,8 @@ impl From<Completion> for Reply {
 pub enum Bar {
     /// Those to one peer.
     Peer(Peer, Option<Error>),
+    /// Copies to one peer, until sends to it are taken again.
+    CopiesTo(Peer),
     /// Those that need a vbuf.
     Copies(Option<Error>),
 }

@@ -12,13 +12,14 @@ use tickwire_engine::Patience;
 use tickwire_systems::device::Rest;
 use tickwire_systems::operations;
 use tickwire_systems::protocol::give_back::Forsaken;
+use tickwire_systems::protocol::losses;
 
 use super::awaited::Futures;
-use super::desk::Desk;
+use super::desk::{Desk, ONE_MESSAGE};
 use super::protocol::{Owner, Reply};
 use super::{Ended, Ending, Errand, Hub, Outcome};
 use crate::handle::Remnant;
-use crate::{Completion, Engine, Error, Peer, Status};
+use crate::{Cause, Completion, Engine, Error, Fault, Peer, Status};
 
 /// The most commands of one handle between two ticks, so that it holds up no other.
 pub(super) const BATCH: u32 = 128;
@@ -143,10 +144,18 @@ impl Server {
         // The messages of a receive of many cannot be found by its request once they have completed.
         self.report();
         let (mut forsaken, world) = (Forsaken::default(), &mut self.engine.core.world);
-        if let Some(desk) = self.desks[index].take() {
-            desk.requests().for_each(|request| _ = forsaken.request(world, request, false));
-        }
-        for (done, ordinal) in remnant.into_outcomes() {
+        let Some(mut desk) = self.desks[index].take() else { return };
+        desk.requests().for_each(|request| _ = forsaken.request(world, request, false));
+        let unsent = desk.take_unsent();
+        drop(desk);
+        for (done, ordinal) in remnant.into_outcomes(&self.hub.0) {
+            if let (Some(&peer), Err(error)) =
+                (unsent.get(&(done.request.row() as u32)), &done.result)
+            {
+                let fault =
+                    Fault::new(Cause::Exhausted, format_args!("a dropped handle's send: {error}"));
+                losses::unsent(world, peer, ONE_MESSAGE, fault);
+            }
             forsaken.completion(world, done, ordinal);
         }
         forsaken.finish(world);
@@ -249,8 +258,15 @@ impl Server {
     }
 
     pub(super) fn end(mut self, ending: Ending) -> Ended {
-        // One lap of each ring holds all that was posted before the call to stop.
-        self.turn(self.hub.0.ring);
+        for desk in self.hub.0.newcomers.close() {
+            self.desks.push(Some(desk));
+        }
+        self.desks.iter().flatten().for_each(|desk| desk.line.shut());
+        // Each handle may have had one more command on its way, which the second turn takes. The
+        // handle itself reports one that is later still.
+        for _ in 0..2 {
+            self.turn(self.hub.0.ring + 1);
+        }
         let mut result = Ok(());
         match ending {
             Ending::Close => result = self.engine.core.close(),

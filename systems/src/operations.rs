@@ -30,9 +30,14 @@ fn admit_slowly(world: &mut World, peer: Peer) -> Result<(), Error> {
     world.requests.make_room()
 }
 
+/// Refuses a send for whichever limit it has met, and owes an event once there is room under that.
 #[cold]
-fn refuse(world: &mut World, peer: Peer) -> Error {
+pub fn refuse(world: &mut World, peer: Peer) -> Error {
     world.endpoints.outbox[peer.row()].refused = true;
+    match world.queued(peer) >= world.tuning.max_queued {
+        true => world.endpoints.session(peer).awaits_queue = true,
+        false => world.endpoints.session(peer).awaits_copies = true,
+    }
     Error::TryAgain(peer)
 }
 

@@ -2,7 +2,7 @@
 
 use tickwire::{Options, Progress, Source, Tag};
 
-use crate::{engine, flush_with, join, pair, until, wait_with};
+use crate::{PATIENCE, engine, flush_with, join, pair, until, wait_with};
 
 #[test]
 fn a_device_that_fills_every_batch_keeps_no_other_out() {
@@ -98,5 +98,32 @@ fn a_slow_consumer_of_many_holds_its_sender_back_and_misses_nothing() {
         assert_eq!(done.received::<u64>().unwrap()[0], number);
         // Eight of these make the budget.
         assert!(sent <= number + 10, "{sent} were sent when {number} had been taken");
+    }
+}
+
+#[test]
+fn copies_that_wait_for_receives_keep_no_other_send_out() {
+    let tight = [("unexpected.budget", "0"), ("peer.max_copied", "4K"), ("peer.max_queued", "16")];
+    for is_copied in [false, true] {
+        let ((sender, to), (mut receiver, from)) = pair("shm", &tight);
+        let progress = Progress::start(sender).unwrap();
+        let mut handle = progress.handle();
+        let mut copies = 0..1000;
+        until(|| {
+            receiver.tick();
+            let is_refused = is_copied && handle.send_copy(to, Tag(1), &[0u8; 100]).is_err();
+            (is_refused || !is_copied || copies.next().is_none()).then_some(())
+        });
+        for tag in [1; 300].into_iter().chain([2]) {
+            until(|| {
+                receiver.tick();
+                handle.send(to, Tag(tag), vec![0u8; 100], 0).ok()
+            });
+        }
+        receiver
+            .recv_blocking(from, Options::new(Tag(2)).timeout(PATIENCE), &mut [0u8; 100])
+            .unwrap();
+        receiver.abort_peer(from).unwrap();
+        assert!(progress.close().is_err());
     }
 }

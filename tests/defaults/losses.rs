@@ -3,7 +3,9 @@
 use std::sync::mpsc;
 use std::thread;
 
-use tickwire::{Allow, Cause, Denial, Engine, Error, Progress, RemoteWindow, Source, Tag, sim};
+use tickwire::{
+    Allow, Cause, Denial, Engine, Error, Options, Progress, RemoteWindow, Source, Tag, sim,
+};
 
 use crate::{DEVICES, LONG, engine, fault, flush_with, join, next, pair, see_off, until};
 
@@ -185,4 +187,36 @@ fn a_live_peer_can_be_dialled_from_either_end_once_one_has_forgotten_the_other()
             (0..3).for_each(|_| converse(&mut forgetful, &mut third));
         }
     }
+}
+
+#[test]
+fn a_handle_accepts_nothing_while_its_thread_closes() {
+    let ((mut sender, to), (mut receiver, from)) = pair("shm", &[]);
+    sender.send_buffered(to, Tag(1), &vec![0u64; LONG]).unwrap();
+    let progress = Progress::start(sender).unwrap();
+    let mut handle = progress.handle();
+    let closing = thread::spawn(move || progress.close());
+    // The close cannot end before the long message is received.
+    assert_eq!(until(|| handle.counters().err()), Error::Stopped);
+    assert_eq!(handle.send_copy(to, Tag(1), &[1u64]), Err(Error::Stopped));
+    assert_eq!(next(&mut receiver, from), Ok(0));
+    see_off(&mut receiver, from);
+    assert_eq!(closing.join().unwrap(), Ok(()));
+}
+
+#[test]
+fn a_close_counts_a_dropped_handles_sends_that_found_no_room() {
+    let ((sender, to), (receiver, from)) =
+        pair("shm", &[("requests.initial", "64"), ("requests.max", "64")]);
+    let progress = Progress::start(sender).unwrap();
+    let mut handle = progress.handle();
+    for _ in 0..100 {
+        handle.send(to, Options::new(Tag(1)).synchronous(), vec![0u8], 0).unwrap();
+    }
+    handle.counters().unwrap();
+    drop(handle);
+    let receiver = Progress::start(receiver).unwrap();
+    let mut taker = receiver.handle();
+    (0..64).for_each(|_| _ = taker.recv_blocking(from, Tag(1), &mut [0u8]).unwrap());
+    assert_eq!(fault(progress.close()).undelivered(), 36);
 }

@@ -145,6 +145,11 @@ pub struct Session {
     pub early_bytes: usize,
     /// The eager message that is part-way in.
     pub assembly: Option<Assembly>,
+    /// Whether a send was refused for the length of the queue, and no event has said since that
+    /// there is room.
+    pub awaits_queue: bool,
+    /// The same for a copy that was refused for the bytes of the copies.
+    pub awaits_copies: bool,
     /// How many of the outbox's entries are withdrawn.
     pub withdrawn: usize,
     /// The rows of the requests that are in a rendezvous with the peer, in no order.

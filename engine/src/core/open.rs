@@ -1,6 +1,5 @@
 //! Opening an engine's devices and building its tables from the parameters.
 
-use std::io::Write;
 use std::time::Instant;
 
 use tickwire_components::error::Error;
@@ -129,9 +128,8 @@ impl Core {
             return Err(vbufs.refusal(0));
         }
         let mut world = World::new(tuning(&settings), identity, requests, vbufs);
-        if settings.log.stderr {
-            world.warn = Box::new(warn_on_stderr);
-        }
+        let log = settings.log.clone();
+        world.warn = Box::new(move |report| log.warn(report));
         Ok(Self {
             devices: vec![AnyDevice::Other(Box::new(Loopback::new(identity, DeviceIndex(0))))],
             world,
@@ -185,12 +183,6 @@ fn is_passing(kind: DeviceKind, reason: &str) -> bool {
 /// Whether a device that failed to open is there, and could have been faster than another.
 fn is_on_host(settings: &Settings, kind: DeviceKind) -> bool {
     kind == DeviceKind::Shm || kind == DeviceKind::Verbs && verbs::is_on_host(settings)
-}
-
-/// Few programs install a `tracing` subscriber. One write keeps several ranks' reports apart.
-fn warn_on_stderr(report: &str) {
-    tracing::warn!("{report}");
-    let _ = std::io::stderr().write_all(format!("tickwire: {report}\n").as_bytes());
 }
 
 fn allowed(settings: &Settings, kind: DeviceKind) -> Result<(), String> {

@@ -24,6 +24,7 @@ struct Estate<C, R> {
 #[repr(align(128))]
 struct Shared<C, R> {
     client: Sleeper,
+    shut: AtomicBool,
     service_gone: AtomicBool,
     estate: Mutex<Option<Estate<C, R>>>,
 }
@@ -33,6 +34,7 @@ pub fn line<C, R>(capacity: u32, thread: Arc<Apart<Sleeper>>) -> (Client<C, R>, 
     let ((commands, served), (answered, replies)) = (ring(capacity), ring(capacity));
     let shared = Arc::new(Shared {
         client: Sleeper::default(),
+        shut: AtomicBool::new(false),
         service_gone: AtomicBool::new(false),
         estate: Mutex::new(None),
     });
@@ -91,6 +93,12 @@ impl<C, R> Client<C, R> {
         std::mem::replace(self, nowhere)
     }
 
+    /// Whether the service has ended, or is about to, so that a command may never be served.
+    #[inline(always)]
+    pub fn is_shut(&self) -> bool {
+        self.shared.shut.load(Ordering::Relaxed)
+    }
+
     /// Whether the service has ended.
     #[inline(always)]
     pub fn is_closed(&self) -> bool {
@@ -123,6 +131,11 @@ impl<C, R> Service<C, R> {
     #[inline(always)]
     pub fn front(&mut self) -> Option<Front<'_, C>> {
         self.commands.as_mut()?.front()
+    }
+
+    /// Asks the client to send no more. Replies still reach it.
+    pub fn shut(&self) {
+        self.shared.shut.store(true, Ordering::Relaxed);
     }
 
     /// Says that about this many replies will follow soon.
@@ -195,6 +208,7 @@ impl<C, R> Service<C, R> {
 
 impl<C, R> Drop for Service<C, R> {
     fn drop(&mut self) {
+        self.shut();
         self.replies.publish();
         let backlog = std::mem::take(&mut self.backlog);
         *lock(&self.shared.estate) =

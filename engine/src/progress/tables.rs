@@ -24,9 +24,10 @@ impl Core {
         bytes: Vec<u8>,
         awaits_room: bool,
     ) -> Request {
-        let outbox = &mut self.world.endpoints.outbox[to.0.row()];
-        outbox.copied += bytes.len();
-        outbox.refused |= awaits_room;
+        self.world.endpoints.outbox[to.0.row()].copied += bytes.len();
+        if awaits_room {
+            operations::refuse(&mut self.world, to.0);
+        }
         operations::send(&mut self.world, to, (Kind::SendCopy, Report::Nobody), bytes.into(), 0)
     }
 }

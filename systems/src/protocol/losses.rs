@@ -45,6 +45,11 @@ pub fn refused(world: &mut World, peer: Peer, tally: Tally, error: Error, is_unt
     }
 }
 
+/// Notes what a handle had accepted, if the engine had no room for it and nobody has heard so.
+pub fn unsent(world: &mut World, peer: Peer, tally: Tally, fault: Fault) {
+    refused(world, peer, tally, Error::PeerGone(peer, fault), true);
+}
+
 /// What a peer would not get if it left now, and whether completions would report all of that.
 /// `missing` counts the last messages that left and may not have arrived. It is reduced to the eager ones.
 pub(crate) fn outstanding(world: &World, peer: Peer, missing: &mut u64) -> (Tally, bool) {

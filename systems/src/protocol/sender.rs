@@ -220,10 +220,17 @@ pub(crate) fn answered(
 /// Tells the application that a peer's queue, which refused a send, is down to half.
 #[cold]
 pub(crate) fn offer_room(world: &mut World, peer: Peer) {
-    let queued = world.queued(peer);
-    let (outbox, tuning) = (&mut world.endpoints.outbox[peer.row()], &world.tuning);
-    if outbox.refused && queued <= tuning.max_queued / 2 && outbox.copied <= tuning.max_copied / 2 {
-        outbox.refused = false;
+    let (outbox, tuning) = (&world.endpoints.outbox[peer.row()], &world.tuning);
+    if !outbox.refused || world.queued(peer) > tuning.max_queued / 2 {
+        return;
+    }
+    // Announced copies wait for receives, which may wait for the send that the queue refused.
+    let has_room_for_copies = outbox.copied <= tuning.max_copied / 2;
+    let session = world.endpoints.session(peer);
+    let is_news = std::mem::take(&mut session.awaits_queue) || has_room_for_copies;
+    session.awaits_copies &= !has_room_for_copies;
+    world.endpoints.outbox[peer.row()].refused = session.awaits_copies;
+    if is_news {
         world.notify(peer, Notice::Room);
     }
 }

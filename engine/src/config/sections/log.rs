@@ -1,5 +1,7 @@
 //! The `log.*` parameters.
 
+use std::io::Write;
+
 use crate::config::parameters;
 
 parameters! {
@@ -8,5 +10,16 @@ parameters! {
         /// Whether messages that a dropped engine could not deliver, and peers that end up on a slower
         /// device, are reported on standard error. They always go to `tracing`, as warnings.
         stderr: bool = "true", level 2;
+    }
+}
+
+impl LogSettings {
+    /// Makes a report. Few programs install a `tracing` subscriber, so that alone would not do.
+    pub fn warn(&self, report: &str) {
+        tracing::warn!("{report}");
+        if self.stderr {
+            // One write keeps several ranks' reports apart.
+            let _ = std::io::stderr().write_all(format!("tickwire: {report}\n").as_bytes());
+        }
     }
 }

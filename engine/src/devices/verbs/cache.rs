@@ -154,8 +154,14 @@ impl Cache {
         let mut guard = lock(&self.regions);
         let regions = &mut *guard;
         let entry = regions.entries.entry(id).or_insert_with(|| {
-            let regions = Arc::downgrade(&self.regions);
-            region.on_drop(move || regions.upgrade().into_iter().for_each(|r| lock(&r).forget(id)));
+            let (regions, origin) =
+                (Arc::downgrade(&self.regions), crate::process::Origin::current());
+            region.on_drop(move || {
+                // A forked child would end its parent's registration, through the descriptor they share.
+                if let Some(regions) = regions.upgrade().filter(|_| !origin.is_forked()) {
+                    lock(&regions).forget(id);
+                }
+            });
             Entry { len, ..Entry::default() }
         });
         if let Some(registered) = &entry.registered {
