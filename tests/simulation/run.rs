@@ -231,7 +231,10 @@ impl Run {
             Action::Close => actor.exit(ledger, Exit::Close),
             Action::Drop => actor.exit(ledger, Exit::Drop),
             Action::Forget => {
-                // A thousand peers do not come and go before the news of a closed link has travelled.
+                // A thousand peers do not come and go before a conversation's last dials have been
+                // refused, and the news of its closed links has travelled.
+                self.fabric.advance(Duration::from_millis(1));
+                actor.engine.tick();
                 self.fabric.advance(Duration::from_millis(1));
                 actor.forget();
             }
