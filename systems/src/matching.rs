@@ -40,6 +40,8 @@ fn take_frames<D: Device>(world: &mut World, devices: &mut [D], pool: &mut dyn B
     }
     if let Some(last) = world.completions.arrivals.get(BATCH_FRAMES - 1) {
         world.work.hog = Some(world.queue_pairs.flow[last.queue_pair.row()].device);
+        // Only a tick that has the time looks at that, which keeps the others to one test.
+        world.timers.ask_the_time();
     }
 }
 

@@ -5,7 +5,7 @@
 //! them are matched.
 
 use tickwire_components::completions::DeviceEvent;
-use tickwire_components::ids::{DeviceIndex, DeviceSet, Id};
+use tickwire_components::ids::{DeviceSet, Id};
 use tickwire_components::time::Time;
 
 use crate::device::{Activity, Device};
@@ -19,16 +19,12 @@ pub fn run<D: Device>(world: &mut World, devices: &mut [D], raised: DeviceSet, n
     if !raised.is_empty() {
         attend(world, devices, raised);
     }
-    let awake = match world.work.hog {
-        None => world.work.awake,
-        Some(hog) => poll_after(world, devices, hog),
-    };
-    poll(world, devices, awake);
+    if let Some(now) = now {
+        return poll_timed(world, devices, now);
+    }
+    poll(world, devices, world.work.awake);
     if !world.completions.events.is_empty() {
         admit_links(world, devices);
-    }
-    if let Some(now) = now {
-        timers::look(world, now);
     }
 }
 
@@ -41,13 +37,17 @@ fn poll<D: Device>(world: &mut World, devices: &mut [D], which: DeviceSet) {
     }
 }
 
-/// Devices share one batch, so those after the one that filled the last go first. Returns the rest.
-#[cold]
-fn poll_after<D: Device>(world: &mut World, devices: &mut [D], hog: DeviceIndex) -> DeviceSet {
-    world.work.hog = None;
-    let (awake, later) = (world.work.awake.0, u32::MAX << hog.0 << 1);
-    poll(world, devices, DeviceSet(awake & later));
-    DeviceSet(awake & !later)
+#[inline(never)]
+fn poll_timed<D: Device>(world: &mut World, devices: &mut [D], now: Time) {
+    // Devices share one batch, so those after the one that filled the last go first.
+    let first = world.work.hog.take().map_or(0, |hog| u32::MAX << hog.0 << 1);
+    let awake = world.work.awake.0;
+    poll(world, devices, DeviceSet(awake & first));
+    poll(world, devices, DeviceSet(awake & !first));
+    if !world.completions.events.is_empty() {
+        admit_links(world, devices);
+    }
+    timers::look(world, now);
 }
 
 #[cold]
@@ -56,16 +56,20 @@ fn attend<D: Device>(world: &mut World, devices: &mut [D], raised: DeviceSet) {
         devices[usize::from(device.0)].attend(&mut world.completions);
         world.work.awake.insert(device);
     }
+    // A link that is refused must be closed before it is polled: its sender takes that for delivery.
+    if !world.completions.events.is_empty() {
+        admit_links(world, devices);
+    }
 }
 
 #[inline(never)]
 fn admit_links<D: Device>(world: &mut World, devices: &mut [D]) {
     let mut events = std::mem::take(&mut world.completions.events);
-    world.counters.poll.events += events.len() as u64;
     events.retain(|event| match event {
         DeviceEvent::Up(link, device, info) => {
             connect::link_up(world, devices, *link, *device, info);
             world.timers.expect_frames();
+            world.counters.poll.events += 1;
             false
         }
         DeviceEvent::Down(link, fault) => {

@@ -125,7 +125,7 @@ impl World {
     /// Whether the next tick must be told the time. Most need not, and reading a clock is dear.
     #[inline]
     pub fn needs_time(&self) -> bool {
-        self.timers.is_running() || self.pieces.has_stripes()
+        self.timers.is_running()
     }
 
     /// Whether a tick would have work to do even if no device had news.

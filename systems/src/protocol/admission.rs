@@ -94,6 +94,15 @@ pub(crate) fn tell_on(world: &mut World, peer: Peer, link: LinkId) {
     }
 }
 
+/// Whether a peer is far enough from every limit on kept messages for one more to need no thought.
+#[inline]
+pub(crate) fn is_at_ease(world: &mut World, peer: Peer) -> bool {
+    world.unexpected.bytes() <= world.tuning.unexpected_budget / 2
+        && !world.unexpected.is_short_of_memory()
+        && world.endpoints.inbox[peer.row()].unexpected < world.tuning.max_envelopes
+        && world.endpoints.session(peer).admitting.1 == Admission::Payloads
+}
+
 /// Notes a message that has been kept.
 pub(crate) fn kept_message(world: &mut World, peer: Peer, has_payload: bool) {
     if world.endpoints.session(peer).admitting.1 != Admission::Payloads {

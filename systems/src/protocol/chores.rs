@@ -15,6 +15,7 @@ use crate::world::World;
 #[inline(never)]
 pub(crate) fn run<D: Device>(world: &mut World, devices: &mut [D], pool: &mut dyn BufferSource) {
     let mut events = std::mem::take(&mut world.completions.events);
+    world.counters.poll.events += events.len() as u64;
     for event in events.drain(..) {
         match event {
             DeviceEvent::Up(..) => unreachable!("links are admitted when they are polled"),

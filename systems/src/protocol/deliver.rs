@@ -89,8 +89,8 @@ fn eager_otherwise(
         fill(world, row, bytes);
         return Ok(());
     }
-    let copy = bytes.try_to_vec().ok_or_else(|| lose(world, found))?;
-    place(world, pool, found, message, Body::Bytes(copy))
+    let copy = Body::copied(bytes).ok_or_else(|| lose(world, found))?;
+    place(world, pool, found, message, copy)
 }
 
 /// Memory for the payload of a message that must be kept.
@@ -178,9 +178,9 @@ pub(crate) fn extend(
     match (receive, bytes) {
         (Some(row), None) => complete::succeed(world, row),
         (Some(row), Some(bytes)) => {
-            place(world, pool, Found::Starved(row), message, Body::Bytes(bytes))?
+            place(world, pool, Found::Starved(row), message, Body::Bytes(bytes.into()))?
         }
-        (None, bytes) => body(world, pool, message, Body::Bytes(bytes.unwrap_or_default()))?,
+        (None, bytes) => body(world, pool, message, Body::Bytes(bytes.unwrap_or_default().into()))?,
     }
     Ok(())
 }
@@ -351,7 +351,9 @@ fn place(
             world.counters.matching.unexpected += 1;
         }
     }
-    admission::kept_message(world, peer, has_payload);
+    if !admission::is_at_ease(world, peer) {
+        admission::kept_message(world, peer, has_payload);
+    }
     Ok(())
 }
 

@@ -45,7 +45,9 @@ impl Forsaken {
     /// Takes back a message that was received and never looked at.
     pub fn unread(&mut self, world: &mut World, unread: Unread) {
         let Unread { status, ordinal, buffer, len } = unread;
-        let body = len.and_then(|len| beginning(&buffer, len)).map_or(Body::Lost, Body::Bytes);
+        let body = len
+            .and_then(|len| beginning(&buffer, len))
+            .map_or(Body::Lost, |it| Body::Bytes(it.into()));
         self.messages.push(kept::insert(world, status, ordinal, body));
     }
 
@@ -208,7 +210,7 @@ pub(crate) fn fetched(
 ) {
     let len = world.requests.status[row].len;
     let bytes = is_whole.then(|| beginning(&world.requests.payload[row], len)).flatten();
-    kept::replace(world, message, bytes.map_or(Body::Lost, Body::Bytes));
+    kept::replace(world, message, bytes.map_or(Body::Lost, |it| Body::Bytes(it.into())));
     if let Some(heir) = heir {
         deliver::hand_over(world, heir, message);
     }

@@ -56,6 +56,7 @@ pub(crate) fn load(world: &mut World, piece: &mut Piece) {
     if let Some(Some(link)) = world.queue_pairs.link.get_mut(piece.link.row()) {
         link.load += piece.range.len();
         piece.started = world.now;
+        world.timers.ask_the_time();
     }
 }
 

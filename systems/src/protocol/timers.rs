@@ -103,7 +103,7 @@ pub(crate) fn look(world: &mut World, now: Time) {
     }
     let timers = &mut world.timers;
     let is_due = heap.peek().is_some_and(|next| next.0.0 <= now);
-    (timers.running, timers.heap) = (!heap.is_empty(), heap);
+    (timers.running, timers.heap) = (!heap.is_empty() || world.pieces.has_stripes(), heap);
 
     // After a late tick, what came in time may be behind a full batch. Credits bound how much that
     // can be, so traffic that never lets up cannot put a timer off for ever.

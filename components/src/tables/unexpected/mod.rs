@@ -9,13 +9,15 @@ mod tests;
 
 use std::collections::BTreeSet;
 
+use smallvec::SmallVec;
+
 use self::index::{Class, Index, Key};
 use super::chain::{self, Neighbours};
 use super::headroom::Headroom;
 use super::{push, set};
 use crate::envelope::{Context, Ordinal, Pattern, Status, Tag};
 use crate::ids::{Id, Peer, Request};
-use crate::memory::BufferSource;
+use crate::memory::{BufferSource, Incoming, Outgoing};
 use crate::remote::RemoteKey;
 
 /// The most that a row and its share of the indexes take.
@@ -36,11 +38,14 @@ pub struct Offer {
     pub key: RemoteKey,
 }
 
+/// A payload that is kept. A short one needs no allocation.
+pub type Bytes = SmallVec<[u8; 24]>;
+
 /// What the receiver has of a message, besides its envelope.
 #[derive(Debug)]
 pub enum Body {
     /// The payload, or its beginning if a shorter receive had the message first.
-    Bytes(Vec<u8>),
+    Bytes(Bytes),
     /// The id of the send that holds the payload, in the sender's table.
     Announced(Request, Option<Offer>),
     /// A receive that was given up is still fetching this many bytes, for whichever comes next.
@@ -50,6 +55,18 @@ pub enum Body {
 }
 
 impl Body {
+    /// A copy of a payload, if there is memory for it.
+    #[inline]
+    pub fn copied(payload: Incoming<'_>) -> Option<Self> {
+        let mut short = [0; 24];
+        Some(Self::Bytes(if payload.len() <= short.len() {
+            Outgoing::from(&mut short[..]).append(payload);
+            Bytes::from_buf_and_len(short, payload.len())
+        } else {
+            payload.try_to_vec()?.into()
+        }))
+    }
+
     fn payload_len(&self) -> usize {
         if let Body::Bytes(bytes) = self { bytes.len() } else { 0 }
     }
@@ -116,6 +133,7 @@ impl Rows {
         (source, ordinal, row)
     }
 
+    #[inline]
     fn body(&self, row: u32) -> Option<&Body> {
         let has_body = self.place[row as usize].has_body;
         has_body.then(|| self.bodies[self.word[row as usize] as usize].as_ref())?
