@@ -40,7 +40,7 @@ pub fn engine_with_devices(
     let makers = models.into_iter().map(plug_in);
     let mut engine =
         Engine::from_core(Core::with_devices(config.resolve()?, identity, clock, makers)?);
-    if !fabric.is_in_real_time() {
+    if !fabric.is_in_real_time() && engine.core.settings.log.stderr {
         // The test harness keeps what goes this way, and shows it only for a test that fails.
         set_reporter(&mut engine, |report| eprintln!("tickwire: {report}"));
     }

@@ -166,9 +166,7 @@ impl Engine {
     ) -> Result<Request, Error> {
         let guard = Outlast;
         let request = post(self);
-        if let Ok(request) = request
-            && !operations::is_settled(&self.core.world, request)
-        {
+        if let Ok(request) = request {
             self.core.block_on(request);
         }
         std::mem::forget(guard);

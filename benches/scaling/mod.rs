@@ -48,7 +48,9 @@ impl Star {
     pub fn new(count: usize) -> Self {
         let fabric = Fabric::new(1);
         let engine = || {
-            let mut engine = sim::engine(&fabric, &Config::new(), Model::default()).unwrap();
+            // They are dropped with no time passing, and each would report its last message.
+            let config = Config::new().set("log.stderr", "false").unwrap();
+            let mut engine = sim::engine(&fabric, &config, Model::default()).unwrap();
             engine.recv_many(Source::Any, Tag(0), 8, 0).unwrap();
             engine
         };

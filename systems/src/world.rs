@@ -87,6 +87,8 @@ pub struct World {
     pub timers: Timers,
     pub work: Work,
     pub counters: Counters,
+    /// How much of its announced messages this engine has copied into frames.
+    pub bytes_pulled: u64,
     pub detours: Detours,
     /// Whether the program has finished, and posts nothing more.
     pub is_finishing: bool,
@@ -116,6 +118,7 @@ impl World {
             timers: Timers::default(),
             work: Work::default(),
             counters: Counters::default(),
+            bytes_pulled: 0,
             detours: Detours::default(),
             is_finishing: false,
             warn: Box::new(|report| tracing::warn!("{report}")),

@@ -105,7 +105,10 @@ fn a_slow_consumer_of_many_holds_its_sender_back_and_misses_nothing() {
 fn copies_that_wait_for_receives_keep_no_other_send_out() {
     let tight = [("unexpected.budget", "0"), ("peer.max_copied", "4K"), ("peer.max_queued", "16")];
     for is_copied in [false, true] {
-        let ((sender, to), (mut receiver, from)) = pair("shm", &tight);
+        let ((mut sender, to), (mut receiver, from)) = pair("shm", &tight);
+        // From this one on, the sender is throttled.
+        sender.send_copy(to, Tag(1), &[0u8]).unwrap();
+        flush_with(&mut sender, &mut receiver, to);
         let progress = Progress::start(sender).unwrap();
         let mut handle = progress.handle();
         let mut copies = 0..1000;

@@ -98,3 +98,15 @@ fn a_finish_counts_what_a_rank_that_left_did_not_get() {
         assert_eq!(error.to_string().contains("3 messages were not"), accepted == 3, "{error}");
     });
 }
+
+#[test]
+fn a_ranks_messages_to_itself_count_like_any_others() {
+    for (words, unmatched) in [(1, None), (LONG, Some(1))] {
+        let results = run(("shm", 1), &[], |mut job| {
+            let own = job.peer(0);
+            job.send_buffered(own, Tag(1), &vec![0u64; words]).unwrap();
+            job.finish().err().map(|error| fault::<()>(Err(error)).unmatched())
+        });
+        assert_eq!(results, [unmatched]);
+    }
+}

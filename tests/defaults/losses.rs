@@ -139,7 +139,7 @@ fn a_drop_reports_only_what_no_call_has() {
     for is_told in [false, true] {
         let ((mut sender, to), _receiver) = pair("shm", &[("peer.drop_timeout", "20ms")]);
         let reports = reports(&mut sender);
-        sender.send_buffered(to, Tag(1), &vec![0u64; LONG]).unwrap();
+        sender.send(to, Tag(1), vec![0u64; LONG], 0).unwrap();
         if is_told {
             sender.tick();
             sender.abort_peer(to).unwrap();
@@ -219,4 +219,46 @@ fn a_close_counts_a_dropped_handles_sends_that_found_no_room() {
     let mut taker = receiver.handle();
     (0..64).for_each(|_| _ = taker.recv_blocking(from, Tag(1), &mut [0u8]).unwrap());
     assert_eq!(fault(progress.close()).undelivered(), 36);
+}
+
+#[test]
+fn what_a_farewell_did_not_count_is_not_delivered() {
+    let ((mut sender, to), (mut receiver, from)) = pair("shm", &[]);
+    let parting = receiver.disconnect(from, 0).unwrap();
+    let frames = receiver.counters().coalesce.frames;
+    until(|| {
+        receiver.tick();
+        (receiver.counters().coalesce.frames > frames).then_some(())
+    });
+    sender.send_blocking(to, Tag(1), &[7u64]).unwrap();
+    receiver.wait(parting).unwrap().result.unwrap();
+    assert_eq!(receiver.probe(Source::Any, Tag(1)), Ok(None));
+    assert_eq!(fault(sender.close()).undelivered(), 1);
+}
+
+#[test]
+fn a_drop_gives_up_on_a_peer_that_only_asks_for_flushes() {
+    let parameters = [("peer.drop_timeout", "50ms"), ("peer.close_timeout", "168h")];
+    let ((mut sender, to), (mut chatterer, from)) = pair("shm", &parameters);
+    let reports = reports(&mut sender);
+    sender.send_buffered(to, Tag(1), &vec![0u64; LONG]).unwrap();
+    let dropping = thread::spawn(move || drop(sender));
+    until(|| {
+        let _ = chatterer.flush_blocking(from);
+        dropping.is_finished().then_some(())
+    });
+    assert!(reports.recv().unwrap().contains("1 message was never matched"));
+}
+
+#[test]
+fn a_receiver_that_lives_off_kept_messages_still_ticks() {
+    let ((mut sender, to), (mut receiver, from)) = pair("shm", &[]);
+    (0..10u64).for_each(|number| sender.send_copy(to, Tag(1), &[number]).unwrap());
+    flush_with(&mut sender, &mut receiver, to);
+    for number in 0..3 {
+        thread::sleep(std::time::Duration::from_millis(40));
+        let ticks = receiver.counters().ticks;
+        assert_eq!(next(&mut receiver, from), Ok(number));
+        assert_eq!(receiver.counters().ticks, ticks + 1);
+    }
 }

@@ -64,6 +64,8 @@ impl fmt::Display for Tally {
 pub struct Loss {
     /// How much.
     pub tally: Tally,
+    /// How much of that a flush, a disconnect or a close has reported.
+    pub told: Tally,
     /// What caused the first of it.
     pub fault: Option<Fault>,
     /// Why a put that has no completion failed, if no flush has reported that.

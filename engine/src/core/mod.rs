@@ -81,6 +81,8 @@ pub struct Core {
     poisoned: bool,
     /// Whether it has parted from its peers, so that its drop has nothing to wait for.
     is_closed: bool,
+    /// When a blocking call that had nothing to wait for last ticked, by the coarse clock.
+    ticked_unasked: Duration,
     /// The process that it belongs to.
     pub origin: Origin,
     /// The shared-memory device, if it is open.

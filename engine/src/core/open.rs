@@ -1,6 +1,6 @@
 //! Opening an engine's devices and building its tables from the parameters.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tickwire_components::error::Error;
 use tickwire_components::ids::{DeviceIndex, DeviceSet, Identity};
@@ -142,6 +142,7 @@ impl Core {
             interrupted: false,
             poisoned: false,
             is_closed: false,
+            ticked_unasked: Duration::ZERO,
             origin: Origin::current(),
             shared_memory: DeviceSet::default(),
             reported: None,

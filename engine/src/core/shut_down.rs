@@ -3,6 +3,7 @@
 use std::mem;
 use std::time::Duration;
 
+use tickwire_components::counters::Counters;
 use tickwire_components::error::{Cause, Error, Fault};
 use tickwire_components::ids::{Id, Peer};
 use tickwire_components::link::Closing;
@@ -11,6 +12,7 @@ use tickwire_components::tables::endpoints::Standing;
 use tickwire_components::tables::requests::Report;
 use tickwire_systems::protocol::one_sided::window;
 use tickwire_systems::protocol::{depart, losses};
+use tickwire_systems::world::World;
 
 use super::Core;
 
@@ -73,10 +75,12 @@ impl Core {
     }
 
     /// Counts that change when a peer takes something, and not when it merely sends.
-    fn progress(&self) -> [u64; 4] {
-        let (counters, endpoints) = (&self.world.counters, &self.world.endpoints);
-        let (parting, pieces) = (endpoints.draining + endpoints.closing, self.world.pieces.count());
-        [counters.coalesce.frames, counters.post.operations, parting as u64, pieces as u64]
+    fn progress(&self) -> [u64; 6] {
+        let World { counters, endpoints, requests, bytes_pulled, .. } = &self.world;
+        let (parting, unfinished) = (endpoints.draining + endpoints.closing, requests.in_use());
+        let Counters { coalesce, post, window, .. } = counters;
+        let (messages, accesses) = (coalesce.messages, window.messaged);
+        [messages, *bytes_pulled, post.operations, accesses, parting as u64, unfinished as u64]
     }
 
     /// Messages to the engine itself have nobody left to receive them, so that link is aborted.

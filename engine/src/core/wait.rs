@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use rustix::time::{ClockId, clock_gettime};
 use tickwire_components::ids::Request;
 use tickwire_systems::device::{Device, Rest};
 use tickwire_systems::operations;
@@ -13,6 +14,9 @@ const TICKS_PER_LOOK: u32 = 128;
 
 /// A dropped pool buffer wakes nobody, so receives that wait for one are retried this often.
 const POOL_RETRY: Duration = Duration::from_millis(1);
+
+/// How often blocking calls tick even though they have nothing to wait for.
+const UNASKED_TICK: Duration = Duration::from_millis(20);
 
 impl Core {
     /// Ticks until `done` gives a value, or until `deadline`, which [`Clock::deadline`] makes. In a
@@ -34,8 +38,22 @@ impl Core {
     /// Ticks until a request has completed, or turns out to be stale. The caller has checked the origin.
     #[inline(never)]
     pub fn block_on(&mut self, request: Request) {
-        if !operations::is_settled(&self.world, request) {
+        if operations::is_settled(&self.world, request) {
+            self.tick_now_and_then();
+        } else {
             self.tick_until(None, |core| core.tick_for(request).then_some(()));
+        }
+    }
+
+    /// A program that works its way through kept messages would otherwise return no credit for as long
+    /// as they last, and its senders would take it for one that receives nothing. A tick in every call
+    /// would do more harm: it would take in messages faster than the program does.
+    #[inline(never)]
+    fn tick_now_and_then(&mut self) {
+        let now = clock_gettime(ClockId::MonotonicCoarse).try_into().unwrap_or(Duration::ZERO);
+        if now >= self.ticked_unasked + UNASKED_TICK && matches!(self.clock, Clock::Real(_)) {
+            self.ticked_unasked = now;
+            self.tick();
         }
     }
 

@@ -199,6 +199,7 @@ fn send_pulled<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> R
             Ok(bytes) => {
                 budget = budget.saturating_sub(bytes);
                 world.endpoints.session(peer).pulls[position].range.start += chunk;
+                world.bytes_pulled += chunk as u64;
             }
             Err(stall) if rails == 1 || position == PULLS_IN_VIEW => return Err(stall),
             Err(stall) => (position, outcome) = (position + 1, Err(stall)),

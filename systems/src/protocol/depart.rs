@@ -82,6 +82,8 @@ pub(crate) fn drain<D: Device>(world: &mut World, devices: &mut [D], peer: Peer)
         Farewell::Speaking => part(world, devices, peer, Cause::Disconnected.into(), Parting::Ours),
         _ => {
             world.endpoints.session(peer).farewell = Farewell::Speaking;
+            // That count must stay true, so later frames take the way that ignores their messages.
+            world.endpoints.inbox[peer.row()].holding = true;
             world.say(peer, Record::Bye { messages: deliver::arrived(world, peer) });
         }
     }

@@ -121,9 +121,7 @@ pub fn unconfirmed(world: &World) -> Vec<Peer> {
             || session
                 .is_some_and(|it| it.program_messages > it.confirmed || !it.transfers.is_empty())
             || initiator::holds_flush(world, peer);
-        is_owed
-            && outbox.standing < Standing::Draining
-            && world.endpoints.identity[peer.row()] != world.identity
+        is_owed && outbox.standing < Standing::Draining
     };
     world.endpoints.slots.iter().filter(is_unconfirmed).collect()
 }

@@ -94,7 +94,8 @@ pub(crate) fn outstanding(world: &World, peer: Peer, missing: &mut u64) -> (Tall
 /// The error for what a peer did not get, which the caller passes on to the application.
 pub(crate) fn tell(world: &mut World, peer: Peer) -> Option<Error> {
     let error = world.endpoints.loss(peer)?;
-    world.endpoints.session(peer).loss.untold = false;
+    let loss = &mut world.endpoints.session(peer).loss;
+    (loss.untold, loss.told) = (false, loss.tally);
     Some(error)
 }
 
@@ -107,7 +108,8 @@ pub(crate) fn end(world: &mut World, row: usize, otherwise: Result<(), Error>) {
 
 /// Notes that a completion which may have told of a peer's loss was dropped unread.
 pub(crate) fn untell(world: &mut World, peer: Peer, fault: &Fault) {
-    if world.endpoints.session_of(peer).is_some_and(|session| !session.loss.is_empty()) {
+    let loss = world.endpoints.session_of(peer).map(|session| &session.loss);
+    if loss.is_some_and(|loss| loss.tally != loss.told) {
         world.endpoints.session(peer).loss.untold = true;
     } else if fault.cause() == Cause::Disconnected && fault.undelivered() > 0 {
         // A send that came after a disconnect, of which nothing else keeps a count.
@@ -157,8 +159,8 @@ fn summarise(world: &mut World, is_wanted: impl Fn(bool) -> bool) -> Result<(), 
     let endpoints = &world.endpoints;
     let has_loss = |&peer: &Peer| {
         let loss = endpoints.session_of(peer).map(|session| &session.loss);
-        // Messages to the engine itself have nobody left to receive them.
-        endpoints.identity[peer.row()] != world.identity
+        // Messages to the engine itself have nobody left to receive them, but a rank's are as any other's.
+        (endpoints.identity[peer.row()] != world.identity || world.is_finishing)
             && loss.is_some_and(|loss| !loss.is_empty() && is_wanted(loss.untold))
     };
     let mut peers: Vec<Peer> = endpoints.slots.iter().filter(has_loss).collect();

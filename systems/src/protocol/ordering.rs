@@ -3,6 +3,7 @@
 
 use tickwire_components::ids::{Id, Peer};
 use tickwire_components::memory::{BufferSource, Incoming};
+use tickwire_components::tables::session::Farewell;
 use tickwire_components::wire::{FIRST_COUNT, FrameHeader, Lane, Record};
 
 use super::{Violation, admission, records};
@@ -87,14 +88,20 @@ fn take_in_turn<D: Device>(
         let inbox = &mut world.endpoints.inbox[peer.row()];
         inbox.sequence = inbox.sequence.wrapping_add(1);
         let next = inbox.sequence;
-        matching::take_ordered(world, devices, pool, peer, frame)?;
+        let has_said_bye = world.endpoints.session(peer).farewell == Farewell::Speaking;
+        if has_said_bye {
+            records::take_after_bye(world, devices, peer, frame)?;
+        } else {
+            matching::take_ordered(world, devices, pool, peer, frame)?;
+        }
 
         let session = world.endpoints.session(peer);
         held = session.early.remove(&next);
         match &held {
             Some(frame) => session.early_bytes -= frame.len() + HELD_OVERHEAD,
             None => {
-                world.endpoints.inbox[peer.row()].holding = !session.early.is_empty();
+                world.endpoints.inbox[peer.row()].holding =
+                    has_said_bye || !session.early.is_empty();
                 return Ok(());
             }
         }

@@ -10,11 +10,11 @@ use tickwire_components::remote::RemoteKey;
 use tickwire_components::tables::endpoints::Standing;
 use tickwire_components::tables::session::Pull;
 use tickwire_components::tables::unexpected::{Body, Offer};
-use tickwire_components::wire::Record;
+use tickwire_components::wire::{Record, Run};
 
 use super::{
     Violation, admission, deliver, depart, failover, finishing, flush, kept, one_sided, questions,
-    rails, receiver, rounds, sender,
+    rails, receipts, receiver, rounds, sender,
 };
 use crate::device::Device;
 use crate::world::World;
@@ -120,6 +120,35 @@ pub(crate) fn take_ordered<'a, D: Device>(
         }
     }
     Ok(frame)
+}
+
+/// Acts on an ordered frame from a peer that has been told how many of its messages arrived. It will
+/// report any more as lost, and its application may send them again, so they are not delivered.
+#[cold]
+pub(crate) fn take_after_bye<D: Device>(
+    world: &mut World,
+    devices: &mut [D],
+    peer: Peer,
+    mut frame: Incoming<'_>,
+) -> Result<(), Violation> {
+    while !frame.is_empty() {
+        let payload = match Run::read(&mut frame) {
+            Some(run) => usize::from(run.count) * usize::from(run.len),
+            None => match Record::read(&mut frame).ok_or(MALFORMED)? {
+                Record::Bye { messages } => {
+                    depart::farewell(world, devices, peer, messages);
+                    break;
+                }
+                Record::Flushed { messages, .. } => {
+                    receipts::confirm(world, peer, messages);
+                    0
+                }
+                other => other.chunk() as usize,
+            },
+        };
+        frame.split(payload).ok_or(MALFORMED)?;
+    }
+    Ok(())
 }
 
 /// Acts on every record of a loose frame.

@@ -253,7 +253,10 @@ impl Device for Sim {
     fn commit(&mut self, queue_pair: QueuePairId, len: usize) {
         let lent = self.lent.take().filter(|(on, frame)| *on == queue_pair && len <= frame.len());
         let (_, mut frame) = lent.expect("sim: a commit of what was not lent");
-        assert!(frame.drain(len..).all(|byte| byte == POISON), "sim: a write beyond the frame");
+        // With no early exit, this vectorises.
+        let strays = frame[len..].iter().fold(0, |strays, byte| strays | (byte ^ POISON));
+        assert!(strays == 0, "sim: a write beyond the frame");
+        frame.truncate(len);
         let link = self.open(queue_pair.link());
         let (end, rail) = (link.end, link.info.path.0 as usize);
         (self.unsubmitted, self.frames) = (true, self.frames + 1);
