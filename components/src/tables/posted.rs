@@ -83,7 +83,11 @@ impl Posted {
             [] => None,
             [class] => {
                 let pattern = class.pattern(message);
-                let is_match = |row: u32| requests.pattern(row as usize) == pattern;
+                // Every hashed receive has this class's mask, so the rest tells them apart.
+                let is_match = |row: u32| {
+                    let Status { source, context, tag, .. } = requests.status[row as usize];
+                    (tag, source, context) == (pattern.tag, pattern.source, pattern.context)
+                };
                 let found = self.chains.take_oldest(&pattern, is_match, |row| stays(requests, row));
                 if let Some((row, true)) = found {
                     class.receives -= 1;
@@ -155,9 +159,13 @@ impl Posted {
 
     #[inline(always)]
     fn unlist_by_source(&mut self, requests: &Requests, row: u32) {
-        if let Some(by_source) = &mut self.by_source {
-            std::hint::cold_path();
+        #[cold]
+        #[inline(never)]
+        fn unlist(by_source: &mut Chains, requests: &Requests, row: u32) {
             by_source.remove(row, &source_of(requests, row));
+        }
+        if let Some(by_source) = &mut self.by_source {
+            unlist(by_source, requests, row);
         }
     }
 

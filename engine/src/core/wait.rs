@@ -2,7 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use rustix::time::{ClockId, clock_gettime};
 use tickwire_components::ids::Request;
 use tickwire_systems::device::{Device, Rest};
 use tickwire_systems::operations;
@@ -50,7 +49,7 @@ impl Core {
     /// would do more harm: it would take in messages faster than the program does.
     #[inline(never)]
     fn tick_now_and_then(&mut self) {
-        let now = clock_gettime(ClockId::MonotonicCoarse).try_into().unwrap_or(Duration::ZERO);
+        let now = coarse_time();
         if now >= self.ticked_unasked + UNASKED_TICK && matches!(self.clock, Clock::Real(_)) {
             self.ticked_unasked = now;
             self.tick();
@@ -144,4 +143,12 @@ impl Core {
         self.devices.iter_mut().for_each(Device::disarm);
         self.wake_devices();
     }
+}
+
+/// The monotonic clock as of the kernel's last tick, which is far cheaper to read than the exact one.
+fn coarse_time() -> Duration {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the call writes only `time`. `rustix` would look for the vDSO, and crash under Valgrind.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
