@@ -14,7 +14,7 @@ use tickwire_components::tables::requests::Report;
 use tickwire_engine::Core;
 use tickwire_engine::config::Resolve;
 use tickwire_systems::operations;
-use tickwire_systems::protocol::{cancel, connect, depart, give_back};
+use tickwire_systems::protocol::{cancel, connect, give_back, teardown};
 
 use crate::internals::Internals;
 use crate::{Address, Buffer, Completion, Config, Error, Event, Peer, Request};
@@ -82,14 +82,14 @@ impl Engine {
     pub fn disconnect(&mut self, peer: Peer, token: u64) -> Result<Request, Error> {
         self.core.check_origin()?;
         let Core { world, devices, .. } = &mut self.core;
-        depart::disconnect(world, devices, (peer, Closing::Linger), Report::Queue, token)
+        teardown::disconnect(world, devices, (peer, Closing::Linger), Report::Queue, token)
     }
 
     /// Parts from a peer at once, without its help. Its unfinished operations fail.
     pub fn abort_peer(&mut self, peer: Peer) -> Result<(), Error> {
         self.core.check_origin()?;
         let Core { world, devices, .. } = &mut self.core;
-        depart::disconnect(world, devices, (peer, Closing::Abort), Report::Nobody, 0).map(drop)
+        teardown::disconnect(world, devices, (peer, Closing::Abort), Report::Nobody, 0).map(drop)
     }
 
     /// Delivers what was accepted, for up to `peer.close_timeout`, and parts from every peer. The
@@ -153,7 +153,7 @@ impl Engine {
 #[inline]
 fn next_event(core: &mut Core) -> Option<Event> {
     let world = &mut core.world;
-    match world.reports.next_notice(&world.requests) {
+    match world.cq.next_notice(&world.requests) {
         Some(notice) => Some(Event::from_notice(notice)),
         None => operations::next_completion(world).map(Event::Completed),
     }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use tickwire_components::tables::reports::Notice;
+use tickwire_components::tables::completion_queue::Notice;
 
 use crate::{Completion, Error, Fault, Payload, Peer, Request, Status};
 

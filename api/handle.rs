@@ -14,7 +14,7 @@ use std::task::Poll;
 
 use hashbrown::{HashMap, HashSet};
 use tickwire_components::ids::Id;
-use tickwire_components::tables::reports::Notice;
+use tickwire_components::tables::completion_queue::Notice;
 use tickwire_engine::progress::Client;
 use tickwire_systems::protocol::streams;
 

@@ -7,7 +7,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 use tickwire_components::error::collective;
-use tickwire_components::tables::endpoints::Standing;
+use tickwire_components::tables::endpoints::EndpointState;
 use tickwire_components::tables::losses::Tally;
 use tickwire_engine::Core;
 use tickwire_engine::bootstrap::Bootstrap;
@@ -71,7 +71,8 @@ impl Job {
         let mut job = Self { ranks: Ranks::launched(&engine, bootstrap), engine };
         let mut dialled = job.dial_up_front()?;
         job.engine.core.block(None, |core| {
-            dialled.retain(|&peer| core.world.endpoints.standing(peer) == Standing::Connecting);
+            dialled
+                .retain(|&peer| core.world.endpoints.state_of(peer) == EndpointState::Connecting);
             dialled.is_empty().then_some(())
         });
         Ok(job)

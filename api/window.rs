@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use tickwire_components::memory::{Exposed, WORD, apply};
+use tickwire_components::memory::{WORD, WindowMemory, apply};
 use tickwire_components::remote::Verb;
 use tickwire_components::window::Attachment;
 use zerocopy::IntoBytes;
@@ -50,7 +50,7 @@ use crate::{Allow, Denial, Error, Peer, Plain, WindowKey};
 #[derive(Debug)]
 #[must_use = "a window that is dropped stays open, and keeps its buffer"]
 pub struct Window {
-    pub(crate) memory: Arc<Exposed>,
+    pub(crate) memory: Arc<WindowMemory>,
     pub(crate) key: Box<WindowKey>,
 }
 

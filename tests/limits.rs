@@ -10,7 +10,7 @@ use tickwire::{
     Tag, Window, WindowKey,
 };
 use tickwire_components::ids::Id;
-use tickwire_components::tables::endpoints::{Endpoints, Standing};
+use tickwire_components::tables::endpoints::{EndpointState, Endpoints};
 use tickwire_components::wire::Record;
 
 const MIB: usize = 1 << 20;
@@ -296,8 +296,8 @@ fn a_peer_that_ignores_its_admission_is_failed_and_one_that_obeys_is_not() {
         }
         assert_eq!(
             // SAFETY: only the peer's standing is read.
-            unsafe { receiver.engine.core() }.world.endpoints.standing(receiver.peer),
-            Standing::Connected
+            unsafe { receiver.engine.core() }.world.endpoints.state_of(receiver.peer),
+            EndpointState::Connected
         );
 
         let (mut sender, mut receiver) = pair(&[limit, ("shm.credits", "8")]);
@@ -327,7 +327,7 @@ fn a_peer_that_pulls_without_end_is_failed() {
         receiver.engine.probe(receiver.peer, Tag(1)).unwrap()
     });
     receiver.tamper(|endpoints, peer| {
-        let pull = Record::PullCopy { send, piece: 0, offset: 0, len: MIB as u64, link: 0 };
+        let pull = Record::PullCopy { send, chunk: 0, offset: 0, len: MIB as u64, link: 0 };
         endpoints.session(peer).records.extend([pull].repeat(10_000));
         endpoints.outbox[peer.row()].extras = true;
     });

@@ -5,8 +5,9 @@ use std::process::ExitCode;
 
 use tickwire::Engine;
 use tickwire::internals::device_reports;
-use tickwire_components::link::{DeviceKind, WIRE_VERSION};
+use tickwire_components::link::WIRE_VERSION;
 use tickwire_engine::config::cpu_name;
+use tickwire_engine::kinds;
 
 use crate::Outcome;
 
@@ -36,12 +37,11 @@ struct Row {
 
 pub fn run(args: Args) -> Outcome {
     let engine = Engine::new()?;
-    let mut rows: Vec<_> =
-        device_reports(&engine).filter(|row| row.0 != DeviceKind::Loopback).collect();
+    let mut rows: Vec<_> = device_reports(&engine).filter(|row| row.0 != kinds::LOOPBACK).collect();
     rows.sort_by_key(|row| row.0);
     let devices = rows
         .into_iter()
-        .map(|(kind, used, details)| Row { name: kind.name(), used, details })
+        .map(|(kind, used, details)| Row { name: kind.name, used, details })
         .collect();
     let info = Info {
         version: env!("CARGO_PKG_VERSION"),

@@ -19,7 +19,7 @@ pub fn config(device: Option<&str>) -> Result<Config, Error> {
 /// Starts this command again as `ranks` ranks, which use no interface but loopback unless told to.
 pub fn launch(ranks: u32, config: &Config) -> Outcome {
     let (settings, mut launch) = (config.resolve()?, Launch::this_command(ranks)?);
-    let adapters = settings.device.include.iter().any(|kind| matches!(kind.name(), "verbs" | "ud"));
+    let adapters = settings.device.include.iter().any(|kind| matches!(kind.name, "verbs" | "ud"));
     if settings.net.include.is_empty() && settings.net.exclude.is_empty() && !adapters {
         launch.environment.push(("TICKWIRE_NET_INCLUDE".into(), "lo".into()));
     }

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use tickwire_components::link::DeviceKind;
 use tickwire_components::tables::requests::Report;
 use tickwire_systems::batches::{self, Stop};
 
@@ -50,7 +49,7 @@ impl Engine {
         let (mut sends, plain) =
             (items(sends), move |options: &Options| options.plain_envelope(peer));
         refuse_if_forked(self, &mut sends)?;
-        let overlaps = self.core.device_of(peer) == Some(DeviceKind::Shm);
+        let overlaps = self.core.sends_on_commit(peer);
         let mut stride = if overlaps { FIRST_STRIDE } else { usize::MAX };
         let (mut begun, mut result) = (false, Ok(()));
         while result.is_ok()
@@ -111,8 +110,7 @@ impl Engine {
 
     #[inline(never)]
     fn wait_for_any(&mut self, timeout: Option<Duration>) {
-        self.core
-            .block(deadline(timeout), |core| (core.world.reports.completions() > 0).then_some(()));
+        self.core.block(deadline(timeout), |core| (core.world.cq.completions() > 0).then_some(()));
     }
 }
 

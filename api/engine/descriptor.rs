@@ -38,12 +38,12 @@ impl Engine {
     /// ```
     pub fn arm(&mut self) -> Result<bool, Error> {
         self.core.check_origin()?;
-        if self.core.world.reports.completions() > 0 {
+        if self.core.world.cq.completions() > 0 {
             return Ok(false);
         }
         match self.core.arm() {
             // Arming sends what is queued, which may complete it.
-            _ if self.core.world.reports.completions() > 0 => Ok(false),
+            _ if self.core.world.cq.completions() > 0 => Ok(false),
             Rest::Busy => Ok(false),
             Rest::UntilWoken => Ok(true),
             Rest::For(span) => (self.core.wake.set_alarm(span).map(|()| true))

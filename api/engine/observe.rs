@@ -1,14 +1,12 @@
 //! Seeing what an engine has done, and what it waits for.
 
-use tickwire_components::link::DeviceKind;
-
 use crate::stats::{Counters, Pending, Stats};
 use crate::{Engine, Peer};
 
 impl Engine {
     /// The name of the device that reaches a connected peer: `shm`, `verbs`, `ud`, `udp` or `self`.
     pub fn device(&self, peer: Peer) -> Option<&'static str> {
-        self.core.device_of(peer).map(DeviceKind::name)
+        self.core.device_of(peer).map(|kind| kind.name)
     }
 
     /// What each system has done so far. This costs nothing.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tickwire_components::memory::{Carried, Exposed, WORD};
+use tickwire_components::memory::{Carried, WORD, WindowMemory};
 use tickwire_components::remote::Verb;
 use tickwire_components::tables::requests::Report;
 use tickwire_engine::Core;
@@ -43,7 +43,7 @@ impl Engine {
         if let Err(error) = self.core.check_origin() {
             return Err(Refused { error, buffer: buffer.into() });
         }
-        let memory = Arc::new(Exposed::new(buffer).map_err(|buffer| Refused {
+        let memory = Arc::new(WindowMemory::new(buffer).map_err(|buffer| Refused {
             error: Error::Invalid("a window is not empty, and starts at a multiple of 8 bytes"),
             buffer: buffer.into(),
         })?);

@@ -6,7 +6,7 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use tickwire_components::memory::fallible;
-use tickwire_engine::Patience;
+use tickwire_engine::Backoff;
 use zerocopy::IntoBytes;
 
 use crate::engine::blocking::{STAND_IN, copy_out, deadline, has_repeat};
@@ -166,7 +166,7 @@ impl Handle {
         deadline: Option<Instant>,
         mut done: impl FnMut(&mut Self) -> Option<T>,
     ) -> Result<T, Error> {
-        let (mut polls, mut patience, mut registered) = (0, Patience::default(), false);
+        let (mut polls, mut patience, mut registered) = (0, Backoff::default(), false);
         loop {
             if let Some(value) = done(self) {
                 return Ok(value);
@@ -185,7 +185,7 @@ impl Handle {
     fn pace(
         &mut self,
         deadline: Option<Instant>,
-        patience: &mut Patience,
+        patience: &mut Backoff,
         registered: bool,
     ) -> Result<bool, Error> {
         let now = Instant::now();

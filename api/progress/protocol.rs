@@ -6,7 +6,7 @@
 use std::any::Any;
 
 use tickwire_components::envelope::Ordinal;
-use tickwire_components::tables::reports::Notice;
+use tickwire_components::tables::completion_queue::Notice;
 use tickwire_engine::rings::Mailbox;
 
 use super::Server;

@@ -6,9 +6,9 @@ use std::task::Waker;
 use std::time::Instant;
 
 use tickwire_components::ids::Id;
-use tickwire_components::tables::reports::Notice;
+use tickwire_components::tables::completion_queue::Notice;
 use tickwire_components::tables::requests::Kind;
-use tickwire_engine::Patience;
+use tickwire_engine::Backoff;
 use tickwire_systems::device::Rest;
 use tickwire_systems::operations;
 use tickwire_systems::protocol::give_back::Forsaken;
@@ -55,7 +55,7 @@ impl Server {
 
     pub(super) fn run(mut self) -> Ended {
         let waker = self.engine.core.wake.waker();
-        let (mut idle_turns, mut busy_turns, mut patience) = (0, 0, Patience::default());
+        let (mut idle_turns, mut busy_turns, mut patience) = (0, 0, Backoff::default());
         loop {
             // A command that ends a lull is acted on before the next is even looked for.
             if self.turn(if idle_turns == 0 { BATCH } else { 1 }) {
@@ -165,7 +165,7 @@ impl Server {
     /// Does what [`report`](Self::report) does, with a short way for handles' plain successes.
     #[inline(never)]
     fn report_quickly(&mut self) {
-        if self.engine.core.world.reports.notices() > 0 {
+        if self.engine.core.world.cq.notices() > 0 {
             return self.report();
         }
         while let Some((done, ordinal)) = self.next_outcome() {
@@ -208,7 +208,7 @@ impl Server {
     fn report(&mut self) {
         loop {
             let world = &mut self.engine.core.world;
-            if let Some((peer, notice)) = world.reports.next_notice(&world.requests) {
+            if let Some((peer, notice)) = world.cq.next_notice(&world.requests) {
                 self.announce(peer, &notice);
             } else if let Some(outcome) = self.next_outcome() {
                 self.deliver(outcome);
@@ -250,7 +250,7 @@ impl Server {
         hub.sleeper.register(waker);
         let work = hub.errands.has_mail()
             || desks.iter_mut().flatten().any(|desk| desk.line.has_work())
-            || engine.core.world.reports.completions() > 0;
+            || engine.core.world.cq.completions() > 0;
         if !work {
             engine.core.rest(rest);
         }

@@ -70,7 +70,7 @@ ids! {
     /// A fixed-size wire buffer.
     VbufId;
     /// A part of a large message that is on its way.
-    PieceId;
+    ChunkId;
     /// Memory that peers may access.
     WindowId;
 }

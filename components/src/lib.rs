@@ -2,13 +2,13 @@
 //!
 //! Internal to the `tickwire` crate: nothing here is a stable API.
 
-pub mod completions;
 pub mod counters;
 pub mod envelope;
 pub mod error;
 pub mod ids;
 pub mod link;
 pub mod memory;
+pub mod poll_batch;
 pub mod remote;
 pub mod tables;
 pub mod time;

@@ -3,7 +3,7 @@
 use arrayvec::ArrayVec;
 
 use crate::ids::{Identity, MAX_QUEUES};
-use crate::remote::{Domain, RemoteAccess};
+use crate::remote::{Capabilities, Domain};
 
 /// The version of the frames and handshakes. Engines with different versions refuse each other.
 pub const WIRE_VERSION: u16 = 2;
@@ -17,39 +17,18 @@ pub const MAX_FRAME_BYTES: u32 = 65_536;
 /// The smallest reserve. With one, two credit-only frames that cross could leave both ends mute.
 pub const MIN_RESERVE: u32 = 2;
 
-/// The kinds of device, best first. The number identifies a device's section of an address.
+/// A kind of device. Kinds are ordered best first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[repr(u8)]
-pub enum DeviceKind {
-    /// An engine's link to itself.
-    Loopback = 0,
-    /// The simulated fabric.
-    Sim = 1,
-    /// Shared memory.
-    Shm = 2,
-    /// Reliable connections over RDMA verbs.
-    Verbs = 3,
-    /// Unreliable datagrams over RDMA verbs.
-    Ud = 4,
-    /// UDP sockets.
-    Udp = 5,
+pub struct DeviceKind {
+    /// Identifies the device's section of an address, and its entries in a window's key.
+    pub code: u8,
+    /// The name that users see and write.
+    pub name: &'static str,
 }
 
 impl DeviceKind {
-    /// Added to a kind's number, marks an empty section for a device that could not be opened.
+    /// Added to a kind's code, marks an empty section for a device that could not be opened.
     pub const UNOPENED: u8 = 0x80;
-
-    /// The name that users see and write.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Loopback => "self",
-            Self::Sim => "sim",
-            Self::Shm => "shm",
-            Self::Verbs => "verbs",
-            Self::Ud => "ud",
-            Self::Udp => "udp",
-        }
-    }
 }
 
 /// One way in which a device may reach a peer: a pair of ports or interfaces, say.
@@ -145,7 +124,7 @@ pub struct LinkInfo {
     /// Bulk data takes the one with the longest frames. Both directions are [`QueueLimits::usable`].
     pub queues: ArrayVec<QueueLayout, MAX_QUEUES>,
     /// The remote operations that the link can do.
-    pub remote: RemoteAccess,
+    pub remote: Capabilities,
     /// Where our memory is registered for this link.
     pub local_domain: Domain,
     /// Where the peer's memory is registered for this link.

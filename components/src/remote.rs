@@ -21,7 +21,7 @@ pub enum Atomics {
 
 /// The remote operations of a link.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct RemoteAccess {
+pub struct Capabilities {
     /// It can read the peer's memory.
     pub read: bool,
     /// It can write the peer's memory.
@@ -112,7 +112,7 @@ impl Verb {
 pub struct OperationId(pub u64);
 
 impl OperationId {
-    /// Set in the id of an access to a window. No piece of a message has a row this high.
+    /// Set in the id of an access to a window. No chunk of a message has a row this high.
     pub const ACCESS: u64 = 1 << 31;
 
     /// Whether it names an access to a window, whose key the application may have altered.

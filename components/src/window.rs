@@ -115,7 +115,7 @@ impl From<Denial> for Error {
 /// How one domain of one device reaches a window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Entrance {
+pub struct KeyEntry {
     kind: u8,
     domain: u8,
     atomic: u8,
@@ -123,16 +123,16 @@ pub struct Entrance {
     key: U64,
 }
 
-impl Entrance {
+impl KeyEntry {
     /// `atomic` says whether the window's atomic operations may come this way.
     pub fn new(kind: DeviceKind, domain: Domain, atomic: bool, remote: RemoteKey) -> Self {
         let (address, key) = (remote.address.into(), remote.key.into());
-        Self { kind: kind as u8, domain: domain.0, atomic: atomic.into(), address, key }
+        Self { kind: kind.code, domain: domain.0, atomic: atomic.into(), address, key }
     }
 }
 
-/// The most entrances in a key. Further domains reach the window by messages.
-pub const MAX_ENTRANCES: usize = 8;
+/// The most entries in a key. Further domains reach the window by messages.
+pub const MAX_KEY_ENTRIES: usize = 8;
 
 const VERSION: u8 = 1;
 
@@ -156,21 +156,21 @@ pub struct WindowKey {
     pub id: WindowId,
     len: usize,
     allow: Allow,
-    entrances: ArrayVec<Entrance, MAX_ENTRANCES>,
+    entries: ArrayVec<KeyEntry, MAX_KEY_ENTRIES>,
 }
 
 impl WindowKey {
     /// The most bytes that a key has.
-    pub const MAX_BYTES: usize = size_of::<Head>() + MAX_ENTRANCES * size_of::<Entrance>() + WORD;
+    pub const MAX_BYTES: usize = size_of::<Head>() + MAX_KEY_ENTRIES * size_of::<KeyEntry>() + WORD;
 
     #[doc(hidden)]
     pub fn new(
         (owner, id): (Identity, WindowId),
         len: usize,
         allow: Allow,
-        entrances: ArrayVec<Entrance, MAX_ENTRANCES>,
+        entries: ArrayVec<KeyEntry, MAX_KEY_ENTRIES>,
     ) -> Self {
-        Self { owner, id, len, allow, entrances }
+        Self { owner, id, len, allow, entries }
     }
 
     /// The window's length in bytes.
@@ -194,7 +194,7 @@ impl WindowKey {
             id: self.id.to_bits().into(),
             len: (self.len as u64).into(),
         };
-        let mut bytes = [head.as_bytes(), self.entrances.as_slice().as_bytes()].concat();
+        let mut bytes = [head.as_bytes(), self.entries.as_slice().as_bytes()].concat();
         bytes.extend(checksum(&bytes));
         bytes
     }
@@ -207,27 +207,27 @@ impl WindowKey {
         if *sum != checksum(body) {
             return Err(Error::BadKey("its checksum is wrong: it was cut, padded or changed"));
         }
-        let entrances = rest.chunks(size_of::<Entrance>());
+        let entries = rest.chunks(size_of::<KeyEntry>());
         let foreign = Error::BadKey("another version of Tickwire made it");
-        if head.version != VERSION || entrances.len() > MAX_ENTRANCES {
+        if head.version != VERSION || entries.len() > MAX_KEY_ENTRIES {
             return Err(foreign);
         }
-        let entrances = entrances.map(|bytes| Entrance::read_from_bytes(bytes).ok());
+        let entries = entries.map(|bytes| KeyEntry::read_from_bytes(bytes).ok());
         Ok(Self {
             owner: Identity(head.owner.get()),
             id: WindowId::from_bits(head.id.get()),
             len: head.len.get() as usize,
             allow: Allow(head.allow),
-            entrances: entrances.collect::<Option<_>>().ok_or(foreign)?,
+            entries: entries.collect::<Option<_>>().ok_or(foreign)?,
         })
     }
 
     /// The window's first byte as a device's link names it, if `verb` may go that way.
     #[doc(hidden)]
     #[inline]
-    pub fn entrance(&self, kind: DeviceKind, domain: Domain, verb: Verb) -> Option<RemoteKey> {
-        let found = (self.entrances.iter())
-            .find(|entrance| (entrance.kind, entrance.domain) == (kind as u8, domain.0))?;
+    pub fn remote_key(&self, kind: DeviceKind, domain: Domain, verb: Verb) -> Option<RemoteKey> {
+        let found = (self.entries.iter())
+            .find(|entry| (entry.kind, entry.domain) == (kind.code, domain.0))?;
         (found.atomic != 0 || !verb.is_atomic())
             .then(|| RemoteKey { address: found.address.get(), key: found.key.get() })
     }
@@ -255,9 +255,9 @@ mod tests {
 
     fn key() -> WindowKey {
         let remote = RemoteKey { address: 1 << 40, key: 77 };
-        let entrance = Entrance::new(DeviceKind::Verbs, Domain(1), false, remote);
+        let entry = KeyEntry::new(DeviceKind { code: 3, name: "verbs" }, Domain(1), false, remote);
         let names = (Identity(5), WindowId::new(3, 1));
-        WindowKey::new(names, 4096, Allow::ALL, [entrance; MAX_ENTRANCES].into())
+        WindowKey::new(names, 4096, Allow::ALL, [entry; MAX_KEY_ENTRIES].into())
     }
 
     #[test]

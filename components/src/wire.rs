@@ -13,21 +13,21 @@ pub const FIRST_COUNT: u32 = u32::MAX - 15;
 /// Which of a peer's streams a frame belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
-pub enum Lane {
+pub enum FrameClass {
     /// Messages and their protocol: acted on once, in order.
     Ordered = 0,
     /// Bulk data and urgent notices: acted on once, on arrival.
-    Loose = 1,
+    Unordered = 1,
     /// A header without a number, that uses the link's reserve and not a credit. Only a
     /// [`Record::Admit`] may follow it.
     Credit = 2,
 }
 
-/// The start of every frame. All but the lane and sequence concern the link that it travels on.
+/// The start of every frame. All but the class and sequence concern the link that it travels on.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct FrameHeader {
-    /// The frame's number within its lane.
+    /// The frame's number within its class.
     pub sequence: U32,
     /// All the credits ever returned for queue pair `queue`.
     pub credits: U32,
@@ -35,8 +35,8 @@ pub struct FrameHeader {
     pub reserve: U16,
     /// Which of the link's queue pairs `credits` counts for.
     pub queue: u8,
-    /// A [`Lane`].
-    pub lane: u8,
+    /// A [`FrameClass`].
+    pub class: u8,
 }
 
 /// The size of a [`FrameHeader`].
@@ -51,17 +51,19 @@ impl FrameHeader {
         // Two whole words compile to two loads, where the struct would be put together in memory.
         let is_next = header.read::<u32>() == Some(sequence.to_le())
             && header.read::<u64>().map(|word| u64::from_le(word) >> 56)
-                == Some(Lane::Ordered as u64);
+                == Some(FrameClass::Ordered as u64);
         if is_next {
             *frame = rest;
         }
         is_next
     }
 
-    /// The lane, if it is one.
+    /// The class, if it is one.
     #[inline]
-    pub fn lane(&self) -> Option<Lane> {
-        [Lane::Ordered, Lane::Loose, Lane::Credit].get(usize::from(self.lane)).copied()
+    pub fn class(&self) -> Option<FrameClass> {
+        [FrameClass::Ordered, FrameClass::Unordered, FrameClass::Credit]
+            .get(usize::from(self.class))
+            .copied()
     }
 }
 
@@ -110,9 +112,9 @@ impl Run {
 
 macro_rules! records {
     ($($(#[doc = $doc:literal])* $name:ident = $kind:literal { $($field:ident),* })*) => {
-        /// Any record but a [`Run`]: a 64-bit kind, then 64-bit fields. `send`, `piece`, `flush`,
+        /// Any record but a [`Run`]: a 64-bit kind, then 64-bit fields. `send`, `chunk`, `flush`,
         /// `access` and `window` are ids in the tables of the end that issued them, `link` is a
-        /// link's name, and `chunk` counts the payload bytes that follow the record.
+        /// link's name, and `fragment` counts the payload bytes that follow the record.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         #[allow(missing_docs, reason = "the fields are described above")]
         pub enum Record {
@@ -120,7 +122,7 @@ macro_rules! records {
         }
 
         impl Record {
-            /// The size of the record, without a chunk.
+            /// The size of the record, without a fragment.
             #[inline]
             pub fn size(&self) -> usize {
                 match self {
@@ -150,21 +152,21 @@ macro_rules! records {
 
 records! {
     /// Starts an eager message that is longer than the frame.
-    First = 2 { context, tag, len, chunk }
+    First = 2 { context, tag, len, fragment }
     /// Continues it.
-    More = 3 { chunk }
+    More = 3 { fragment }
     /// A message whose payload stays with the sender until it is pulled.
     Announce = 4 { context, tag, len, send }
     /// An announcement with the key to read the payload by.
     Offer = 5 { context, tag, len, send, link, address, key }
     /// Asks for a range as `Data`, over `link` if that is up.
-    PullCopy = 6 { send, piece, offset, len, link }
+    PullCopy = 6 { send, chunk, offset, len, link }
     /// Asks for a range to be written. The sender may answer with `Data` instead.
-    PullWrite = 7 { send, piece, offset, len, link, address, key }
+    PullWrite = 7 { send, chunk, offset, len, link, address, key }
     /// Part of a pulled range; `offset` counts from the start of the message.
-    Data = 8 { piece, offset, chunk }
+    Data = 8 { chunk, offset, fragment }
     /// A pulled range has been written.
-    Written = 9 { piece }
+    Written = 9 { chunk }
     /// The receiver has all that it wants of a message.
     Finish = 10 { send }
     /// Asks to take back an announcement.
@@ -185,13 +187,13 @@ records! {
     /// The speaker is leaving in good order, having received this many messages.
     Bye = 18 { messages }
     /// Starts a put into a window.
-    Put = 19 { access, window, offset, len, chunk }
+    Put = 19 { access, window, offset, len, fragment }
     /// Continues it.
-    PutMore = 20 { chunk }
+    PutMore = 20 { fragment }
     /// Asks for a range of a window as `Got`.
     Get = 21 { access, window, offset, len }
     /// The next part of that range.
-    Got = 22 { access, chunk }
+    Got = 22 { access, fragment }
     /// Adds to a word of a window.
     FetchAdd = 23 { access, window, offset, addend }
     /// Replaces one.
@@ -214,14 +216,14 @@ impl Record {
     pub const MAX_BYTES: usize = 64;
 
     /// How many payload bytes follow the record.
-    pub fn chunk(&self) -> u64 {
+    pub fn fragment(&self) -> u64 {
         match *self {
-            Self::First { chunk, .. }
-            | Self::More { chunk }
-            | Self::Data { chunk, .. }
-            | Self::Put { chunk, .. }
-            | Self::PutMore { chunk }
-            | Self::Got { chunk, .. } => chunk,
+            Self::First { fragment, .. }
+            | Self::More { fragment }
+            | Self::Data { fragment, .. }
+            | Self::Put { fragment, .. }
+            | Self::PutMore { fragment }
+            | Self::Got { fragment, .. } => fragment,
             _ => 0,
         }
     }

@@ -28,9 +28,9 @@ impl Address {
     #[doc(hidden)]
     pub fn new(identity: Identity, sections: impl Iterator<Item = (DeviceKind, Vec<u8>)>) -> Self {
         let mut bytes = [&[FORMAT][..], &identity.0.to_le_bytes()].concat();
-        for (kind, section) in sections.filter(|(kind, _)| *kind != DeviceKind::Loopback) {
+        for (kind, section) in sections {
             bytes.extend([
-                kind as u8,
+                kind.code,
                 u8::try_from(section.len()).expect("a section fits 255 bytes"),
             ]);
             bytes.extend(section);
@@ -67,7 +67,7 @@ impl Address {
     /// The same address, saying also that the host has these devices and the engine goes without them.
     pub(crate) fn lacking(&self, kinds: impl Iterator<Item = DeviceKind>) -> Self {
         let mut bytes = self.0[..self.0.len() - 4].to_vec();
-        bytes.extend(kinds.flat_map(|kind| [kind as u8 | DeviceKind::UNOPENED, 0]));
+        bytes.extend(kinds.flat_map(|kind| [kind.code | DeviceKind::UNOPENED, 0]));
         bytes.extend(checksum(&bytes));
         Self(bytes.into())
     }
@@ -113,7 +113,7 @@ mod tests {
 
     #[test]
     fn text_reads_back_and_any_damage_is_noticed() {
-        let address = Address::new(Identity(7), [(DeviceKind::Shm, vec![1, 2, 3])].into_iter());
+        let address = Address::new(Identity(7), [(crate::kinds::SHM, vec![1, 2, 3])].into_iter());
         let text = address.to_string();
         assert_eq!(format!(" {text}\r\n").parse(), Ok(address));
         for at in 0..text.len() {

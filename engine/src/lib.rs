@@ -16,6 +16,7 @@ pub mod handshake;
 mod heap;
 pub mod housekeeping;
 pub mod key;
+pub mod kinds;
 pub mod memory;
 pub mod net;
 pub mod process;
@@ -28,7 +29,7 @@ pub mod sync;
 mod trim;
 pub mod wake;
 
-pub use self::core::{Clock, Core, Patience, Unused};
+pub use self::core::{Backoff, Clock, Core, Unused};
 
 #[cfg(test)]
 #[global_allocator]

@@ -7,9 +7,9 @@
 use tickwire_components::envelope::{ANY_SOURCE, Context, Status, Tag};
 use tickwire_components::ids::{Id, Peer};
 use tickwire_components::memory::{Carried, Payload};
-use tickwire_components::tables::endpoints::Standing;
+use tickwire_components::tables::completion_queue::CompletionQueue;
+use tickwire_components::tables::endpoints::EndpointState;
 use tickwire_components::tables::fifo::Fifo;
-use tickwire_components::tables::reports::Reports;
 use tickwire_components::tables::requests::{Kind, Phase, Report, Requests};
 
 use crate::operations::{self, Completion};
@@ -48,7 +48,7 @@ pub fn send<O>(
     items: &mut impl Iterator<Item = Item<O>>,
     plain: impl Fn(&O) -> Option<(Peer, Context, Tag)>,
 ) -> Stop<O> {
-    if world.endpoints.standing(peer) != Standing::Connected {
+    if world.endpoints.state_of(peer) != EndpointState::Connected {
         return Stop::Full;
     }
     let outbox = &mut world.endpoints.outbox[peer.row()];
@@ -67,7 +67,7 @@ pub fn receive<O>(
     items: &mut impl Iterator<Item = Item<O>>,
     plain: impl Fn(&O) -> Option<(Peer, Context, Tag)>,
 ) -> Stop<O> {
-    let open = source == ANY_SOURCE || world.endpoints.standing(source) == Standing::Connected;
+    let open = source == ANY_SOURCE || world.endpoints.state_of(source) == EndpointState::Connected;
     if !open || !world.unexpected.is_empty() {
         return Stop::Full;
     }
@@ -112,7 +112,7 @@ fn post<O>(
 pub fn take(world: &mut World, mut each: impl FnMut(Completion)) -> usize {
     let mut taken = 0;
     loop {
-        taken += take_successes(&mut world.requests, &mut world.reports, &mut each);
+        taken += take_successes(&mut world.requests, &mut world.cq, &mut each);
         let Some(other) = operations::next_completion(world) else { return taken };
         each(other);
         taken += 1;
@@ -122,10 +122,10 @@ pub fn take(world: &mut World, mut each: impl FnMut(Completion)) -> usize {
 #[inline(never)]
 fn take_successes(
     requests: &mut Requests,
-    reports: &mut Reports,
+    cq: &mut CompletionQueue,
     each: &mut impl FnMut(Completion),
 ) -> usize {
-    reports.take_successes(
+    cq.take_successes(
         requests,
         #[inline(always)]
         |request, (status, buffer, token)| {

@@ -12,7 +12,7 @@ use crate::world::World;
 #[inline(always)]
 pub fn run(world: &mut World) {
     let mut next = 0;
-    while let Some(arrival) = world.completions.arrivals.get(next) {
+    while let Some(arrival) = world.batch.arrivals.get(next) {
         next += 1;
         let Some(header) = { arrival.frame }.read::<FrameHeader>() else { continue };
         let link = arrival.queue_pair.link();

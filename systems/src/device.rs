@@ -1,11 +1,12 @@
-//! The contract between the systems and whatever moves their frames.
+//! The contract between the systems and whatever moves their bytes.
 //!
-//! A device gives each peer one or more *links* (rails). A link has up to eight *queue pairs*, each
-//! a reliable, ordered stream of frames in both directions. The engine does the rest: it counts
-//! credits for each queue pair, numbers frames, puts them back in order across queue pairs and
-//! links, resends them when a link dies, and decides how large messages move.
+//! A [`Device`] gives each peer one or more *links*, which the engine uses as rails. A link has up to
+//! eight *queue pairs*, each a reliable, ordered stream of [`Frames`] in both directions. A device may
+//! also offer [`RemoteAccess`] to memory that its [`Registrar`] has registered. The engine does the
+//! rest: it counts credits for each queue pair, numbers frames, puts them back in order across queue
+//! pairs and links, resends them when a link dies, and decides how large messages move.
 //!
-//! One tick calls, in this order: `attend` and `poll`; `lend` and `commit`; `post` and `submit`;
+//! One tick calls, in this order: `attend` and `poll`; `reserve` and `commit`; `post` and `submit`;
 //! `repost` and `refill`. `connect`, `close`, `register` and `deregister` can come at any point.
 //! No method blocks, and none panics over anything that a peer does.
 //!
@@ -13,11 +14,11 @@
 
 use std::time::Duration;
 
-use tickwire_components::completions::Completions;
 use tickwire_components::error::Fault;
 use tickwire_components::ids::{Identity, LinkId, QueuePairId};
 use tickwire_components::link::{Closing, DeviceKind, Dial, PathId, Receipts};
 use tickwire_components::memory::{Incoming, Outgoing, Span};
+use tickwire_components::poll_batch::PollBatch;
 use tickwire_components::remote::{
     Atomics, Domain, Operation, Registration, RemoteKey, Rights, Verb,
 };
@@ -43,14 +44,38 @@ pub enum Rest {
     UntilWoken,
 }
 
-/// Moves frames, and perhaps reads and writes remote memory.
+/// What the engine may assume of all of a device's links. It never asks which device it has.
+#[derive(Clone, Copy, Debug)]
+pub struct Attributes {
+    /// A long message with none behind it goes in frames of this length, if the queue's own limit is
+    /// no lower, so that the receiver copies one while the sender copies the next.
+    pub fragment_bytes: u32,
+    /// The peer can take a frame as soon as it is committed, and `submit` makes no system call. It
+    /// then pays to start on a long batch of sends while the rest is still being posted.
+    pub sends_on_commit: bool,
+    /// It reaches only its own engine, and so has no section in an address.
+    pub is_loopback: bool,
+}
+
+impl Default for Attributes {
+    fn default() -> Self {
+        Self { fragment_bytes: u32::MAX, sends_on_commit: false, is_loopback: false }
+    }
+}
+
+/// Makes and ends links.
 ///
 /// Dropping a device ends its links abruptly. Once it is dropped, no adapter can reach any memory
 /// that it registered.
-pub trait Device: Send {
+pub trait Device: Frames + Send {
     /// What kind of device this is. An engine has at most one of each kind, which serves all of
     /// that kind's adapters, ports or interfaces.
     fn kind(&self) -> DeviceKind;
+
+    /// What holds for all of its links.
+    fn attributes(&self) -> Attributes {
+        Attributes::default()
+    }
 
     /// This device's section of the engine's address: at most 255 bytes, and as few as can be,
     /// since every peer keeps a copy.
@@ -72,37 +97,68 @@ pub trait Device: Send {
     /// makes no other call for the link afterwards, except to turn a `Linger` into an `Abort`.
     fn close(&mut self, link: LinkId, how: Closing);
 
-    /// Shows `each` the committed frames of a link, not yet closed, that are not known to have
-    /// reached the peer, and says how the device knows. It lets errors count the messages lost.
-    fn undelivered(&mut self, _link: LinkId, _each: &mut dyn FnMut(Incoming<'_>)) -> Receipts {
-        Receipts::None
-    }
-
     /// Takes what the housekeeping thread has handed over. Called before `poll` whenever the
     /// device's signal has been raised.
-    fn attend(&mut self, _completions: &mut Completions) {}
+    fn attend(&mut self, _batch: &mut PollBatch) {}
 
+    /// Prepares for the engine to sleep on its wake set: quiets descriptors that have been dealt
+    /// with, asks for notifications, and then looks for work once more. `disarm` follows before the
+    /// next `poll`, whatever the answer.
+    fn arm(&mut self) -> Rest;
+
+    /// Undoes whatever in `arm` would slow a spinning engine.
+    fn disarm(&mut self) {}
+
+    /// Its remote operations. A device has them if any of its links offers one.
+    fn remote_access(&mut self) -> Option<&mut dyn RemoteAccess> {
+        None
+    }
+
+    /// Its memory registration, which a device with remote operations has too.
+    fn registrar(&mut self) -> Option<&mut dyn Registrar> {
+        None
+    }
+
+    /// The device's own counters, by lasting snake-case names.
+    fn counters(&self) -> Vec<(&'static str, u64)>;
+
+    /// Which of the counters describe the present, and so can fall.
+    fn gauges(&self) -> &'static [&'static str] {
+        &[]
+    }
+
+    /// For `tickwire info`: a line for each adapter or interface, saying why it is used or not.
+    fn describe(&self) -> Vec<String>;
+}
+
+/// Sends and receives frames on the queue pairs of a device's links.
+pub trait Frames {
     /// Reports arrived frames, as far as there is room, and events; retires finished sends.
-    fn poll(&mut self, completions: &mut Completions) -> Activity;
+    fn poll(&mut self, batch: &mut PollBatch) -> Activity;
 
-    /// Lends `len` bytes, at most the queue's frame limit, for a frame that the engine has a credit
+    /// Reserves `len` bytes, at most the queue's frame limit, for a frame that the engine has a credit
     /// for. `commit` is the next call. A refusal is followed by a `Room` event on that link, though
     /// the engine may ask again sooner. A link that is down may refuse or swallow frames.
-    fn lend(&mut self, queue_pair: QueuePairId, len: usize) -> Option<Outgoing<'_>>;
+    fn reserve(&mut self, queue_pair: QueuePairId, len: usize) -> Option<Outgoing<'_>>;
 
-    /// Makes a frame of the first `len` bytes just lent, which are all that were written. It may
+    /// Makes a frame of the first `len` bytes just reserved, which are all that were written. It may
     /// leave now, and must by `submit`.
     fn commit(&mut self, queue_pair: QueuePairId, len: usize);
 
-    /// A long message with none behind it goes in frames of this length, if the queue's own limit is
-    /// no lower, so that the receiver copies one while the sender copies the next.
-    fn piece_bytes(&self) -> u32 {
-        u32::MAX
+    /// Reserves a frame, has `fill` write it, and commits it. Returns its length. A type that stands
+    /// for several devices overrides this, to choose among them once.
+    #[inline(always)]
+    fn send(
+        &mut self,
+        queue_pair: QueuePairId,
+        len: usize,
+        fill: impl FnOnce(&mut Outgoing<'_>),
+    ) -> Option<usize>
+    where
+        Self: Sized,
+    {
+        send_on(self, queue_pair, len, fill)
     }
-
-    /// Queues an operation that the link offers. It is never refused, and gets one `Finished`.
-    /// Operations are ordered neither with frames nor with each other.
-    fn post(&mut self, operation: Operation);
 
     /// Sends what was committed and posted in this tick, with one doorbell for each queue pair.
     fn submit(&mut self);
@@ -115,10 +171,49 @@ pub trait Device: Send {
     /// reused, and shared queues below their low-water mark are topped up in one batch.
     fn refill(&mut self);
 
-    /// How many domains the device registers memory in.
-    fn domains(&self) -> u8 {
-        0
+    /// Shows `each` the committed frames of a link, not yet closed, that are not known to have
+    /// reached the peer, and says how the device knows. It lets errors count the messages lost.
+    fn undelivered(&mut self, _link: LinkId, _each: &mut dyn FnMut(Incoming<'_>)) -> Receipts {
+        Receipts::None
     }
+}
+
+/// [`Frames::send`], also for a device whose type is not known.
+#[inline(always)]
+pub fn send_on<F: Frames + ?Sized>(
+    device: &mut F,
+    queue_pair: QueuePairId,
+    len: usize,
+    fill: impl FnOnce(&mut Outgoing<'_>),
+) -> Option<usize> {
+    let mut frame = device.reserve(queue_pair, len)?;
+    fill(&mut frame);
+    let written = frame.written();
+    device.commit(queue_pair, written);
+    Some(written)
+}
+
+/// Reads, writes and atomic operations on a peer's memory.
+pub trait RemoteAccess {
+    /// Queues an operation that the link offers. It is never refused, leaves by [`Frames::submit`],
+    /// and gets one `Finished`. Operations are ordered neither with frames nor with each other.
+    fn post(&mut self, operation: Operation);
+
+    /// Writes to a peer's window within the call, between ticks, or does nothing and says so.
+    fn put_now(&mut self, _link: LinkId, _remote: RemoteKey, _bytes: &[u8]) -> bool {
+        false
+    }
+
+    /// Likewise for a get or an atomic operation, which fills `into`.
+    fn fetch_now(&mut self, _: LinkId, _: RemoteKey, _: Verb, _into: &mut [u8]) -> bool {
+        false
+    }
+}
+
+/// Makes memory reachable by remote operations, ours and peers'.
+pub trait Registrar {
+    /// How many domains the device registers memory in.
+    fn domains(&self) -> u8;
 
     /// Makes a span, never empty, usable in operations. On failure the engine copies instead.
     ///
@@ -140,8 +235,8 @@ pub trait Device: Send {
     }
 
     /// Registers a window. Peers use its key without the engine's knowledge, and are `Denied` from
-    /// [`conceal`](Self::conceal) on, which may cost them the link.
-    fn expose(
+    /// [`deregister_window`](Self::deregister_window) on, which may cost them the link.
+    fn register_window(
         &mut self,
         domain: Domain,
         span: &Span,
@@ -152,37 +247,13 @@ pub trait Device: Send {
 
     /// Lets no new access to a window begin, and says whether the last has ended. It is called
     /// again until it says so, which ends the registration.
-    fn conceal(&mut self, registration: Registration) -> bool {
+    fn deregister_window(&mut self, registration: Registration) -> bool {
         self.deregister(registration);
         true
     }
+}
 
-    /// Writes to a peer's window within the call, between ticks, or does nothing and says so.
-    fn put_now(&mut self, _link: LinkId, _remote: RemoteKey, _bytes: &[u8]) -> bool {
-        false
-    }
-
-    /// Likewise for a get or an atomic operation, which fills `into`.
-    fn fetch_now(&mut self, _: LinkId, _: RemoteKey, _: Verb, _into: &mut [u8]) -> bool {
-        false
-    }
-
-    /// Prepares for the engine to sleep on its wake set: quiets descriptors that have been dealt
-    /// with, asks for notifications, and then looks for work once more. `disarm` follows before the
-    /// next `poll`, whatever the answer.
-    fn arm(&mut self) -> Rest;
-
-    /// Undoes whatever in `arm` would slow a spinning engine.
-    fn disarm(&mut self) {}
-
-    /// The device's own counters, by lasting snake-case names.
-    fn counters(&self) -> Vec<(&'static str, u64)>;
-
-    /// Which of the counters describe the present, and so can fall.
-    fn gauges(&self) -> &'static [&'static str] {
-        &[]
-    }
-
-    /// For `tickwire info`: a line for each adapter or interface, saying why it is used or not.
-    fn describe(&self) -> Vec<String>;
+/// The registrar of a device that has made a registration, or whose link offers remote operations.
+pub(crate) fn registrar(device: &mut impl Device) -> &mut dyn Registrar {
+    device.registrar().expect("a device with remote operations registers memory")
 }

@@ -1,44 +1,44 @@
 //! System 2: pairs arrived messages with posted receives, and keeps the unexpected ones.
 //!
 //! Walks `completions.arrivals`. Reads `queue_pairs.flow`; writes `endpoints.inbox`, `posted`,
-//! `unexpected`, `requests` and `reports`. Records that are not whole messages go to the protocol.
+//! `unexpected`, `requests` and `cq`. Records that are not whole messages go to the protocol.
 
-use tickwire_components::completions::{Arrival, BATCH_FRAMES};
 use tickwire_components::envelope::{ANY_SOURCE, Ordinal, Status};
 use tickwire_components::ids::{Id, Peer};
 use tickwire_components::memory::{BufferSource, Carried, Incoming};
-use tickwire_components::tables::reports::Reports;
+use tickwire_components::poll_batch::{Arrival, BATCH_FRAMES};
+use tickwire_components::tables::completion_queue::CompletionQueue;
 use tickwire_components::tables::requests::{Hot, Kind, Report, Requests};
 use tickwire_components::wire::{FrameHeader, Run};
 
 use crate::device::Device;
-use crate::protocol::{Violation, chores, complete, deliver, depart, ordering, records};
+use crate::protocol::{Violation, complete, deliver, ordering, records, slow_path, teardown};
 use crate::world::World;
 
 /// `pool` gives buffers to receives that size themselves.
 #[inline(always)]
 pub fn run<D: Device>(world: &mut World, devices: &mut [D], pool: &mut dyn BufferSource) {
-    if !world.completions.arrivals.is_empty() {
+    if !world.batch.arrivals.is_empty() {
         take_frames(world, devices, pool);
     }
-    if world.work.chores || !world.work.starved.is_empty() {
-        chores::run(world, devices, pool);
+    if world.work.slow_path || !world.work.starved.is_empty() {
+        slow_path::run(world, devices, pool);
     }
 }
 
 #[inline(never)]
 fn take_frames<D: Device>(world: &mut World, devices: &mut [D], pool: &mut dyn BufferSource) {
     let mut next = 0;
-    while let Some(&Arrival { queue_pair, frame }) = world.completions.arrivals.get(next) {
+    while let Some(&Arrival { queue_pair, frame }) = world.batch.arrivals.get(next) {
         next += 1;
         let peer = world.queue_pairs.flow[queue_pair.row()].peer;
         if peer != Peer::NONE
             && let Err(violation) = take_frame(world, devices, pool, peer, frame)
         {
-            depart::violation(world, devices, peer, violation);
+            teardown::violation(world, devices, peer, violation);
         }
     }
-    if let Some(last) = world.completions.arrivals.get(BATCH_FRAMES - 1) {
+    if let Some(last) = world.batch.arrivals.get(BATCH_FRAMES - 1) {
         world.work.hog = Some(world.queue_pairs.flow[last.queue_pair.row()].device);
         // Only a tick that has the time looks at that, which keeps the others to one test.
         world.timers.ask_the_time();
@@ -86,7 +86,7 @@ pub(crate) fn take_ordered<D: Device>(
             && let mut requests = world.requests.hot()
             && fill(&mut requests, row, (&status, ordinal), payloads)
         {
-            complete::plainly(&mut requests.state[row as usize], row, &mut world.reports);
+            complete::plainly(&mut requests.state[row as usize], row, &mut world.cq);
             world.posted.skip(1);
         } else {
             deliver::eager(world, pool, (&status, ordinal), payloads)?;
@@ -107,8 +107,8 @@ fn deliver_run(
     loop {
         let receives = world.posted.in_order();
         let receives = &receives[..count.min(receives.len())];
-        let (requests, reports) = (&mut world.requests, &mut world.reports);
-        let delivered = walk(requests, reports, receives, (message, ordinal), payloads);
+        let (requests, cq) = (&mut world.requests, &mut world.cq);
+        let delivered = walk(requests, cq, receives, (message, ordinal), payloads);
         ordinal.0 += delivered as u64;
         world.posted.skip(delivered);
         payloads.split(delivered * message.len);
@@ -125,13 +125,13 @@ fn deliver_run(
 #[inline(never)]
 fn walk(
     requests: &mut Requests,
-    reports: &mut Reports,
+    cq: &mut CompletionQueue,
     receives: &[u32],
     (message, mut next): (&Status, Ordinal),
     mut payloads: Incoming<'_>,
 ) -> usize {
     let mut requests = requests.hot();
-    reports.push_while(
+    cq.push_while(
         receives,
         #[inline(always)]
         |&row| {

@@ -4,19 +4,19 @@ use tickwire_components::envelope::{ANY_SOURCE, Context, Ordinal, Pattern, Statu
 use tickwire_components::error::Error;
 use tickwire_components::ids::{Id, Peer, Request};
 use tickwire_components::memory::Payload;
-use tickwire_components::tables::endpoints::Standing;
+use tickwire_components::tables::endpoints::EndpointState;
 use tickwire_components::tables::requests::{Kind, Phase, Report};
 
 pub use crate::completion::Completion;
 use crate::protocol::one_sided::initiator;
-use crate::protocol::{complete, connect, deliver, depart, finishing, give_back, losses};
+use crate::protocol::{complete, connect, deliver, finishing, give_back, losses, teardown};
 use crate::world::World;
 
 /// Checks that a send or flush to `peer` can be accepted now.
 #[inline(always)]
 pub fn admit_send(world: &mut World, peer: Peer) -> Result<(), Error> {
     let open = world.endpoints.outbox_of(peer).is_some_and(|outbox| {
-        outbox.standing == Standing::Connected && outbox.queue.len() < world.tuning.max_queued
+        outbox.state == EndpointState::Connected && outbox.queue.len() < world.tuning.max_queued
     });
     if open && world.requests.has_free_row() { Ok(()) } else { admit_slowly(world, peer) }
 }
@@ -83,7 +83,7 @@ pub fn send_copy(world: &mut World, to: (Peer, Context, Tag), bytes: &[u8]) -> R
 
 /// Queues a flush. One to a peer that closed after getting everything succeeds at once.
 pub fn flush(world: &mut World, peer: Peer, report: Report, token: u64) -> Result<Request, Error> {
-    if depart::left_with_everything(world, peer) {
+    if teardown::left_with_everything(world, peer) {
         let request = wait_on(world, peer, (Kind::Flush, report), token)?;
         complete::succeed(world, request.row());
         return Ok(request);
@@ -116,7 +116,7 @@ pub(crate) fn wait_on(
 #[inline(always)]
 pub fn admit_receive(world: &mut World, pattern: &Pattern) -> Result<Option<u32>, Error> {
     let open = pattern.source == ANY_SOURCE
-        || world.endpoints.standing(pattern.source) == Standing::Connected;
+        || world.endpoints.state_of(pattern.source) == EndpointState::Connected;
     if open && world.unexpected.is_empty() && world.requests.has_free_row() {
         return Ok(None);
     }
@@ -220,7 +220,7 @@ pub fn test(world: &mut World, request: Request) -> Result<Option<Completion>, E
         Some(Report::Ready) => Ok(Some(complete::take(world, request))),
         Some(Report::Queued) => {
             let completion = complete::take(world, request);
-            world.reports.taken(&world.requests);
+            world.cq.taken(&world.requests);
             Ok(Some(completion))
         }
         Some(Report::Nobody) | None => Err(Error::StaleRequest),
@@ -254,7 +254,7 @@ pub fn is_full(world: &World, peer: Peer) -> bool {
 /// Takes the oldest queued completion's place in the queue, for [`take`].
 #[inline(always)]
 pub fn next_ready(world: &mut World) -> Option<Request> {
-    world.reports.next_completion(&world.requests)
+    world.cq.next_completion(&world.requests)
 }
 
 /// Takes the completion of a request that [`next_ready`] gave, or of a private one that is settled.

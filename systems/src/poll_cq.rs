@@ -4,12 +4,12 @@
 //! `endpoints` here; other events, and timers that are due, wait until the frames that came before
 //! them are matched.
 
-use tickwire_components::completions::DeviceEvent;
 use tickwire_components::ids::{DeviceSet, Id};
+use tickwire_components::poll_batch::DeviceEvent;
 use tickwire_components::time::Time;
 
 use crate::device::{Activity, Device};
-use crate::protocol::{connect, depart, rounds, timers};
+use crate::protocol::{connect, rounds, teardown, timers};
 use crate::world::World;
 
 /// `raised` has the devices whose signals are up. `now` is there if the world needs the time.
@@ -23,7 +23,7 @@ pub fn run<D: Device>(world: &mut World, devices: &mut [D], raised: DeviceSet, n
         return poll_timed(world, devices, now);
     }
     poll(world, devices, world.work.awake);
-    if !world.completions.events.is_empty() {
+    if !world.batch.events.is_empty() {
         admit_links(world, devices);
     }
 }
@@ -31,7 +31,7 @@ pub fn run<D: Device>(world: &mut World, devices: &mut [D], raised: DeviceSet, n
 #[inline(always)]
 fn poll<D: Device>(world: &mut World, devices: &mut [D], which: DeviceSet) {
     for device in which {
-        if devices[usize::from(device.0)].poll(&mut world.completions) == Activity::Dormant {
+        if devices[usize::from(device.0)].poll(&mut world.batch) == Activity::Dormant {
             world.work.awake.remove(device);
         }
     }
@@ -44,7 +44,7 @@ fn poll_timed<D: Device>(world: &mut World, devices: &mut [D], now: Time) {
     let awake = world.work.awake.0;
     poll(world, devices, DeviceSet(awake & first));
     poll(world, devices, DeviceSet(awake & !first));
-    if !world.completions.events.is_empty() {
+    if !world.batch.events.is_empty() {
         admit_links(world, devices);
     }
     timers::look(world, now);
@@ -53,18 +53,18 @@ fn poll_timed<D: Device>(world: &mut World, devices: &mut [D], now: Time) {
 #[cold]
 fn attend<D: Device>(world: &mut World, devices: &mut [D], raised: DeviceSet) {
     for device in raised {
-        devices[usize::from(device.0)].attend(&mut world.completions);
+        devices[usize::from(device.0)].attend(&mut world.batch);
         world.work.awake.insert(device);
     }
     // A link that is refused must be closed before it is polled: its sender takes that for delivery.
-    if !world.completions.events.is_empty() {
+    if !world.batch.events.is_empty() {
         admit_links(world, devices);
     }
 }
 
 #[inline(never)]
 fn admit_links<D: Device>(world: &mut World, devices: &mut [D]) {
-    let mut events = std::mem::take(&mut world.completions.events);
+    let mut events = std::mem::take(&mut world.batch.events);
     events.retain(|event| match event {
         DeviceEvent::Up(link, device, info) => {
             connect::link_up(world, devices, *link, *device, info);
@@ -73,7 +73,7 @@ fn admit_links<D: Device>(world: &mut World, devices: &mut [D]) {
             false
         }
         DeviceEvent::Down(link, fault) => {
-            depart::linger_failed(world, *link, fault);
+            teardown::linger_failed(world, *link, fault);
             rounds::link_down(world, *link);
             true
         }
@@ -86,6 +86,6 @@ fn admit_links<D: Device>(world: &mut World, devices: &mut [D]) {
         }
         _ => true,
     });
-    world.completions.events = events;
-    world.work.chores = true;
+    world.batch.events = events;
+    world.work.slow_path = true;
 }

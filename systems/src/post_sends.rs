@@ -25,7 +25,8 @@ pub fn run<D: Device>(world: &mut World, devices: &mut [D]) {
 pub(crate) fn post_operations<D: Device>(world: &mut World, devices: &mut [D]) {
     for (device, operation) in world.work.operations.drain(..) {
         debug_assert!(world.queue_pairs.link[operation.link.row()].is_some());
-        devices[usize::from(device.0)].post(operation);
+        let remote = devices[usize::from(device.0)].remote_access();
+        remote.expect("the link offered the operation").post(operation);
         world.work.submit.insert(device);
         world.counters.post.operations += 1;
     }

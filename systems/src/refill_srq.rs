@@ -1,10 +1,10 @@
 //! System 6: reposts the receive buffers of this tick's frames, in batches, and so earns their
 //! senders' credits.
 //!
-//! Drains `completions.arrivals`. Writes `queue_pairs` and `work.owing`.
+//! Drains `batch.arrivals`. Writes `queue_pairs` and `work.owing`.
 
 use tickwire_components::ids::{DeviceSet, Id, Peer};
-use tickwire_components::wire::{FrameHeader, Lane};
+use tickwire_components::wire::{FrameClass, FrameHeader};
 
 use crate::device::Device;
 use crate::world::World;
@@ -13,27 +13,28 @@ use crate::world::World;
 /// rings are topped up by their device's `refill`.
 #[inline(always)]
 pub fn run<D: Device>(world: &mut World, devices: &mut [D]) {
-    if !world.completions.arrivals.is_empty() {
+    if !world.batch.arrivals.is_empty() {
         repost(world, devices);
     }
 }
 
 #[inline(never)]
 fn repost<D: Device>(world: &mut World, devices: &mut [D]) {
-    let World { completions, endpoints, queue_pairs, work, counters, .. } = world;
-    counters.poll.frames += completions.arrivals.len() as u64;
+    let World { batch, endpoints, queue_pairs, work, counters, .. } = world;
+    counters.poll.frames += batch.arrivals.len() as u64;
     counters.poll.batches += 1;
 
     // The first repost may overwrite any frame, so all the headers are read before it.
     let mut credit_only = 0u64;
-    for (index, arrival) in completions.arrivals.iter().enumerate() {
+    for (index, arrival) in batch.arrivals.iter().enumerate() {
         let header = { arrival.frame }.read::<FrameHeader>();
         credit_only |=
-            u64::from(header.is_some_and(|header| header.lane == Lane::Credit as u8)) << index;
+            u64::from(header.is_some_and(|header| header.class == FrameClass::Credit as u8))
+                << index;
     }
 
     let mut delivered = DeviceSet::default();
-    for (index, arrival) in completions.arrivals.iter().enumerate() {
+    for (index, arrival) in batch.arrivals.iter().enumerate() {
         let queue_pair = arrival.queue_pair;
         let flow = &mut queue_pairs.flow[queue_pair.row()];
         delivered.insert(flow.device);
@@ -63,7 +64,7 @@ fn repost<D: Device>(world: &mut World, devices: &mut [D]) {
         counters.refill.batches += 1;
         counters.refill.buffers += u64::from(count);
     }
-    completions.arrivals.clear();
+    batch.arrivals.clear();
     for device in delivered {
         devices[usize::from(device.0)].refill();
     }

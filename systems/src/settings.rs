@@ -61,7 +61,7 @@ pub struct Tuning {
     pub unregistered_threshold: usize,
     pub pipeline_threshold: usize,
     pub pipeline_copy: usize,
-    pub piece_size: usize,
+    pub chunk_size: usize,
     pub native_windows: bool,
     pub put_threshold: usize,
     pub get_threshold: usize,

@@ -3,16 +3,16 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use tickwire_components::completions::Completions;
 use tickwire_components::counters::Counters;
 use tickwire_components::ids::{DeviceIndex, DeviceSet, Id, Identity, Peer, QueuePairId, Request};
 use tickwire_components::memory::Vbufs;
+use tickwire_components::poll_batch::PollBatch;
 use tickwire_components::remote::Operation;
-use tickwire_components::tables::endpoints::{Admission, Endpoints, Outbox, Standing};
-use tickwire_components::tables::pieces::Pieces;
+use tickwire_components::tables::chunks::Chunks;
+use tickwire_components::tables::completion_queue::{CompletionQueue, Notice};
+use tickwire_components::tables::endpoints::{Admission, EndpointState, Endpoints, Outbox};
 use tickwire_components::tables::posted::Posted;
 use tickwire_components::tables::queue_pairs::QueuePairs;
-use tickwire_components::tables::reports::{Notice, Reports};
 use tickwire_components::tables::requests::Requests;
 use tickwire_components::tables::returns::Returns;
 use tickwire_components::tables::streams::Streams;
@@ -41,7 +41,7 @@ pub struct Work {
     /// Remote operations to post.
     pub operations: Vec<(DeviceIndex, Operation)>,
     /// Whether any list below may need attention, so that a plain tick tests one flag for all.
-    pub chores: bool,
+    pub slow_path: bool,
     /// Rendezvous transfers that can take a step.
     pub transfers: Vec<Request>,
     /// Sized receives that wait for a pool buffer. One that has been given up leaves its entry behind.
@@ -80,10 +80,10 @@ pub struct World {
     pub unexpected: Unexpected,
     pub streams: Streams,
     pub returns: Arc<Returns>,
-    pub pieces: Pieces,
+    pub chunks: Chunks,
     pub windows: Windows,
-    pub reports: Reports,
-    pub completions: Completions,
+    pub cq: CompletionQueue,
+    pub batch: PollBatch,
     pub timers: Timers,
     pub work: Work,
     pub counters: Counters,
@@ -111,10 +111,10 @@ impl World {
             unexpected: Unexpected::default(),
             streams: Streams::default(),
             returns: Arc::default(),
-            pieces: Pieces::default(),
+            chunks: Chunks::default(),
             windows: Windows::default(),
-            reports: Reports::default(),
-            completions: Completions::default(),
+            cq: CompletionQueue::default(),
+            batch: PollBatch::default(),
             timers: Timers::default(),
             work: Work::default(),
             counters: Counters::default(),
@@ -134,8 +134,8 @@ impl World {
     /// Whether a tick would have work to do even if no device had news.
     #[inline]
     pub fn has_work(&self) -> bool {
-        let Work { chores, ready, owing, submit, .. } = &self.work;
-        *chores || !ready.is_empty() || !owing.is_empty() || !submit.is_empty()
+        let Work { slow_path, ready, owing, submit, .. } = &self.work;
+        *slow_path || !ready.is_empty() || !owing.is_empty() || !submit.is_empty()
     }
 
     /// Puts a peer on the list of those with something to pack.
@@ -165,19 +165,19 @@ impl World {
     /// Has a transfer take its next step, in this tick's match system or the next one's.
     pub(crate) fn advance_later(&mut self, row: usize) {
         self.work.transfers.push(self.requests.id(row));
-        self.work.chores = true;
+        self.work.slow_path = true;
     }
 
     /// Has the slow path look at a peer whose state has changed, if anything waits for that.
     #[inline]
     pub(crate) fn review_later(&mut self, peer: Peer) {
-        let is_draining = self.endpoints.outbox[peer.row()].standing == Standing::Draining;
+        let is_draining = self.endpoints.outbox[peer.row()].state == EndpointState::Draining;
         let session = self.endpoints.session(peer);
         let is_watched =
             is_draining || self.is_finishing || session.admitting.1 != Admission::Payloads;
         if is_watched && !std::mem::replace(&mut session.listed, true) {
             self.work.peers.push(peer);
-            self.work.chores = true;
+            self.work.slow_path = true;
         }
     }
 
@@ -190,6 +190,6 @@ impl World {
     /// Tells the application about a peer.
     pub(crate) fn notify(&mut self, peer: Peer, notice: Notice) {
         let limit = 1024 + 4 * self.endpoints.slots.rows();
-        self.counters.poll.events_dropped += u64::from(!self.reports.notify(peer, notice, limit));
+        self.counters.poll.events_dropped += u64::from(!self.cq.notify(peer, notice, limit));
     }
 }

@@ -7,8 +7,8 @@ use rand::Rng;
 use rand::rngs::SmallRng;
 use tickwire::sim::{self, Fabric, Lossy, Mishap, Model, Queue, Stepped};
 use tickwire::{Config, Engine, Error, Peer, Source, Tag};
-use tickwire_components::completions::BATCH_FRAMES;
 use tickwire_components::link::QueueLimits;
+use tickwire_components::poll_batch::BATCH_FRAMES;
 
 use crate::random::pick;
 use crate::try_seeds;

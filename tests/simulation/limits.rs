@@ -8,10 +8,11 @@ use tickwire::{
     Allow, Cause, Config, Engine, Error, Event, Fault, Peer, Region, RemoteWindow, Source, Tag,
 };
 use tickwire_components::ids::Id;
-use tickwire_components::link::{DeviceKind, QueueLimits};
+use tickwire_components::link::QueueLimits;
 use tickwire_components::remote::Verb;
 use tickwire_components::tables::session::Session;
 use tickwire_components::wire::Record;
+use tickwire_engine::kinds;
 use tickwire_systems::world::World;
 
 use crate::inspect::Inspect;
@@ -192,18 +193,18 @@ fn a_peer_that_sends_on_after_a_missing_frame_is_silenced_or_else_failed() {
 }
 
 #[test]
-fn one_missing_loose_frame_costs_nothing_and_a_peer_that_skips_many_is_failed() {
+fn one_missing_unordered_frame_costs_nothing_and_a_peer_that_skips_many_is_failed() {
     let mut visit = Visit::new(&[]);
     let nothing_new = Record::Admit { serial: 0, level: 0 };
     let say = |visit: &mut Visit, skipped| {
         visit.tamper_with_session(|session| {
-            session.loose_sent += skipped;
+            session.unordered_sent += skipped;
             session.urgent.push_back(nothing_new);
         })
     };
     say(&mut visit, 1);
     assert_eq!(visit.run(ROUNDS, |visit| say(visit, 0)), None);
-    assert_eq!(visit.host_session().loose_arrived.gaps(), 1);
+    assert_eq!(visit.host_session().unordered_arrived.gaps(), 1);
     visit.expels("skipped", |visit| say(visit, 1));
 }
 
@@ -216,7 +217,7 @@ fn a_peer_that_asks_without_end_and_takes_no_answer_is_failed() {
             Record::Flush { flush: 0 },
             Record::Get { access, window, offset, len: 256 },
             Record::Get { access, window, offset, len: 1 << 20 },
-            Record::Put { access, window, offset, len: 0, chunk: 0 },
+            Record::Put { access, window, offset, len: 0, fragment: 0 },
             Record::FetchAdd { access, window, offset, addend: 1 },
             Record::Seal { access, link: 0 },
         ][kind];
@@ -269,13 +270,13 @@ fn a_peer_that_asks_for_writes_without_end_is_failed() {
         let rail = world.endpoints.session[visit.to_host.row()].as_ref().unwrap().rails[0];
         let (link, domain) =
             (world.queue_pairs.link(rail).name, world.queue_pairs.link(rail).local_domain);
-        let entrance = window.key().entrance(DeviceKind::Sim, domain, Verb::Write).unwrap();
+        let entrance = window.key().remote_key(kinds::SIM, domain, Verb::Write).unwrap();
         let send = visit.host.send(visit.to_guest, Tag(0), vec![1u8; 1 << 20], 0).unwrap();
         visit.withhold_credits();
         visit.run(1, |_| ());
         let (send, address, key) = (send.to_bits(), entrance.address, entrance.key);
         let pull =
-            Record::PullWrite { send, piece: u64::MAX, offset: 0, len: 64, link, address, key };
+            Record::PullWrite { send, chunk: u64::MAX, offset: 0, len: 64, link, address, key };
         let ask = |visit: &mut Visit, count| (0..count).for_each(|_| visit.say(pull));
         if at_once {
             ask(&mut visit, 1100);

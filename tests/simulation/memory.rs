@@ -23,12 +23,12 @@ pub fn held(engine: &Engine, parted: bool) -> [(&'static str, usize); 9] {
     [
         ("requests", usage.requests as usize),
         ("completions", usage.completions as usize),
-        ("pieces", world.pieces.count()),
+        ("pieces", world.chunks.count()),
         ("unexpected messages", usage.unexpected as usize),
         ("unexpected bytes", usage.unexpected_bytes as usize),
         ("copied bytes", world.endpoints.outbox.iter().map(|outbox| outbox.copied).sum()),
         ("pool bytes", usage.pool_bytes as usize),
         ("vbufs", world.vbufs.in_use().saturating_sub(kept)),
-        ("links", if parted { world.completions.links.live() } else { 0 }),
+        ("links", if parted { world.batch.links.live() } else { 0 }),
     ]
 }

@@ -9,7 +9,7 @@ use tickwire::sim::{self, Fabric, Identity, Mishap};
 use tickwire::{Address, Engine, Job};
 use tickwire_components::counters::Counters;
 use tickwire_components::ids::Id;
-use tickwire_components::tables::endpoints::Standing;
+use tickwire_components::tables::endpoints::EndpointState;
 use tickwire_systems::device::Rest;
 
 use crate::actor::{self, Actor};
@@ -284,7 +284,7 @@ impl Run {
         let (frames, mut busy) = (actor.engine.counters().post.batches, false);
         if served {
             busy = actor.turn();
-            // Completions wait unread, so that drops find some.
+            // PollBatch wait unread, so that drops find some.
             if actor.paused > 0 || self.random.random_bool(0.3) {
                 return true;
             }
@@ -377,7 +377,7 @@ impl Run {
             }
             let endpoints = &world.endpoints;
             for peer in endpoints.slots.iter().filter(|_| self.trace) {
-                let (row, standing) = (peer.row(), endpoints.standing(peer));
+                let (row, standing) = (peer.row(), endpoints.state_of(peer));
                 let Some(session) = endpoints.session[row].as_ref() else { continue };
                 let other =
                     self.identities.iter().position(|&other| other == endpoints.identity[row]);
@@ -385,7 +385,7 @@ impl Run {
                     "\n  {peer:?}: engine {other:?}, round {}, {standing:?}",
                     endpoints.round[row]
                 );
-                if standing != Standing::Gone {
+                if standing != EndpointState::Gone {
                     text += &format!(
                         " {:?} {:?} {session:?}",
                         endpoints.outbox[row], endpoints.inbox[row]

@@ -12,9 +12,9 @@ use tickwire::{
     Allow, Completion, Config, Engine, Error, Event, Payload, Peer, Region, RemoteWindow, Request,
     Source, Tag, Window, WindowKey,
 };
-use tickwire_components::link::DeviceKind;
 use tickwire_components::remote::{Domain, RemoteKey, Verb};
-use tickwire_components::window::Entrance;
+use tickwire_components::window::KeyEntry;
+use tickwire_engine::kinds;
 
 type Parameters<'a> = &'a [(&'a str, &'a str)];
 
@@ -335,11 +335,11 @@ fn the_adapter_refuses_what_a_forged_key_claims_and_the_peer_stays_usable() {
     // Claims every right and twice the length, with the adapter's key changed by `twist`.
     let forge = |window: &Window, twist: u64| {
         let key = window.key();
-        let true_way = key.entrance(DeviceKind::Verbs, Domain(0), Verb::Read).unwrap();
+        let true_way = key.remote_key(kinds::VERBS, Domain(0), Verb::Read).unwrap();
         let way = RemoteKey { key: true_way.key ^ twist, ..true_way };
-        let entrances = [Entrance::new(DeviceKind::Verbs, Domain(0), true, way)].into_iter();
+        let entries = [KeyEntry::new(kinds::VERBS, Domain(0), true, way)].into_iter();
         let names = (key.owner, key.id);
-        RemoteWindow::new(peer, WindowKey::new(names, 2 * LEN, Allow::ALL, entrances.collect()))
+        RemoteWindow::new(peer, WindowKey::new(names, 2 * LEN, Allow::ALL, entries.collect()))
     };
     for step in 0..5 {
         let (engine, ones) = (&mut pair.sender.engine, vec![1u8; LEN]);

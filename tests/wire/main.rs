@@ -70,15 +70,15 @@ fn an_engine_understands_a_recorded_conversation() {
     deck.play(bytes("f3ffffff f0ffffff f0ff 00 00 =14 =77"));
     assert_eq!(deck.recorded(), [bytes("f0ffffff f3ffffff f0ff 00 00 =15 =77 =4")]);
 
-    // An announced message is pulled, comes in the loose lane, and is finished.
+    // An announced message is pulled, comes in the unordered class, and is finished.
     deck.play(bytes("f4ffffff f1ffffff f0ff 00 00 =4 =0 =10 =4 =55"));
     let receive = deck.engine.recv(deck.peer, Tag(10), vec![0u8; 4], 0).unwrap();
     let [pull] = &deck.recorded()[..] else { panic!("there is not just one pull") };
-    let piece = &pull[28..36];
+    let chunk = &pull[28..36];
     let head = bytes("f1ffffff f5ffffff f0ff 00 00 =6 =55");
-    assert_eq!(*pull, [&head, piece, &bytes("=0 =4 =9")].concat());
+    assert_eq!(*pull, [&head, chunk, &bytes("=0 =4 =9")].concat());
     let head = bytes("f0ffffff f2ffffff f0ff 00 01 =8");
-    deck.play([&head, piece, &bytes("=0 =4 7778797a")].concat());
+    deck.play([&head, chunk, &bytes("=0 =4 7778797a")].concat());
     assert_eq!(deck.recorded(), [bytes("f2ffffff f5ffffff f0ff 00 00 =10 =55")]);
     assert_eq!(deck.engine.test(receive).unwrap().unwrap().buffer.bytes(), Some(&b"wxyz"[..]));
 
@@ -93,14 +93,14 @@ fn an_engine_understands_a_recorded_conversation() {
 #[test]
 fn every_record_keeps_its_number_and_the_order_of_its_fields() {
     let records = [
-        Record::First { context: 1, tag: 2, len: 3, chunk: 4 },
-        Record::More { chunk: 1 },
+        Record::First { context: 1, tag: 2, len: 3, fragment: 4 },
+        Record::More { fragment: 1 },
         Record::Announce { context: 1, tag: 2, len: 3, send: 4 },
         Record::Offer { context: 1, tag: 2, len: 3, send: 4, link: 5, address: 6, key: 7 },
-        Record::PullCopy { send: 1, piece: 2, offset: 3, len: 4, link: 5 },
-        Record::PullWrite { send: 1, piece: 2, offset: 3, len: 4, link: 5, address: 6, key: 7 },
-        Record::Data { piece: 1, offset: 2, chunk: 3 },
-        Record::Written { piece: 1 },
+        Record::PullCopy { send: 1, chunk: 2, offset: 3, len: 4, link: 5 },
+        Record::PullWrite { send: 1, chunk: 2, offset: 3, len: 4, link: 5, address: 6, key: 7 },
+        Record::Data { chunk: 1, offset: 2, fragment: 3 },
+        Record::Written { chunk: 1 },
         Record::Finish { send: 1 },
         Record::Withdraw { send: 1 },
         Record::Withdrawn { send: 1 },
@@ -110,10 +110,10 @@ fn every_record_keeps_its_number_and_the_order_of_its_fields() {
         Record::Admit { serial: 1, level: 2 },
         Record::RailDown { link: 1 },
         Record::Bye { messages: 1 },
-        Record::Put { access: 1, window: 2, offset: 3, len: 4, chunk: 5 },
-        Record::PutMore { chunk: 1 },
+        Record::Put { access: 1, window: 2, offset: 3, len: 4, fragment: 5 },
+        Record::PutMore { fragment: 1 },
         Record::Get { access: 1, window: 2, offset: 3, len: 4 },
-        Record::Got { access: 1, chunk: 2 },
+        Record::Got { access: 1, fragment: 2 },
         Record::FetchAdd { access: 1, window: 2, offset: 3, addend: 4 },
         Record::Swap { access: 1, window: 2, offset: 3, new: 4 },
         Record::CompareSwap { access: 1, window: 2, offset: 3, expected: 4, new: 5 },

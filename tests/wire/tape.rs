@@ -4,17 +4,18 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Instant;
 
 use tickwire::internals::Internals;
-use tickwire::{Cause, Config, Engine, Event, Fault, Peer};
-use tickwire_components::completions::Completions;
+use tickwire::{Config, Engine, Event, Fault, Peer};
 use tickwire_components::ids::{DeviceIndex, Identity, LinkId, QueuePairId};
 use tickwire_components::link::{
     Closing, DeviceKind, Dial, LinkInfo, PathId, QueueLayout, QueueLimits, Ticket,
 };
-use tickwire_components::memory::{Outgoing, Span};
-use tickwire_components::remote::{Domain, Operation, Registration, RemoteAccess, Rights};
+use tickwire_components::memory::Outgoing;
+use tickwire_components::poll_batch::PollBatch;
+use tickwire_components::remote::{Capabilities, Domain};
 use tickwire_engine::config::Resolve;
+use tickwire_engine::kinds;
 use tickwire_engine::{Clock, Core};
-use tickwire_systems::device::{Activity, Device, Rest};
+use tickwire_systems::device::{Activity, Device, Frames, Rest};
 
 pub const QUEUE: QueueLimits =
     QueueLimits { frame_bytes: 128, credits: 64, window: 32, repost_batch: 1, reserve: 2 };
@@ -65,7 +66,7 @@ struct Tape {
 
 impl Device for Tape {
     fn kind(&self) -> DeviceKind {
-        DeviceKind::Sim
+        kinds::SIM
     }
 
     fn address(&self) -> Vec<u8> {
@@ -74,44 +75,6 @@ impl Device for Tape {
 
     fn paths(&self, _: Identity, _: &[u8]) -> Result<Vec<PathId>, Fault> {
         Ok(vec![PathId(0)])
-    }
-
-    fn poll(&mut self, completions: &mut Completions) -> Activity {
-        let link = *self.link.get_or_insert_with(|| {
-            let queue = QueueLayout { send: QUEUE, receive: QUEUE, gated: false };
-            let info = LinkInfo {
-                peer: Identity(2),
-                address: Vec::new(),
-                path: PathId(0),
-                ticket: Ticket { round: 0, resume: false },
-                name: 9,
-                send_eager_limit: 200,
-                receive_eager_limit: 200,
-                queues: [queue].into_iter().collect(),
-                remote: RemoteAccess::default(),
-                local_domain: Domain(0),
-                remote_domain: Domain(0),
-                replaceable: false,
-                megabits_per_second: 1,
-            };
-            completions.link_up(self.index, info)
-        });
-        self.played
-            .try_iter()
-            .for_each(|frame| completions.frame(link.queue_pair(0), frame.into()));
-        Activity::Awake
-    }
-
-    fn lend(&mut self, _: QueuePairId, len: usize) -> Option<Outgoing<'_>> {
-        Some(Outgoing::from(&mut self.space[..len]))
-    }
-
-    fn commit(&mut self, _: QueuePairId, len: usize) {
-        self.recorded.send(self.space[..len].to_vec()).expect("the engine is dropped first");
-    }
-
-    fn register(&mut self, _: Domain, _: &Span, _: Rights) -> Result<Registration, Fault> {
-        Err(Cause::Exhausted.into())
     }
 
     fn arm(&mut self) -> Rest {
@@ -127,9 +90,44 @@ impl Device for Tape {
     }
 
     fn connect(&mut self, _: Dial<'_>) {}
+
     fn close(&mut self, _: LinkId, _: Closing) {}
-    fn post(&mut self, _: Operation) {}
+}
+
+impl Frames for Tape {
+    fn poll(&mut self, batch: &mut PollBatch) -> Activity {
+        let link = *self.link.get_or_insert_with(|| {
+            let queue = QueueLayout { send: QUEUE, receive: QUEUE, gated: false };
+            let info = LinkInfo {
+                peer: Identity(2),
+                address: Vec::new(),
+                path: PathId(0),
+                ticket: Ticket { round: 0, resume: false },
+                name: 9,
+                send_eager_limit: 200,
+                receive_eager_limit: 200,
+                queues: [queue].into_iter().collect(),
+                remote: Capabilities::default(),
+                local_domain: Domain(0),
+                remote_domain: Domain(0),
+                replaceable: false,
+                megabits_per_second: 1,
+            };
+            batch.link_up(self.index, info)
+        });
+        self.played.try_iter().for_each(|frame| batch.frame(link.queue_pair(0), frame.into()));
+        Activity::Awake
+    }
+
+    fn reserve(&mut self, _: QueuePairId, len: usize) -> Option<Outgoing<'_>> {
+        Some(Outgoing::from(&mut self.space[..len]))
+    }
+
+    fn commit(&mut self, _: QueuePairId, len: usize) {
+        self.recorded.send(self.space[..len].to_vec()).expect("the engine is dropped first");
+    }
+
     fn submit(&mut self) {}
+
     fn refill(&mut self) {}
-    fn deregister(&mut self, _: Registration) {}
 }

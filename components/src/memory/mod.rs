@@ -2,7 +2,6 @@
 
 mod buffer;
 mod carried;
-mod exposed;
 pub mod fallible;
 mod frame;
 mod payload;
@@ -10,12 +9,13 @@ mod plain;
 mod region;
 mod vbufs;
 pub mod vector;
+mod window_memory;
 
 pub use buffer::{Buffer, BufferSource, Lease, Recycle, SharedBuffer};
 pub use carried::Carried;
-pub use exposed::{Cells, Exposed, WORD, apply};
 pub use frame::{BULK_BYTES, BulkCopy, Incoming, Outgoing};
 pub use payload::Payload;
 pub use plain::{Plain, elements};
 pub use region::{Region, RegionId, RegionInfo, Span};
 pub use vbufs::{PoolLimits, Staging, Vbufs};
+pub use window_memory::{Cells, WORD, WindowMemory, apply};

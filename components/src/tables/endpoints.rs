@@ -24,7 +24,7 @@ const NO_RANK: u32 = u32::MAX;
 
 /// Where a peer stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Standing {
+pub enum EndpointState {
     /// It has a link, or has had one and may get another.
     Connected,
     /// It is connected, but its program has finished, and sends nothing more.
@@ -80,7 +80,7 @@ pub struct Outbox {
     /// Messages shorter than this go eagerly: one past the peer's limit, or zero if it wants envelopes.
     pub eager_below: u32,
     /// Where the peer stands.
-    pub standing: Standing,
+    pub state: EndpointState,
     /// Whether the row is on the list of peers with something to pack.
     pub scheduled: bool,
     /// Whether the session has more to say than plain messages: records, data or credits.
@@ -158,7 +158,8 @@ impl Endpoints {
     /// Adds a peer, which becomes the one that its identity stands for.
     pub fn insert(&mut self, identity: Identity, address: Box<[u8]>, round: u64) -> Peer {
         self.forget_departed();
-        if let Some(live) = self.find(identity).filter(|&old| self.standing(old) != Standing::Gone)
+        if let Some(live) =
+            self.find(identity).filter(|&old| self.state_of(old) != EndpointState::Gone)
         {
             self.superseded.entry(identity).or_default().push(live);
         }
@@ -174,7 +175,7 @@ impl Endpoints {
             bytes: 0,
             sequence: FIRST_COUNT,
             eager_below: 0,
-            standing: Standing::Known,
+            state: EndpointState::Known,
             // The row's last occupant may still be on that list.
             scheduled: self.outbox.get(row).is_some_and(|outbox| outbox.scheduled),
             extras: false,
@@ -213,7 +214,7 @@ impl Endpoints {
     pub fn conversation(&self, identity: Identity, round: u64) -> Option<Peer> {
         self.find(identity).into_iter().chain(self.superseded(identity)).find(|&peer| {
             let alias = self.session_of(peer).and_then(|session| session.alias);
-            self.standing(peer) != Standing::Gone
+            self.state_of(peer) != EndpointState::Gone
                 && (self.round[peer.row()] == round || alias == Some(round))
         })
     }
@@ -227,7 +228,7 @@ impl Endpoints {
     pub fn has_unjoined_predecessor(&self, peer: Peer) -> bool {
         let joined = |row: usize| self.session[row].as_ref().is_some_and(|session| session.joined);
         self.superseded(self.identity[peer.row()]).any(|other| {
-            self.standing(other) == Standing::Draining
+            self.state_of(other) == EndpointState::Draining
                 && self.round[other.row()] < self.round[peer.row()]
                 && !joined(other.row())
         })
@@ -235,8 +236,8 @@ impl Endpoints {
 
     /// Where a peer stands. An id that is stale, or not of this engine, is `Gone`.
     #[inline(always)]
-    pub fn standing(&self, peer: Peer) -> Standing {
-        self.outbox_of(peer).map_or(Standing::Gone, |outbox| outbox.standing)
+    pub fn state_of(&self, peer: Peer) -> EndpointState {
+        self.outbox_of(peer).map_or(EndpointState::Gone, |outbox| outbox.state)
     }
 
     /// A peer's outbox, unless its row has gone to another.
@@ -292,10 +293,10 @@ impl Endpoints {
     /// Why a peer that has finished, is draining or is gone takes no such operation.
     pub fn fault(&self, peer: Peer) -> Fault {
         let Some(session) = self.session_of(peer) else { return Cause::Forgotten.into() };
-        match self.standing(peer) {
-            Standing::Gone => session.fault.clone().unwrap_or(Cause::Disconnected.into()),
-            Standing::Draining => Cause::Disconnected.into(),
-            Standing::Finished => error::finished(),
+        match self.state_of(peer) {
+            EndpointState::Gone => session.fault.clone().unwrap_or(Cause::Disconnected.into()),
+            EndpointState::Draining => Cause::Disconnected.into(),
+            EndpointState::Finished => error::finished(),
             _ => Cause::Closed.into(),
         }
     }
@@ -320,12 +321,12 @@ impl Endpoints {
 
     /// A peer's address section for one kind of device.
     pub fn section(&self, peer: Peer, kind: DeviceKind) -> Option<&[u8]> {
-        self.section_marked(peer, kind as u8)
+        self.section_marked(peer, kind.code)
     }
 
     /// Whether a peer's host has a kind of device that its engine could not open.
     pub fn lacks(&self, peer: Peer, kind: DeviceKind) -> bool {
-        self.section_marked(peer, kind as u8 | DeviceKind::UNOPENED).is_some()
+        self.section_marked(peer, kind.code | DeviceKind::UNOPENED).is_some()
     }
 
     fn section_marked(&self, peer: Peer, mark: u8) -> Option<&[u8]> {

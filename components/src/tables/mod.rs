@@ -1,14 +1,14 @@
 //! The component tables: one `Vec` per column, indexed by an id's row.
 
 mod chain;
+pub mod chunks;
+pub mod completion_queue;
 pub mod endpoints;
 pub mod fifo;
 mod headroom;
 pub mod losses;
-pub mod pieces;
 pub mod posted;
 pub mod queue_pairs;
-pub mod reports;
 pub mod requests;
 pub mod returns;
 pub mod runs;

@@ -6,7 +6,7 @@ use std::ops::Range;
 use crate::ids::{DeviceIndex, Id, LinkId, MAX_QUEUES, Peer, QueuePairId};
 use crate::link::{LinkInfo, PathId};
 use crate::memory::{Payload, Staging};
-use crate::remote::{Domain, RemoteAccess};
+use crate::remote::{Capabilities, Domain};
 use crate::time::Time;
 use crate::wire::FIRST_COUNT;
 
@@ -27,7 +27,7 @@ pub struct Flow {
     /// The longest frame that the peer takes.
     pub frame_bytes: u32,
     /// The longest frame for a message that is alone in the outbox, and no longer than that.
-    pub piece_bytes: u32,
+    pub fragment_bytes: u32,
     /// How many frames the peer lets us have in flight.
     pub credits: u32,
     /// Frames sent.
@@ -54,7 +54,7 @@ impl Flow {
         retain: false,
         owing: false,
         frame_bytes: 0,
-        piece_bytes: 0,
+        fragment_bytes: 0,
         credits: 0,
         sent: FIRST_COUNT,
         regained: FIRST_COUNT,
@@ -112,7 +112,7 @@ pub struct Link {
     pub device: DeviceIndex,
     pub path: PathId,
     pub name: u64,
-    pub remote: RemoteAccess,
+    pub remote: Capabilities,
     pub local_domain: Domain,
     pub remote_domain: Domain,
     /// The longest frame that any of its queue pairs sends.
@@ -161,7 +161,7 @@ impl QueuePairs {
         &mut self,
         id: LinkId,
         peer: Peer,
-        (device, piece_bytes): (DeviceIndex, u32),
+        (device, fragment_bytes): (DeviceIndex, u32),
         info: &LinkInfo,
         retain: bool,
     ) {
@@ -181,7 +181,7 @@ impl QueuePairs {
                 open: !layout.gated,
                 retain,
                 frame_bytes: layout.send.frame_bytes,
-                piece_bytes: layout.send.frame_bytes.min(piece_bytes),
+                fragment_bytes: layout.send.frame_bytes.min(fragment_bytes),
                 credits: layout.send.credits,
                 window: layout.receive.window.clamp(1, credits - repost_batch + 1),
                 repost_batch,

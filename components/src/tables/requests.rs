@@ -7,8 +7,8 @@ use crate::envelope::{Context, Ordinal, Pattern, Status, Tag};
 use crate::error::{Error, out_of_memory};
 use crate::ids::{Id, Identity, Peer, Request};
 use crate::memory::{Payload, PoolLimits, fallible};
+use crate::tables::chunks::Transfer;
 use crate::tables::fifo::Fifo;
-use crate::tables::pieces::Transfer;
 
 /// What the columns take for each row, roughly.
 pub const ROW_BYTES: usize = 160;

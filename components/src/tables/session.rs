@@ -12,7 +12,7 @@ use super::runs::Runs;
 use super::windows::Traffic;
 use crate::envelope::Status;
 use crate::error::Fault;
-use crate::ids::{DeviceIndex, LinkId, PieceId, QueuePairId, Request};
+use crate::ids::{ChunkId, DeviceIndex, LinkId, QueuePairId, Request};
 use crate::link::{DeviceKind, PathId};
 use crate::memory::Payload;
 use crate::wire::Record;
@@ -35,8 +35,8 @@ pub struct Path {
 pub struct Pull {
     /// Our send.
     pub send: Request,
-    /// The peer's piece.
-    pub piece: PieceId,
+    /// The peer's chunk.
+    pub chunk: ChunkId,
     /// What is left of the range.
     pub range: Range<usize>,
     /// The name of the rail that it should take.
@@ -76,7 +76,7 @@ pub struct Overrun {
 
 /// How far a draining disconnect has come.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Farewell {
+pub enum CloseState {
     /// Earlier operations have yet to end.
     #[default]
     Working,
@@ -127,18 +127,18 @@ pub struct Session {
     pub records: VecDeque<Record>,
     /// Records to send that nothing may hold up.
     pub urgent: VecDeque<Record>,
-    /// The peer's pieces that have been written, each with its rail, until the peer has been told.
-    pub written: VecDeque<(PieceId, LinkId)>,
+    /// The peer's chunks that have been written, each with its rail, until the peer has been told.
+    pub written: VecDeque<(ChunkId, LinkId)>,
     /// Ranges to send.
     pub pulls: VecDeque<Pull>,
     /// Frames to send again.
     pub resend: VecDeque<Payload>,
     /// How much of the outbox's first message is in frames.
     pub packed: usize,
-    /// Loose frames sent.
-    pub loose_sent: u64,
-    /// Loose frames that have arrived.
-    pub loose_arrived: Runs,
+    /// Unordered frames sent.
+    pub unordered_sent: u64,
+    /// Unordered frames that have arrived.
+    pub unordered_arrived: Runs,
     /// Ordered frames that came early, by sequence number and without their headers.
     pub early: BTreeMap<u32, Vec<u8>>,
     /// The bytes in `early`.
@@ -201,5 +201,5 @@ pub struct Session {
     /// The one-sided accesses to and from the peer, once there has been one.
     pub traffic: Option<Box<Traffic>>,
     /// How far draining has come.
-    pub farewell: Farewell,
+    pub close_state: CloseState,
 }

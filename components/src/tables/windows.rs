@@ -8,20 +8,20 @@ use super::set;
 use crate::envelope::{Context, Tag};
 use crate::error::Error;
 use crate::ids::{DeviceIndex, Id, LinkId, Peer, Request, Slots, WindowId};
-use crate::memory::{Exposed, Payload};
+use crate::memory::{Payload, WindowMemory};
 use crate::remote::{Registration, Verb};
 use crate::window::{Allow, Attachment, Denial};
 
 /// A window that is open or closing.
 pub struct Window {
     /// Its memory, shared with the application's handle while it is open.
-    pub memory: Arc<Exposed>,
+    pub memory: Arc<WindowMemory>,
     /// What peers may do.
     pub allow: Allow,
     /// The registrations through which a peer may still reach it.
     pub registrations: Vec<(DeviceIndex, Registration)>,
     /// Accesses that came as messages, and are part-way through.
-    pub visitors: u32,
+    pub in_progress: u32,
     /// The request that closes it.
     pub closing: Option<Request>,
 }
@@ -90,12 +90,12 @@ pub enum Outbound {
     /// An access of ours.
     Access(Request),
     /// The answer to a peer's get.
-    Reply(Visit),
+    Reply(RemoteAccess),
 }
 
 /// A peer's put or get that takes several frames.
 #[derive(Clone, Debug)]
-pub struct Visit {
+pub struct RemoteAccess {
     /// The peer's name for it.
     pub access: u64,
     /// The window, which counts it as a visitor, or why it is refused.
@@ -126,7 +126,7 @@ pub struct Traffic {
     /// What is to go into frames, in order.
     pub outbound: VecDeque<Outbound>,
     /// The peer's put that is part-way in.
-    pub inbound: Option<Visit>,
+    pub inbound: Option<RemoteAccess>,
     /// The peer's accesses that wait for our end of a link to close, each with the link's name.
     pub seals: Vec<(u64, u64)>,
 }

@@ -1,7 +1,7 @@
 //! One engine: its world, its devices, and the tick that runs the systems over them.
 
+mod backoff;
 mod open;
-mod patience;
 mod poison;
 mod shut_down;
 mod virtual_clock;
@@ -22,8 +22,8 @@ use tickwire_systems::{
     coalesce, credit_update, matching, operations, poll_cq, post_sends, refill_srq,
 };
 
+pub use self::backoff::Backoff;
 pub use self::open::Unused;
-pub use self::patience::Patience;
 pub use self::virtual_clock::VirtualClock;
 use crate::address::Address;
 use crate::bootstrap::Offer;
@@ -205,7 +205,7 @@ impl Core {
     #[inline(always)]
     fn tick_for(&mut self, request: Request) -> bool {
         self.take_in();
-        if !self.world.completions.arrivals.is_empty()
+        if !self.world.batch.arrivals.is_empty()
             && operations::is_settled(&self.world, request)
             && !self.world.has_work()
             && self.world.work.operations.is_empty()
@@ -257,8 +257,17 @@ impl Core {
 
     /// The kind of device that a connected peer is reached by.
     pub fn device_of(&self, peer: Peer) -> Option<DeviceKind> {
+        self.device(peer).map(Device::kind)
+    }
+
+    /// Whether it pays to send the start of a long batch to a peer while the rest is being posted.
+    pub fn sends_on_commit(&self, peer: Peer) -> bool {
+        self.device(peer).is_some_and(|device| device.attributes().sends_on_commit)
+    }
+
+    fn device(&self, peer: Peer) -> Option<&AnyDevice> {
         let session = self.world.endpoints.session_of(peer)?;
         let device = session.device.filter(|_| session.joined)?;
-        Some(self.devices[usize::from(device.0)].kind())
+        Some(&self.devices[usize::from(device.0)])
     }
 }

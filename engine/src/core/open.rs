@@ -14,11 +14,10 @@ use tickwire_systems::world::World;
 use super::{Clock, Core};
 use crate::address::Address;
 use crate::config::Settings;
-use crate::devices::loopback::Loopback;
-use crate::devices::shm::Shm;
-use crate::devices::{AnyDevice, NETWORK_DEVICES, Setup, verbs};
+use crate::devices::{AnyDevice, DRIVERS, Driver, Opened, Setup, loopback};
 use crate::housekeeping::Housekeeper;
 use crate::key::{JobKey, random};
+use crate::kinds;
 use crate::memory::Pool;
 use crate::process::Origin;
 use crate::shortage::{Shortage, refusal};
@@ -52,21 +51,20 @@ impl Core {
             Reporter::start(housekeeper, &core.wake, period);
         }
 
-        let network = NETWORK_DEVICES.iter().map(|&(kind, open)| (kind, Some(open)));
-        for (kind, open) in [(DeviceKind::Shm, None)].into_iter().chain(network) {
+        for &(kind, ref driver) in DRIVERS {
+            if let Err(reason) = allowed(settings, kind, driver.opened) {
+                core.unused.push(Unused { kind, reason: reason.into() });
+                continue;
+            }
             let index = DeviceIndex(core.devices.len() as u8);
             let setup = Setup { settings, identity, key, index, wake: &core.wake, housekeeper };
-            let opened = allowed(settings, kind).and_then(|()| match open {
-                Some(open) => open(&setup).map(AnyDevice::Other),
-                None => Shm::open(&setup, &core.pool).map(AnyDevice::Shm),
-            });
-            match opened {
+            match (driver.open)(&setup, &core.pool) {
                 Ok(device) => core.devices.push(device),
-                Err(reason) if is_passing(kind, &reason) => {
-                    return Err(refusal(format_args!("opening {}", kind.name()), reason));
+                Err(reason) if is_passing(driver, &reason) => {
+                    return Err(refusal(format_args!("opening {}", kind.name), reason));
                 }
                 Err(reason) => {
-                    if allowed(settings, kind).is_ok() && is_on_host(settings, kind) {
+                    if (driver.is_on_host)(settings) {
                         core.world.detours.unopened.push((kind, reason.clone()));
                     }
                     core.unused.push(Unused { kind, reason });
@@ -78,7 +76,7 @@ impl Core {
                 let unused = core.unused.iter().find(|unused| unused.kind == kind);
                 let reason = unused.map_or("this engine cannot open it", |unused| &unused.reason);
                 return Err(Error::system(
-                    format_args!("`device.include` asks for {}", kind.name()),
+                    format_args!("`device.include` asks for {}", kind.name),
                     reason,
                 ));
             }
@@ -105,6 +103,7 @@ impl Core {
         makers: impl IntoIterator<Item = impl FnOnce(DeviceIndex) -> Box<dyn Device>>,
     ) -> Result<Self, Error> {
         let mut core = Self::bare(settings, identity, clock)?;
+        core.devices.push(loopback::open(identity, DeviceIndex(0)));
         for make_device in makers {
             let index = DeviceIndex(core.devices.len() as u8);
             core.devices.push(AnyDevice::Other(make_device(index)));
@@ -112,7 +111,7 @@ impl Core {
         Ok(core.started())
     }
 
-    /// An engine that reaches only itself.
+    /// An engine with no device yet.
     fn bare(settings: Settings, identity: Identity, clock: Clock) -> Result<Self, Error> {
         let (requests, vbuf) = (&settings.requests, &settings.vbuf);
         let requests = PoolLimits {
@@ -131,7 +130,7 @@ impl Core {
         let log = settings.log.clone();
         world.warn = Box::new(move |report| log.warn(report));
         Ok(Self {
-            devices: vec![AnyDevice::Other(Box::new(Loopback::new(identity, DeviceIndex(0))))],
+            devices: Vec::new(),
             world,
             pool: Pool::new(&settings.pool)
                 .map_err(|error| refusal("making the buffer pool", error))?,
@@ -155,10 +154,11 @@ impl Core {
     }
 
     fn started(mut self) -> Self {
-        let sections = self.devices.iter().map(|device| (device.kind(), device.address()));
+        let outward = self.devices.iter().filter(|device| !device.attributes().is_loopback);
+        let sections = outward.map(|device| (device.kind(), device.address()));
         let unopened = self.world.detours.unopened.iter().map(|(kind, _)| *kind);
         self.address = Address::new(self.world.identity, sections).lacking(unopened);
-        let shm = self.devices.iter().position(|device| device.kind() == DeviceKind::Shm);
+        let shm = self.devices.iter().position(|device| device.kind() == kinds::SHM);
         self.shared_memory = DeviceSet(shm.map_or(0, |index| 1 << index));
         self.wake_devices();
         self
@@ -171,29 +171,23 @@ impl Core {
 }
 
 /// Whether a device failed for want of something that may come back. An engine that went on without
-/// it would be slow, or cut off, for its whole life. An adapter's want of memory is the standing
-/// limit on locked memory, under which a host simply does not have that device.
-fn is_passing(kind: DeviceKind, reason: &str) -> bool {
+/// it would be slow, or cut off, for its whole life.
+fn is_passing(driver: &Driver, reason: &str) -> bool {
     match Shortage::behind(reason) {
         Some(Shortage::Descriptors) => true,
-        Some(Shortage::Memory) => !matches!(kind, DeviceKind::Verbs | DeviceKind::Ud),
+        Some(Shortage::Memory) => !driver.locks_memory,
         Some(Shortage::FileSize) | None => false,
     }
 }
 
-/// Whether a device that failed to open is there, and could have been faster than another.
-fn is_on_host(settings: &Settings, kind: DeviceKind) -> bool {
-    kind == DeviceKind::Shm || kind == DeviceKind::Verbs && verbs::is_on_host(settings)
-}
-
-fn allowed(settings: &Settings, kind: DeviceKind) -> Result<(), String> {
+fn allowed(settings: &Settings, kind: DeviceKind, opened: Opened) -> Result<(), &'static str> {
     let (include, exclude) = (&settings.device.include, &settings.device.exclude);
-    if exclude.contains(&kind) {
-        Err("`device.exclude` names it".into())
-    } else if !include.contains(&kind) && (!include.is_empty() || kind == DeviceKind::Ud) {
-        Err("`device.include` does not name it".into())
-    } else {
-        Ok(())
+    match opened {
+        Opened::Always => Ok(()),
+        _ if exclude.contains(&kind) => Err("`device.exclude` names it"),
+        _ if include.contains(&kind) => Ok(()),
+        Opened::ByDefault if include.is_empty() => Ok(()),
+        _ => Err("`device.include` does not name it"),
     }
 }
 
@@ -213,7 +207,7 @@ fn tuning(settings: &Settings) -> Tuning {
         unregistered_threshold: rendezvous.unregistered_threshold.bytes(),
         pipeline_threshold: rendezvous.pipeline_threshold.bytes(),
         pipeline_copy: rendezvous.pipeline_copy.bytes(),
-        piece_size: rendezvous.piece_size.bytes(),
+        chunk_size: rendezvous.piece_size.bytes(),
         native_windows: settings.window.native,
         put_threshold: settings.window.put_threshold.bytes(),
         get_threshold: settings.window.get_threshold.bytes(),

@@ -12,7 +12,7 @@ impl Drop for Guard<'_> {
     #[cold]
     fn drop(&mut self) {
         let core = &mut *self.0;
-        core.world.completions.arrivals.clear();
+        core.world.batch.arrivals.clear();
         // These two send every way into a tick through `disarm`, which looks at the third.
         (core.armed, core.interrupted, core.poisoned) = (true, true, true);
     }

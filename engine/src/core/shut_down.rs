@@ -8,10 +8,10 @@ use tickwire_components::error::{Cause, Error, Fault};
 use tickwire_components::ids::{Id, Peer};
 use tickwire_components::link::Closing;
 use tickwire_components::memory::Carried;
-use tickwire_components::tables::endpoints::Standing;
+use tickwire_components::tables::endpoints::EndpointState;
 use tickwire_components::tables::requests::Report;
 use tickwire_systems::protocol::one_sided::window;
-use tickwire_systems::protocol::{depart, losses};
+use tickwire_systems::protocol::{losses, teardown};
 use tickwire_systems::world::World;
 
 use super::Core;
@@ -35,7 +35,7 @@ impl Core {
             self.is_closed = true;
             let fault = Fault::new(Cause::Disconnected, "the engine was dropped in a panic");
             for peer in self.peers_in_use() {
-                depart::write_off(&mut self.world, &mut self.devices, peer, &fault);
+                teardown::write_off(&mut self.world, &mut self.devices, peer, &fault);
             }
         } else {
             self.part_from_all(self.settings.peer.drop_timeout);
@@ -46,15 +46,15 @@ impl Core {
     }
 
     /// Parts from every peer, and gives up on those that are left once none has taken anything for
-    /// `patience`. Each disconnect ends by itself at `peer.close_timeout`.
-    fn part_from_all(&mut self, patience: Duration) {
+    /// `timeout`. Each disconnect ends by itself at `peer.close_timeout`.
+    fn part_from_all(&mut self, timeout: Duration) {
         // Links that the housekeeping thread has accepted deserve a farewell too.
         self.tick();
         if self.clock.can_wait() {
             let peers = self.disconnect_all(Closing::Linger);
             let end = self.clock.deadline(self.settings.peer.close_timeout);
             while !self.has_parted() {
-                let (before, lull) = (self.progress(), self.clock.deadline(patience));
+                let (before, lull) = (self.progress(), self.clock.deadline(timeout));
                 let deadline = lull.into_iter().chain(end).min();
                 let has_news = |core: &mut Self| core.has_parted() || core.progress() != before;
                 if self.block(deadline, |core| has_news(core).then_some(())).is_none() {
@@ -63,14 +63,14 @@ impl Core {
             }
             for peer in peers {
                 if self.world.endpoints.slots.contains(peer) {
-                    depart::stop_waiting(&mut self.world, &mut self.devices, peer);
+                    teardown::stop_waiting(&mut self.world, &mut self.devices, peer);
                 }
             }
         }
         // This wait is only for peers to lose their access to our memory.
         self.disconnect_all(Closing::Abort);
-        let patience = self.settings.peer.cancel_timeout * self.clock.can_wait().into();
-        self.block(self.clock.deadline(patience), |core| core.has_parted().then_some(()));
+        let timeout = self.settings.peer.cancel_timeout * self.clock.can_wait().into();
+        self.block(self.clock.deadline(timeout), |core| core.has_parted().then_some(()));
         self.is_closed = true;
     }
 
@@ -90,7 +90,7 @@ impl Core {
         for &peer in &peers {
             let is_own = world.endpoints.identity[peer.row()] == world.identity;
             let how = if is_own { Closing::Abort } else { how };
-            _ = depart::disconnect(world, &mut self.devices, (peer, how), Report::Nobody, 0);
+            _ = teardown::disconnect(world, &mut self.devices, (peer, how), Report::Nobody, 0);
         }
         peers
     }
@@ -98,9 +98,9 @@ impl Core {
     /// The peers that have been used, and have not left or have links still closing.
     fn peers_in_use(&self) -> Vec<Peer> {
         let endpoints = &self.world.endpoints;
-        let in_use = |&peer: &Peer| match (endpoints.standing(peer), endpoints.session_of(peer)) {
-            (Standing::Known, _) => false,
-            (Standing::Gone, session) => session.is_some_and(|it| !it.closing.is_empty()),
+        let in_use = |&peer: &Peer| match (endpoints.state_of(peer), endpoints.session_of(peer)) {
+            (EndpointState::Known, _) => false,
+            (EndpointState::Gone, session) => session.is_some_and(|it| !it.closing.is_empty()),
             _ => true,
         };
         endpoints.slots.iter().filter(in_use).collect()

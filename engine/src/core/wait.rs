@@ -6,7 +6,7 @@ use tickwire_components::ids::Request;
 use tickwire_systems::device::{Device, Rest};
 use tickwire_systems::operations;
 
-use super::{Clock, Core, Patience};
+use super::{Backoff, Clock, Core};
 
 /// Ticks between looks at the clock, which costs as much as several idle ticks.
 const TICKS_PER_LOOK: u32 = 128;
@@ -62,10 +62,10 @@ impl Core {
         deadline: Option<Instant>,
         mut tick: impl FnMut(&mut Self) -> Option<T>,
     ) -> Option<T> {
-        let (mut ticks, mut patience) = (0, Patience::default());
+        let (mut ticks, mut backoff) = (0, Backoff::default());
         loop {
             if ticks == TICKS_PER_LOOK {
-                ticks = self.pace(deadline, &mut patience)?;
+                ticks = self.pace(deadline, &mut backoff)?;
             }
             ticks += 1;
             if let Some(value) = tick(self) {
@@ -77,7 +77,7 @@ impl Core {
     /// Yields or sleeps if the engine has been idle for long enough. Returns where to resume the
     /// count of ticks, or nothing if the deadline has passed.
     #[inline(never)]
-    fn pace(&mut self, deadline: Option<Instant>, patience: &mut Patience) -> Option<u32> {
+    fn pace(&mut self, deadline: Option<Instant>, backoff: &mut Backoff) -> Option<u32> {
         let now = self.clock.instant();
         let left = deadline.map(|deadline| deadline.saturating_duration_since(now));
         if left == Some(Duration::ZERO) || self.origin.is_forked() {
@@ -88,7 +88,7 @@ impl Core {
             self.clock.stepped()?.pause(rest);
             return Some(TICKS_PER_LOOK - 1);
         }
-        if patience.is_spent(&self.settings.wait, now, self.activity()) {
+        if backoff.is_spent(&self.settings.wait, now, self.activity()) {
             self.sleep(left);
             // If the wake-up brought nothing, a few ticks show that.
             return Some(TICKS_PER_LOOK - 4);

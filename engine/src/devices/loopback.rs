@@ -3,19 +3,23 @@
 use std::collections::VecDeque;
 use std::ptr;
 
-use tickwire_components::completions::{Completions, DeviceEvent};
 use tickwire_components::error::{Cause, Fault};
 use tickwire_components::ids::{DeviceIndex, Identity, LinkId, QueuePairId};
 use tickwire_components::link::{
     Closing, DeviceKind, Dial, LinkInfo, PathId, QueueLayout, QueueLimits, Ticket,
 };
 use tickwire_components::memory::{Incoming, Outgoing, Span};
+use tickwire_components::poll_batch::{DeviceEvent, PollBatch};
 use tickwire_components::remote::{
-    Domain, Operation, Outcome, Registration, RemoteAccess, Rights, Verb,
+    Capabilities, Domain, Operation, Outcome, Registration, Rights, Verb,
 };
-use tickwire_systems::device::{Activity, Device, Rest};
+use tickwire_systems::device::{
+    Activity, Attributes, Device, Frames, Registrar, RemoteAccess, Rest,
+};
 
+use super::AnyDevice;
 use super::registry::Registry;
+use crate::kinds;
 
 const QUEUE: QueueLimits =
     QueueLimits { frame_bytes: 16_448, credits: 64, window: 32, repost_batch: 1, reserve: 2 };
@@ -38,9 +42,13 @@ pub struct Loopback {
     bytes_copied: u64,
 }
 
+/// The device for the engine with this identity.
+pub fn open(identity: Identity, index: DeviceIndex) -> AnyDevice {
+    AnyDevice::Other(Box::new(Loopback::new(identity, index)))
+}
+
 impl Loopback {
-    /// The device for the engine with this identity.
-    pub fn new(identity: Identity, index: DeviceIndex) -> Self {
+    fn new(identity: Identity, index: DeviceIndex) -> Self {
         Self {
             identity,
             index,
@@ -68,7 +76,7 @@ impl Loopback {
             queues: [QueueLayout { send: QUEUE, receive: QUEUE, gated: false }]
                 .into_iter()
                 .collect(),
-            remote: RemoteAccess { read: true, write: true, ..RemoteAccess::default() },
+            remote: Capabilities { read: true, write: true, ..Capabilities::default() },
             local_domain: Domain(0),
             remote_domain: Domain(0),
             replaceable: false,
@@ -95,7 +103,11 @@ impl Loopback {
 
 impl Device for Loopback {
     fn kind(&self) -> DeviceKind {
-        DeviceKind::Loopback
+        kinds::LOOPBACK
+    }
+
+    fn attributes(&self) -> Attributes {
+        Attributes { is_loopback: true, ..Attributes::default() }
     }
 
     fn address(&self) -> Vec<u8> {
@@ -123,26 +135,50 @@ impl Device for Loopback {
         }
     }
 
-    fn poll(&mut self, completions: &mut Completions) -> Activity {
-        completions.events.append(&mut self.events);
+    fn arm(&mut self) -> Rest {
+        let dialling = !self.dials.is_empty() && self.link.is_none();
+        let idle = self.frames.is_empty() && self.events.is_empty() && !dialling;
+        if idle { Rest::UntilWoken } else { Rest::Busy }
+    }
+
+    fn counters(&self) -> Vec<(&'static str, u64)> {
+        vec![("bytes_copied", self.bytes_copied)]
+    }
+
+    fn describe(&self) -> Vec<String> {
+        vec!["sends from an engine to itself".into()]
+    }
+
+    fn remote_access(&mut self) -> Option<&mut dyn RemoteAccess> {
+        Some(self)
+    }
+
+    fn registrar(&mut self) -> Option<&mut dyn Registrar> {
+        Some(self)
+    }
+}
+
+impl Frames for Loopback {
+    fn poll(&mut self, batch: &mut PollBatch) -> Activity {
+        batch.events.append(&mut self.events);
         if self.link.is_none()
             && let Some(ticket) = self.dials.pop_front()
         {
             self.links_made += 1;
-            self.link = Some((completions.link_up(self.index, self.link_info(ticket)), ticket));
+            self.link = Some((batch.link_up(self.index, self.link_info(ticket)), ticket));
         }
         if let Some((link, _)) = self.link {
-            for (bytes, len) in self.frames.range(self.reported..).take(completions.room()) {
+            for (bytes, len) in self.frames.range(self.reported..).take(batch.room()) {
                 // SAFETY: a reported frame's bytes are neither freed nor lent until `refill`.
                 let frame = unsafe { Incoming::new(bytes.as_ptr(), *len) };
-                completions.frame(link.queue_pair(0), frame);
+                batch.frame(link.queue_pair(0), frame);
                 self.reported += 1;
             }
         }
         if self.frames.is_empty() { Activity::Dormant } else { Activity::Awake }
     }
 
-    fn lend(&mut self, _queue_pair: QueuePairId, len: usize) -> Option<Outgoing<'_>> {
+    fn reserve(&mut self, _queue_pair: QueuePairId, len: usize) -> Option<Outgoing<'_>> {
         if self.spare.is_empty() {
             self.spare.push(Vec::new());
         }
@@ -158,18 +194,22 @@ impl Device for Loopback {
         self.frames.push_back((bytes.expect("a commit follows a lend"), len));
     }
 
-    fn post(&mut self, operation: Operation) {
-        let outcome = self.perform(&operation);
-        self.events.push(DeviceEvent::Finished(operation.id, outcome));
-    }
-
     fn submit(&mut self) {}
 
     fn refill(&mut self) {
         self.spare.extend(self.frames.drain(..self.reported).map(|(bytes, _)| bytes));
         self.reported = 0;
     }
+}
 
+impl RemoteAccess for Loopback {
+    fn post(&mut self, operation: Operation) {
+        let outcome = self.perform(&operation);
+        self.events.push(DeviceEvent::Finished(operation.id, outcome));
+    }
+}
+
+impl Registrar for Loopback {
     fn domains(&self) -> u8 {
         1
     }
@@ -180,19 +220,5 @@ impl Device for Loopback {
 
     fn deregister(&mut self, registration: Registration) {
         self.registry.remove(registration);
-    }
-
-    fn arm(&mut self) -> Rest {
-        let dialling = !self.dials.is_empty() && self.link.is_none();
-        let idle = self.frames.is_empty() && self.events.is_empty() && !dialling;
-        if idle { Rest::UntilWoken } else { Rest::Busy }
-    }
-
-    fn counters(&self) -> Vec<(&'static str, u64)> {
-        vec![("bytes_copied", self.bytes_copied)]
-    }
-
-    fn describe(&self) -> Vec<String> {
-        vec!["sends from an engine to itself".into()]
     }
 }

@@ -18,12 +18,13 @@ use verbs as ud;
 
 use tickwire_components::ids::{DeviceIndex, Identity};
 use tickwire_components::link::DeviceKind;
-use tickwire_systems::device::Device;
 
 pub use self::any::AnyDevice;
 use crate::config::Settings;
 use crate::housekeeping::Housekeeper;
 use crate::key::JobKey;
+use crate::kinds;
+use crate::memory::Pool;
 use crate::wake::WakeSet;
 
 /// What a device is opened with.
@@ -34,7 +35,7 @@ pub struct Setup<'a> {
     pub identity: Identity,
     /// The job key.
     pub key: &'a JobKey,
-    /// The device's place in the engine, for `Completions::link_up` and `WakeSet::signal`.
+    /// The device's place in the engine, for `PollBatch::link_up` and `WakeSet::signal`.
     pub index: DeviceIndex,
     /// The descriptors that the engine sleeps on.
     pub wake: &'a WakeSet,
@@ -42,12 +43,34 @@ pub struct Setup<'a> {
     pub housekeeper: &'a Housekeeper,
 }
 
-/// Opens a device, or says in a sentence why it cannot be used here.
-pub type Open = fn(&Setup<'_>) -> Result<Box<dyn Device>, String>;
+/// How to open one kind of device.
+pub struct Driver {
+    /// Opens it, or says in a sentence why it cannot be used here.
+    pub open: fn(&Setup<'_>, &Pool) -> Result<AnyDevice, String>,
+    /// Whether the parameters have to ask for it.
+    pub opened: Opened,
+    /// Whether a device that failed to open is there, so that a peer on a slower one is worth a report.
+    pub is_on_host: fn(&Settings) -> bool,
+    /// Whether its want of memory is the limit on locked memory, under which a host simply does not
+    /// have the device.
+    pub locks_memory: bool,
+}
 
-/// The devices that reach other hosts, best first.
-pub const NETWORK_DEVICES: &[(DeviceKind, Open)] = &[
-    (DeviceKind::Verbs, verbs::open),
-    (DeviceKind::Ud, ud::open),
-    (DeviceKind::Udp, datagram::udp::open),
-];
+/// When an engine opens a device.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Opened {
+    /// Whatever the parameters say.
+    Always,
+    /// Unless `device.include` or `device.exclude` leaves it out.
+    ByDefault,
+    /// Only if `device.include` names it.
+    IfIncluded,
+}
+
+macro_rules! define_drivers {
+    ($($constant:ident, $code:literal, $name:literal, $driver:expr;)*) => {
+        /// Every device's driver, best first.
+        pub const DRIVERS: &[(DeviceKind, Driver)] = &[$((kinds::$constant, $driver)),*];
+    };
+}
+kinds::with_devices!(define_drivers);

@@ -2,11 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use tickwire_components::completions::{Completions, DeviceEvent};
 use tickwire_components::error::Cause;
 use tickwire_components::ids::{Identity, LinkId};
 use tickwire_components::link::{Dial, LinkInfo, Ticket};
 use tickwire_components::memory::{Carried, Payload};
+use tickwire_components::poll_batch::{DeviceEvent, PollBatch};
 use tickwire_components::remote::{
     Domain, Operation, OperationId, Outcome, Registration, RemoteKey, Rights, Verb,
 };
@@ -29,13 +29,13 @@ pub struct Rig<D> {
     pub links: Vec<(LinkId, LinkInfo)>,
     pub frames: Vec<Vec<u8>>,
     pub seen: Vec<Seen>,
-    completions: Completions,
+    batch: PollBatch,
 }
 
 impl<D: Device> Rig<D> {
     pub fn new(device: D, identity: Identity) -> Self {
-        let (links, frames, seen, completions) = Default::default();
-        Self { device, identity, links, frames, seen, completions }
+        let (links, frames, seen, batch) = Default::default();
+        Self { device, identity, links, frames, seen, batch }
     }
 
     pub fn link(&self) -> LinkId {
@@ -48,14 +48,14 @@ impl<D: Device> Rig<D> {
     }
 
     pub fn tick(&mut self) {
-        self.device.attend(&mut self.completions);
-        self.device.poll(&mut self.completions);
-        if !self.completions.arrivals.is_empty() {
-            let arrivals = self.completions.arrivals.drain(..);
+        self.device.attend(&mut self.batch);
+        self.device.poll(&mut self.batch);
+        if !self.batch.arrivals.is_empty() {
+            let arrivals = self.batch.arrivals.drain(..);
             self.frames.extend(arrivals.map(|arrival| arrival.frame.to_vec()));
             self.device.refill();
         }
-        for event in self.completions.events.drain(..) {
+        for event in self.batch.events.drain(..) {
             self.seen.push(match event {
                 DeviceEvent::Up(link, _, info) => {
                     self.links.push((link, *info));
@@ -88,7 +88,7 @@ impl<D: Device> Rig<D> {
     /// Sends a frame on the newest link, unless the device refuses.
     pub fn send(&mut self, queue: usize, bytes: &[u8]) -> bool {
         let queue_pair = self.link().queue_pair(queue);
-        let Some(mut frame) = self.device.lend(queue_pair, bytes.len()) else { return false };
+        let Some(mut frame) = self.device.reserve(queue_pair, bytes.len()) else { return false };
         frame.append(bytes.into());
         self.device.commit(queue_pair, bytes.len());
         self.device.submit();
@@ -96,13 +96,24 @@ impl<D: Device> Rig<D> {
     }
 
     pub fn register(&mut self, payload: &Payload, rights: Rights) -> Registration {
-        self.device.register(Domain(0), &payload.span(0, payload.len()).unwrap(), rights).unwrap()
+        self.device
+            .registrar()
+            .unwrap()
+            .register(Domain(0), &payload.span(0, payload.len()).unwrap(), rights)
+            .unwrap()
     }
 
     pub fn post(&mut self, verb: Verb, payload: &Payload, remote: RemoteKey) -> Registration {
         let (local, link) = (payload.span(0, payload.len()).unwrap(), self.link());
         let registration = self.register(payload, Rights::LOCAL);
-        self.device.post(Operation { id: OperationId(0), link, verb, local, registration, remote });
+        self.device.remote_access().unwrap().post(Operation {
+            id: OperationId(0),
+            link,
+            verb,
+            local,
+            registration,
+            remote,
+        });
         self.device.submit();
         registration
     }

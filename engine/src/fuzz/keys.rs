@@ -7,12 +7,13 @@ use tickwire_components::ids::{Id, Identity, WindowId};
 use tickwire_components::link::{DeviceKind, PathId, QueueLimits, Ticket};
 use tickwire_components::remote::{Domain, RemoteKey, Verb};
 use tickwire_components::tables::endpoints::Endpoints;
-use tickwire_components::window::{Allow, Entrance, MAX_ENTRANCES, WindowKey};
+use tickwire_components::window::{Allow, KeyEntry, MAX_KEY_ENTRIES, WindowKey};
 
 use super::Target;
 use crate::address::Address;
 use crate::handshake::Hello;
 use crate::key::{JobKey, Proof};
+use crate::kinds;
 
 pub const TARGETS: &[Target] = &[
     Target { name: "address", seeds: addresses, run: address },
@@ -20,8 +21,7 @@ pub const TARGETS: &[Target] = &[
     Target { name: "hello", seeds: hellos, run: hello },
 ];
 
-const KINDS: [DeviceKind; 4] =
-    [DeviceKind::Shm, DeviceKind::Verbs, DeviceKind::Ud, DeviceKind::Udp];
+const KINDS: [DeviceKind; 4] = [kinds::SHM, kinds::VERBS, kinds::UD, kinds::UDP];
 
 fn without_last(count: usize, bytes: &[u8]) -> Vec<u8> {
     bytes[..bytes.len() - count].to_vec()
@@ -52,12 +52,12 @@ fn address(input: &[u8]) -> bool {
 }
 
 fn window_keys() -> Vec<Vec<u8>> {
-    let entrance = Entrance::new(KINDS[0], Domain(0), true, RemoteKey { address: 64, key: 3 });
+    let entrance = KeyEntry::new(KINDS[0], Domain(0), true, RemoteKey { address: 64, key: 3 });
     let key = |count| {
-        let entrances = std::iter::repeat_n(entrance, count).collect();
-        WindowKey::new((Identity(5), WindowId::new(3, 1)), 4096, Allow::ALL, entrances)
+        let entries = std::iter::repeat_n(entrance, count).collect();
+        WindowKey::new((Identity(5), WindowId::new(3, 1)), 4096, Allow::ALL, entries)
     };
-    [0, 1, MAX_ENTRANCES].map(|count| without_last(8, &key(count).to_bytes())).into()
+    [0, 1, MAX_KEY_ENTRIES].map(|count| without_last(8, &key(count).to_bytes())).into()
 }
 
 fn window_key(input: &[u8]) -> bool {
@@ -69,7 +69,7 @@ fn window_key(input: &[u8]) -> bool {
             let last_word = (key.size().wrapping_sub(8), 8);
             let range = key.allows().check(key.size(), verb, last_word);
             assert!(range.ok().is_none_or(|range| range.end <= key.size()));
-            std::hint::black_box(KINDS.map(|kind| key.entrance(kind, Domain(0), verb)));
+            std::hint::black_box(KINDS.map(|kind| key.remote_key(kind, Domain(0), verb)));
         }
         true
     };

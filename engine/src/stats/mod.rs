@@ -9,8 +9,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use tickwire_components::counters::Counters;
 use tickwire_components::ids::{Id, Peer};
-use tickwire_components::link::DeviceKind;
-use tickwire_components::tables::endpoints::Standing;
+use tickwire_components::tables::endpoints::EndpointState;
 use tickwire_systems::device::Device;
 
 pub use self::pending::Pending;
@@ -160,12 +159,12 @@ impl Core {
             posted: world.posted.count() as u64,
             unexpected: world.unexpected.count() as u64,
             unexpected_bytes: world.unexpected.bytes() as u64,
-            completions: world.reports.completions() as u64,
+            completions: world.cq.completions() as u64,
         };
         let device = |device: &crate::devices::AnyDevice| {
             let is_gauge = |(name, _): &(&str, u64)| device.gauges().contains(name);
             let (gauges, counters) = device.counters().into_iter().partition(is_gauge);
-            DeviceStats { name: device.kind().name(), counters, gauges }
+            DeviceStats { name: device.kind().name, counters, gauges }
         };
         Stats {
             engine: format!("{:016x}", world.identity.0),
@@ -180,11 +179,11 @@ impl Core {
         let (endpoints, row) = (&self.world.endpoints, peer.row());
         let (outbox, inbox) = (&endpoints.outbox[row], &endpoints.inbox[row]);
         let session =
-            endpoints.session[row].as_ref().filter(|_| outbox.standing != Standing::Gone)?;
+            endpoints.session[row].as_ref().filter(|_| outbox.state != EndpointState::Gone)?;
         Some(PeerStats {
             peer,
             engine: format!("{:016x}", endpoints.identity[row].0),
-            device: self.device_of(peer).map(DeviceKind::name),
+            device: self.device_of(peer).map(|kind| kind.name),
             messages_sent: outbox.messages,
             bytes_sent: outbox.bytes,
             messages_received: inbox.messages,

@@ -4,8 +4,8 @@ use tickwire_components::ids::{Id, Peer, Request};
 use tickwire_components::memory::{Carried, Outgoing, WORD};
 use tickwire_components::remote::Verb;
 use tickwire_components::tables::endpoints::Admission;
-use tickwire_components::tables::windows::{Outbound, Stage, Visit};
-use tickwire_components::wire::{HEADER_BYTES, Lane, Record};
+use tickwire_components::tables::windows::{Outbound, RemoteAccess, Stage};
+use tickwire_components::wire::{FrameClass, HEADER_BYTES, Record};
 
 use super::{Stall, frame, route};
 use crate::device::Device;
@@ -35,7 +35,7 @@ pub(super) fn send<D: Device>(
         let sequence = world.endpoints.outbox[peer.row()].sequence;
         let fill = |world: &mut World, frame: &mut Outgoing<'_>| pack(world, peer, frame);
         let written =
-            frame::send(world, devices, queue_pair, (Lane::Ordered, sequence), len, fill)?;
+            frame::send(world, devices, queue_pair, (FrameClass::Ordered, sequence), len, fill)?;
         world.endpoints.outbox[peer.row()].sequence = sequence.wrapping_add(1);
         budget = budget.saturating_sub(written);
     }
@@ -78,7 +78,7 @@ fn pack(world: &mut World, peer: Peer, frame: &mut Outgoing<'_>) {
 }
 
 /// How many of `left` bytes at `offset` in a window go in `room`. A cut never parts a word.
-fn chunk(offset: usize, left: usize, room: usize) -> usize {
+fn fragment(offset: usize, left: usize, room: usize) -> usize {
     if left <= room { left } else { room - offset.wrapping_add(room) % WORD }
 }
 
@@ -89,9 +89,9 @@ fn pack_access(world: &mut World, request: Request, frame: &mut Outgoing<'_>) ->
     let Stage::Packing(packed) = state.stage else { return true };
     let (access, window, offset) =
         (request.to_bits(), state.window.key.id.to_bits(), state.offset as u64);
-    let record = |chunk| match state.verb {
-        Verb::Write if packed > 0 => Record::PutMore { chunk },
-        Verb::Write => Record::Put { access, window, offset, len: len as u64, chunk },
+    let record = |fragment| match state.verb {
+        Verb::Write if packed > 0 => Record::PutMore { fragment },
+        Verb::Write => Record::Put { access, window, offset, len: len as u64, fragment },
         Verb::Read => Record::Get { access, window, offset, len: len as u64 },
         Verb::FetchAdd(addend) => Record::FetchAdd { access, window, offset, addend },
         Verb::Swap(new) => Record::Swap { access, window, offset, new },
@@ -100,23 +100,24 @@ fn pack_access(world: &mut World, request: Request, frame: &mut Outgoing<'_>) ->
         }
     };
     let left = if state.verb == Verb::Write { len - packed } else { 0 };
-    let chunk = chunk(state.offset + packed, left, frame.room() - record(0).size());
-    record(chunk as u64).write(frame);
-    state.stage = if chunk == left { Stage::Asked(0) } else { Stage::Packing(packed + chunk) };
-    world.requests.payload[request.row()].gather(packed, chunk, frame);
-    world.counters.window.messaged += u64::from(chunk == left);
-    chunk == left
+    let fragment = fragment(state.offset + packed, left, frame.room() - record(0).size());
+    record(fragment as u64).write(frame);
+    state.stage =
+        if fragment == left { Stage::Asked(0) } else { Stage::Packing(packed + fragment) };
+    world.requests.payload[request.row()].gather(packed, fragment, frame);
+    world.counters.window.messaged += u64::from(fragment == left);
+    fragment == left
 }
 
 /// Packs what fits of the answer to a get. Returns whether that was all of it.
-fn pack_reply(world: &mut World, visit: &mut Visit, frame: &mut Outgoing<'_>) -> bool {
-    let record = |chunk| Record::Got { access: visit.access, chunk };
+fn pack_reply(world: &mut World, visit: &mut RemoteAccess, frame: &mut Outgoing<'_>) -> bool {
+    let record = |fragment| Record::Got { access: visit.access, fragment };
     let start = visit.range.start;
-    let chunk = chunk(start, visit.range.len(), frame.room() - record(0).size());
-    record(chunk as u64).write(frame);
-    let window = target::visited(world, visit).expect("a window outlasts its visitors");
-    window.memory.read(start..start + chunk, frame);
-    visit.range.start += chunk;
+    let fragment = fragment(start, visit.range.len(), frame.room() - record(0).size());
+    record(fragment as u64).write(frame);
+    let window = target::visited(world, visit).expect("a window outlasts its in_progress");
+    window.memory.read(start..start + fragment, frame);
+    visit.range.start += fragment;
     if visit.range.is_empty() {
         target::leave(world, visit);
     }

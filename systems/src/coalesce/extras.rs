@@ -4,12 +4,12 @@
 use tickwire_components::error::{Cause, Fault};
 use tickwire_components::ids::{Id, LinkId, Peer, QueuePairId};
 use tickwire_components::memory::{Carried, Incoming, Outgoing};
-use tickwire_components::tables::endpoints::{Admission, Standing};
-use tickwire_components::wire::{FIRST_COUNT, FrameHeader, HEADER_BYTES, Lane, Record};
+use tickwire_components::tables::endpoints::{Admission, EndpointState};
+use tickwire_components::wire::{FIRST_COUNT, FrameClass, FrameHeader, HEADER_BYTES, Record};
 
 use super::{Stall, accesses, frame, messages, route};
 use crate::device::Device;
-use crate::protocol::{admission, depart, rails, sender};
+use crate::protocol::{admission, rails, sender, teardown};
 use crate::world::World;
 
 /// How many pulls are tried in turn, so that one rail's stall leaves the others busy.
@@ -29,7 +29,7 @@ pub(super) fn serve<D: Device>(world: &mut World, devices: &mut [D], peer: Peer)
     send_throttles(world, devices, peer);
     let outcome = resend(world, devices, peer).and_then(|()| {
         let urgent = send_urgent(world, devices, peer).and(send_written(world, devices, peer));
-        // Each lane has a budget of its own, so that neither starves the other.
+        // Each class has a budget of its own, so that neither starves the other.
         let ordered = send_ordered(world, devices, peer).map(|cut| more |= cut);
         let pulled = send_pulled(world, devices, peer).map(|cut| more |= cut);
         let accessed = accesses::send(world, devices, peer).map(|cut| more |= cut);
@@ -50,7 +50,7 @@ pub(super) fn serve<D: Device>(world: &mut World, devices: &mut [D], peer: Peer)
     let moved = session.pulls.is_empty() && session.written.is_empty();
     let done = credited && said && moved && session.resend.is_empty();
     let outbox = &mut world.endpoints.outbox[peer.row()];
-    outbox.extras = !done || outbox.standing == Standing::Draining || world.is_finishing;
+    outbox.extras = !done || outbox.state == EndpointState::Draining || world.is_finishing;
     outbox.stalled |= !credited;
     more
 }
@@ -99,7 +99,7 @@ fn resend<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> Result
         let mut bytes = Incoming::from(kept.bytes().expect("a kept frame is contiguous"));
         let len = bytes.len();
         let header: FrameHeader = bytes.read().expect("a kept frame has a header");
-        let number = (header.lane().expect("a kept frame has a lane"), header.sequence.get());
+        let number = (header.class().expect("a kept frame has a class"), header.sequence.get());
         let sent = route::any(world, peer, len).and_then(|queue_pair| {
             frame::send(world, devices, queue_pair, number, len, |_, frame| frame.append(bytes))
         });
@@ -110,7 +110,7 @@ fn resend<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> Result
             if rails.iter().all(|&link| world.queue_pairs.link(link).frame_bytes < len) {
                 let fault =
                     Fault::new(Cause::LinkFailed, "the remaining rails' frames are too short");
-                depart::leave(world, devices, peer, fault);
+                teardown::fail(world, devices, peer, fault);
             }
             return Err(stall);
         }
@@ -136,7 +136,7 @@ fn send_throttles<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) {
                 record.write(frame)
             });
         if world.queue_pairs.flow[queue_pair.row()].can_send()
-            && send_loose(world, devices, peer, queue_pair, len, fill).is_ok()
+            && send_unordered(world, devices, peer, queue_pair, len, fill).is_ok()
         {
             world.endpoints.session(peer).untold.swap_remove(position);
         }
@@ -147,22 +147,22 @@ fn send_urgent<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> R
     while let Some(&record) = world.endpoints.session(peer).urgent.front() {
         let len = HEADER_BYTES + record.size();
         let queue_pair = route::any(world, peer, len)?;
-        send_loose(world, devices, peer, queue_pair, len, |_, frame| record.write(frame))?;
+        send_unordered(world, devices, peer, queue_pair, len, |_, frame| record.write(frame))?;
         world.endpoints.session(peer).urgent.pop_front();
     }
     Ok(())
 }
 
-/// Tells of each written piece on its own rail. The peer times rails by this news, so it must not
+/// Tells of each written chunk on its own rail. The peer times rails by this news, so it must not
 /// queue behind a slower rail's stripes.
 fn send_written<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> Result<(), Stall> {
-    while let Some(&(piece, link)) = world.endpoints.session(peer).written.front() {
-        let record = Record::Written { piece: piece.to_bits() };
+    while let Some(&(chunk, link)) = world.endpoints.session(peer).written.front() {
+        let record = Record::Written { chunk: chunk.to_bits() };
         let len = HEADER_BYTES + record.size();
         let is_up = world.endpoints.session(peer).rails.contains(&link);
         let own = is_up.then(|| route::holding(world, link, len).ok()).flatten();
         let queue_pair = own.map_or_else(|| route::any(world, peer, len), Ok)?;
-        send_loose(world, devices, peer, queue_pair, len, |_, frame| record.write(frame))?;
+        send_unordered(world, devices, peer, queue_pair, len, |_, frame| record.write(frame))?;
         world.endpoints.session(peer).written.pop_front();
     }
     Ok(())
@@ -182,24 +182,24 @@ fn send_pulled<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> R
         let session = world.endpoints.session(peer);
         let (longest, first, rails) = (session.frame_bytes, session.rails[0], session.rails.len());
         let link = rails::named(world, peer, pull.link).unwrap_or(first);
-        let record = |chunk| Record::Data {
-            piece: pull.piece.to_bits(),
+        let record = |fragment| Record::Data {
+            chunk: pull.chunk.to_bits(),
             offset: pull.range.start as u64,
-            chunk,
+            fragment,
         };
         let overhead = HEADER_BYTES + record(0).size();
-        let chunk = pull.range.len().min(longest - overhead);
-        let sent = route::holding(world, link, overhead + chunk).and_then(|queue_pair| {
-            send_loose(world, devices, peer, queue_pair, overhead + chunk, |world, frame| {
-                record(chunk as u64).write(frame);
-                world.requests.payload[pull.send.row()].gather(pull.range.start, chunk, frame);
+        let fragment = pull.range.len().min(longest - overhead);
+        let sent = route::holding(world, link, overhead + fragment).and_then(|queue_pair| {
+            send_unordered(world, devices, peer, queue_pair, overhead + fragment, |world, frame| {
+                record(fragment as u64).write(frame);
+                world.requests.payload[pull.send.row()].gather(pull.range.start, fragment, frame);
             })
         });
         match sent {
             Ok(bytes) => {
                 budget = budget.saturating_sub(bytes);
-                world.endpoints.session(peer).pulls[position].range.start += chunk;
-                world.bytes_pulled += chunk as u64;
+                world.endpoints.session(peer).pulls[position].range.start += fragment;
+                world.bytes_pulled += fragment as u64;
             }
             Err(stall) if rails == 1 || position == PULLS_IN_VIEW => return Err(stall),
             Err(stall) => (position, outcome) = (position + 1, Err(stall)),
@@ -208,7 +208,7 @@ fn send_pulled<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> R
     outcome
 }
 
-fn send_loose<D: Device>(
+fn send_unordered<D: Device>(
     world: &mut World,
     devices: &mut [D],
     peer: Peer,
@@ -216,9 +216,10 @@ fn send_loose<D: Device>(
     len: usize,
     fill: impl FnOnce(&mut World, &mut Outgoing<'_>),
 ) -> Result<usize, Stall> {
-    let sequence = FIRST_COUNT.wrapping_add(world.endpoints.session(peer).loose_sent as u32);
-    let written = frame::send(world, devices, queue_pair, (Lane::Loose, sequence), len, fill)?;
-    world.endpoints.session(peer).loose_sent += 1;
+    let sequence = FIRST_COUNT.wrapping_add(world.endpoints.session(peer).unordered_sent as u32);
+    let written =
+        frame::send(world, devices, queue_pair, (FrameClass::Unordered, sequence), len, fill)?;
+    world.endpoints.session(peer).unordered_sent += 1;
     Ok(written)
 }
 
@@ -254,9 +255,10 @@ fn send_credit<D: Device>(
     let session = world.endpoints.session(peer);
     let throttle = (session.admitting.1 != Admission::Payloads).then(|| admission::news(session));
     let len = HEADER_BYTES + throttle.map_or(0, |record| record.size());
-    let written = frame::send(world, devices, queue_pair, (Lane::Credit, 0), len, |_, frame| {
-        throttle.into_iter().for_each(|record| record.write(frame))
-    })?;
+    let written =
+        frame::send(world, devices, queue_pair, (FrameClass::Credit, 0), len, |_, frame| {
+            throttle.into_iter().for_each(|record| record.write(frame))
+        })?;
     world.queue_pairs.reserve[link.row()].sent = reserve.sent.wrapping_add(1);
     world.counters.credit.frames += 1;
     Ok(written)

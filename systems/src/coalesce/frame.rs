@@ -3,7 +3,7 @@
 use tickwire_components::ids::{Id, LinkId, QueuePairId};
 use tickwire_components::memory::{Incoming, Outgoing};
 use tickwire_components::tables::queue_pairs::QueuePairs;
-use tickwire_components::wire::{FrameHeader, Lane};
+use tickwire_components::wire::{FrameClass, FrameHeader};
 
 use super::Stall;
 use crate::device::Device;
@@ -16,7 +16,7 @@ pub(super) fn send<D: Device>(
     world: &mut World,
     devices: &mut [D],
     queue_pair: QueuePairId,
-    number: (Lane, u32),
+    number: (FrameClass, u32),
     len: usize,
     fill: impl FnOnce(&mut World, &mut Outgoing<'_>),
 ) -> Result<usize, Stall> {
@@ -30,17 +30,17 @@ pub(super) fn send_on<D: Device>(
     world: &mut World,
     device: &mut D,
     queue_pair: QueuePairId,
-    (lane, sequence): (Lane, u32),
+    (class, sequence): (FrameClass, u32),
     len: usize,
     fill: impl FnOnce(&mut World, &mut Outgoing<'_>),
 ) -> Result<usize, Stall> {
     let flow = &world.queue_pairs.flow[queue_pair.row()];
-    let (index, retain) = (flow.device, flow.retain && lane != Lane::Credit);
-    let Some(mut frame) = device.lend(queue_pair, len) else {
+    let (index, retain) = (flow.device, flow.retain && class != FrameClass::Credit);
+    let Some(mut frame) = device.reserve(queue_pair, len) else {
         world.work.awake.insert(index);
         return Err(Stall::Room);
     };
-    frame.write(header(&mut world.queue_pairs, queue_pair.link(), lane, sequence));
+    frame.write(header(&mut world.queue_pairs, queue_pair.link(), class, sequence));
     fill(world, &mut frame);
     if retain {
         keep(world, queue_pair, frame.view());
@@ -49,7 +49,7 @@ pub(super) fn send_on<D: Device>(
     device.commit(queue_pair, written);
 
     world.work.submit.insert(index);
-    if lane != Lane::Credit {
+    if class != FrameClass::Credit {
         let flow = &mut world.queue_pairs.flow[queue_pair.row()];
         flow.sent = flow.sent.wrapping_add(1);
         world.counters.coalesce.frames += 1;
@@ -58,7 +58,12 @@ pub(super) fn send_on<D: Device>(
 }
 
 #[inline(always)]
-fn header(queue_pairs: &mut QueuePairs, link: LinkId, lane: Lane, sequence: u32) -> FrameHeader {
+fn header(
+    queue_pairs: &mut QueuePairs,
+    link: LinkId,
+    class: FrameClass,
+    sequence: u32,
+) -> FrameHeader {
     let reserve = &mut queue_pairs.reserve[link.row()];
     reserve.returned = reserve.earned;
     let consumed = reserve.earned;
@@ -70,7 +75,7 @@ fn header(queue_pairs: &mut QueuePairs, link: LinkId, lane: Lane, sequence: u32)
         credits: flow.earned.into(),
         reserve: consumed.into(),
         queue: queue as u8,
-        lane: lane as u8,
+        class: class as u8,
     }
 }
 

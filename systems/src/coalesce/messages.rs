@@ -6,9 +6,9 @@ use tickwire_components::counters::Counters;
 use tickwire_components::envelope::{Context, Ordinal, Status, Tag};
 use tickwire_components::ids::{Id, Peer};
 use tickwire_components::memory::{Carried, Outgoing};
-use tickwire_components::tables::endpoints::{Admission, Outbox, Standing};
+use tickwire_components::tables::endpoints::{Admission, EndpointState, Outbox};
 use tickwire_components::tables::requests::{Hot, Kind, Phase, Report, State};
-use tickwire_components::wire::{HEADER_BYTES, Lane, Record, Run};
+use tickwire_components::wire::{FrameClass, HEADER_BYTES, Record, Run};
 
 use super::{Stall, frame, route};
 use crate::device::Device;
@@ -52,7 +52,7 @@ pub(super) fn send_frame<D: Device>(
         world,
         devices,
         queue_pair,
-        (Lane::Ordered, sequence),
+        (FrameClass::Ordered, sequence),
         len,
         #[inline(always)]
         |world, frame| {
@@ -139,7 +139,7 @@ fn settle(world: &mut World, peer: Peer, count: usize) {
     let (mut left, mut messages, mut bytes) = (count, count as u64, 0);
     let outbox = loop {
         let (outbox, requests) = (&mut world.endpoints.outbox[peer.row()], world.requests.hot());
-        let plain = world.reports.push_while(
+        let plain = world.cq.push_while(
             &outbox.queue[..left],
             #[inline(always)]
             |&row| {
@@ -196,7 +196,7 @@ pub fn lone<'d, D: Device + 'd>(
 ) -> bool {
     let Some(outbox) = world.endpoints.outbox_of(peer) else { return false };
     let (sequence, len) = (outbox.sequence, HEADER_BYTES + Run::BYTES + bytes.len());
-    if outbox.standing != Standing::Connected
+    if outbox.state != EndpointState::Connected
         || outbox.extras
         || !outbox.queue.is_empty()
         || bytes.len() >= outbox.eager_below as usize
@@ -210,7 +210,7 @@ pub fn lone<'d, D: Device + 'd>(
         world,
         device,
         queue_pair,
-        (Lane::Ordered, sequence),
+        (FrameClass::Ordered, sequence),
         len,
         #[inline(always)]
         |_, frame| {
@@ -286,15 +286,19 @@ fn pack_other(
     }
     if starts || state.phase == Phase::Sending {
         let (context, tag, len) = (status.context.0.into(), status.tag.0, status.len as u64);
-        let record = |chunk| {
-            if starts { Record::First { context, tag, len, chunk } } else { Record::More { chunk } }
+        let record = |fragment| {
+            if starts {
+                Record::First { context, tag, len, fragment }
+            } else {
+                Record::More { fragment }
+            }
         };
         let offset = if starts { 0 } else { session.packed };
-        let chunk = (status.len - offset).min(frame.room() - record(0).size());
-        record(chunk as u64).write(frame);
-        world.requests.payload[row].gather(offset, chunk, frame);
+        let fragment = (status.len - offset).min(frame.room() - record(0).size());
+        record(fragment as u64).write(frame);
+        world.requests.payload[row].gather(offset, fragment, frame);
         world.requests.state[row].phase = Phase::Sending;
-        session.packed = offset + chunk;
+        session.packed = offset + fragment;
         return session.packed == status.len;
     }
     let admitted = session.admitted.1 < Admission::Nothing;

@@ -13,7 +13,7 @@ pub(super) fn ordered(world: &mut World, peer: Peer) -> Result<(QueuePairId, usi
     let outbox = &world.endpoints.outbox[peer.row()];
     match world.queue_pairs.flow.get(outbox.only.row()) {
         Some(flow) if !flow.can_send() => Err(Stall::Credit),
-        Some(flow) if outbox.queue.len() == 1 => Ok((outbox.only, flow.piece_bytes as usize)),
+        Some(flow) if outbox.queue.len() == 1 => Ok((outbox.only, flow.fragment_bytes as usize)),
         Some(flow) => Ok((outbox.only, flow.frame_bytes as usize)),
         None => by_size(world, peer),
     }
@@ -24,7 +24,7 @@ pub(super) fn ordered(world: &mut World, peer: Peer) -> Result<(QueuePairId, usi
 pub(super) fn whole(world: &mut World, peer: Peer, len: usize) -> Option<QueuePairId> {
     let only = world.endpoints.outbox[peer.row()].only;
     match world.queue_pairs.flow.get(only.row()) {
-        Some(flow) => (flow.can_send() && len <= flow.piece_bytes as usize).then_some(only),
+        Some(flow) => (flow.can_send() && len <= flow.fragment_bytes as usize).then_some(only),
         None => whole_by_size(world, peer, len),
     }
 }

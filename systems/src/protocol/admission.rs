@@ -14,7 +14,7 @@ use tickwire_components::tables::endpoints::Admission;
 use tickwire_components::tables::session::{Overrun, Session};
 use tickwire_components::wire::Record;
 
-use super::{Violation, depart};
+use super::{Violation, teardown};
 use crate::device::Device;
 use crate::world::World;
 
@@ -154,7 +154,12 @@ pub(crate) fn review<D: Device>(world: &mut World, devices: &mut [D], peer: Peer
         return;
     }
     if is_heedless(world, peer) {
-        return depart::violation(world, devices, peer, Violation("far more than it was admitted"));
+        return teardown::violation(
+            world,
+            devices,
+            peer,
+            Violation("far more than it was admitted"),
+        );
     }
     let mut level = deserved(world, peer, 2);
     // Under the cap proper, the peer must go on: the receive that waits may be for its next message.

@@ -3,7 +3,7 @@
 use tickwire_components::error::{Error, at_gap};
 use tickwire_components::ids::{Id, Request};
 use tickwire_components::memory::Payload;
-use tickwire_components::tables::reports::Reports;
+use tickwire_components::tables::completion_queue::CompletionQueue;
 use tickwire_components::tables::requests::{Failure, Kind, Phase, Report, State};
 
 use super::streams;
@@ -12,9 +12,9 @@ use crate::world::World;
 
 /// Ends a send or plain receive that went straight from its queue to success, and has a completion.
 #[inline(always)]
-pub(crate) fn plainly(state: &mut State, row: u32, reports: &mut Reports) {
+pub(crate) fn plainly(state: &mut State, row: u32, cq: &mut CompletionQueue) {
     if state.report == Report::Queue {
-        reports.push(for_queue(state, row));
+        cq.push(for_queue(state, row));
     } else {
         (state.phase, state.report) = (Phase::Done, Report::Ready);
     }
@@ -80,7 +80,7 @@ fn report(world: &mut World, row: usize) {
     match state.report {
         Report::Queue => {
             state.report = Report::Queued;
-            world.reports.push(Request::new(row as u32, state.generation));
+            world.cq.push(Request::new(row as u32, state.generation));
         }
         Report::Private => state.report = Report::Ready,
         _ => return,

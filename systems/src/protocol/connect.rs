@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use tickwire_components::error::{Cause, Error, Fault};
 use tickwire_components::ids::{DeviceIndex, Id, Identity, LinkId, Peer};
-use tickwire_components::link::{Closing, DeviceKind, Dial, LinkInfo, PathId, Ticket};
-use tickwire_components::tables::endpoints::Standing;
-use tickwire_components::tables::reports::Notice;
+use tickwire_components::link::{Closing, Dial, LinkInfo, PathId, Ticket};
+use tickwire_components::tables::completion_queue::Notice;
+use tickwire_components::tables::endpoints::EndpointState;
 use tickwire_components::tables::session::Path;
 
 use super::timers::Timer;
-use super::{admission, depart, detour, failover, rounds};
+use super::{admission, detour, failover, rounds, teardown};
 use crate::device::Device;
 use crate::world::World;
 
@@ -30,7 +30,8 @@ const CANDIDATE_BACKOFF: Duration = Duration::from_secs(60);
 pub fn introduce(world: &mut World, identity: Identity, address: Box<[u8]>) -> Peer {
     // A peer that came and went before it was asked for is still the one that was meant.
     let meant = |peer: &Peer| {
-        world.endpoints.standing(*peer) < Standing::Draining || !world.endpoints.named[peer.row()]
+        world.endpoints.state_of(*peer) < EndpointState::Draining
+            || !world.endpoints.named[peer.row()]
     };
     let known = world.endpoints.find(identity);
     let peer = known.filter(meant).unwrap_or_else(|| rounds::begin(world, identity, address));
@@ -40,21 +41,22 @@ pub fn introduce(world: &mut World, identity: Identity, address: Box<[u8]>) -> P
 
 /// Has the next tick dial a peer that is merely known. Fails if the peer is leaving or gone.
 pub fn want(world: &mut World, peer: Peer) -> Result<(), Error> {
-    match world.endpoints.standing(peer) {
-        Standing::Connected | Standing::Finished | Standing::Connecting => {}
-        Standing::Known => {
-            world.endpoints.outbox[peer.row()].standing = Standing::Connecting;
+    match world.endpoints.state_of(peer) {
+        EndpointState::Connected | EndpointState::Finished | EndpointState::Connecting => {}
+        EndpointState::Known => {
+            world.endpoints.outbox[peer.row()].state = EndpointState::Connecting;
             world.work.dials.push(peer);
-            world.work.chores = true;
+            world.work.slow_path = true;
         }
-        Standing::Draining | Standing::Gone => return Err(world.endpoints.gone(peer)),
+        EndpointState::Draining | EndpointState::Gone => return Err(world.endpoints.gone(peer)),
     }
     Ok(())
 }
 
 /// Dials every path of the next device that may reach the peer.
 pub(crate) fn dial<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) {
-    if world.endpoints.standing(peer) == Standing::Gone || world.endpoints.session(peer).joined {
+    if world.endpoints.state_of(peer) == EndpointState::Gone || world.endpoints.session(peer).joined
+    {
         return;
     }
     let next = world.endpoints.session(peer).device.map_or(0, |tried| usize::from(tried.0) + 1);
@@ -66,12 +68,12 @@ pub(crate) fn dial<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) 
                 let paths = world.endpoints.session(peer).paths.clone();
                 return paths.iter().for_each(|path| redial(world, devices, peer, path.id));
             }
-            Err(_) if kind == DeviceKind::Loopback => {}
-            Err(fault) => reasons.push(format!("{}: {fault}", kind.name())),
+            Err(_) if devices[index].attributes().is_loopback => {}
+            Err(fault) => reasons.push(format!("{}: {fault}", kind.name)),
         }
     }
     let failed = world.endpoints.session(peer).fault.take();
-    depart::leave(
+    teardown::fail(
         world,
         devices,
         peer,
@@ -79,8 +81,9 @@ pub(crate) fn dial<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) 
     );
 }
 
-fn section(world: &World, peer: Peer, kind: DeviceKind) -> Option<&[u8]> {
-    if kind == DeviceKind::Loopback { Some(&[]) } else { world.endpoints.section(peer, kind) }
+fn section<'w>(world: &'w World, peer: Peer, device: &impl Device) -> Option<&'w [u8]> {
+    let own = device.attributes().is_loopback.then_some(&[][..]);
+    own.or_else(|| world.endpoints.section(peer, device.kind()))
 }
 
 /// Makes `index` the peer's device, if it has a path to the peer.
@@ -92,7 +95,7 @@ fn find_paths<D: Device>(
 ) -> Result<(), Fault> {
     let device = &devices[usize::from(index.0)];
     let lacking = || Fault::new(Cause::Unreachable, "the peer has not opened this device");
-    let address = section(world, peer, device.kind()).ok_or_else(lacking)?;
+    let address = section(world, peer, device).ok_or_else(lacking)?;
     let paths = device.paths(world.endpoints.identity[peer.row()], address)?;
     if paths.is_empty() {
         return Err(Cause::Unreachable.into());
@@ -126,7 +129,7 @@ pub(crate) fn redial<D: Device>(world: &mut World, devices: &mut [D], peer: Peer
         rounds::open(world, peer);
     }
     let device = &mut devices[usize::from(index.0)];
-    let address = section(world, peer, device.kind()).unwrap_or_default();
+    let address = section(world, peer, device).unwrap_or_default();
     let ticket = Ticket { round: world.endpoints.round[peer.row()], resume };
     device.connect(Dial { peer: world.endpoints.identity[peer.row()], address, path, ticket });
     world.work.awake.insert(index);
@@ -170,7 +173,7 @@ pub(crate) fn dial_failed<D: Device>(
         session.fault = Some(fault);
         redial_later(world, peer, path);
     } else if session.joined || conclusive(&fault) {
-        depart::leave(world, devices, peer, fault);
+        teardown::fail(world, devices, peer, fault);
     } else {
         let tried = session.device.map(|index| devices[usize::from(index.0)].kind());
         session.passed_over = session.passed_over.take().or(tried.zip(Some(fault.clone())));
@@ -194,7 +197,7 @@ pub(crate) fn link_up<D: Device>(
         return world.work.awake.insert(index);
     };
     let retain = info.replaceable && world.tuning.failover;
-    world.queue_pairs.insert(link, peer, (index, device.piece_bytes()), info, retain);
+    world.queue_pairs.insert(link, peer, (index, device.attributes().fragment_bytes), info, retain);
     let frame_bytes = world.queue_pairs.link(link).frame_bytes;
 
     let session = world.endpoints.session(peer);
@@ -208,9 +211,9 @@ pub(crate) fn link_up<D: Device>(
         }
         rounds::first_link(world, peer);
         admission::set_eager_limit(world, peer);
-        let standing = &mut world.endpoints.outbox[peer.row()].standing;
-        if *standing != Standing::Draining {
-            *standing = Standing::Connected;
+        let state = &mut world.endpoints.outbox[peer.row()].state;
+        if *state != EndpointState::Draining {
+            *state = EndpointState::Connected;
         }
         world.counters.poll.peers_joined += 1;
         world.notify(peer, Notice::Joined);

@@ -4,7 +4,7 @@ use tickwire_components::envelope::{ANY_SOURCE, Ordinal, Status};
 use tickwire_components::error::{Error, out_of_memory};
 use tickwire_components::ids::{Id, Peer};
 use tickwire_components::memory::{BufferSource, Carried, Incoming, Payload};
-use tickwire_components::tables::endpoints::Standing;
+use tickwire_components::tables::endpoints::EndpointState;
 use tickwire_components::tables::requests::{Kind, Phase, Report};
 use tickwire_components::tables::session::Assembly;
 use tickwire_components::tables::unexpected::Body;
@@ -68,7 +68,7 @@ pub(crate) fn eager(
         let state = &mut requests.state[row];
         if state.kind == Kind::Receive && requests.payload[row].try_fill(bytes) {
             (state.marked, requests.status[row], requests.ordinal[row]) = (false, *status, ordinal);
-            complete::plainly(state, row as u32, &mut world.reports);
+            complete::plainly(state, row as u32, &mut world.cq);
             return Ok(());
         }
     }
@@ -155,18 +155,18 @@ pub(crate) fn extend(
     world: &mut World,
     pool: &mut dyn BufferSource,
     peer: Peer,
-    chunk: Incoming<'_>,
+    fragment: Incoming<'_>,
 ) -> Result<(), Violation> {
     let slot = &mut world.endpoints.session(peer).assembly;
-    let fits = |assembly: &&mut Assembly| chunk.len() <= assembly.status.len - assembly.filled;
+    let fits = |assembly: &&mut Assembly| fragment.len() <= assembly.status.len - assembly.filled;
     let assembly = slot.as_mut().filter(fits).ok_or(Violation("a part of no message"))?;
     match (&mut assembly.bytes, assembly.receive) {
-        (Some(bytes), _) if bytes.len() == assembly.filled => chunk.append_to(bytes),
-        (None, Some(row)) => world.requests.payload[row].scatter(assembly.filled, chunk),
+        (Some(bytes), _) if bytes.len() == assembly.filled => fragment.append_to(bytes),
+        (None, Some(row)) => world.requests.payload[row].scatter(assembly.filled, fragment),
         // A short receive that was given up has left only the beginning.
         _ => {}
     }
-    assembly.filled += chunk.len();
+    assembly.filled += fragment.len();
     let Some(Assembly { status, receive, bytes, .. }) =
         slot.take_if(|whole| whole.filled == whole.status.len)
     else {
@@ -197,7 +197,7 @@ pub(crate) fn kept(world: &mut World, posted: usize, first: u32) {
         assign(world, posted, next);
     }
     let has_left = pattern.source != ANY_SOURCE
-        && world.endpoints.standing(pattern.source) >= Standing::Draining;
+        && world.endpoints.state_of(pattern.source) >= EndpointState::Draining;
     if has_left || finishing::rules_out(world, &pattern) {
         streams::end(world, posted, world.endpoints.gone(pattern.source));
     } else {
@@ -331,7 +331,7 @@ fn place(
             return Ok(());
         }
         (Found::Nothing, Body::Announced(send, _))
-            if world.endpoints.standing(peer) == Standing::Draining =>
+            if world.endpoints.state_of(peer) == EndpointState::Draining =>
         {
             world.say(peer, Record::Declined { send: send.to_bits(), finishing: 0 });
             body = Body::Lost;
@@ -361,7 +361,7 @@ fn starve(world: &mut World, row: usize, message: u32) {
     await_payload(world, row, Phase::Starved);
     world.requests.message[row] = message;
     world.work.starved.push_back(world.requests.id(row));
-    world.work.chores = true;
+    world.work.slow_path = true;
 }
 
 /// Gives a kept message to the receive that it is bound to, which has its buffer.
@@ -387,7 +387,7 @@ fn start(world: &mut World, row: usize, body: Body) {
             let error = Error::Truncated(world.requests.status[row]);
             complete::fail(world, row, error);
         }
-        Body::Lost if world.endpoints.standing(status.source) >= Standing::Draining => {
+        Body::Lost if world.endpoints.state_of(status.source) >= EndpointState::Draining => {
             complete::fail_matched(world, row, world.endpoints.gone(status.source));
         }
         Body::Lost => {

@@ -32,7 +32,7 @@ pub(crate) fn check<D: Device>(world: &mut World, devices: &[D], peer: Peer, ind
     let is_news = |kind| kind < used && !world.detours.reported.contains(&kind);
     let Some((kind, cause)) = passed_over.find(|(kind, _)| is_news(*kind)) else { return };
     world.detours.reported.push(kind);
-    let (name, used, better) = (endpoints.name(peer), used.name(), kind.name());
+    let (name, used, better) = (endpoints.name(peer), used.name, kind.name);
     (world.warn)(&format!(
         "{name} is reached by {used}, which is slower than {better}: {cause}. Remove that cause, or \
          set `device.exclude = {better}` to go without it. Further such peers are not reported"

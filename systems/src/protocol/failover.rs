@@ -5,17 +5,17 @@ use std::time::Duration;
 use tickwire_components::error::{Cause, Fault};
 use tickwire_components::ids::{Id, LinkId, Peer, QueuePairId};
 use tickwire_components::link::Closing;
-use tickwire_components::tables::reports::Notice;
+use tickwire_components::tables::completion_queue::Notice;
 use tickwire_components::wire::{FIRST_COUNT, Record};
 
 use super::timers::Timer;
-use super::{admission, connect, depart, receipts};
+use super::{admission, connect, receipts, teardown};
 use crate::device::Device;
 use crate::post_sends;
 use crate::world::World;
 
 /// How long a peer's other rails get to deliver its farewell, once one has ended without failover.
-const FAREWELL_GRACE: Duration = Duration::from_millis(500);
+const BYE_GRACE: Duration = Duration::from_millis(500);
 
 /// A peer fails once this many links in a row have come up and then carried nothing.
 const FUTILE_LINKS: u32 = 16;
@@ -76,7 +76,7 @@ pub(crate) fn close<D: Device>(world: &mut World, devices: &mut [D], link: LinkI
 /// Fails a rail over to the others, or fails its peer. Does nothing if the rail is closed already.
 pub(crate) fn down<D: Device>(world: &mut World, devices: &mut [D], link: LinkId, fault: Fault) {
     let flow = world.queue_pairs.flow[link.queue_pair(0).row()];
-    if flow.peer == Peer::NONE || !world.completions.links.contains(link) {
+    if flow.peer == Peer::NONE || !world.batch.links.contains(link) {
         return;
     }
     let (peer, path, name) =
@@ -90,18 +90,18 @@ pub(crate) fn down<D: Device>(world: &mut World, devices: &mut [D], link: LinkId
     let futile = !heard && session.rails.is_empty() && !session.resend.is_empty();
     session.futile_links = if futile { session.futile_links + 1 } else { 0 };
     if session.futile_links == FUTILE_LINKS {
-        return depart::leave(world, devices, peer, fault);
+        return teardown::fail(world, devices, peer, fault);
     }
     let (alone, departing) =
         (session.rails.is_empty(), matches!(fault.cause(), Cause::Died | Cause::Closed));
     if fault.cause() == Cause::Protocol
         || alone && !(flow.retain && fault.cause() == Cause::LinkFailed)
     {
-        return depart::leave(world, devices, peer, fault);
+        return teardown::fail(world, devices, peer, fault);
     }
     if !flow.retain {
         session.fault = Some(fault);
-        return world.timers.after(FAREWELL_GRACE, Timer::Doom(peer));
+        return world.timers.after(BYE_GRACE, Timer::Fail(peer));
     }
 
     tracing::warn!(?peer, ?path, %fault, "a rail is down");

@@ -7,7 +7,7 @@
 use tickwire_components::envelope::{Context, Pattern, Status, Tag};
 use tickwire_components::ids::{Id, Peer, Request};
 use tickwire_components::memory::Payload;
-use tickwire_components::tables::endpoints::Standing;
+use tickwire_components::tables::endpoints::EndpointState;
 use tickwire_components::tables::requests::{Kind, Phase, Report};
 use tickwire_components::tables::unexpected::Body;
 use tickwire_components::wire::Record;
@@ -40,9 +40,9 @@ pub fn begin(world: &mut World) {
         }
     }
     // The receives that wait for the pool need no buffer any more.
-    world.work.chores = true;
+    world.work.slow_path = true;
     for peer in world.endpoints.slots.iter().collect::<Vec<_>>() {
-        if !matches!(world.endpoints.standing(peer), Standing::Known | Standing::Gone) {
+        if !matches!(world.endpoints.state_of(peer), EndpointState::Known | EndpointState::Gone) {
             world.endpoints.session(peer).program_messages = program_messages(world, peer);
             world.schedule_extras(peer);
         }
@@ -67,7 +67,7 @@ pub(crate) fn spurns(world: &World, message: &Status) -> bool {
 #[cold]
 pub(crate) fn spurn(world: &mut World, peer: Peer, body: Body) {
     if let Body::Announced(send, _) = body
-        && world.endpoints.standing(peer) != Standing::Gone
+        && world.endpoints.state_of(peer) != EndpointState::Gone
     {
         world.say(peer, Record::Declined { send: send.to_bits(), finishing: 1 });
     }
@@ -84,11 +84,11 @@ pub(crate) fn tell(world: &mut World, peer: Peer) {
 
 /// Takes that word from a peer, and fails the receives that wait for it.
 pub(crate) fn heard(world: &mut World, peer: Peer) {
-    let standing = &mut world.endpoints.outbox[peer.row()].standing;
-    if *standing != Standing::Connected {
+    let state = &mut world.endpoints.outbox[peer.row()].state;
+    if *state != EndpointState::Connected {
         return;
     }
-    *standing = Standing::Finished;
+    *state = EndpointState::Finished;
     for row in world.posted.naming(&world.requests, peer) {
         debug_assert_eq!(world.requests.state[row].phase, Phase::Posted);
         if rules_out(world, &world.requests.pattern(row)) {
@@ -99,7 +99,7 @@ pub(crate) fn heard(world: &mut World, peer: Peer) {
 
 /// Whether a pattern waits for a program that has finished.
 pub(crate) fn rules_out(world: &World, pattern: &Pattern) -> bool {
-    world.endpoints.standing(pattern.source) == Standing::Finished
+    world.endpoints.state_of(pattern.source) == EndpointState::Finished
         && pattern.context < Context::FIRST_RESERVED
 }
 
@@ -121,7 +121,7 @@ pub fn unconfirmed(world: &World) -> Vec<Peer> {
             || session
                 .is_some_and(|it| it.program_messages > it.confirmed || !it.transfers.is_empty())
             || initiator::holds_flush(world, peer);
-        is_owed && outbox.standing < Standing::Draining
+        is_owed && outbox.state < EndpointState::Draining
     };
     world.endpoints.slots.iter().filter(is_unconfirmed).collect()
 }

@@ -8,7 +8,7 @@ use tickwire_components::envelope::Ordinal;
 use tickwire_components::error::{self, Error};
 use tickwire_components::ids::{Id, Request};
 use tickwire_components::memory::{Carried, Payload};
-use tickwire_components::tables::endpoints::Standing;
+use tickwire_components::tables::endpoints::EndpointState;
 use tickwire_components::tables::requests::{Kind, Phase, Report};
 use tickwire_components::tables::returns::Unread;
 use tickwire_components::tables::unexpected::Body;
@@ -176,7 +176,7 @@ pub(crate) fn rematch(world: &mut World, mut messages: Vec<u32>) {
 fn unmatched(world: &mut World, message: u32) {
     let peer = world.unexpected.status(message).source;
     world.unexpected.list_again(message);
-    if world.endpoints.standing(peer) != Standing::Gone {
+    if world.endpoints.state_of(peer) != EndpointState::Gone {
         admission::tighten(world, peer);
     }
 }

@@ -3,7 +3,7 @@
 use tickwire_components::envelope::Context;
 use tickwire_components::error::{self, Cause, Error, Fault};
 use tickwire_components::ids::{Id, Peer};
-use tickwire_components::tables::endpoints::Standing;
+use tickwire_components::tables::endpoints::EndpointState;
 use tickwire_components::tables::losses::{Loss, Tally};
 use tickwire_components::tables::requests::{Kind, Phase, Report};
 
@@ -38,7 +38,7 @@ pub fn refused(world: &mut World, peer: Peer, tally: Tally, error: Error, is_unt
             let loss = Loss { tally, untold: is_untold, ..Loss::default() };
             world.endpoints.forgotten.add(Some(error), &loss);
         }
-        _ if is_untold && world.endpoints.standing(peer) != Standing::Gone => {
+        _ if is_untold && world.endpoints.state_of(peer) != EndpointState::Gone => {
             one_sided::traffic(world, peer).failure.get_or_insert(error);
         }
         _ => {}
@@ -124,7 +124,8 @@ pub(crate) fn untell(world: &mut World, peer: Peer, fault: &Fault) {
 /// but a request whose buffer it could reach fails only once its links are closed.
 pub(crate) fn untell_unfinished(world: &mut World, row: usize) {
     let (kind, peer) = (world.requests.state[row].kind, world.requests.status[row].source);
-    if (kind.is_send() || kind == Kind::Access) && world.endpoints.standing(peer) == Standing::Gone
+    if (kind.is_send() || kind == Kind::Access)
+        && world.endpoints.state_of(peer) == EndpointState::Gone
     {
         untell(world, peer, &world.endpoints.fault(peer));
     }

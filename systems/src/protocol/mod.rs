@@ -2,11 +2,9 @@
 
 pub(crate) mod admission;
 pub mod cancel;
-pub(crate) mod chores;
 pub(crate) mod complete;
 pub mod connect;
 pub(crate) mod deliver;
-pub mod depart;
 pub mod detour;
 pub(crate) mod failover;
 pub mod finishing;
@@ -23,7 +21,9 @@ pub(crate) mod receiver;
 pub(crate) mod records;
 pub(crate) mod rounds;
 pub(crate) mod sender;
+pub(crate) mod slow_path;
 pub mod streams;
+pub mod teardown;
 pub mod timers;
 pub(crate) mod transfer;
 

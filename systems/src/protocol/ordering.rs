@@ -1,10 +1,10 @@
 //! Frames that are not simply the next ordered one: those that overtook another on a different
-//! queue pair or rail, those resent after a failover, and the other lanes.
+//! queue pair or rail, those resent after a failover, and the other classes.
 
 use tickwire_components::ids::{Id, Peer};
 use tickwire_components::memory::{BufferSource, Incoming};
-use tickwire_components::tables::session::Farewell;
-use tickwire_components::wire::{FIRST_COUNT, FrameHeader, Lane, Record};
+use tickwire_components::tables::session::CloseState;
+use tickwire_components::wire::{FIRST_COUNT, FrameClass, FrameHeader, Record};
 
 use super::{Violation, admission, records};
 use crate::device::Device;
@@ -25,35 +25,35 @@ pub(crate) fn take_frame<D: Device>(
 ) -> Result<(), Violation> {
     let header: FrameHeader = frame.read().ok_or(Violation("a frame without a header"))?;
     let sequence = header.sequence.get();
-    match header.lane().ok_or(Violation("an unknown lane"))? {
-        Lane::Credit if frame.is_empty() => Ok(()),
-        Lane::Credit => match Record::read(&mut frame) {
+    match header.class().ok_or(Violation("an unknown class"))? {
+        FrameClass::Credit if frame.is_empty() => Ok(()),
+        FrameClass::Credit => match Record::read(&mut frame) {
             Some(Record::Admit { serial, level }) => admission::obey(world, peer, serial, level),
             _ => Err(Violation("a record in a credit-only frame")),
         },
-        Lane::Loose if is_new_loose(world, peer, sequence) => {
-            let gaps = world.endpoints.session(peer).loose_arrived.gaps();
+        FrameClass::Unordered if is_new_unordered(world, peer, sequence) => {
+            let gaps = world.endpoints.session(peer).unordered_arrived.gaps();
             if gaps > 0 && gaps > admission::allowance(world, peer) {
                 return Err(Violation("frames after many that it skipped"));
             }
-            records::take_loose(world, devices, peer, frame)
+            records::take_unordered(world, devices, peer, frame)
         }
-        Lane::Loose => {
+        FrameClass::Unordered => {
             world.counters.matching.duplicates += 1;
             Ok(())
         }
-        Lane::Ordered if sequence == world.endpoints.inbox[peer.row()].sequence => {
+        FrameClass::Ordered if sequence == world.endpoints.inbox[peer.row()].sequence => {
             take_in_turn(world, devices, pool, peer, frame)
         }
-        Lane::Ordered => {
+        FrameClass::Ordered => {
             hold(world, peer, sequence, frame);
             Ok(())
         }
     }
 }
 
-fn is_new_loose(world: &mut World, peer: Peer, sequence: u32) -> bool {
-    let arrived = &mut world.endpoints.session(peer).loose_arrived;
+fn is_new_unordered(world: &mut World, peer: Peer, sequence: u32) -> bool {
+    let arrived = &mut world.endpoints.session(peer).unordered_arrived;
     let next = arrived.first_missing();
     let ahead = sequence.wrapping_sub(FIRST_COUNT.wrapping_add(next as u32)) as i32;
     ahead >= 0 && arrived.insert(next + ahead as u64)
@@ -88,7 +88,7 @@ fn take_in_turn<D: Device>(
         let inbox = &mut world.endpoints.inbox[peer.row()];
         inbox.sequence = inbox.sequence.wrapping_add(1);
         let next = inbox.sequence;
-        let has_said_bye = world.endpoints.session(peer).farewell == Farewell::Speaking;
+        let has_said_bye = world.endpoints.session(peer).close_state == CloseState::Speaking;
         if has_said_bye {
             records::take_after_bye(world, devices, peer, frame)?;
         } else {

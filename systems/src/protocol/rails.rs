@@ -1,7 +1,7 @@
 //! A peer's rails: which one a frame or a stripe takes, and how fast each is.
 
 use tickwire_components::ids::{Id, LinkId, Peer};
-use tickwire_components::tables::pieces::Piece;
+use tickwire_components::tables::chunks::Chunk;
 
 use crate::settings::RailPolicy;
 use crate::world::World;
@@ -44,7 +44,7 @@ pub(crate) fn next_stripe(world: &World, peer: Peer, len: usize) -> (Option<Link
     let total: f64 = rails.clone().map(|(_, link)| link.speed).sum();
     let stripes = rails.map(|(id, link)| {
         let share =
-            ((len as f64 * link.speed / total).ceil() as usize).clamp(1, world.tuning.piece_size);
+            ((len as f64 * link.speed / total).ceil() as usize).clamp(1, world.tuning.chunk_size);
         ((link.load + share) as f64 / link.speed, id, share)
     });
     let soonest = stripes.min_by(|one, other| one.0.total_cmp(&other.0));
@@ -52,23 +52,22 @@ pub(crate) fn next_stripe(world: &World, peer: Peer, len: usize) -> (Option<Link
 }
 
 /// Counts a stripe onto its rail, and starts its clock.
-pub(crate) fn load(world: &mut World, piece: &mut Piece) {
-    if let Some(Some(link)) = world.queue_pairs.link.get_mut(piece.link.row()) {
-        link.load += piece.range.len();
-        piece.started = world.now;
+pub(crate) fn load(world: &mut World, chunk: &mut Chunk) {
+    if let Some(Some(link)) = world.queue_pairs.link.get_mut(chunk.link.row()) {
+        link.load += chunk.range.len();
+        chunk.started = world.now;
         world.timers.ask_the_time();
     }
 }
 
-/// Counts a piece off its rail, if it was a stripe, and learns the rail's speed from it.
-pub(crate) fn unload(world: &mut World, piece: &Piece) {
-    let Some(started) = piece.started.filter(|_| world.completions.links.contains(piece.link))
-    else {
+/// Counts a chunk off its rail, if it was a stripe, and learns the rail's speed from it.
+pub(crate) fn unload(world: &mut World, chunk: &Chunk) {
+    let Some(started) = chunk.started.filter(|_| world.batch.links.contains(chunk.link)) else {
         return;
     };
-    let Some(link) = &mut world.queue_pairs.link[piece.link.row()] else { return };
-    link.load -= piece.range.len();
-    let Some(now) = world.now.filter(|_| piece.missing == 0) else { return };
+    let Some(link) = &mut world.queue_pairs.link[chunk.link.row()] else { return };
+    link.load -= chunk.range.len();
+    let Some(now) = world.now.filter(|_| chunk.missing == 0) else { return };
     // Stripes queue behind each other, so this one had the rail only since the last one ended.
     let nanos = (now - started.max(link.last_stripe)).as_nanos() as f64;
     link.last_stripe = now;
@@ -76,6 +75,6 @@ pub(crate) fn unload(world: &mut World, piece: &Piece) {
     link.timed = link.timed.saturating_add(1);
     let memory = SPEED_MEMORY.min(1.0 - 1.0 / (f64::from(link.timed) + 1.0));
     // Averaging the time a byte takes, not the speed, keeps a burst of completions from counting for much.
-    let pace = memory / link.speed + (1.0 - memory) * nanos / piece.range.len() as f64;
+    let pace = memory / link.speed + (1.0 - memory) * nanos / chunk.range.len() as f64;
     link.speed = pace.max(1e-4).recip();
 }

@@ -5,7 +5,7 @@ use tickwire_components::link::Receipts;
 use tickwire_components::memory::{Carried, Incoming};
 use tickwire_components::tables::losses::Doubt;
 use tickwire_components::tables::requests::Phase;
-use tickwire_components::wire::{FrameHeader, Lane, Record, Run};
+use tickwire_components::wire::{FrameClass, FrameHeader, Record, Run};
 
 use crate::device::Device;
 use crate::world::World;
@@ -87,7 +87,9 @@ fn survey<D: Device>(
 
 fn add(doubt: &mut Doubt, mut frame: Incoming<'_>) {
     let header = frame.read::<FrameHeader>();
-    let Some(header) = header.filter(|header| header.lane() == Some(Lane::Ordered)) else { return };
+    let Some(header) = header.filter(|header| header.class() == Some(FrameClass::Ordered)) else {
+        return;
+    };
     let (mut starts, mut continues) = (0, false);
     while !frame.is_empty() {
         let payload = if let Some(run) = Run::read(&mut frame) {
@@ -97,7 +99,7 @@ fn add(doubt: &mut Doubt, mut frame: Incoming<'_>) {
             use Record::{Announce, First, More, Offer};
             starts += u64::from(matches!(record, First { .. } | Announce { .. } | Offer { .. }));
             continues |= matches!(record, More { .. });
-            record.chunk() as usize
+            record.fragment() as usize
         } else {
             usize::MAX
         };

@@ -1,12 +1,12 @@
-//! The receiver's side of a rendezvous. It decides how each piece moves, and on which rail.
+//! The receiver's side of a rendezvous. It decides how each chunk moves, and on which rail.
 
 use std::ops::Range;
 
-use tickwire_components::ids::{Id, LinkId, Peer, PieceId, Request};
+use tickwire_components::ids::{ChunkId, Id, LinkId, Peer, Request};
 use tickwire_components::memory::{Carried, Incoming};
 use tickwire_components::remote::{RemoteKey, Rights, Verb};
-use tickwire_components::tables::endpoints::Standing;
-use tickwire_components::tables::pieces::{Motion, Piece, Transfer};
+use tickwire_components::tables::chunks::{Chunk, Motion, Transfer};
+use tickwire_components::tables::endpoints::EndpointState;
 use tickwire_components::tables::requests::Phase;
 use tickwire_components::tables::unexpected::Offer;
 use tickwire_components::wire::Record;
@@ -17,13 +17,13 @@ use crate::device::Device;
 use crate::settings::Protocol;
 use crate::world::World;
 
-/// Pieces of one message in flight on each rail: one moves while the next is registered.
-const PIECES_PER_RAIL: usize = 3;
+/// Chunks of one message in flight on each rail: one moves while the next is registered.
+const CHUNKS_PER_RAIL: usize = 3;
 
 /// Starts to fetch as much of an announced message as the receive holds.
 pub(crate) fn start(world: &mut World, row: usize, send: Request, offer: Option<Offer>) {
     let status = world.requests.status[row];
-    if world.endpoints.standing(status.source) == Standing::Gone {
+    if world.endpoints.state_of(status.source) == EndpointState::Gone {
         return complete::fail_matched(world, row, world.endpoints.gone(status.source));
     }
     let wanted = 0..status.len.min(world.requests.payload[row].len());
@@ -37,30 +37,30 @@ pub(crate) fn start(world: &mut World, row: usize, send: Request, offer: Option<
     world.advance_later(row);
 }
 
-/// Asks for further pieces, or finishes if there is none left.
+/// Asks for further chunks, or finishes if there is none left.
 pub(crate) fn advance<D: Device>(world: &mut World, devices: &mut [D], row: usize) {
     let peer = world.requests.status[row].source;
     while let Some(range) = transfer::of(world, row).again.pop() {
-        ask(world, transfer::piece((row, range), Motion::AwaitingCopy, LinkId::NONE, None));
+        ask(world, transfer::chunk((row, range), Motion::AwaitingCopy, LinkId::NONE, None));
     }
-    let depth = PIECES_PER_RAIL * rails::active(world, peer).len().max(1);
-    while transfer::of(world, row).pieces.len() < depth
+    let depth = CHUNKS_PER_RAIL * rails::active(world, peer).len().max(1);
+    while transfer::of(world, row).chunks.len() < depth
         && !transfer::of(world, row).wanted.is_empty()
     {
-        if !next_piece(world, devices, peer, row) {
+        if !next_chunk(world, devices, peer, row) {
             break;
         }
     }
     let transfer = transfer::of(world, row);
-    if transfer.pieces.is_empty() && transfer.wanted.is_empty() {
+    if transfer.chunks.is_empty() && transfer.wanted.is_empty() {
         transfer.ending = Some(Ok(()));
         let send = transfer.send.expect("a receiver knows the send").to_bits();
         world.say(peer, Record::Finish { send });
     }
 }
 
-/// Starts the next piece. Returns `false` if that has to wait for a tick that knows the time.
-fn next_piece<D: Device>(world: &mut World, devices: &mut [D], peer: Peer, row: usize) -> bool {
+/// Starts the next chunk. Returns `false` if that has to wait for a tick that knows the time.
+fn next_chunk<D: Device>(world: &mut World, devices: &mut [D], peer: Peer, row: usize) -> bool {
     let Transfer { ref wanted, offer, .. } = *transfer::of(world, row);
     let (start, len) = (wanted.start, wanted.end);
     let offer = offer.filter(|_| world.tuning.protocol != Some(Protocol::Write));
@@ -81,7 +81,7 @@ fn next_piece<D: Device>(world: &mut World, devices: &mut [D], peer: Peer, row: 
         link.map_or(Treatment::Copied, |link| transfer::treatment(world, row, link, len));
     let mut size = share;
     if treatment == Treatment::Pipelined {
-        size = share.min(world.tuning.piece_size);
+        size = share.min(world.tuning.chunk_size);
         if start == 0 && offer.is_none() && world.tuning.pipeline_copy > 0 {
             (treatment, size) = (Treatment::Copied, world.tuning.pipeline_copy);
         }
@@ -89,7 +89,7 @@ fn next_piece<D: Device>(world: &mut World, devices: &mut [D], peer: Peer, row: 
     let (range, link) = (start..len.min(start + size), link.unwrap_or(LinkId::NONE));
     transfer::of(world, row).wanted.start = range.end;
 
-    let mut piece = transfer::piece((row, range.clone()), Motion::AwaitingCopy, link, None);
+    let mut chunk = transfer::chunk((row, range.clone()), Motion::AwaitingCopy, link, None);
     if treatment != Treatment::Copied {
         let remote = world.queue_pairs.link(link).remote;
         let direct = match offer {
@@ -100,69 +100,69 @@ fn next_piece<D: Device>(world: &mut World, devices: &mut [D], peer: Peer, row: 
             && let Some(registered) =
                 transfer::register(world, devices, (row, &range), link, rights)
         {
-            (piece.motion, piece.registration) = (motion, Some(registered));
+            (chunk.motion, chunk.registration) = (motion, Some(registered));
         }
     }
     if striped {
-        rails::load(world, &mut piece);
+        rails::load(world, &mut chunk);
     }
     match offer {
-        Some((_, key)) if piece.motion == Motion::Reading => {
-            let piece = transfer::add(world, piece);
-            transfer::operate(world, piece, Verb::Read, key.at(start));
+        Some((_, key)) if chunk.motion == Motion::Reading => {
+            let chunk = transfer::add(world, chunk);
+            transfer::operate(world, chunk, Verb::Read, key.at(start));
             world.counters.matching.pieces_read += 1;
         }
-        _ => ask(world, piece),
+        _ => ask(world, chunk),
     }
     true
 }
 
-/// Asks the sender to write a registered piece, or to copy any other.
-fn ask(world: &mut World, piece: Piece) {
-    let (row, registration) = (piece.request, piece.registration);
-    let (offset, len) = (piece.range.start as u64, piece.range.len() as u64);
-    let link = if piece.link == LinkId::NONE { 0 } else { world.queue_pairs.link(piece.link).name };
+/// Asks the sender to write a registered chunk, or to copy any other.
+fn ask(world: &mut World, chunk: Chunk) {
+    let (row, registration) = (chunk.request, chunk.registration);
+    let (offset, len) = (chunk.range.start as u64, chunk.range.len() as u64);
+    let link = if chunk.link == LinkId::NONE { 0 } else { world.queue_pairs.link(chunk.link).name };
     let send = transfer::of(world, row).send.expect("a receiver knows the send").to_bits();
-    let piece = transfer::add(world, piece).to_bits();
+    let chunk = transfer::add(world, chunk).to_bits();
     let record = match registration.map(|(_, registration)| registration.remote) {
         Some(RemoteKey { address, key }) => {
             world.counters.matching.pieces_written += 1;
-            Record::PullWrite { send, piece, offset, len, link, address, key }
+            Record::PullWrite { send, chunk, offset, len, link, address, key }
         }
         None => {
             world.counters.matching.pieces_copied += 1;
-            Record::PullCopy { send, piece, offset, len, link }
+            Record::PullCopy { send, chunk, offset, len, link }
         }
     };
     world.say(world.requests.status[row].source, record);
 }
 
-/// A piece that `peer` was asked for. One that has ended was asked for again after a failover.
-fn awaited(world: &mut World, peer: Peer, id: PieceId) -> Result<Option<&mut Piece>, Violation> {
-    let Some(piece) = world.pieces.get(id) else { return Ok(None) };
-    let asked = matches!(piece.motion, Motion::AwaitingCopy | Motion::AwaitingWrite);
-    if !asked || world.requests.status[piece.request].source != peer {
-        return Err(Violation("a piece that it was not asked for"));
+/// A chunk that `peer` was asked for. One that has ended was asked for again after a failover.
+fn awaited(world: &mut World, peer: Peer, id: ChunkId) -> Result<Option<&mut Chunk>, Violation> {
+    let Some(chunk) = world.chunks.get(id) else { return Ok(None) };
+    let asked = matches!(chunk.motion, Motion::AwaitingCopy | Motion::AwaitingWrite);
+    if !asked || world.requests.status[chunk.request].source != peer {
+        return Err(Violation("a chunk that it was not asked for"));
     }
-    Ok(Some(piece))
+    Ok(Some(chunk))
 }
 
-/// Takes part of a piece from a frame.
+/// Takes part of a chunk from a frame.
 pub(crate) fn data<D: Device>(
     world: &mut World,
     devices: &mut [D],
     peer: Peer,
-    id: PieceId,
+    id: ChunkId,
     range: Range<usize>,
     bytes: Incoming<'_>,
 ) -> Result<(), Violation> {
-    let Some(piece) = awaited(world, peer, id)? else { return Ok(()) };
-    if range.start < piece.range.start || range.end > piece.range.end || range.len() > piece.missing
+    let Some(chunk) = awaited(world, peer, id)? else { return Ok(()) };
+    if range.start < chunk.range.start || range.end > chunk.range.end || range.len() > chunk.missing
     {
-        return Err(Violation("data outside its piece"));
+        return Err(Violation("data outside its chunk"));
     }
-    piece.missing -= range.len();
-    let (row, whole) = (piece.request, piece.missing == 0);
+    chunk.missing -= range.len();
+    let (row, whole) = (chunk.request, chunk.missing == 0);
     world.requests.payload[row].scatter(range.start, bytes);
     if whole {
         transfer::retire(world, devices, id);
@@ -170,18 +170,18 @@ pub(crate) fn data<D: Device>(
     Ok(())
 }
 
-/// Takes the sender's word that it has written a piece.
+/// Takes the sender's word that it has written a chunk.
 pub(crate) fn written<D: Device>(
     world: &mut World,
     devices: &mut [D],
     peer: Peer,
-    id: PieceId,
+    id: ChunkId,
 ) -> Result<(), Violation> {
-    let Some(piece) = awaited(world, peer, id)? else { return Ok(()) };
-    if piece.motion != Motion::AwaitingWrite {
+    let Some(chunk) = awaited(world, peer, id)? else { return Ok(()) };
+    if chunk.motion != Motion::AwaitingWrite {
         return Err(Violation("a write that it was not asked for"));
     }
-    piece.missing = 0;
+    chunk.missing = 0;
     transfer::retire(world, devices, id);
     Ok(())
 }

@@ -4,17 +4,17 @@ use std::ops::Range;
 
 use tickwire_components::envelope::{Context, Ordinal, Status, Tag};
 use tickwire_components::error::{Cause, Fault};
-use tickwire_components::ids::{Id, Peer, PieceId, Request};
+use tickwire_components::ids::{ChunkId, Id, Peer, Request};
 use tickwire_components::memory::{BufferSource, Incoming};
 use tickwire_components::remote::RemoteKey;
-use tickwire_components::tables::endpoints::Standing;
+use tickwire_components::tables::endpoints::EndpointState;
 use tickwire_components::tables::session::Pull;
 use tickwire_components::tables::unexpected::{Body, Offer};
 use tickwire_components::wire::{Record, Run};
 
 use super::{
-    Violation, admission, deliver, depart, failover, finishing, flush, kept, one_sided, questions,
-    rails, receipts, receiver, rounds, sender,
+    Violation, admission, deliver, failover, finishing, flush, kept, one_sided, questions, rails,
+    receipts, receiver, rounds, sender, teardown,
 };
 use crate::device::Device;
 use crate::world::World;
@@ -32,13 +32,13 @@ pub(crate) fn take_ordered<'a, D: Device>(
 ) -> Result<Incoming<'a>, Violation> {
     world.review_later(peer);
     match Record::read(&mut frame).ok_or(MALFORMED)? {
-        Record::First { context, tag, len, chunk } => {
+        Record::First { context, tag, len, fragment } => {
             let (status, ordinal) = arrive(world, peer, context, tag, len)?;
             deliver::begin(world, pool, (&status, ordinal))?;
-            deliver::extend(world, pool, peer, frame.split(chunk as usize).ok_or(MALFORMED)?)?;
+            deliver::extend(world, pool, peer, frame.split(fragment as usize).ok_or(MALFORMED)?)?;
         }
-        Record::More { chunk } => {
-            deliver::extend(world, pool, peer, frame.split(chunk as usize).ok_or(MALFORMED)?)?;
+        Record::More { fragment } => {
+            deliver::extend(world, pool, peer, frame.split(fragment as usize).ok_or(MALFORMED)?)?;
         }
         Record::Announce { context, tag, len, send } => {
             let (status, ordinal) = arrive(world, peer, context, tag, len)?;
@@ -61,17 +61,17 @@ pub(crate) fn take_ordered<'a, D: Device>(
             )?;
             admission::announced(world, peer);
         }
-        Record::PullCopy { send, piece, offset, len, link } => {
+        Record::PullCopy { send, chunk, offset, len, link } => {
             sender::pulled(
                 world,
                 devices,
                 peer,
-                pull(send, piece, range(offset, len)?, link),
+                pull(send, chunk, range(offset, len)?, link),
                 None,
             )?;
         }
-        Record::PullWrite { send, piece, offset, len, link, address, key } => {
-            let pull = pull(send, piece, range(offset, len)?, link);
+        Record::PullWrite { send, chunk, offset, len, link, address, key } => {
+            let pull = pull(send, chunk, range(offset, len)?, link);
             sender::pulled(world, devices, peer, pull, Some(RemoteKey { address, key }))?;
         }
         Record::Finish { send } => sender::answered(world, peer, send, sender::Answer::Finished)?,
@@ -100,19 +100,19 @@ pub(crate) fn take_ordered<'a, D: Device>(
         Record::Finished {} => finishing::heard(world, peer),
         Record::Rounds { dialled, joined } => {
             if let Err(fault) = rounds::heard(world, peer, dialled, joined) {
-                depart::leave(world, devices, peer, fault);
+                teardown::fail(world, devices, peer, fault);
                 return Ok(Incoming::from(&[][..]));
             }
         }
         Record::Bye { messages } => {
-            depart::farewell(world, devices, peer, messages);
+            teardown::take_bye(world, devices, peer, messages);
             return Ok(Incoming::from(&[][..]));
         }
         Record::Data { .. }
         | Record::Written { .. }
         | Record::Admit { .. }
         | Record::RailDown { .. } => {
-            return Err(Violation("a loose record in an ordered frame"));
+            return Err(Violation("an unordered record in an ordered frame"));
         }
         access => {
             questions::note(world, peer)?;
@@ -136,14 +136,14 @@ pub(crate) fn take_after_bye<D: Device>(
             Some(run) => usize::from(run.count) * usize::from(run.len),
             None => match Record::read(&mut frame).ok_or(MALFORMED)? {
                 Record::Bye { messages } => {
-                    depart::farewell(world, devices, peer, messages);
+                    teardown::take_bye(world, devices, peer, messages);
                     break;
                 }
                 Record::Flushed { messages, .. } => {
                     receipts::confirm(world, peer, messages);
                     0
                 }
-                other => other.chunk() as usize,
+                other => other.fragment() as usize,
             },
         };
         frame.split(payload).ok_or(MALFORMED)?;
@@ -151,28 +151,28 @@ pub(crate) fn take_after_bye<D: Device>(
     Ok(())
 }
 
-/// Acts on every record of a loose frame.
-pub(crate) fn take_loose<D: Device>(
+/// Acts on every record of an unordered frame.
+pub(crate) fn take_unordered<D: Device>(
     world: &mut World,
     devices: &mut [D],
     peer: Peer,
     mut frame: Incoming<'_>,
 ) -> Result<(), Violation> {
-    while !frame.is_empty() && world.endpoints.standing(peer) != Standing::Gone {
+    while !frame.is_empty() && world.endpoints.state_of(peer) != EndpointState::Gone {
         match Record::read(&mut frame).ok_or(MALFORMED)? {
-            Record::Data { piece, offset, chunk } => {
-                let bytes = frame.split(chunk as usize).ok_or(MALFORMED)?;
+            Record::Data { chunk, offset, fragment } => {
+                let bytes = frame.split(fragment as usize).ok_or(MALFORMED)?;
                 receiver::data(
                     world,
                     devices,
                     peer,
-                    PieceId::from_bits(piece),
-                    range(offset, chunk)?,
+                    ChunkId::from_bits(chunk),
+                    range(offset, fragment)?,
                     bytes,
                 )?;
             }
-            Record::Written { piece } => {
-                receiver::written(world, devices, peer, PieceId::from_bits(piece))?
+            Record::Written { chunk } => {
+                receiver::written(world, devices, peer, ChunkId::from_bits(chunk))?
             }
             Record::Admit { serial, level } => admission::obey(world, peer, serial, level)?,
             Record::RailDown { link } => {
@@ -185,7 +185,7 @@ pub(crate) fn take_loose<D: Device>(
                     );
                 }
             }
-            _ => return Err(Violation("an ordered record in a loose frame")),
+            _ => return Err(Violation("an ordered record in an unordered frame")),
         }
     }
     Ok(())
@@ -208,6 +208,6 @@ fn range(offset: u64, len: u64) -> Result<Range<usize>, Violation> {
     Ok(offset as usize..end as usize)
 }
 
-fn pull(send: u64, piece: u64, range: Range<usize>, link: u64) -> Pull {
-    Pull { send: Request::from_bits(send), piece: PieceId::from_bits(piece), range, link }
+fn pull(send: u64, chunk: u64, range: Range<usize>, link: u64) -> Pull {
+    Pull { send: Request::from_bits(send), chunk: ChunkId::from_bits(chunk), range, link }
 }

@@ -18,7 +18,7 @@ use std::mem::take;
 use tickwire_components::error::{Cause, Fault};
 use tickwire_components::ids::{Id, Identity, LinkId, Peer};
 use tickwire_components::link::{DeviceKind, LinkInfo, Ticket};
-use tickwire_components::tables::endpoints::{Admission, Standing};
+use tickwire_components::tables::endpoints::{Admission, EndpointState};
 use tickwire_components::wire::{FIRST_COUNT, Record};
 
 use super::admission;
@@ -38,7 +38,7 @@ pub(crate) fn begin(world: &mut World, identity: Identity, address: Box<[u8]>) -
     let endpoints = &world.endpoints;
     let next = |earlier: Peer| {
         let (round, session) = (endpoints.round[earlier.row()], endpoints.session_of(earlier));
-        let is_live = endpoints.standing(earlier) != Standing::Gone;
+        let is_live = endpoints.state_of(earlier) != EndpointState::Gone;
         let is_spent = is_live || session.is_some_and(|it| it.spent_round);
         let used = session.and_then(|it| it.met).max(is_spent.then_some(round));
         used.map_or(round, |used| successor(used).max(round))
@@ -61,7 +61,7 @@ pub(crate) fn open(world: &mut World, peer: Peer) {
     let identity = endpoints.identity[peer.row()];
     let all = endpoints.superseded(identity).chain(endpoints.find(identity));
     for next in all.skip_while(|&other| other != peer).collect::<Vec<_>>() {
-        let is_gone = endpoints.standing(next) == Standing::Gone;
+        let is_gone = endpoints.state_of(next) == EndpointState::Gone;
         let session = endpoints.session(next);
         if next == peer || !(is_gone || session.opened || session.joined) {
             let round = &mut endpoints.round[next.row()];
@@ -122,7 +122,7 @@ fn has_heard(world: &World, peer: Peer) -> bool {
 fn may_be_crossed(world: &World, peer: Peer) -> bool {
     let Some(session) = world.endpoints.session_of(peer) else { return false };
     // A dial that is still under way may come up at the other end first.
-    let is_dialling = !session.joined && world.endpoints.standing(peer) == Standing::Draining;
+    let is_dialling = !session.joined && world.endpoints.state_of(peer) == EndpointState::Draining;
     let is_open = (session.was_dialled || is_dialling) && session.alias.is_none();
     (is_open || session.follows_unheard) && !has_heard(world, peer)
 }
@@ -152,7 +152,7 @@ fn find_owner(world: &mut World, kind: DeviceKind, info: &LinkInfo) -> Option<Pe
         if let Some(peer) = crossed {
             return join(world, peer, round);
         }
-        let is_live = world.endpoints.standing(known) != Standing::Gone;
+        let is_live = world.endpoints.state_of(known) != EndpointState::Gone;
         if is_live && adopts(world, known, round) {
             return Some(known);
         }
@@ -162,7 +162,7 @@ fn find_owner(world: &mut World, kind: DeviceKind, info: &LinkInfo) -> Option<Pe
             return None;
         }
     }
-    let address = [&[kind as u8, info.address.len() as u8], &info.address[..]].concat();
+    let address = [&[kind.code, info.address.len() as u8], &info.address[..]].concat();
     Some(insert(world, info.peer, address.into(), round))
 }
 

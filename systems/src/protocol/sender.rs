@@ -5,9 +5,9 @@ use tickwire_components::error::{self, Cause};
 use tickwire_components::ids::{Id, Peer, Request};
 use tickwire_components::memory::Carried;
 use tickwire_components::remote::{RemoteKey, Rights, Verb};
+use tickwire_components::tables::chunks::{Motion, Transfer};
+use tickwire_components::tables::completion_queue::Notice;
 use tickwire_components::tables::losses::Tally;
-use tickwire_components::tables::pieces::{Motion, Transfer};
-use tickwire_components::tables::reports::Notice;
 use tickwire_components::tables::requests::{Kind, Phase, ROW_BYTES, Report};
 use tickwire_components::tables::session::Pull;
 use tickwire_components::tables::unexpected::Offer;
@@ -19,7 +19,7 @@ use crate::device::Device;
 use crate::settings::Protocol;
 use crate::world::World;
 
-/// A receiver asks for three pieces of a message on each of 16 rails at most, and after a failover
+/// A receiver asks for three chunks of a message on each of 16 rails at most, and after a failover
 /// asks for each once more. The pulls that may wait for one send are well above that.
 const PULLS_PER_SEND: usize = 128;
 
@@ -56,11 +56,11 @@ pub(crate) fn prepare<D: Device>(world: &mut World, devices: &mut [D], row: usiz
             transfer::register(world, devices, (row, &(0..len)), link, Rights::READ)
     {
         let offer = Offer { link: world.queue_pairs.link(link).name, key: registered.1.remote };
-        let piece = transfer::add(
+        let chunk = transfer::add(
             world,
-            transfer::piece((row, 0..len), Motion::Offered, link, Some(registered)),
+            transfer::chunk((row, 0..len), Motion::Offered, link, Some(registered)),
         );
-        transfer::of(world, row).offered = Some((piece, offer));
+        transfer::of(world, row).offered = Some((chunk, offer));
     }
 }
 
@@ -97,7 +97,7 @@ fn stand_in(world: &mut World, row: usize) -> Option<usize> {
     let status = world.requests.status[row];
     let is_wanted = world.requests.state[row].kind == Kind::Send
         && is_short(world, row)
-        && transfer::of(world, row).pieces.is_empty()
+        && transfer::of(world, row).chunks.is_empty()
         && world.endpoints.outbox[status.source.row()].copied < world.tuning.max_copied;
     let copy = is_wanted.then(|| world.requests.payload[row].duplicate())?;
     let state = (Kind::SendCopy, Phase::Prepared, Report::Nobody);
@@ -152,22 +152,22 @@ pub(crate) fn pulled<D: Device>(
         && let Some(registered) =
             transfer::register(world, devices, (row, &pull.range), link, Rights::LOCAL)
     {
-        let piece =
-            transfer::piece((row, pull.range), Motion::Writing(pull.piece), link, Some(registered));
-        let piece = transfer::add(world, piece);
-        transfer::operate(world, piece, Verb::Write, key);
+        let chunk =
+            transfer::chunk((row, pull.range), Motion::Writing(pull.chunk), link, Some(registered));
+        let chunk = transfer::add(world, chunk);
+        transfer::operate(world, chunk, Verb::Write, key);
     } else {
         copy(world, peer, pull);
     }
     Ok(())
 }
 
-/// Refuses more pulls than there could be pieces, whether they are being written, are written or
+/// Refuses more pulls than there could be chunks, whether they are being written, are written or
 /// wait to be copied. Of the last, those of ended sends do not count.
 fn limit_pulls(world: &mut World, peer: Peer, row: usize) -> Result<(), Violation> {
-    const EXCESS: Violation = Violation("more pulls than its messages have pieces");
+    const EXCESS: Violation = Violation("more pulls than its messages have chunks");
     let limit = PULLS_PER_SEND * (world.requests.in_use() + SPARE_SENDS);
-    if transfer::of(world, row).pieces.len() > PULLS_PER_SEND * SPARE_SENDS
+    if transfer::of(world, row).chunks.len() > PULLS_PER_SEND * SPARE_SENDS
         || world.endpoints.session(peer).written.len() > limit
     {
         return Err(EXCESS);

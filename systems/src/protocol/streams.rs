@@ -78,7 +78,7 @@ fn release_later(world: &mut World, request: Request) {
         && world.work.streams.last() != Some(&request)
     {
         world.work.streams.push(request);
-        world.work.chores = true;
+        world.work.slow_path = true;
     }
 }
 

@@ -4,16 +4,16 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::time::Duration;
 
-use tickwire_components::completions::BATCH_FRAMES;
 use tickwire_components::error::Error;
 use tickwire_components::ids::{Id, Peer, Request};
 use tickwire_components::link::PathId;
-use tickwire_components::tables::endpoints::Standing;
+use tickwire_components::poll_batch::BATCH_FRAMES;
+use tickwire_components::tables::endpoints::EndpointState;
 use tickwire_components::tables::requests::Phase;
-use tickwire_components::tables::session::Farewell;
+use tickwire_components::tables::session::CloseState;
 use tickwire_components::time::Time;
 
-use super::{cancel, complete, connect, depart};
+use super::{cancel, complete, connect, teardown};
 use crate::device::Device;
 use crate::world::World;
 
@@ -27,7 +27,7 @@ pub enum Timer {
     /// Dial a path again.
     Redial(Peer, PathId),
     /// Fail a peer that lost a rail and the frames on it, unless it has said goodbye on another.
-    Doom(Peer),
+    Fail(Peer),
     /// Stop waiting for a draining peer to confirm its last messages.
     Confirm(Peer),
     /// Stop waiting for a disconnect.
@@ -103,16 +103,16 @@ pub(crate) fn look(world: &mut World, now: Time) {
     }
     let timers = &mut world.timers;
     let is_due = heap.peek().is_some_and(|next| next.0.0 <= now);
-    (timers.running, timers.heap) = (!heap.is_empty() || world.pieces.has_stripes(), heap);
+    (timers.running, timers.heap) = (!heap.is_empty() || world.chunks.has_stripes(), heap);
 
     // After a late tick, what came in time may be behind a full batch. Credits bound how much that
     // can be, so traffic that never lets up cannot put a timer off for ever.
-    let has_more = std::mem::take(&mut timers.expects_frames) || world.completions.room() == 0;
+    let has_more = std::mem::take(&mut timers.expects_frames) || world.batch.room() == 0;
     if is_due && has_more && timers.put_off_for <= world.queue_pairs.receive_credits {
         timers.put_off_for += BATCH_FRAMES;
     } else {
         (timers.is_due, timers.put_off_for) = (is_due, 0);
-        world.work.chores |= is_due;
+        world.work.slow_path |= is_due;
     }
 }
 
@@ -129,9 +129,9 @@ pub(crate) fn fire<D: Device>(world: &mut World, devices: &mut [D]) {
             Timer::Deadline(request) => cancel::give_up(world, request.row(), Error::TimedOut),
             Timer::Abandon(request) => cancel::abandon(world, request.row()),
             Timer::Redial(peer, path) => connect::redial(world, devices, peer, path),
-            Timer::Doom(peer) => depart::doom(world, devices, peer),
-            Timer::Confirm(peer) => depart::confirm_by_device(world, devices, peer),
-            Timer::Close(peer) => depart::stop_waiting(world, devices, peer),
+            Timer::Fail(peer) => teardown::fail_after_grace(world, devices, peer),
+            Timer::Confirm(peer) => teardown::confirm_by_device(world, devices, peer),
+            Timer::Close(peer) => teardown::stop_waiting(world, devices, peer),
             Timer::Windows => (world.windows.polling, world.windows.due) = (false, true),
         }
     }
@@ -145,11 +145,12 @@ fn is_live(world: &World, timer: Timer) -> bool {
                 |phase| phase == Phase::Posted || complete::is_owed(world, request.row());
             world.requests.get(request).is_some_and(|state| is_waiting(state.phase))
         }
-        Timer::Confirm(peer) => {
-            world.endpoints.session_of(peer).is_some_and(|it| it.farewell == Farewell::Confirming)
-        }
-        Timer::Redial(peer, _) | Timer::Doom(peer) => {
-            world.endpoints.standing(peer) != Standing::Gone
+        Timer::Confirm(peer) => world
+            .endpoints
+            .session_of(peer)
+            .is_some_and(|it| it.close_state == CloseState::Confirming),
+        Timer::Redial(peer, _) | Timer::Fail(peer) => {
+            world.endpoints.state_of(peer) != EndpointState::Gone
         }
         Timer::Windows => true,
         Timer::Close(peer) => {

@@ -1,22 +1,22 @@
-//! What both ends of a rendezvous share: pieces, their registrations, and the ending.
+//! What both ends of a rendezvous share: chunks, their registrations, and the ending.
 //!
-//! A request ends only once its last piece has, so no buffer is given back while a device or the
+//! A request ends only once its last chunk has, so no buffer is given back while a device or the
 //! peer can still reach it.
 
 use std::ops::Range;
 
 use tickwire_components::error::{Cause, Error, Fault};
-use tickwire_components::ids::{DeviceIndex, Id, LinkId, Peer, PieceId, Request};
+use tickwire_components::ids::{ChunkId, DeviceIndex, Id, LinkId, Peer, Request};
 use tickwire_components::memory::Carried;
 use tickwire_components::remote::{
     Operation, OperationId, Outcome, Registration, RemoteKey, Rights, Verb,
 };
-use tickwire_components::tables::endpoints::Standing;
-use tickwire_components::tables::pieces::{Motion, Piece, Transfer};
+use tickwire_components::tables::chunks::{Chunk, Motion, Transfer};
+use tickwire_components::tables::endpoints::EndpointState;
 use tickwire_components::tables::session::Pull;
 
 use super::{cancel, complete, failover, flush, give_back, rails, receiver, sender};
-use crate::device::Device;
+use crate::device::{Device, registrar};
 use crate::settings::Protocol;
 use crate::world::World;
 
@@ -55,7 +55,7 @@ pub(crate) enum Treatment {
     Copied,
     /// Registered as a whole.
     Whole,
-    /// Registered piece by piece.
+    /// Registered chunk by chunk.
     Pipelined,
 }
 
@@ -88,61 +88,65 @@ pub(crate) fn register<D: Device>(
 ) -> Option<(DeviceIndex, Registration)> {
     let span = world.requests.payload[row].span(range.start, range.len())?;
     let link = world.queue_pairs.link(link);
-    let registered = devices[usize::from(link.device.0)].register(link.local_domain, &span, rights);
+    let registered = registrar(&mut devices[usize::from(link.device.0)]).register(
+        link.local_domain,
+        &span,
+        rights,
+    );
     let registration =
         registered.inspect_err(|fault| tracing::debug!(%fault, "copying instead")).ok()?;
     Some((link.device, registration))
 }
 
-/// A piece of a request that is not being timed.
-pub(crate) fn piece(
+/// A chunk of a request that is not being timed.
+pub(crate) fn chunk(
     (request, range): (usize, Range<usize>),
     motion: Motion,
     link: LinkId,
     registration: Option<(DeviceIndex, Registration)>,
-) -> Piece {
-    Piece { request, motion, missing: range.len(), range, link, registration, started: None }
+) -> Chunk {
+    Chunk { request, motion, missing: range.len(), range, link, registration, started: None }
 }
 
-/// Starts a piece.
-pub(crate) fn add(world: &mut World, piece: Piece) -> PieceId {
-    let (row, is_exposed) = (piece.request, piece.registration.is_some());
-    let id = world.pieces.insert(piece);
+/// Starts a chunk.
+pub(crate) fn add(world: &mut World, chunk: Chunk) -> ChunkId {
+    let (row, is_exposed) = (chunk.request, chunk.registration.is_some());
+    let id = world.chunks.insert(chunk);
     let transfer = of(world, row);
-    transfer.pieces.push(id);
+    transfer.chunks.push(id);
     transfer.exposures += u32::from(is_exposed);
     id
 }
 
-/// Queues the read or write that moves a registered piece.
-pub(crate) fn operate(world: &mut World, id: PieceId, verb: Verb, remote: RemoteKey) {
-    let piece = world.pieces.get(id).expect("the piece was just added");
-    let (device, registration) = piece.registration.expect("the piece is registered");
-    let local = world.requests.payload[piece.request].span(piece.range.start, piece.range.len());
+/// Queues the read or write that moves a registered chunk.
+pub(crate) fn operate(world: &mut World, id: ChunkId, verb: Verb, remote: RemoteKey) {
+    let chunk = world.chunks.get(id).expect("the chunk was just added");
+    let (device, registration) = chunk.registration.expect("the chunk is registered");
+    let local = world.requests.payload[chunk.request].span(chunk.range.start, chunk.range.len());
     let (id, local) = (OperationId(id.to_bits()), local.expect("registered memory is contiguous"));
-    let operation = Operation { id, link: piece.link, verb, local, registration, remote };
+    let operation = Operation { id, link: chunk.link, verb, local, registration, remote };
     world.work.operations.push((device, operation));
 }
 
-/// Ends a piece, and has its transfer take the next step.
+/// Ends a chunk, and has its transfer take the next step.
 pub(crate) fn retire<D: Device>(
     world: &mut World,
     devices: &mut [D],
-    id: PieceId,
-) -> Option<Piece> {
-    let piece = world.pieces.remove(id)?;
-    if let Some((device, registration)) = piece.registration {
-        devices[usize::from(device.0)].deregister(registration);
+    id: ChunkId,
+) -> Option<Chunk> {
+    let chunk = world.chunks.remove(id)?;
+    if let Some((device, registration)) = chunk.registration {
+        registrar(&mut devices[usize::from(device.0)]).deregister(registration);
     }
-    let transfer = of(world, piece.request);
-    transfer.pieces.retain(|other| *other != id);
-    transfer.exposures -= u32::from(piece.registration.is_some());
-    if piece.motion == Motion::Offered {
+    let transfer = of(world, chunk.request);
+    transfer.chunks.retain(|other| *other != id);
+    transfer.exposures -= u32::from(chunk.registration.is_some());
+    if chunk.motion == Motion::Offered {
         transfer.offered = None;
     }
-    rails::unload(world, &piece);
-    world.advance_later(piece.request);
-    Some(piece)
+    rails::unload(world, &chunk);
+    world.advance_later(chunk.request);
+    Some(chunk)
 }
 
 /// Settles how a transfer ends, unless that is settled already.
@@ -165,11 +169,11 @@ pub(crate) fn advance<D: Device>(world: &mut World, devices: &mut [D], request: 
     let Transfer { ending: Some(ref ending), offered, .. } = *of(world, row) else { return };
     // A peer that has answered has done reading. One that is gone may read until its link is closed.
     let answered = !matches!(ending, Err(Error::PeerGone(..)))
-        || world.endpoints.standing(peer) != Standing::Gone;
-    if let Some((piece, _)) = offered.filter(|_| answered) {
-        retire(world, devices, piece);
+        || world.endpoints.state_of(peer) != EndpointState::Gone;
+    if let Some((chunk, _)) = offered.filter(|_| answered) {
+        retire(world, devices, chunk);
     }
-    if !of(world, row).pieces.is_empty() {
+    if !of(world, row).chunks.is_empty() {
         return;
     }
     let (transfer, copied) = (take(world, row), sender::announced_copy(world, row));
@@ -181,7 +185,7 @@ pub(crate) fn advance<D: Device>(world: &mut World, devices: &mut [D], request: 
         Err(error) if !sending => complete::fail_matched(world, row, error),
         ending => complete::end(world, row, ending),
     }
-    if world.endpoints.standing(peer) == Standing::Gone {
+    if world.endpoints.state_of(peer) == EndpointState::Gone {
         return;
     }
     if let Some(epoch) = transfer.epoch {
@@ -202,68 +206,68 @@ pub(crate) fn finished<D: Device>(
     id: OperationId,
     outcome: Outcome,
 ) {
-    let id = PieceId::from_bits(id.0);
-    if let Some(piece) = world.pieces.get(id).filter(|_| outcome == Outcome::Done) {
-        piece.missing = 0;
+    let id = ChunkId::from_bits(id.0);
+    if let Some(chunk) = world.chunks.get(id).filter(|_| outcome == Outcome::Done) {
+        chunk.missing = 0;
     }
-    let Some(piece) = retire(world, devices, id) else { return };
-    let (row, peer) = (piece.request, world.requests.status[piece.request].source);
+    let Some(chunk) = retire(world, devices, id) else { return };
+    let (row, peer) = (chunk.request, world.requests.status[chunk.request].source);
     if outcome == Outcome::Lost {
         failover::down(
             world,
             devices,
-            piece.link,
+            chunk.link,
             Fault::new(Cause::LinkFailed, "a remote operation failed"),
         );
     }
     if of(world, row).ending.is_some() {
         return;
     }
-    match (piece.motion, outcome) {
+    match (chunk.motion, outcome) {
         (Motion::Writing(theirs), Outcome::Done) => {
-            world.endpoints.session(peer).written.push_back((theirs, piece.link));
+            world.endpoints.session(peer).written.push_back((theirs, chunk.link));
             world.schedule_extras(peer);
         }
         // The receiver asks again once its end of the link is closed, and no late write can land.
         (Motion::Writing(_), Outcome::Lost) | (_, Outcome::Done) => {}
         (Motion::Writing(theirs), _) => {
             let pull =
-                Pull { send: world.requests.id(row), piece: theirs, range: piece.range, link: 0 };
+                Pull { send: world.requests.id(row), chunk: theirs, range: chunk.range, link: 0 };
             sender::copy(world, peer, pull);
         }
         _ => {
             let transfer = of(world, row);
             transfer.offer = None;
-            transfer.again.push(piece.range);
+            transfer.again.push(chunk.range);
         }
     }
 }
 
-/// The pieces of a peer's transfers that pass a test.
-fn pieces_of(world: &mut World, peer: Peer, test: impl Fn(&Piece) -> bool) -> Vec<PieceId> {
+/// The chunks of a peer's transfers that pass a test.
+fn chunks_of(world: &mut World, peer: Peer, test: impl Fn(&Chunk) -> bool) -> Vec<ChunkId> {
     let transfers = world.endpoints.session(peer).transfers.iter();
     let transfers = transfers.filter_map(|&row| world.requests.transfer[row].as_ref());
-    let pieces = transfers.flat_map(|transfer| transfer.pieces.iter().copied());
-    pieces.filter(|&id| world.pieces.get(id).is_some_and(|piece| test(piece))).collect()
+    let chunks = transfers.flat_map(|transfer| transfer.chunks.iter().copied());
+    chunks.filter(|&id| world.chunks.get(id).is_some_and(|chunk| test(chunk))).collect()
 }
 
-/// Ends the pieces that were waiting for the peer to use a link that is now closed.
+/// Ends the chunks that were waiting for the peer to use a link that is now closed.
 pub(crate) fn link_closed<D: Device>(
     world: &mut World,
     devices: &mut [D],
     peer: Peer,
     link: LinkId,
 ) {
-    for id in pieces_of(world, peer, |piece| piece.link == link && piece.registration.is_some()) {
-        if let Some(piece) =
-            retire(world, devices, id).filter(|piece| piece.motion == Motion::AwaitingWrite)
+    for id in chunks_of(world, peer, |chunk| chunk.link == link && chunk.registration.is_some()) {
+        if let Some(chunk) =
+            retire(world, devices, id).filter(|chunk| chunk.motion == Motion::AwaitingWrite)
         {
-            of(world, piece.request).again.push(piece.range);
+            of(world, chunk.request).again.push(chunk.range);
         }
     }
 }
 
-/// Fails the transfers of a peer that has left. Pieces that it can reach end with its links.
+/// Fails the transfers of a peer that has left. Chunks that it can reach end with its links.
 pub(crate) fn peer_left<D: Device>(
     world: &mut World,
     devices: &mut [D],
@@ -274,7 +278,7 @@ pub(crate) fn peer_left<D: Device>(
         conclude(world, row, Err(error.clone()));
         cancel::abandon_later(world, row);
     }
-    for id in pieces_of(world, peer, |piece| piece.registration.is_none()) {
+    for id in chunks_of(world, peer, |chunk| chunk.registration.is_none()) {
         retire(world, devices, id);
     }
 }

@@ -5,13 +5,14 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use tickwire_components::completions::{Completions, DeviceEvent};
 use tickwire_components::error::{Cause, Fault};
 use tickwire_components::ids::{DeviceIndex, Identity, LinkId, QueuePairId};
 use tickwire_components::link::{Closing, DeviceKind, Dial, LinkInfo, PathId};
 use tickwire_components::memory::{Incoming, Outgoing, Span};
+use tickwire_components::poll_batch::{DeviceEvent, PollBatch};
 use tickwire_components::remote::{Domain, Operation, Outcome, Registration, RemoteKey, Rights};
-use tickwire_systems::device::{Activity, Device, Rest};
+use tickwire_engine::kinds;
+use tickwire_systems::device::{Activity, Device, Frames, Registrar, RemoteAccess, Rest};
 
 /// A frame on its way.
 #[derive(Clone)]
@@ -71,7 +72,7 @@ impl Plug {
 
 impl Device for Plug {
     fn kind(&self) -> DeviceKind {
-        DeviceKind::Sim
+        kinds::SIM
     }
 
     fn address(&self) -> Vec<u8> {
@@ -85,7 +86,7 @@ impl Device for Plug {
     /// Every rail comes up in the first poll, and none comes back.
     fn connect(&mut self, Dial { peer, path, ticket, .. }: Dial<'_>) {
         let fault = Cause::LinkFailed.into();
-        self.events.push(DeviceEvent::DialFailed { peer, path, ticket, fault });
+        self.events.push(DeviceEvent::DialFailed { device: kinds::SIM, peer, path, ticket, fault });
     }
 
     fn close(&mut self, link: LinkId, _: Closing) {
@@ -95,32 +96,54 @@ impl Device for Plug {
         self.events.push(DeviceEvent::Closed(link));
     }
 
-    fn poll(&mut self, completions: &mut Completions) -> Activity {
+    fn arm(&mut self) -> Rest {
+        Rest::Busy
+    }
+
+    fn counters(&self) -> Vec<(&'static str, u64)> {
+        Vec::new()
+    }
+
+    fn describe(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    fn remote_access(&mut self) -> Option<&mut dyn RemoteAccess> {
+        Some(self)
+    }
+
+    fn registrar(&mut self) -> Option<&mut dyn Registrar> {
+        Some(self)
+    }
+}
+
+impl Frames for Plug {
+    fn poll(&mut self, batch: &mut PollBatch) -> Activity {
         let cable = &mut *self.cable.lock().unwrap();
         for rail in self.rails.len() as u64..cable.severed.len() as u64 {
             let info = LinkInfo { path: PathId(rail), name: rail + 1, ..self.info.clone() };
-            self.rails.push(Rail::Up(completions.link_up(self.index, info)));
+            self.rails.push(Rail::Up(batch.link_up(self.index, info)));
         }
-        completions.events.append(&mut self.events);
+        batch.events.append(&mut self.events);
         let arriving = &mut cable.arriving[self.side];
-        while let Some(frame) = arriving.pop_front_if(|_| completions.room() > 0) {
+        while let Some(frame) = arriving.pop_front_if(|_| batch.room() > 0) {
             let Rail::Up(link) = self.rails[frame.rail] else { continue };
             self.reported.push(frame.bytes.into());
             let bytes = &self.reported[self.reported.len() - 1];
             // SAFETY: the bytes stay where they are until `refill`.
             let bytes = unsafe { Incoming::new(bytes.as_ptr(), bytes.len()) };
-            completions.frame(link.queue_pair(frame.queue), bytes);
+            batch.frame(link.queue_pair(frame.queue), bytes);
         }
         for (rail, &severed) in self.rails.iter_mut().zip(&cable.severed) {
             if let (Rail::Up(link), true) = (*rail, severed && arriving.is_empty()) {
-                completions.event(DeviceEvent::Down(link, Cause::LinkFailed.into()));
+                batch.event(DeviceEvent::Down(link, Cause::LinkFailed.into()));
                 *rail = Rail::Down(link);
             }
         }
         Activity::Awake
     }
 
-    fn lend(&mut self, queue_pair: QueuePairId, len: usize) -> Option<Outgoing<'_>> {
+    fn reserve(&mut self, queue_pair: QueuePairId, len: usize) -> Option<Outgoing<'_>> {
         assert!(len <= self.info.queues[queue_pair.queue()].send.frame_bytes as usize);
         self.lent = vec![0; len];
         Some(Outgoing::from(&mut self.lent[..]))
@@ -135,18 +158,22 @@ impl Device for Plug {
         }
     }
 
-    fn post(&mut self, operation: Operation) {
-        assert!(self.rail_of(operation.link).is_some(), "a closed link is not used");
-        let outcome = self.cable().outcome;
-        self.events.push(DeviceEvent::Finished(operation.id, outcome));
-    }
-
     fn submit(&mut self) {}
 
     fn refill(&mut self) {
         self.reported.clear();
     }
+}
 
+impl RemoteAccess for Plug {
+    fn post(&mut self, operation: Operation) {
+        assert!(self.rail_of(operation.link).is_some(), "a closed link is not used");
+        let outcome = self.cable().outcome;
+        self.events.push(DeviceEvent::Finished(operation.id, outcome));
+    }
+}
+
+impl Registrar for Plug {
     fn domains(&self) -> u8 {
         1
     }
@@ -158,17 +185,5 @@ impl Device for Plug {
 
     fn deregister(&mut self, _: Registration) {
         self.cable().registrations[self.side] -= 1;
-    }
-
-    fn arm(&mut self) -> Rest {
-        Rest::Busy
-    }
-
-    fn counters(&self) -> Vec<(&'static str, u64)> {
-        Vec::new()
-    }
-
-    fn describe(&self) -> Vec<String> {
-        Vec::new()
     }
 }

@@ -1,5 +1,5 @@
 //! A fuzz target: two engines make the calls that a script says, while it changes, forges, drops and
-//! repeats the frames between them. So the frames name requests, pieces and windows that exist.
+//! repeats the frames between them. So the frames name requests, chunks and windows that exist.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex};
@@ -9,9 +9,9 @@ use tickwire::{Config, Engine, Event, Peer};
 use tickwire_components::ids::Identity;
 use tickwire_components::link::{LinkInfo, QueueLayout, QueueLimits};
 use tickwire_components::memory::Incoming;
-use tickwire_components::remote::{Atomics, Outcome, RemoteAccess};
+use tickwire_components::remote::{Atomics, Capabilities, Outcome};
 use tickwire_components::time::Time;
-use tickwire_components::wire::{FIRST_COUNT, HEADER_BYTES, Lane, Record, Run};
+use tickwire_components::wire::{FIRST_COUNT, FrameClass, HEADER_BYTES, Record, Run};
 use tickwire_engine::config::{Resolve, Settings};
 use tickwire_engine::{Clock, Core};
 
@@ -52,8 +52,8 @@ fn scripts() -> Vec<Vec<u8>> {
     let turn = |side: u8| {
         let past_the_end = [side, CHANGE_WORD, 0, 255, 128];
         let ordered = [side, FORGE, FLUSHED, 0, 0, 129, 128, 0, 8, 1, 0, 0];
-        let loose = [side, FORGE, WRITTEN, 0, 1, 0, 0, 8, 0, 0, 0, 0];
-        [&past_the_end[..], &ordered, &loose, &[side, TICK, 0, 0]].concat()
+        let unordered = [side, FORGE, WRITTEN, 0, 1, 0, 0, 8, 0, 0, 0, 0];
+        [&past_the_end[..], &ordered, &unordered, &[side, TICK, 0, 0]].concat()
     };
     let script = |(shape, [first, second]): (u8, [u8; 2])| {
         let size = [1, 3, 7][usize::from(shape % 3)];
@@ -75,7 +75,7 @@ fn settings(shape: u8) -> Settings {
                 ("rendezvous.unregistered_threshold", "500"),
                 ("rendezvous.pipeline_threshold", "2000"),
                 ("rendezvous.pipeline_copy", "100"),
-                ("rendezvous.piece_size", "512"),
+                ("rendezvous.chunk_size", "512"),
                 ("rails.stripe_threshold", "1000"),
                 ("unexpected.budget", cramped("1M", "200")),
                 ("unexpected.max_envelopes", cramped("1000", "3")),
@@ -109,7 +109,7 @@ fn link(peer: Identity, shape: u8) -> LinkInfo {
         send_eager_limit: 400,
         receive_eager_limit: 400,
         queues: queues.iter().copied().map(layout).collect(),
-        remote: RemoteAccess {
+        remote: Capabilities {
             read: flag(2),
             write: flag(2),
             atomics,
@@ -128,7 +128,7 @@ struct Scene {
     nanos: Arc<AtomicU64>,
     /// The ids that frames have carried, for forged ones to use.
     ids: Vec<u64>,
-    forged_loose: u32,
+    forged_unordered: u32,
 }
 
 impl Scene {
@@ -148,7 +148,7 @@ impl Scene {
             (engine, peer)
         };
         let users = User::pair([0, 1].map(end), LENGTHS);
-        Self { users, cable, nanos, ids: Vec::new(), forged_loose: 0 }
+        Self { users, cable, nanos, ids: Vec::new(), forged_unordered: 0 }
     }
 
     fn tick(&mut self, side: usize) {
@@ -173,17 +173,18 @@ impl Scene {
     }
 
     /// Gives `side` a record of any kind and fields, with as many bytes as it claims to have.
-    fn forge(&mut self, side: usize, kind: u8, [lane, fields @ ..]: [u8; 8]) {
+    fn forge(&mut self, side: usize, kind: u8, [class, fields @ ..]: [u8; 8]) {
         let words = [(kind % 29).into()].into_iter().chain(fields.map(|byte| self.word(byte)));
         let mut bytes: Vec<u8> = words.flat_map(u64::to_le_bytes).collect();
         if let Some(record) = Record::read(&mut Incoming::from(&bytes[..])) {
-            bytes.resize(record.size() + chunk(record).min(4096), 7);
+            bytes.resize(record.size() + fragment(record).min(4096), 7);
         }
-        if lane % 2 == Lane::Loose as u8 {
+        if class % 2 == FrameClass::Unordered as u8 {
             // Far ahead of the peer's own, so that it takes the place of none.
-            self.forged_loose += 1;
-            let sequence = FIRST_COUNT.wrapping_add(100_000 + self.forged_loose);
-            let header = [sequence, FIRST_COUNT, (Lane::Loose as u32) << 24].map(u32::to_le_bytes);
+            self.forged_unordered += 1;
+            let sequence = FIRST_COUNT.wrapping_add(100_000 + self.forged_unordered);
+            let header =
+                [sequence, FIRST_COUNT, (FrameClass::Unordered as u32) << 24].map(u32::to_le_bytes);
             let bytes = [header.as_flattened(), &bytes].concat();
             return self.cable.lock().unwrap().arriving[side].push_back(Frame {
                 rail: 0,
@@ -250,18 +251,18 @@ fn overwrite(frame: &mut Frame, offset: usize, bytes: &[u8]) {
 }
 
 /// How many bytes follow a record.
-fn chunk(record: Record) -> usize {
+fn fragment(record: Record) -> usize {
     use Record::*;
-    let (First { chunk, .. }
-    | More { chunk }
-    | Data { chunk, .. }
-    | Put { chunk, .. }
-    | PutMore { chunk }
-    | Got { chunk, .. }) = record
+    let (First { fragment, .. }
+    | More { fragment }
+    | Data { fragment, .. }
+    | Put { fragment, .. }
+    | PutMore { fragment }
+    | Got { fragment, .. }) = record
     else {
         return 0;
     };
-    chunk as usize
+    fragment as usize
 }
 
 /// Walks a frame that an engine wrote, which must be well formed whatever that engine was told.
@@ -278,7 +279,7 @@ fn note_ids(bytes: &[u8], ids: &mut Vec<u64>) {
                     let word = u64::from_le_bytes(*word);
                     ids.extend((word >> 32 != 0 && !ids.contains(&word)).then_some(word));
                 }
-                chunk(record)
+                fragment(record)
             }
         };
         frame.split(payload).expect("an engine writes whole payloads");

@@ -3,23 +3,24 @@
 use tickwire_components::link::DeviceKind;
 
 use crate::config::{Findings, Settings, Value, parameters};
+use crate::kinds;
 
-/// The devices that an engine can open. `self` alone gives one that reaches no other.
-const NAMED: [DeviceKind; 5] =
-    [DeviceKind::Loopback, DeviceKind::Shm, DeviceKind::Verbs, DeviceKind::Ud, DeviceKind::Udp];
+fn names() -> Vec<&'static str> {
+    kinds::ALL.iter().map(|kind| kind.name).collect()
+}
 
 impl Value for DeviceKind {
     fn syntax() -> String {
-        NAMED.map(Self::name).join(" | ")
+        names().join(" | ")
     }
 
     fn parse(text: &str) -> Result<Self, String> {
-        let found = NAMED.into_iter().find(|kind| kind.name().eq_ignore_ascii_case(text));
-        found.ok_or_else(|| format!("{text:?} is not one of {}", NAMED.map(Self::name).join(", ")))
+        let found = kinds::ALL.iter().copied().find(|kind| kind.name.eq_ignore_ascii_case(text));
+        found.ok_or_else(|| format!("{text:?} is not one of {}", names().join(", ")))
     }
 
     fn show(&self) -> String {
-        self.name().into()
+        self.name.into()
     }
 }
 
@@ -38,7 +39,7 @@ fn rules(settings: &Settings, findings: &mut Findings) {
     if !settings.device.include.is_empty() && !settings.device.exclude.is_empty() {
         findings.error(&["device.include", "device.exclude"], "set only one of the two");
     }
-    if settings.device.exclude.contains(&DeviceKind::Loopback) {
+    if settings.device.exclude.contains(&kinds::LOOPBACK) {
         findings.error(&["device.exclude"], "an engine always reaches itself");
     }
 }

@@ -4,14 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hashbrown::HashSet;
-use tickwire_components::completions::{Completions, DeviceEvent};
-use tickwire_components::error::{Cause, Fault};
+use tickwire_components::error::Fault;
 use tickwire_components::ids::{DeviceIndex, Identity, LinkId, QueuePairId};
 use tickwire_components::link::{Closing, DeviceKind, Dial, PathId, Receipts};
-use tickwire_components::memory::{Incoming, Outgoing, Span};
-use tickwire_components::remote::{Domain, Operation, OperationId, Outcome, Registration, Rights};
+use tickwire_components::memory::{Incoming, Outgoing};
+use tickwire_components::poll_batch::{DeviceEvent, PollBatch};
 use tickwire_components::time::Time;
-use tickwire_systems::device::{Activity, Device, Rest};
+use tickwire_systems::device::{Activity, Device, Frames, Rest};
 
 use super::carrier::{Carrier, ControlPort};
 use super::control::service::Keeper;
@@ -41,7 +40,6 @@ pub struct DatagramDevice<C: Carrier> {
     pace: Pace,
     lent: Frame,
     committed: bool,
-    unsupported: Vec<OperationId>,
     /// The queue pairs that were refused a frame for want of memory, and when to tell them of room.
     starved: Option<(Time, HashSet<QueuePairId>)>,
 }
@@ -98,7 +96,6 @@ impl<C: Carrier> DatagramDevice<C> {
             pace: Pace::default(),
             lent: Frame::default(),
             committed: false,
-            unsupported: Vec::new(),
             starved: None,
         })
     }
@@ -115,7 +112,7 @@ fn receive<C: Carrier>(
     station: &mut Station<C>,
     pace: &mut Pace,
     now: Time,
-    completions: &mut Completions,
+    batch: &mut PollBatch,
 ) -> bool {
     let look = pace.look(now);
     if look == Look::Nowhere || station.links.is_empty() {
@@ -126,7 +123,7 @@ fn receive<C: Carrier>(
         count += 1;
         // SAFETY: the carrier keeps the bytes until its next `receive`. The engine's is in a later
         // tick, and `being_read` holds off the deputy's.
-        unsafe { station.links.receive(bytes, now, Some(completions)) };
+        unsafe { station.links.receive(bytes, now, Some(batch)) };
     });
     if count > 0 {
         pace.traffic(now);
@@ -172,121 +169,16 @@ impl<C: Carrier> Device for DatagramDevice<C> {
         }
     }
 
-    fn undelivered(&mut self, id: LinkId, each: &mut dyn FnMut(Incoming<'_>)) -> Receipts {
-        let links = &mut self.shared.lock().links;
-        let link = links.name_of(id).and_then(|name| links.get(name));
-        let Some(frames) =
-            link.filter(|it| !it.swallowed).and_then(|it| it.connection.undelivered())
-        else {
-            return Receipts::None;
-        };
-        frames.for_each(|frame| each(frame.into()));
-        Receipts::FromDevice
-    }
-
-    fn attend(&mut self, _: &mut Completions) {
+    fn attend(&mut self, _: &mut PollBatch) {
         self.pace.alert();
         self.shared.lock().take_reports();
     }
-
-    fn poll(&mut self, completions: &mut Completions) -> Activity {
-        let (station, pace) = (&mut *self.shared.lock(), &mut self.pace);
-        let (now, frames_before) = (self.shared.clock.now(), completions.arrivals.len());
-        self.waking.count_poll(&station.carrier);
-        if station.has_news() {
-            station.announce(self.index, completions);
-            pace.traffic(now);
-        }
-        station.links.recycle();
-        station.links.trim(now);
-        station.links.report_frames(completions);
-        let dry = receive(station, pace, now, completions);
-        station.links.report_frames(completions);
-        station.links.expire(now, false);
-        station.being_read = completions.arrivals.len() > frames_before;
-        if station.being_read {
-            // Acknowledgements wait until this tick's own frames can carry them.
-            pace.traffic(now);
-        } else {
-            station.transmit(now);
-        }
-        if !pace.is_idle(now) {
-            self.shared.visit(station);
-        }
-        if station.has_ending_link() {
-            if station.finish(dry, now, completions) {
-                pace.alert();
-            }
-            // An idle deputy learns of the departed links' memory by taking over again.
-            self.shared.visit(station);
-        }
-        while let Some(id) = self.unsupported.pop() {
-            completions.event(DeviceEvent::Finished(id, Outcome::Unsupported));
-        }
-        if let Some((_, starved)) = self.starved.take_if(|(retry, _)| *retry <= now) {
-            starved.into_iter().for_each(|pair| completions.event(DeviceEvent::Room(pair)));
-        }
-        if pace.is_idle(now)
-            && self.starved.is_none()
-            && !has_work(station)
-            && !has_missed_arrival(station)
-        {
-            pace.alert();
-            self.shared.hand_over(station);
-            return Activity::Dormant;
-        }
-        Activity::Awake
-    }
-
-    fn lend(&mut self, queue_pair: QueuePairId, len: usize) -> Option<Outgoing<'_>> {
-        let Some(frame) = self.shared.lock().links.frame_for(queue_pair.link(), len) else {
-            let retry = self.shared.clock.now() + MEMORY_RETRY;
-            let (_, starved) = self.starved.get_or_insert((retry, HashSet::new()));
-            starved.insert(queue_pair);
-            return None;
-        };
-        self.lent = frame;
-        Some(self.lent.bytes_mut().into())
-    }
-
-    fn commit(&mut self, queue_pair: QueuePairId, len: usize) {
-        let mut frame = std::mem::take(&mut self.lent);
-        frame.truncate(len);
-        self.shared.lock().links.send(queue_pair.link(), Channel::ALL[queue_pair.queue()], frame);
-        self.committed = true;
-    }
-
-    fn post(&mut self, operation: Operation) {
-        self.unsupported.push(operation.id);
-    }
-
-    fn submit(&mut self) {
-        if std::mem::take(&mut self.committed) {
-            let (mut station, now) = (self.shared.lock(), self.shared.clock.now());
-            station.transmit(now);
-            self.pace.traffic(now);
-            self.shared.visit(&station);
-        }
-    }
-
-    fn refill(&mut self) {
-        let mut station = self.shared.lock();
-        station.being_read = false;
-        // The time of this tick's poll or submit is near enough, and the clock is not free.
-        station.transmit(self.pace.last_traffic());
-    }
-
-    fn register(&mut self, _: Domain, _: &Span, _: Rights) -> Result<Registration, Fault> {
-        Err(Fault::new(Cause::Unreachable, "datagram devices cannot reach remote memory"))
-    }
-
-    fn deregister(&mut self, _registration: Registration) {}
 
     fn arm(&mut self) -> Rest {
         let (station, now) = (&mut *self.shared.lock(), self.shared.clock.now());
         station.links.expire(now, true);
         station.transmit(now);
-        if has_work(station) || !self.unsupported.is_empty() || has_missed_arrival(station) {
+        if has_work(station) || has_missed_arrival(station) {
             return Rest::Busy;
         }
         if station.links.is_empty() {
@@ -332,6 +224,100 @@ impl<C: Carrier> Device for DatagramDevice<C> {
 
     fn describe(&self) -> Vec<String> {
         self.shared.lock().carrier.describe()
+    }
+}
+
+impl<C: Carrier> Frames for DatagramDevice<C> {
+    fn undelivered(&mut self, id: LinkId, each: &mut dyn FnMut(Incoming<'_>)) -> Receipts {
+        let links = &mut self.shared.lock().links;
+        let link = links.name_of(id).and_then(|name| links.get(name));
+        let Some(frames) =
+            link.filter(|it| !it.swallowed).and_then(|it| it.connection.undelivered())
+        else {
+            return Receipts::None;
+        };
+        frames.for_each(|frame| each(frame.into()));
+        Receipts::FromDevice
+    }
+
+    fn poll(&mut self, batch: &mut PollBatch) -> Activity {
+        let (station, pace) = (&mut *self.shared.lock(), &mut self.pace);
+        let (now, frames_before) = (self.shared.clock.now(), batch.arrivals.len());
+        self.waking.count_poll(&station.carrier);
+        if station.has_news() {
+            station.announce(self.index, batch);
+            pace.traffic(now);
+        }
+        station.links.recycle();
+        station.links.trim(now);
+        station.links.report_frames(batch);
+        let dry = receive(station, pace, now, batch);
+        station.links.report_frames(batch);
+        station.links.expire(now, false);
+        station.being_read = batch.arrivals.len() > frames_before;
+        if station.being_read {
+            // Acknowledgements wait until this tick's own frames can carry them.
+            pace.traffic(now);
+        } else {
+            station.transmit(now);
+        }
+        if !pace.is_idle(now) {
+            self.shared.visit(station);
+        }
+        if station.has_ending_link() {
+            if station.finish(dry, now, batch) {
+                pace.alert();
+            }
+            // An idle deputy learns of the departed links' memory by taking over again.
+            self.shared.visit(station);
+        }
+        if let Some((_, starved)) = self.starved.take_if(|(retry, _)| *retry <= now) {
+            starved.into_iter().for_each(|pair| batch.event(DeviceEvent::Room(pair)));
+        }
+        if pace.is_idle(now)
+            && self.starved.is_none()
+            && !has_work(station)
+            && !has_missed_arrival(station)
+        {
+            pace.alert();
+            self.shared.hand_over(station);
+            return Activity::Dormant;
+        }
+        Activity::Awake
+    }
+
+    fn reserve(&mut self, queue_pair: QueuePairId, len: usize) -> Option<Outgoing<'_>> {
+        let Some(frame) = self.shared.lock().links.frame_for(queue_pair.link(), len) else {
+            let retry = self.shared.clock.now() + MEMORY_RETRY;
+            let (_, starved) = self.starved.get_or_insert((retry, HashSet::new()));
+            starved.insert(queue_pair);
+            return None;
+        };
+        self.lent = frame;
+        Some(self.lent.bytes_mut().into())
+    }
+
+    fn commit(&mut self, queue_pair: QueuePairId, len: usize) {
+        let mut frame = std::mem::take(&mut self.lent);
+        frame.truncate(len);
+        self.shared.lock().links.send(queue_pair.link(), Channel::ALL[queue_pair.queue()], frame);
+        self.committed = true;
+    }
+
+    fn submit(&mut self) {
+        if std::mem::take(&mut self.committed) {
+            let (mut station, now) = (self.shared.lock(), self.shared.clock.now());
+            station.transmit(now);
+            self.pace.traffic(now);
+            self.shared.visit(&station);
+        }
+    }
+
+    fn refill(&mut self) {
+        let mut station = self.shared.lock();
+        station.being_read = false;
+        // The time of this tick's poll or submit is near enough, and the clock is not free.
+        station.transmit(self.pace.last_traffic());
     }
 }
 

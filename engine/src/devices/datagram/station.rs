@@ -4,10 +4,10 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
-use tickwire_components::completions::{Completions, DeviceEvent};
 use tickwire_components::error::{Cause, Fault};
 use tickwire_components::ids::DeviceIndex;
 use tickwire_components::link::{Closing, LinkInfo};
+use tickwire_components::poll_batch::{DeviceEvent, PollBatch};
 use tickwire_components::time::Time;
 
 use super::carrier::Carrier;
@@ -92,14 +92,20 @@ impl<C: Carrier> Station<C> {
     }
 
     /// Tells the engine of new links and failed dials.
-    pub fn announce(&mut self, device: DeviceIndex, completions: &mut Completions) {
+    pub fn announce(&mut self, device: DeviceIndex, batch: &mut PollBatch) {
         while let Some(news) = self.news.pop_front() {
             match news {
                 News::Up(info) => {
-                    self.links.assign(Name(info.name), completions.link_up(device, *info));
+                    self.links.assign(Name(info.name), batch.link_up(device, *info));
                 }
                 News::DialFailed(DialOrder { peer, path, ticket, .. }, fault) => {
-                    completions.event(DeviceEvent::DialFailed { peer, path, ticket, fault });
+                    batch.event(DeviceEvent::DialFailed {
+                        device: C::KIND,
+                        peer,
+                        path,
+                        ticket,
+                        fault,
+                    });
                 }
             }
         }
@@ -180,7 +186,7 @@ impl<C: Carrier> Station<C> {
 
     /// Moves the links that are ending on by a phase, where they can be. `dry` says that every port
     /// has just been found empty. Returns whether a failed link is still waiting for that.
-    pub fn finish(&mut self, dry: bool, now: Time, completions: &mut Completions) -> bool {
+    pub fn finish(&mut self, dry: bool, now: Time, batch: &mut PollBatch) -> bool {
         self.polls += 1;
         while let Some((_, name)) =
             self.failing.pop_front_if(|(last, _)| dry || *last <= self.polls)
@@ -192,20 +198,20 @@ impl<C: Carrier> Station<C> {
         }
         self.failing.trim();
         while let Some(name) = self.links.next_ending() {
-            self.step_out(name, now, completions);
+            self.step_out(name, now, batch);
         }
         !self.failing.is_empty()
     }
 
     /// Takes a link's next step out, if it can. If not, whatever it waits for lists it again.
-    fn step_out(&mut self, name: Name, now: Time, completions: &mut Completions) {
+    fn step_out(&mut self, name: Name, now: Time, batch: &mut PollBatch) {
         let Some(link) = self.links.get(name) else { return };
         let id = link.id.expect("a poll announces new links before it ends any");
         match (&link.phase, link.settled_fault()) {
             // The peer was told that these frames had arrived, so the engine gets them first.
             (Phase::Open, Some(_)) if link.connection.has_frame() => return,
             (Phase::Open, Some(fault)) => {
-                completions.event(DeviceEvent::Down(id, fault.clone()));
+                batch.event(DeviceEvent::Down(id, fault.clone()));
                 link.phase = Phase::Down;
                 return self.links.stop_receiving(name);
             }
@@ -213,18 +219,18 @@ impl<C: Carrier> Station<C> {
                 self.end(name, Parting::Closed, now);
             }
             (Phase::Lingering(_), _) if link.connection.is_refused() => {
-                completions.event(DeviceEvent::Down(id, Cause::Closed.into()));
+                batch.event(DeviceEvent::Down(id, Cause::Closed.into()));
                 self.end(name, Parting::Closed, now);
             }
             (Phase::Lingering(_), Some(fault)) => {
-                completions.event(DeviceEvent::Down(id, fault.clone()));
+                batch.event(DeviceEvent::Down(id, fault.clone()));
                 self.end(name, Parting::Failed, now);
             }
             (Phase::Closed, _) => {}
             (Phase::Open | Phase::Lingering(_), None) | (Phase::Down, _) => return,
         }
         self.links.remove(name, now);
-        completions.event(DeviceEvent::Closed(id));
+        batch.event(DeviceEvent::Closed(id));
     }
 
     /// Ends a link that the engine has closed, and tells the peer.

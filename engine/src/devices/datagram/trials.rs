@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use tickwire_components::completions::Completions;
 use tickwire_components::error::Cause;
 use tickwire_components::ids::{DeviceIndex, Identity};
 use tickwire_components::link::Closing;
+use tickwire_components::poll_batch::PollBatch;
 use tickwire_components::time::Time;
 use tickwire_systems::device::{Activity, Device, Rest};
 
@@ -92,7 +92,7 @@ impl<D: Device> Host<D> {
         let wake = self.wake.clone();
         self.rig.tick_until(|rig| {
             wake.take_raised();
-            rig.device.poll(&mut Completions::default()) == Activity::Dormant
+            rig.device.poll(&mut PollBatch::default()) == Activity::Dormant
         });
     }
 }
@@ -207,7 +207,7 @@ pub fn a_lingering_close_owns_up_to_frames_for_a_peer_that_had_gone<D: Device>(m
             while near.rig.device.arm() != Rest::Busy {
                 assert!(Instant::now() < deadline);
                 near.rig.device.disarm();
-                near.rig.device.attend(&mut Completions::default());
+                near.rig.device.attend(&mut PollBatch::default());
                 std::thread::yield_now();
             }
             near.rig.device.disarm();

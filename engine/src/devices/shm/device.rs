@@ -8,15 +8,17 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 
-use tickwire_components::completions::{Completions, DeviceEvent};
 use tickwire_components::error::{Cause, Fault};
 use tickwire_components::ids::{DeviceIndex, Id, Identity, LinkId, QueuePairId};
 use tickwire_components::link::{Closing, DeviceKind, Dial, PathId, Receipts};
 use tickwire_components::memory::{Incoming, Outgoing, Span};
+use tickwire_components::poll_batch::{DeviceEvent, PollBatch};
 use tickwire_components::remote::{
     Atomics, Domain, Operation, Registration, RemoteKey, Rights, Verb,
 };
-use tickwire_systems::device::{Activity, Device, Rest};
+use tickwire_systems::device::{
+    Activity, Attributes, Device, Frames, Registrar, RemoteAccess, Rest,
+};
 
 use super::greeting::Local;
 use super::job::CHUNK_BYTES;
@@ -28,14 +30,15 @@ use super::transfers::Workshop;
 use super::windows::Exposures;
 use crate::devices::Setup;
 use crate::housekeeping::Port;
+use crate::kinds;
 use crate::memory::Pool;
 use crate::shortage::Shortage;
 
 /// While others are polled too, a link is left to the doorbell after this many empty polls, divided
 /// by the square of their number: the longer the list, the more each poll costs.
 const PATIENCE: u32 = 16_384;
-/// Shorter pieces of a lone message would cost more in frames than they gain by overlapping.
-const PIECE_BYTES: u32 = (8 << 10) + 128;
+/// Shorter fragments of a lone message would cost more in frames than they gain by overlapping.
+const FRAGMENT_BYTES: u32 = (8 << 10) + 128;
 /// Once a poll has copied this much, the other links wait for the next, so that a tick stays short
 /// however many peers have copies under way.
 const POLL_BYTES: u64 = 4 * CHUNK_BYTES as u64;
@@ -162,7 +165,7 @@ impl Shm {
 
     /// The part of a poll that steady traffic through the rings does not need.
     #[cold]
-    fn see_to_chores(&mut self, completions: &mut Completions) {
+    fn see_to_chores(&mut self, batch: &mut PollBatch) {
         if self.doorbell.is_rung() {
             let mut rung = smallvec::SmallVec::<[usize; 64]>::new();
             let row_of = |slot| self.row_of_slot.get(slot as usize).copied().flatten();
@@ -182,7 +185,7 @@ impl Shm {
             }
         }
         self.eventful = !self.chores.is_empty();
-        completions.events.append(&mut self.shop.events);
+        batch.events.append(&mut self.shop.events);
         if self.open_links < open_links {
             self.forget_finished_links();
         }
@@ -251,12 +254,12 @@ impl Shm {
 
     /// Polls one ring, and says whether it had no frame.
     #[inline(always)]
-    fn poll_ring(&mut self, row: usize, completions: &mut Completions) -> bool {
+    fn poll_ring(&mut self, row: usize, batch: &mut PollBatch) -> bool {
         let link = self.links.at(row);
         let Some(first) = link.consumer.peek() else { return true };
         // An answer is likely, and its line can change cores while this frame is dealt with.
         link.producer.prepare();
-        let sound = link.receive(first, completions);
+        let sound = link.receive(first, batch);
         if link.consumer.release_is_due() {
             std::hint::cold_path();
             self.unreleased.push(row);
@@ -271,15 +274,15 @@ impl Shm {
     /// Polls several rings, and leaves the quiet ones to the doorbell. If the batch fills, the next poll
     /// begins with the ring after the one that filled it.
     #[inline(never)]
-    fn poll_rings(&mut self, completions: &mut Completions) {
+    fn poll_rings(&mut self, batch: &mut PollBatch) {
         let count = self.hot.rows().len();
         let patience = (PATIENCE as usize / count.pow(2)).max(4) as u32;
         for _ in 0..count {
-            if completions.room() == 0 {
+            if batch.room() == 0 {
                 return;
             }
             let row = self.hot.take_turn();
-            let empty = self.poll_ring(row, completions);
+            let empty = self.poll_ring(row, batch);
             let link = self.links.at(row);
             link.empty_polls = if empty { link.empty_polls + 1 } else { 0 };
             if link.empty_polls > patience && link.stop_polling() {
@@ -298,7 +301,7 @@ impl Shm {
 
 impl Device for Shm {
     fn kind(&self) -> DeviceKind {
-        DeviceKind::Shm
+        kinds::SHM
     }
 
     fn address(&self) -> Vec<u8> {
@@ -330,25 +333,12 @@ impl Device for Shm {
         }
     }
 
-    fn undelivered(&mut self, link: LinkId, each: &mut dyn FnMut(Incoming<'_>)) -> Receipts {
-        let link = self.links.at(link.row());
-        let has_left = link.state != State::Open
-            || link.producer.storage().reader.gate.0.is_closed()
-            || link.transfers.reach.has_exited();
-        match link.producer.untaken(each) {
-            Err(_) => Receipts::None,
-            // What it has not taken it never will, and `Down` is on its way.
-            Ok(()) if has_left => Receipts::FromDevice,
-            Ok(()) => Receipts::FromEngine,
-        }
-    }
-
-    fn attend(&mut self, completions: &mut Completions) {
+    fn attend(&mut self, batch: &mut PollBatch) {
         while let Ok(notice) = self.notices.try_recv() {
             match notice {
                 Notice::Up(established) => {
                     let (info, parts) = *established;
-                    let (id, slot) = (completions.link_up(self.index, info), parts.slot.0 as usize);
+                    let (id, slot) = (batch.link_up(self.index, info), parts.slot.0 as usize);
                     self.links.0.resize_with(self.links.0.len().max(id.row() + 1), || None);
                     self.links.0[id.row()] = Some(Link::new(parts, id.queue_pair(0)));
                     self.row_of_slot.resize(self.row_of_slot.len().max(slot + 1), None);
@@ -362,132 +352,17 @@ impl Device for Shm {
                         self.rouse(row);
                     }
                 }
-                Notice::Failed(event) => completions.event(event),
+                Notice::Failed(event) => batch.event(event),
             }
         }
     }
 
-    #[inline(always)]
-    fn poll(&mut self, completions: &mut Completions) -> Activity {
-        if self.eventful | self.doorbell.is_rung() {
-            self.see_to_chores(completions);
+    fn attributes(&self) -> Attributes {
+        Attributes {
+            fragment_bytes: FRAGMENT_BYTES,
+            sends_on_commit: true,
+            ..Attributes::default()
         }
-        match *self.hot.rows() {
-            [row] => _ = self.poll_ring(row, completions),
-            [] if self.open_links == 0 => return Activity::Dormant,
-            [] => {}
-            _ => self.poll_rings(completions),
-        }
-        Activity::Awake
-    }
-
-    #[inline(always)]
-    fn lend(&mut self, queue_pair: QueuePairId, len: usize) -> Option<Outgoing<'_>> {
-        let row = queue_pair.link().row();
-        let link = self.links.at(row);
-        if !link.producer.has_room(len) && !link.find_room(len) {
-            // A `Room` or a `Down` will follow.
-            (link.stalled, self.ring_stalls) = (Some(len), self.ring_stalls + 1);
-            if link.state == State::Corrupt {
-                self.eventful = true;
-                link.list_in(&mut self.chores);
-            }
-            return None;
-        }
-        Some(link.producer.lend(len)?.copied_by(&mut link.copier))
-    }
-
-    #[inline(always)]
-    fn commit(&mut self, queue_pair: QueuePairId, len: usize) {
-        let row = queue_pair.link().row();
-        let link = self.links.at(row);
-        link.copier.finish();
-        link.producer.commit(len);
-        if !std::mem::replace(&mut link.unsubmitted, true) {
-            self.unsubmitted.push(row);
-        }
-    }
-
-    fn piece_bytes(&self) -> u32 {
-        PIECE_BYTES
-    }
-
-    fn post(&mut self, operation: Operation) {
-        let row = operation.link.row();
-        if operation.id.is_access() {
-            let link = self.links.at(row);
-            if link.visits.post(operation) && link.state == State::Open {
-                link.visit(&mut self.shop);
-            }
-            return self.list(row);
-        }
-        let to = self.shop.registry.key_of(operation.registration, &operation.local);
-        let link = self.links.at(row);
-        link.transfers.post(operation, to);
-        if link.transfers.publish(&link.consumer.storage().reader) {
-            link.knocker.knock();
-        }
-        self.list(row);
-    }
-
-    #[inline(always)]
-    fn submit(&mut self) {
-        while let Some(row) = self.unsubmitted.pop() {
-            let link = self.links.at(row);
-            link.unsubmitted = false;
-            link.announce();
-        }
-    }
-
-    #[inline(always)]
-    fn refill(&mut self) {
-        if !self.unreleased.is_empty() {
-            self.release_rings();
-        }
-    }
-
-    fn domains(&self) -> u8 {
-        1
-    }
-
-    fn register(&mut self, _: Domain, span: &Span, rights: Rights) -> Result<Registration, Fault> {
-        let pool_offset = self.pool_offset(span);
-        Ok(self.shop.registry.insert(span, rights, pool_offset))
-    }
-
-    fn deregister(&mut self, registration: Registration) {
-        self.shop.registry.remove(registration);
-    }
-
-    fn atomics(&self, _: Domain, span: &Span) -> Atomics {
-        self.pool_offset(span).map_or(Atomics::None, |_| Atomics::Global)
-    }
-
-    fn expose(&mut self, _: Domain, span: &Span, rights: Rights) -> Result<Registration, Fault> {
-        self.windows.open(span, rights, self.pool_offset(span))
-    }
-
-    fn conceal(&mut self, registration: Registration) -> bool {
-        self.windows.close(registration, |key| {
-            self.visitors.answer(|slot| {
-                if let Some(&Some(row)) = self.row_of_slot.get(slot as usize) {
-                    self.visiting.insert(row);
-                }
-            });
-            self.visiting.retain(|row| !self.links.at(row).stop_watching_visits());
-            self.visiting.rows().iter().any(|&row| self.links.at(row).is_visiting(key))
-                || self.local.unseen.is_visiting(key)
-        })
-    }
-
-    #[inline(always)]
-    fn put_now(&mut self, link: LinkId, remote: RemoteKey, bytes: &[u8]) -> bool {
-        self.links.at(link.row()).put_now(remote, bytes)
-    }
-
-    #[inline]
-    fn fetch_now(&mut self, link: LinkId, remote: RemoteKey, verb: Verb, into: &mut [u8]) -> bool {
-        self.links.at(link.row()).fetch_now(remote, verb, into)
     }
 
     fn arm(&mut self) -> Rest {
@@ -522,6 +397,158 @@ impl Device for Shm {
 
     fn describe(&self) -> Vec<String> {
         vec![self.local.describe()]
+    }
+
+    #[inline]
+    fn remote_access(&mut self) -> Option<&mut dyn RemoteAccess> {
+        Some(self)
+    }
+
+    fn registrar(&mut self) -> Option<&mut dyn Registrar> {
+        Some(self)
+    }
+}
+
+impl Frames for Shm {
+    fn undelivered(&mut self, link: LinkId, each: &mut dyn FnMut(Incoming<'_>)) -> Receipts {
+        let link = self.links.at(link.row());
+        let has_left = link.state != State::Open
+            || link.producer.storage().reader.gate.0.is_closed()
+            || link.transfers.reach.has_exited();
+        match link.producer.untaken(each) {
+            Err(_) => Receipts::None,
+            // What it has not taken it never will, and `Down` is on its way.
+            Ok(()) if has_left => Receipts::FromDevice,
+            Ok(()) => Receipts::FromEngine,
+        }
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, batch: &mut PollBatch) -> Activity {
+        if self.eventful | self.doorbell.is_rung() {
+            self.see_to_chores(batch);
+        }
+        match *self.hot.rows() {
+            [row] => _ = self.poll_ring(row, batch),
+            [] if self.open_links == 0 => return Activity::Dormant,
+            [] => {}
+            _ => self.poll_rings(batch),
+        }
+        Activity::Awake
+    }
+
+    #[inline(always)]
+    fn reserve(&mut self, queue_pair: QueuePairId, len: usize) -> Option<Outgoing<'_>> {
+        let row = queue_pair.link().row();
+        let link = self.links.at(row);
+        if !link.producer.has_room(len) && !link.find_room(len) {
+            // A `Room` or a `Down` will follow.
+            (link.stalled, self.ring_stalls) = (Some(len), self.ring_stalls + 1);
+            if link.state == State::Corrupt {
+                self.eventful = true;
+                link.list_in(&mut self.chores);
+            }
+            return None;
+        }
+        Some(link.producer.lend(len)?.copied_by(&mut link.copier))
+    }
+
+    #[inline(always)]
+    fn commit(&mut self, queue_pair: QueuePairId, len: usize) {
+        let row = queue_pair.link().row();
+        let link = self.links.at(row);
+        link.copier.finish();
+        link.producer.commit(len);
+        if !std::mem::replace(&mut link.unsubmitted, true) {
+            self.unsubmitted.push(row);
+        }
+    }
+
+    #[inline(always)]
+    fn submit(&mut self) {
+        while let Some(row) = self.unsubmitted.pop() {
+            let link = self.links.at(row);
+            link.unsubmitted = false;
+            link.announce();
+        }
+    }
+
+    #[inline(always)]
+    fn refill(&mut self) {
+        if !self.unreleased.is_empty() {
+            self.release_rings();
+        }
+    }
+}
+
+impl RemoteAccess for Shm {
+    fn post(&mut self, operation: Operation) {
+        let row = operation.link.row();
+        if operation.id.is_access() {
+            let link = self.links.at(row);
+            if link.visits.post(operation) && link.state == State::Open {
+                link.visit(&mut self.shop);
+            }
+            return self.list(row);
+        }
+        let to = self.shop.registry.key_of(operation.registration, &operation.local);
+        let link = self.links.at(row);
+        link.transfers.post(operation, to);
+        if link.transfers.publish(&link.consumer.storage().reader) {
+            link.knocker.knock();
+        }
+        self.list(row);
+    }
+
+    #[inline(always)]
+    fn put_now(&mut self, link: LinkId, remote: RemoteKey, bytes: &[u8]) -> bool {
+        self.links.at(link.row()).put_now(remote, bytes)
+    }
+
+    #[inline]
+    fn fetch_now(&mut self, link: LinkId, remote: RemoteKey, verb: Verb, into: &mut [u8]) -> bool {
+        self.links.at(link.row()).fetch_now(remote, verb, into)
+    }
+}
+
+impl Registrar for Shm {
+    fn domains(&self) -> u8 {
+        1
+    }
+
+    fn register(&mut self, _: Domain, span: &Span, rights: Rights) -> Result<Registration, Fault> {
+        let pool_offset = self.pool_offset(span);
+        Ok(self.shop.registry.insert(span, rights, pool_offset))
+    }
+
+    fn deregister(&mut self, registration: Registration) {
+        self.shop.registry.remove(registration);
+    }
+
+    fn atomics(&self, _: Domain, span: &Span) -> Atomics {
+        self.pool_offset(span).map_or(Atomics::None, |_| Atomics::Global)
+    }
+
+    fn register_window(
+        &mut self,
+        _: Domain,
+        span: &Span,
+        rights: Rights,
+    ) -> Result<Registration, Fault> {
+        self.windows.open(span, rights, self.pool_offset(span))
+    }
+
+    fn deregister_window(&mut self, registration: Registration) -> bool {
+        self.windows.close(registration, |key| {
+            self.visitors.answer(|slot| {
+                if let Some(&Some(row)) = self.row_of_slot.get(slot as usize) {
+                    self.visiting.insert(row);
+                }
+            });
+            self.visiting.retain(|row| !self.links.at(row).stop_watching_visits());
+            self.visiting.rows().iter().any(|&row| self.links.at(row).is_visiting(key))
+                || self.local.unseen.is_visiting(key)
+        })
     }
 }
 

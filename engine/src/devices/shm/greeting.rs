@@ -21,7 +21,7 @@ use rustix::process::Pid;
 use tickwire_components::error::Cause;
 use tickwire_components::ids::Identity;
 use tickwire_components::link::{LinkInfo, QueueLimits, Ticket};
-use tickwire_components::remote::{Atomics, RemoteAccess};
+use tickwire_components::remote::{Atomics, Capabilities};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -215,7 +215,7 @@ impl Meeting {
         let info = LinkInfo {
             path: ours.path,
             ticket: ours.ticket,
-            remote: RemoteAccess {
+            remote: Capabilities {
                 read: true,
                 write: true,
                 atomics: Atomics::Global,

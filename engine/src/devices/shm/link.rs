@@ -2,9 +2,9 @@
 
 use std::collections::VecDeque;
 
-use tickwire_components::completions::{Completions, DeviceEvent};
 use tickwire_components::error::Cause;
 use tickwire_components::ids::{Id, QueuePairId};
+use tickwire_components::poll_batch::{DeviceEvent, PollBatch};
 use tickwire_components::remote::{RemoteKey, Verb};
 
 use super::copier::Copier;
@@ -106,12 +106,12 @@ impl Link {
     /// Reports the frame that was just seen, and any after it, as far as they fit. Returns false if
     /// the ring is corrupt.
     #[inline(always)]
-    pub fn receive(&mut self, mut claim: Claim, completions: &mut Completions) -> bool {
-        while completions.room() > 0 {
+    pub fn receive(&mut self, mut claim: Claim, batch: &mut PollBatch) -> bool {
+        while batch.room() > 0 {
             // SAFETY: the device drops a link only in a poll that reports none of its frames, or
             // when it is dropped itself.
             let Ok(frame) = (unsafe { self.consumer.frame(claim) }) else { return false };
-            completions.frame(self.queue_pair, frame);
+            batch.frame(self.queue_pair, frame);
             let Some(next) = self.consumer.peek() else { break };
             claim = next;
         }

@@ -16,9 +16,9 @@ use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
-use tickwire_components::completions::DeviceEvent;
 use tickwire_components::ids::Identity;
 use tickwire_components::link::{LinkInfo, PathId, Ticket};
+use tickwire_components::poll_batch::DeviceEvent;
 
 use self::calls::Call;
 use self::dialling::Dials;

@@ -2,8 +2,8 @@
 
 use std::collections::VecDeque;
 
-use tickwire_components::completions::DeviceEvent;
 use tickwire_components::error::Cause;
+use tickwire_components::poll_batch::DeviceEvent;
 use tickwire_components::remote::{Operation, Outcome, RemoteKey, Rights, Verb};
 
 use super::job::{CHUNK_BYTES, Order, Progress};

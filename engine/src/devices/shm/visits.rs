@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering;
 
-use tickwire_components::completions::DeviceEvent;
 use tickwire_components::error::Cause;
 use tickwire_components::memory::{WORD, apply};
+use tickwire_components::poll_batch::DeviceEvent;
 use tickwire_components::remote::{Operation, Outcome, RemoteKey, Verb};
 
 use super::job::CHUNK_BYTES;

@@ -4,10 +4,10 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use rand::Rng;
-use tickwire_components::completions::DeviceEvent;
 use tickwire_components::error::Cause;
 use tickwire_components::link::{Closing, LinkInfo, QueueLayout, QueueLimits, Ticket};
-use tickwire_components::remote::{Atomics, Domain, RemoteAccess};
+use tickwire_components::poll_batch::DeviceEvent;
+use tickwire_components::remote::{Atomics, Capabilities, Domain};
 use tickwire_components::time::Time;
 
 use super::Queue;
@@ -120,7 +120,13 @@ impl Network {
         };
         let (Route { peer, path, .. }, node) = (route, &mut self.nodes[node]);
         node.wishes.remove(&route);
-        let failure = DeviceEvent::DialFailed { peer, path, ticket, fault: cause.into() };
+        let failure = DeviceEvent::DialFailed {
+            device: node.model.kind(),
+            peer,
+            path,
+            ticket,
+            fault: cause.into(),
+        };
         node.inbox.push_back(Item::Event(failure));
     }
 
@@ -148,7 +154,7 @@ impl Network {
                 send_eager_limit: theirs.eager_limit,
                 receive_eager_limit: ours.eager_limit,
                 queues: (0..queues).map(layout).collect(),
-                remote: RemoteAccess {
+                remote: Capabilities {
                     read: ours.read && theirs.read,
                     write: ours.write && theirs.write,
                     costly_registration: ours.costly_registration,

@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use hashbrown::HashMap;
-use tickwire_components::completions::{Completions, DeviceEvent};
 use tickwire_components::error::{Cause, Fault};
 use tickwire_components::ids::{DeviceIndex, Identity, LinkId, QueuePairId};
 use tickwire_components::link::{Closing, DeviceKind, Dial, LinkInfo, PathId, Receipts};
 use tickwire_components::memory::{Incoming, Outgoing, Span};
+use tickwire_components::poll_batch::{DeviceEvent, PollBatch};
 use tickwire_components::remote::{Atomics, Domain, Operation, Registration, Rights, Verb};
-use tickwire_systems::device::{Activity, Device, Rest};
+use tickwire_systems::device::{Activity, Device, Frames, Registrar, RemoteAccess, Rest};
 
 use super::connection::EndId;
 use super::network::{Action, Item, Network};
@@ -97,10 +97,10 @@ impl Sim {
         Some((id, self.links.get_mut(&id).filter(|link| link.closing.is_none())?))
     }
 
-    fn report(&mut self, item: Item, network: &mut Network, completions: &mut Completions) {
+    fn report(&mut self, item: Item, network: &mut Network, batch: &mut PollBatch) {
         let event = match item {
             Item::Up(end, info) => {
-                let id = completions.link_up(self.index, LinkInfo::clone(&info));
+                let id = batch.link_up(self.index, LinkInfo::clone(&info));
                 self.links.insert(id, Link { end, info: *info, closing: None, refused: false });
                 self.ids.insert(end, id);
                 self.fresh.push(end);
@@ -120,13 +120,13 @@ impl Sim {
                 }
                 // SAFETY: the bytes stay where they are until the tick after they are poisoned.
                 let bytes = unsafe { Incoming::new(frame.as_ptr(), frame.len()) };
-                completions.frame(id.queue_pair(queue), bytes);
+                batch.frame(id.queue_pair(queue), bytes);
                 self.reported.push(frame);
                 None
             }
             Item::Reassembled(end) => {
                 let Some((queue, frame)) = network.take_reassembled(end) else { return };
-                return self.report(Item::Frame(end, queue, frame), network, completions);
+                return self.report(Item::Frame(end, queue, frame), network, batch);
             }
             Item::Room(end, queue) => self.listening(end).map(|(id, link)| {
                 link.refused = false;
@@ -140,7 +140,7 @@ impl Sim {
                 // The frames that wait for their link's turn come first.
                 if let Some((queue, frame)) = network.take_reassembled(end) {
                     network.nodes[self.node].inbox.push_front(item);
-                    return self.report(Item::Frame(end, queue, frame), network, completions);
+                    return self.report(Item::Frame(end, queue, frame), network, batch);
                 }
                 self.listening(end).map(|(id, _)| DeviceEvent::Down(id, cause.into()))
             }
@@ -159,7 +159,7 @@ impl Sim {
             }),
             Item::Event(event) => Some(event),
         };
-        completions.events.extend(event);
+        batch.events.extend(event);
     }
 }
 
@@ -203,12 +203,55 @@ impl Device for Sim {
         });
     }
 
+    fn arm(&mut self) -> Rest {
+        let rest = self.act(|network| match network.next_due() {
+            _ if !network.nodes[self.node].inbox.is_empty() => Rest::Busy,
+            Some(due) => Rest::For((due - network.now).min(NAP)),
+            None => Rest::For(NAP),
+        });
+        rest.unwrap_or(Rest::UntilWoken)
+    }
+
+    fn counters(&self) -> Vec<(&'static str, u64)> {
+        let network = self.fabric.lock();
+        let node = &network.nodes[self.node];
+        let mut counters = vec![
+            ("frames", self.frames),
+            ("operations", self.operations),
+            ("registrations", self.registrations),
+            ("empty_shared_queue", node.empty_shared_queue),
+            ("retransmits", node.reliability.retransmits),
+            ("links", self.links.len() as u64),
+        ];
+        let rails = ["rail_0_bytes", "rail_1_bytes", "rail_2_bytes", "rail_3_bytes"];
+        counters.extend(rails.into_iter().zip(self.rail_bytes.iter().copied()));
+        counters
+    }
+
+    fn gauges(&self) -> &'static [&'static str] {
+        &["links"]
+    }
+
+    fn describe(&self) -> Vec<String> {
+        self.model.rails.iter().map(|speed| format!("a simulated rail of {speed} Mb/s")).collect()
+    }
+
+    fn remote_access(&mut self) -> Option<&mut dyn RemoteAccess> {
+        Some(self)
+    }
+
+    fn registrar(&mut self) -> Option<&mut dyn Registrar> {
+        Some(self)
+    }
+}
+
+impl Frames for Sim {
     fn undelivered(&mut self, link: LinkId, each: &mut dyn FnMut(Incoming<'_>)) -> Receipts {
         let end = self.open(link).end;
         self.act(|network| network.undelivered(end, each)).unwrap_or(Receipts::None)
     }
 
-    fn poll(&mut self, completions: &mut Completions) -> Activity {
+    fn poll(&mut self, batch: &mut PollBatch) -> Activity {
         assert!(!self.unsubmitted, "sim: a tick ended without a submit");
         assert!(self.reported.is_empty(), "sim: a tick with frames ended without a refill");
         self.fresh.clear();
@@ -217,10 +260,10 @@ impl Device for Sim {
         let (now, mut any) = (network.now, false);
         network.run_until(now);
         while network.nodes[self.node].alive
-            && completions.room() > 0
+            && batch.room() > 0
             && let Some(item) = network.nodes[self.node].inbox.pop_front()
         {
-            self.report(item, &mut network, completions);
+            self.report(item, &mut network, batch);
             any = true;
         }
         if any && self.reported.is_empty() {
@@ -230,7 +273,7 @@ impl Device for Sim {
         Activity::Awake
     }
 
-    fn lend(&mut self, queue_pair: QueuePairId, len: usize) -> Option<Outgoing<'_>> {
+    fn reserve(&mut self, queue_pair: QueuePairId, len: usize) -> Option<Outgoing<'_>> {
         let (link, queue) = (self.open(queue_pair.link()), queue_pair.queue());
         let (layout, end) = (link.info.queues[queue], link.end);
         assert!(!layout.gated, "sim: a lend on a queue that is shut");
@@ -264,20 +307,6 @@ impl Device for Sim {
         self.act(|network| network.send(end, queue_pair.queue(), frame));
     }
 
-    fn post(&mut self, operation: Operation) {
-        let link = self.open(operation.link);
-        let (end, rail) = (link.end, link.info.path.0 as usize);
-        let offered = match operation.verb {
-            Verb::Read => link.info.remote.read,
-            Verb::Write => link.info.remote.write,
-            _ => link.info.remote.atomics != Atomics::None,
-        };
-        assert!(offered && operation.local.size() > 0, "sim: the link cannot do {operation:?}");
-        (self.unsubmitted, self.operations) = (true, self.operations + 1);
-        self.rail_bytes[rail] += operation.local.size() as u64;
-        self.act(|network| network.post(end, operation));
-    }
-
     fn submit(&mut self) {
         self.unsubmitted = false;
     }
@@ -299,7 +328,25 @@ impl Device for Sim {
         self.poison();
         self.act(|network| network.restock(self.node));
     }
+}
 
+impl RemoteAccess for Sim {
+    fn post(&mut self, operation: Operation) {
+        let link = self.open(operation.link);
+        let (end, rail) = (link.end, link.info.path.0 as usize);
+        let offered = match operation.verb {
+            Verb::Read => link.info.remote.read,
+            Verb::Write => link.info.remote.write,
+            _ => link.info.remote.atomics != Atomics::None,
+        };
+        assert!(offered && operation.local.size() > 0, "sim: the link cannot do {operation:?}");
+        (self.unsubmitted, self.operations) = (true, self.operations + 1);
+        self.rail_bytes[rail] += operation.local.size() as u64;
+        self.act(|network| network.post(end, operation));
+    }
+}
+
+impl Registrar for Sim {
     fn domains(&self) -> u8 {
         self.model.rails.len() as u8
     }
@@ -327,7 +374,7 @@ impl Device for Sim {
         self.model.atomics
     }
 
-    fn expose(
+    fn register_window(
         &mut self,
         domain: Domain,
         span: &Span,
@@ -336,39 +383,6 @@ impl Device for Sim {
         let mut registration = self.register(domain, span, rights)?;
         self.fabric.lock().nodes[self.node].memory.expose(&mut registration);
         Ok(registration)
-    }
-
-    fn arm(&mut self) -> Rest {
-        let rest = self.act(|network| match network.next_due() {
-            _ if !network.nodes[self.node].inbox.is_empty() => Rest::Busy,
-            Some(due) => Rest::For((due - network.now).min(NAP)),
-            None => Rest::For(NAP),
-        });
-        rest.unwrap_or(Rest::UntilWoken)
-    }
-
-    fn counters(&self) -> Vec<(&'static str, u64)> {
-        let network = self.fabric.lock();
-        let node = &network.nodes[self.node];
-        let mut counters = vec![
-            ("frames", self.frames),
-            ("operations", self.operations),
-            ("registrations", self.registrations),
-            ("empty_shared_queue", node.empty_shared_queue),
-            ("retransmits", node.reliability.retransmits),
-            ("links", self.links.len() as u64),
-        ];
-        let rails = ["rail_0_bytes", "rail_1_bytes", "rail_2_bytes", "rail_3_bytes"];
-        counters.extend(rails.into_iter().zip(self.rail_bytes.iter().copied()));
-        counters
-    }
-
-    fn gauges(&self) -> &'static [&'static str] {
-        &["links"]
-    }
-
-    fn describe(&self) -> Vec<String> {
-        self.model.rails.iter().map(|speed| format!("a simulated rail of {speed} Mb/s")).collect()
     }
 }
 

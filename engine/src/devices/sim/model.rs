@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::kinds;
 use rand::Rng;
 use rand::seq::IndexedRandom;
 use tickwire_components::link::{DeviceKind, MIN_FRAME_BYTES, QueueLimits};
@@ -124,7 +125,7 @@ fn pick<T: Copy>(random: &mut impl Rng, choices: &[T]) -> T {
 
 impl Model {
     pub(super) fn kind(&self) -> DeviceKind {
-        if self.datagrams.is_some() { DeviceKind::Udp } else { DeviceKind::Sim }
+        if self.datagrams.is_some() { kinds::UDP } else { kinds::SIM }
     }
 
     /// The same hardware with rings in shared memory, where no frame waits for another link's buffer.

@@ -7,10 +7,10 @@ use hashbrown::{HashMap, HashSet};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use smallvec::SmallVec;
-use tickwire_components::completions::DeviceEvent;
 use tickwire_components::error::Cause;
 use tickwire_components::ids::Identity;
 use tickwire_components::link::{DeviceKind, LinkInfo, QueueLimits, Ticket};
+use tickwire_components::poll_batch::DeviceEvent;
 use tickwire_components::time::Time;
 
 use super::connection::{Connection, EndId};

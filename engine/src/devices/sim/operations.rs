@@ -1,7 +1,7 @@
 //! Simulated remote reads and writes.
 
 use rand::Rng;
-use tickwire_components::completions::DeviceEvent;
+use tickwire_components::poll_batch::DeviceEvent;
 use tickwire_components::remote::{Domain, Operation, Outcome, Rights, Verb};
 
 use super::connection::{EndId, Phase};

@@ -81,7 +81,7 @@ fn a_key_must_outlast_the_write() {
     let ([local, remote], mut pair) = (buffers(), Pair::plain());
     let key = pair.b.register(&remote, Rights::WRITE);
     pair.a.post(Verb::Write, &local, key.remote);
-    pair.b.device.deregister(key);
+    pair.b.device.registrar().unwrap().deregister(key);
     pair.settle();
 }
 
@@ -90,7 +90,7 @@ fn a_key_must_outlast_the_write() {
 fn a_local_registration_must_outlast_its_operation() {
     let ([local, remote], mut pair) = (buffers(), Pair::plain());
     let ours = pair.a.post(Verb::Read, &local, pair.b.register(&remote, Rights::READ).remote);
-    pair.a.device.deregister(ours);
+    pair.a.device.registrar().unwrap().deregister(ours);
 }
 
 #[test]

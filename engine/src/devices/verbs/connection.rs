@@ -9,7 +9,7 @@ use bumpalo::Bump;
 use tickwire_components::error::{Cause, Fault};
 use tickwire_components::ids::MAX_QUEUES;
 use tickwire_components::link::LinkInfo;
-use tickwire_components::remote::{Atomics, Domain, RemoteAccess};
+use tickwire_components::remote::{Atomics, Capabilities, Domain};
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -316,7 +316,7 @@ fn link_info(site: &Site, near: &Endpoint, far: &Endpoint, hello: &Hello) -> Lin
     });
     let atomics = atomics.unwrap_or_default();
     LinkInfo {
-        remote: RemoteAccess { read, write: true, atomics, costly_registration: true },
+        remote: Capabilities { read, write: true, atomics, costly_registration: true },
         local_domain: Domain(near.domain),
         remote_domain: Domain(far.domain),
         replaceable: true,

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use tickwire_components::completions::{Completions, DeviceEvent};
+use tickwire_components::poll_batch::{DeviceEvent, PollBatch};
 use tickwire_components::remote::{Operation, Outcome, Verb};
 
 use super::cache::local_key;
@@ -120,7 +120,7 @@ impl Operations {
     }
 
     /// Reports the operations whose work requests are all done.
-    pub fn finish(&mut self, lane: &Lane, completions: &mut Completions) {
+    pub fn finish(&mut self, lane: &Lane, batch: &mut PollBatch) {
         let done = |progress: &mut Progress| progress.latest.is_some_and(|n| lane.is_done(n));
         while self.fed > 0
             && let Some(progress) = self.queue.pop_front_if(done)
@@ -135,25 +135,25 @@ impl Operations {
                     continue;
                 }
             }
-            completions.event(DeviceEvent::Finished(progress.operation.id, Outcome::Done));
+            batch.event(DeviceEvent::Finished(progress.operation.id, Outcome::Done));
         }
     }
 
     /// The peer's adapter refused request `number`. If that was the whole of the oldest operation, or
     /// its knock, nothing was touched, and it is reported as denied. Otherwise it is lost with the link.
-    pub fn deny(&mut self, number: Number, completions: &mut Completions) {
+    pub fn deny(&mut self, number: Number, batch: &mut PollBatch) {
         if let Some(progress) = self.queue.pop_front_if(|oldest| oldest.opening == Some(number)) {
             // What is left of it was queued behind the refusal, and the adapter will not touch it.
             self.fed = self.fed.saturating_sub(1);
-            completions.event(DeviceEvent::Finished(progress.operation.id, Outcome::Denied));
+            batch.event(DeviceEvent::Finished(progress.operation.id, Outcome::Denied));
         }
     }
 
     /// Reports the rest as lost. Their queue pair must have been destroyed.
-    pub fn lose(&mut self, completions: &mut Completions) {
+    pub fn lose(&mut self, batch: &mut PollBatch) {
         self.fed = 0;
         for progress in self.queue.drain(..) {
-            completions.event(DeviceEvent::Finished(progress.operation.id, Outcome::Lost));
+            batch.event(DeviceEvent::Finished(progress.operation.id, Outcome::Lost));
         }
     }
 }

@@ -8,8 +8,8 @@ use tickwire_components::error::Error;
 use tickwire_components::ids::{Id, Peer, Request};
 use tickwire_components::memory::{BufferSource, Carried, Incoming, Payload, WORD};
 use tickwire_components::remote::Verb;
-use tickwire_components::tables::endpoints::Standing;
-use tickwire_components::tables::reports::Notice;
+use tickwire_components::tables::completion_queue::Notice;
+use tickwire_components::tables::endpoints::EndpointState;
 use tickwire_components::tables::requests::{Kind, Phase, Report};
 use tickwire_components::tables::windows::{Access, Outbound, Stage, Step};
 use tickwire_components::window::{Allow, Attachment, Denial};
@@ -97,7 +97,7 @@ fn queue(world: &mut World, peer: Peer, step: Step) {
 
 /// Has later accesses to a peer wait until the earlier ones have ended.
 pub fn fence(world: &mut World, peer: Peer) -> Result<(), Error> {
-    if world.endpoints.standing(peer) >= Standing::Draining {
+    if world.endpoints.state_of(peer) >= EndpointState::Draining {
         return Err(world.endpoints.gone(peer));
     }
     let needed = existing(world, peer).is_some_and(|traffic| match traffic.waiting.back() {
@@ -112,7 +112,7 @@ pub fn fence(world: &mut World, peer: Peer) -> Result<(), Error> {
 
 /// A fence with a completion.
 pub fn settle(world: &mut World, peer: Peer, report: Report, token: u64) -> Result<Request, Error> {
-    if world.endpoints.standing(peer) >= Standing::Draining {
+    if world.endpoints.state_of(peer) >= EndpointState::Draining {
         return operations::flush(world, peer, report, token);
     }
     connect::want(world, peer)?;
@@ -240,7 +240,7 @@ pub(super) fn deny(world: &mut World, row: usize, denial: Denial) {
 pub(super) fn end(world: &mut World, row: usize, mut result: Result<(), Error>) {
     let access = world.windows.access(row).take().expect("an access ends once");
     let Status { source: peer, len, .. } = world.requests.status[row];
-    if world.endpoints.standing(peer) != Standing::Gone {
+    if world.endpoints.state_of(peer) != EndpointState::Gone {
         let traffic = traffic(world, peer);
         traffic.active -= usize::from(!matches!(access.stage, Stage::Waiting));
         if access.copied {
@@ -357,7 +357,7 @@ pub(crate) fn give_up(world: &mut World, row: usize, error: Error) {
 /// Has the next flush report the failure of a put that has lost its completion, as for a copied one.
 pub(crate) fn detach(world: &mut World, row: usize) {
     let Status { source: peer, len, .. } = world.requests.status[row];
-    if of(world, row).verb == Verb::Write && world.endpoints.standing(peer) != Standing::Gone {
+    if of(world, row).verb == Verb::Write && world.endpoints.state_of(peer) != EndpointState::Gone {
         of(world, row).copied = true;
         traffic(world, peer).copied += len;
     }
@@ -370,7 +370,7 @@ pub(crate) fn abandon(world: &mut World, row: usize) {
         Stage::Asked(_) => std::mem::take(&mut world.requests.payload[row]),
         _ => Payload::default(),
     };
-    let gone = world.endpoints.standing(peer) == Standing::Gone;
+    let gone = world.endpoints.state_of(peer) == EndpointState::Gone;
     let error = if gone { world.endpoints.gone(peer) } else { Error::Abandoned(peer) };
     complete::early(world, row, error, buffer);
 }

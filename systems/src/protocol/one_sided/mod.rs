@@ -14,7 +14,7 @@ pub mod window;
 use tickwire_components::error::Error;
 use tickwire_components::ids::{Id, Peer, Request};
 use tickwire_components::memory::BufferSource;
-use tickwire_components::tables::endpoints::Standing;
+use tickwire_components::tables::endpoints::EndpointState;
 use tickwire_components::tables::windows::{Access, Outbound, Stage, Step, Traffic};
 
 pub(crate) use self::native::finished;
@@ -43,21 +43,21 @@ fn of(world: &mut World, row: usize) -> &mut Access {
     world.windows.access(row).as_mut().expect("the request is an unfinished access")
 }
 
-/// Has the chores look at a peer.
+/// Has the slow path look at a peer.
 fn list(world: &mut World, peer: Peer) {
     if !std::mem::replace(&mut traffic(world, peer).listed, true) {
         world.windows.listed.push(peer);
     }
-    world.work.chores = true;
+    world.work.slow_path = true;
 }
 
 /// Starts the accesses that can start, and finishes closing windows. A peer that waits for a link
-/// stays listed: whatever happens to links brings the chores round again.
+/// stays listed: whatever happens to links brings the slow path round again.
 pub(crate) fn run<D: Device>(world: &mut World, devices: &mut [D], pool: &mut dyn BufferSource) {
     let (mut next, mut kept) = (0, 0);
     while let Some(&peer) = world.windows.listed.get(next) {
         next += 1;
-        if world.endpoints.standing(peer) != Standing::Gone {
+        if world.endpoints.state_of(peer) != EndpointState::Gone {
             let stays = initiator::advance(world, devices, pool, peer) | target::seal(world, peer);
             traffic(world, peer).listed = stays;
             world.windows.listed[kept] = peer;

@@ -7,13 +7,13 @@ use tickwire_components::memory::{BufferSource, Carried, Payload};
 use tickwire_components::remote::{
     Atomics, Operation, OperationId, Outcome, RemoteKey, Rights, Verb,
 };
-use tickwire_components::tables::endpoints::Standing;
+use tickwire_components::tables::endpoints::EndpointState;
 use tickwire_components::tables::windows::Stage;
 use tickwire_components::window::{Denial, WindowKey};
 use tickwire_components::wire::Record;
 
 use super::{initiator, of, traffic};
-use crate::device::Device;
+use crate::device::{Device, registrar};
 use crate::protocol::{failover, rails};
 use crate::world::World;
 
@@ -22,7 +22,7 @@ const MAX_LOSSES: u8 = 2;
 
 /// The window's first byte as a link names it, if the parameters and both ends let `verb` use it.
 #[inline(always)]
-pub(super) fn entrance<D: Device>(
+pub(super) fn remote_key<D: Device>(
     world: &World,
     devices: &[D],
     link: LinkId,
@@ -36,7 +36,7 @@ pub(super) fn entrance<D: Device>(
         _ => link.remote.atomics != Atomics::None,
     };
     let kind = devices[usize::from(link.device.0)].kind();
-    key.entrance(kind, link.remote_domain, verb).filter(|_| offered && tuning.native_windows)
+    key.remote_key(kind, link.remote_domain, verb).filter(|_| offered && tuning.native_windows)
 }
 
 /// Hands an access to a device, unless it has to go as a message.
@@ -56,7 +56,7 @@ pub(super) fn start<D: Device>(
     let preferred = preferred_rail(world, peer, len);
     let rails = world.endpoints.session(peer).rails.clone();
     let Some((link, remote)) = preferred.into_iter().chain(rails).find_map(|link| {
-        Some((link, entrance(world, devices, link, &window.key, (verb, len))?.at(offset)))
+        Some((link, remote_key(world, devices, link, &window.key, (verb, len))?.at(offset)))
     }) else {
         return false;
     };
@@ -74,7 +74,8 @@ pub(super) fn start<D: Device>(
     });
     let Some(local) = bounce.as_ref().unwrap_or(payload).span(0, len) else { return false };
     let device = &mut devices[usize::from(rail.device.0)];
-    let Ok(registration) = device.register(rail.local_domain, &local, Rights::LOCAL) else {
+    let Ok(registration) = registrar(device).register(rail.local_domain, &local, Rights::LOCAL)
+    else {
         return false;
     };
     let id = OperationId(request.to_bits() | OperationId::ACCESS);
@@ -108,11 +109,11 @@ pub(crate) fn finished<D: Device>(
         unreachable!("an operation has one outcome");
     };
     let (device, name) = (world.queue_pairs.link(link).device, world.queue_pairs.link(link).name);
-    devices[usize::from(device.0)].deregister(registration);
+    registrar(&mut devices[usize::from(device.0)]).deregister(registration);
     if outcome == Outcome::Lost {
         failover::down(world, devices, link, Fault::new(Cause::LinkFailed, "an access failed"));
     }
-    let gone = world.endpoints.standing(peer) == Standing::Gone;
+    let gone = world.endpoints.state_of(peer) == EndpointState::Gone;
     let access = of(world, row);
     let (verb, stage) = (access.verb, std::mem::replace(&mut access.stage, Stage::Sealing));
     access.losses += u8::from(outcome == Outcome::Lost);

@@ -7,12 +7,12 @@ use tickwire_components::envelope::{Context, Status, Tag};
 use tickwire_components::ids::{Id, LinkId, Request};
 use tickwire_components::memory::Payload;
 use tickwire_components::remote::{RemoteKey, Verb};
-use tickwire_components::tables::endpoints::Standing;
+use tickwire_components::tables::endpoints::EndpointState;
 use tickwire_components::tables::requests::{Kind, Phase, Report};
 
 use super::initiator::Order;
 use super::native;
-use crate::device::Device;
+use crate::device::{Device, RemoteAccess};
 use crate::protocol::complete;
 use crate::world::World;
 
@@ -30,9 +30,9 @@ fn way<'a, D: Device>(
     devices: &'a mut [D],
     &Order { peer, window, offset, verb, .. }: &Order<'_>,
     len: usize,
-) -> Option<(&'a mut D, LinkId, RemoteKey)> {
+) -> Option<(&'a mut dyn RemoteAccess, LinkId, RemoteKey)> {
     let key = &window.key;
-    if world.endpoints.standing(peer) != Standing::Connected
+    if world.endpoints.state_of(peer) != EndpointState::Connected
         || world.endpoints.identity[peer.row()] != key.owner
         || key.allows().check(key.size(), verb, (offset, len)).is_err()
     {
@@ -41,9 +41,9 @@ fn way<'a, D: Device>(
     let session = world.endpoints.session[peer.row()].as_ref()?;
     let free = session.traffic.as_ref().is_none_or(|traffic| traffic.waiting.is_empty());
     let &link = session.rails.first().filter(|_| free)?;
-    let remote = native::entrance(world, devices, link, key, (verb, len))?;
+    let remote = native::remote_key(world, devices, link, key, (verb, len))?;
     let device = world.queue_pairs.link(link).device;
-    Some((&mut devices[usize::from(device.0)], link, remote.at(offset)))
+    Some((devices[usize::from(device.0)].remote_access()?, link, remote.at(offset)))
 }
 
 /// Makes a put that has no completion.

@@ -6,8 +6,8 @@ use tickwire_components::error::{Cause, Fault};
 use tickwire_components::ids::{Id, Peer, WindowId};
 use tickwire_components::memory::{Incoming, WORD, apply};
 use tickwire_components::remote::Verb;
-use tickwire_components::tables::endpoints::Standing;
-use tickwire_components::tables::windows::{Outbound, Visit, Window};
+use tickwire_components::tables::endpoints::EndpointState;
+use tickwire_components::tables::windows::{Outbound, RemoteAccess, Window};
 use tickwire_components::window::{Allow, Denial};
 use tickwire_components::wire::Record;
 
@@ -58,20 +58,20 @@ pub(crate) fn take<'a, D: Device>(
     record: Record,
     mut frame: Incoming<'a>,
 ) -> Result<Incoming<'a>, Violation> {
-    let mut split = |chunk: u64| frame.split(chunk as usize).ok_or(MALFORMED);
+    let mut split = |fragment: u64| frame.split(fragment as usize).ok_or(MALFORMED);
     match record {
-        Record::Put { access, window, offset, len, chunk } => {
+        Record::Put { access, window, offset, len, fragment } => {
             if traffic(world, peer).inbound.is_some() {
                 return Err(Violation("a put inside another"));
             }
             let visit = enter(world, access, window, Verb::Write, (offset, len));
             traffic(world, peer).inbound = Some(visit);
-            write(world, peer, split(chunk)?)?;
+            write(world, peer, split(fragment)?)?;
         }
-        Record::PutMore { chunk } => write(world, peer, split(chunk)?)?,
+        Record::PutMore { fragment } => write(world, peer, split(fragment)?)?,
         Record::Get { access, window, offset, len } => {
             match enter(world, access, window, Verb::Read, (offset, len)) {
-                Visit { window: Err(denial), .. } => {
+                RemoteAccess { window: Err(denial), .. } => {
                     answer(world, peer, access, (Answer::Denied(denial), 0))
                 }
                 visit => {
@@ -96,11 +96,11 @@ pub(crate) fn take<'a, D: Device>(
                 let fault = Fault::new(Cause::LinkFailed, "the peer lost an access on it");
                 failover::down(world, devices, link, fault);
             }
-            if world.endpoints.standing(peer) == Standing::Gone {
+            if world.endpoints.state_of(peer) == EndpointState::Gone {
                 return Ok(Incoming::from(&[][..]));
             }
         }
-        Record::Got { access, chunk } => initiator::got(world, peer, access, split(chunk)?)?,
+        Record::Got { access, fragment } => initiator::got(world, peer, access, split(fragment)?)?,
         Record::Accessed { access, answer, value } => {
             initiator::answered(world, peer, access, (answer, value))?
         }
@@ -124,28 +124,28 @@ fn check(
 }
 
 /// Begins a put or get. The window stays until the visit [ends](leave).
-fn enter(world: &mut World, access: u64, id: u64, verb: Verb, place: (u64, u64)) -> Visit {
+fn enter(world: &mut World, access: u64, id: u64, verb: Verb, place: (u64, u64)) -> RemoteAccess {
     match check(world, id, verb, place) {
         Ok((window, range)) => {
-            window.visitors += 1;
-            Visit { access, window: Ok(WindowId::from_bits(id)), range }
+            window.in_progress += 1;
+            RemoteAccess { access, window: Ok(WindowId::from_bits(id)), range }
         }
-        Err(denial) => Visit { access, window: Err(denial), range: 0..place.1 as usize },
+        Err(denial) => RemoteAccess { access, window: Err(denial), range: 0..place.1 as usize },
     }
 }
 
 /// The window that a visit is to, unless it was refused.
-pub(crate) fn visited<'a>(world: &'a mut World, visit: &Visit) -> Option<&'a mut Window> {
+pub(crate) fn visited<'a>(world: &'a mut World, visit: &RemoteAccess) -> Option<&'a mut Window> {
     world.windows.get(visit.window.ok()?)
 }
 
 /// Ends a visit.
-pub(crate) fn leave(world: &mut World, visit: &Visit) {
+pub(crate) fn leave(world: &mut World, visit: &RemoteAccess) {
     if let Some(window) = visited(world, visit) {
-        window.visitors -= 1;
-        let is_free = window.closing.is_some() && window.visitors == 0;
+        window.in_progress -= 1;
+        let is_free = window.closing.is_some() && window.in_progress == 0;
         world.windows.due |= is_free;
-        world.work.chores |= is_free;
+        world.work.slow_path |= is_free;
     }
 }
 

@@ -6,14 +6,13 @@ use std::time::Duration;
 use arrayvec::ArrayVec;
 use tickwire_components::envelope::{Context, Status, Tag};
 use tickwire_components::ids::{DeviceIndex, Id, Peer, Request, WindowId};
-use tickwire_components::link::DeviceKind;
-use tickwire_components::memory::{Exposed, Payload};
+use tickwire_components::memory::{Payload, WindowMemory};
 use tickwire_components::remote::{Atomics, Domain, Rights};
 use tickwire_components::tables::requests::{Kind, Phase, Report};
 use tickwire_components::tables::windows::Window;
-use tickwire_components::window::{Allow, Entrance, MAX_ENTRANCES, WindowKey};
+use tickwire_components::window::{Allow, KeyEntry, MAX_KEY_ENTRIES, WindowKey};
 
-use crate::device::Device;
+use crate::device::{Device, registrar};
 use crate::protocol::complete;
 use crate::protocol::timers::Timer;
 use crate::world::World;
@@ -28,19 +27,22 @@ const CLOSING_POLL: Duration = Duration::from_micros(200);
 pub fn open<D: Device>(
     world: &mut World,
     devices: &mut [D],
-    memory: Arc<Exposed>,
+    memory: Arc<WindowMemory>,
     allow: Allow,
 ) -> WindowKey {
-    let (span, mut entrances, mut registrations) = (memory.span(), ArrayVec::new(), Vec::new());
+    let (span, mut entries, mut registrations) = (memory.span(), ArrayVec::new(), Vec::new());
     let mut domains = Vec::new();
-    for (index, device) in devices.iter().enumerate() {
+    for (index, device) in devices.iter_mut().enumerate() {
         // The owner ticks for its own accesses anyway.
-        if world.tuning.native_windows && device.kind() != DeviceKind::Loopback {
+        if world.tuning.native_windows
+            && !device.attributes().is_loopback
+            && let Some(device) = device.registrar()
+        {
             let of_device = (0..device.domains()).map(Domain);
             domains.extend(of_device.map(|domain| (index, domain, device.atomics(domain, &span))));
         }
     }
-    domains.truncate(MAX_ENTRANCES);
+    domains.truncate(MAX_KEY_ENTRIES);
     let adapter = domains.iter().position(|&(.., atomics)| atomics == Atomics::Domain);
     let adapter = adapter.filter(|_| allow.contains(Allow::ADAPTER_ATOMIC));
     let mut bound = false;
@@ -51,10 +53,10 @@ pub fn open<D: Device>(
             continue;
         }
         let device = &mut devices[index];
-        match device.expose(domain, &span, rights) {
+        match registrar(device).register_window(domain, &span, rights) {
             Ok(registration) => {
                 let remote = registration.remote;
-                entrances.push(Entrance::new(device.kind(), domain, rights.atomic, remote));
+                entries.push(KeyEntry::new(device.kind(), domain, rights.atomic, remote));
                 registrations.push((DeviceIndex(index as u8), registration));
                 bound |= adapter == Some(position);
             }
@@ -62,9 +64,14 @@ pub fn open<D: Device>(
         }
     }
     let (allow, len) = (if bound { allow } else { allow.without_adapter() }, memory.size());
-    let id =
-        world.windows.insert(Window { memory, allow, registrations, visitors: 0, closing: None });
-    WindowKey::new((world.identity, id), len, allow, entrances)
+    let id = world.windows.insert(Window {
+        memory,
+        allow,
+        registrations,
+        in_progress: 0,
+        closing: None,
+    });
+    WindowKey::new((world.identity, id), len, allow, entries)
 }
 
 /// Refuses new accesses to an open window, whose handle has been dropped. The request completes with
@@ -88,9 +95,11 @@ pub fn close<D: Device>(
 }
 
 /// Ends the registrations that can be ended, and says whether that was all of them.
-fn conceal<D: Device>(devices: &mut [D], window: &mut Window) -> bool {
+fn deregister<D: Device>(devices: &mut [D], window: &mut Window) -> bool {
     let registrations = &mut window.registrations;
-    registrations.retain(|&(index, held)| !devices[usize::from(index.0)].conceal(held));
+    registrations.retain(|&(index, held)| {
+        !registrar(&mut devices[usize::from(index.0)]).deregister_window(held)
+    });
     registrations.is_empty()
 }
 
@@ -103,15 +112,15 @@ pub(super) fn finish_closing<D: Device>(world: &mut World, devices: &mut [D]) {
 
 fn try_to_free<D: Device>(world: &mut World, devices: &mut [D], id: WindowId) -> bool {
     let window = world.windows.get(id).expect("a closing window is in the table");
-    let is_concealed = conceal(devices, window);
-    let is_free = is_concealed && window.visitors == 0;
+    let is_deregistered = deregister(devices, window);
+    let is_free = is_deregistered && window.in_progress == 0;
     if is_free && let Some(Window { memory, closing: Some(request), .. }) = world.windows.remove(id)
     {
         let memory = Arc::into_inner(memory).expect("the handle has been dropped");
         world.requests.payload[request.row()] = memory.into_buffer().into();
         complete::succeed(world, request.row());
     }
-    if !is_concealed && !std::mem::replace(&mut world.windows.polling, true) {
+    if !is_deregistered && !std::mem::replace(&mut world.windows.polling, true) {
         world.timers.after(CLOSING_POLL, Timer::Windows);
     }
     is_free
@@ -122,7 +131,7 @@ pub fn end_all<D: Device>(world: &mut World, devices: &mut [D]) {
     // The rest go with the table, since freeing one may run the application's code, and panic.
     for id in world.windows.ids() {
         if let Some(window) = world.windows.get(id)
-            && !conceal(devices, window)
+            && !deregister(devices, window)
         {
             std::mem::forget(window.memory.clone());
         }

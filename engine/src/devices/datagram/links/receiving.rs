@@ -1,7 +1,7 @@
 //! Takes in datagrams, and reports their frames to the engine.
 
-use tickwire_components::completions::Completions;
 use tickwire_components::memory::Incoming;
+use tickwire_components::poll_batch::PollBatch;
 use tickwire_components::time::Time;
 
 use super::Links;
@@ -13,20 +13,20 @@ use crate::devices::datagram::reliable::{Content, HEADER_BYTES, Packet, Receptio
 impl<C: Carrier> Links<C> {
     /// Takes in a datagram, or several that are joined, and keeps their frames for the engine.
     pub fn keep(&mut self, bytes: &[u8], now: Time) {
-        // SAFETY: with no completions, nothing refers to the bytes afterwards.
+        // SAFETY: with no batch, nothing refers to the bytes afterwards.
         unsafe { self.receive(bytes, now, None) }
     }
 
-    /// Like [`keep`](Self::keep), but reports whole frames where they lie, as far as `completions`
+    /// Like [`keep`](Self::keep), but reports whole frames where they lie, as far as `batch`
     /// has room. A stray datagram ends those that it is joined to.
     ///
     /// # Safety
-    /// `bytes` stay readable until the engine has read the frames in `completions`.
+    /// `bytes` stay readable until the engine has read the frames in `batch`.
     pub unsafe fn receive(
         &mut self,
         mut bytes: &[u8],
         now: Time,
-        mut completions: Option<&mut Completions>,
+        mut batch: Option<&mut PollBatch>,
     ) {
         let mut joined = false;
         loop {
@@ -41,18 +41,18 @@ impl<C: Carrier> Links<C> {
             (datagram, bytes) = bytes.split_at(HEADER_BYTES + packet.body.len());
             self.datagrams_received += 1;
             if link.connection.is_intact(datagram, &mut self.counters) {
-                let reader = link.id.zip(completions.as_deref_mut());
+                let reader = link.id.zip(batch.as_deref_mut());
                 let reader = reader.filter(|reader| reader.1.room() > 0);
                 let in_place = reader.is_some();
                 let (buffers, counters) = (&mut self.buffers, &mut self.counters);
                 let reception = link.connection.receive(&packet, in_place, now, buffers, counters);
                 self.strays += u64::from(reception == Reception::Invalid);
-                if let (Reception::Frame, Content::Data(fragment), Some((id, completions))) =
+                if let (Reception::Frame, Content::Data(fragment), Some((id, batch))) =
                     (reception, packet.content, reader)
                 {
                     // SAFETY: the body is part of `bytes`, which the caller keeps readable.
                     let frame = unsafe { Incoming::new(packet.body.as_ptr(), packet.body.len()) };
-                    completions.frame(id.queue_pair(fragment.channel as usize), frame);
+                    batch.frame(id.queue_pair(fragment.channel as usize), frame);
                 }
                 enlist(&mut self.sending[link.send_queue], &mut link.listed.sending, link.name);
                 if link.connection.has_frame() {
@@ -79,8 +79,8 @@ impl<C: Carrier> Links<C> {
     }
 
     /// Reports reassembled frames, one from each link in turn, as far as there is room.
-    pub fn report_frames(&mut self, completions: &mut Completions) {
-        while completions.room() > 0
+    pub fn report_frames(&mut self, batch: &mut PollBatch) {
+        while batch.room() > 0
             && let Some(name) = self.complete.pop_front()
         {
             let Some(link) = self.by_name.get_mut(&name) else { continue };
@@ -89,7 +89,7 @@ impl<C: Carrier> Links<C> {
                 let bytes = frame.bytes();
                 // SAFETY: the bytes stay in place in `reported` until the engine has read them.
                 let bytes = unsafe { Incoming::new(bytes.as_ptr(), bytes.len()) };
-                completions.frame(id.queue_pair(channel as usize), bytes);
+                batch.frame(id.queue_pair(channel as usize), bytes);
                 self.reported.push(frame);
             }
             link.listed.complete = link.connection.has_frame();

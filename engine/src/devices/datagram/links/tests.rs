@@ -3,10 +3,10 @@
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use tickwire_components::completions::Completions;
 use tickwire_components::error::Fault;
 use tickwire_components::ids::Identity;
 use tickwire_components::link::{DeviceKind, PathId, QueueLimits};
+use tickwire_components::poll_batch::PollBatch;
 use zerocopy::IntoBytes;
 
 use super::*;
@@ -15,6 +15,7 @@ use crate::devices::datagram::link::Phase;
 use crate::devices::datagram::reliable::{Channel, Connection, Datagram, Terms};
 use crate::handshake::Route;
 use crate::heap;
+use crate::kinds;
 
 /// A send queue that all links share. A route is the number of its link.
 struct Recorder {
@@ -26,7 +27,7 @@ struct Recorder {
 
 // SAFETY: it shows no datagrams.
 unsafe impl Carrier for Recorder {
-    const KIND: DeviceKind = DeviceKind::Ud;
+    const KIND: DeviceKind = kinds::UD;
     type Route = usize;
 
     fn address(&self) -> Vec<u8> {
@@ -143,10 +144,10 @@ impl End {
 
     /// The links of the frames that one poll reports.
     fn poll(&mut self) -> Vec<usize> {
-        let mut completions = Completions::default();
+        let mut batch = PollBatch::default();
         self.links.recycle();
-        self.links.report_frames(&mut completions);
-        completions.arrivals.iter().map(|arrival| arrival.queue_pair.link().row()).collect()
+        self.links.report_frames(&mut batch);
+        batch.arrivals.iter().map(|arrival| arrival.queue_pair.link().row()).collect()
     }
 }
 

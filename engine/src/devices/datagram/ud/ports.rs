@@ -13,6 +13,7 @@ use super::address::Home;
 use super::queue::{Destination, Queue};
 use crate::devices::datagram::carrier::{Capacity, Carrier, ControlPort, Notice, Sent};
 use crate::devices::datagram::reliable::Datagram;
+use crate::kinds;
 
 /// The most datagrams that one tick takes from a port.
 const RECEIVE_BATCH: usize = 128;
@@ -36,7 +37,7 @@ pub struct DataQueues {
 
 // SAFETY: a queue leaves the datagrams that it has shown alone until its next `receive`.
 unsafe impl Carrier for DataQueues {
-    const KIND: DeviceKind = DeviceKind::Ud;
+    const KIND: DeviceKind = kinds::UD;
     type Route = Remote;
 
     fn address(&self) -> Vec<u8> {

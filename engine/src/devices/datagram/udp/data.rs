@@ -17,6 +17,7 @@ use super::datagram_limit;
 use super::socket::{MAX_MESSAGES, Run, SLOT_BYTES, Socket};
 use crate::devices::datagram::carrier::{Carrier, Sent};
 use crate::devices::datagram::reliable::{Datagram, MAX_BURST, MAX_DATAGRAM_BYTES};
+use crate::kinds;
 
 /// The most datagrams that every kernel with GSO cuts from one message.
 const MAX_SEGMENTS: usize = 64;
@@ -155,7 +156,7 @@ fn runs(datagrams: &[Datagram<'_>], offload: bool) -> ArrayVec<Run, MAX_BURST> {
 
 // SAFETY: the datagrams shown are in `slots`, which only `receive` writes, each slot once a call.
 unsafe impl Carrier for DataSockets {
-    const KIND: DeviceKind = DeviceKind::Udp;
+    const KIND: DeviceKind = kinds::UDP;
     type Route = Route;
 
     fn address(&self) -> Vec<u8> {

@@ -297,8 +297,8 @@ fn reads_and_writes_work_between_every_kind_of_memory() {
             assert!(local.bytes() == source.bytes() && remote.bytes() == source.bytes());
             let shared = read && both_tick && len >= 32 << 10;
             assert_eq!(b.rig.counter("bytes_helped") > helped, shared);
-            a.rig.device.deregister(ours);
-            b.rig.device.deregister(theirs);
+            a.rig.device.registrar().unwrap().deregister(ours);
+            b.rig.device.registrar().unwrap().deregister(theirs);
         }
     }
 }

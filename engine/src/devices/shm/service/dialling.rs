@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::io;
 use std::time::{Duration, Instant};
 
-use tickwire_components::completions::DeviceEvent;
 use tickwire_components::error::Fault;
 use tickwire_components::ids::Identity;
 use tickwire_components::link::{PathId, Ticket};
+use tickwire_components::poll_batch::DeviceEvent;
 
 use super::handshake::Stage;
 use super::timers::Timer;
@@ -100,7 +100,13 @@ impl Switchboard {
     pub(super) fn give_up(&mut self, route: Route, fault: Fault) {
         if let Some(ticket) = self.settle(route) {
             let Route { peer, path, .. } = route;
-            self.notify(Notice::Failed(DeviceEvent::DialFailed { peer, path, ticket, fault }));
+            self.notify(Notice::Failed(DeviceEvent::DialFailed {
+                device: crate::kinds::SHM,
+                peer,
+                path,
+                ticket,
+                fault,
+            }));
         }
     }
 }

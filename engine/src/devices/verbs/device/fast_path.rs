@@ -7,10 +7,10 @@
 
 use std::collections::VecDeque;
 
-use tickwire_components::completions::{Completions, DeviceEvent};
 use tickwire_components::error::{Cause, Fault};
 use tickwire_components::link::QueueLayout;
 use tickwire_components::memory::{Incoming, Outgoing};
+use tickwire_components::poll_batch::{DeviceEvent, PollBatch};
 use tickwire_components::remote::RemoteKey;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -186,7 +186,7 @@ impl Verbs {
         &mut self,
         row: usize,
         mut frame: Incoming<'_>,
-        completions: &mut Completions,
+        batch: &mut PollBatch,
     ) {
         let link = &mut self.links[row];
         let (gate, fast_path) = (link.id.queue_pair(FAST_PATH), &mut link.fast_path);
@@ -195,13 +195,13 @@ impl Verbs {
             OFFER if !fast_path.is_open() && fast_path.writer.ring_bytes() > 0 => {
                 let (address, key) = (control.address.get(), control.key.get().into());
                 fast_path.target = Some(RemoteKey { address, key });
-                completions.event(DeviceEvent::Gate(gate, true));
+                batch.event(DeviceEvent::Gate(gate, true));
             }
             STOP if fast_path.is_open() => {
                 fast_path.target = None;
                 fast_path.owed.push_back(Control::bare(STOPPED));
                 link.touch(&mut self.dirty);
-                completions.event(DeviceEvent::Gate(gate, false));
+                batch.event(DeviceEvent::Gate(gate, false));
             }
             STOPPED if fast_path.phase == Phase::Stopping => fast_path.phase = Phase::Stopped,
             _ => self.fail(row, Fault::new(Cause::Protocol, "a fast-path message out of turn")),
@@ -210,18 +210,18 @@ impl Verbs {
 
     /// Reports the frames in the rings, as far as there is room.
     #[inline]
-    pub(super) fn poll_rings(&mut self, completions: &mut Completions) {
+    pub(super) fn poll_rings(&mut self, batch: &mut PollBatch) {
         let mut index = 0;
         while let Some(&row) = self.rings.get(index) {
             let link = &mut self.links[row];
             let (queue_pair, fast_path) = (link.id.queue_pair(FAST_PATH), &mut link.fast_path);
-            let had_room = completions.room() > 0;
+            let had_room = batch.room() > 0;
             while let Some(frame) = fast_path.peek(&mut self.copy) {
-                if completions.room() == 0 {
+                if batch.room() == 0 {
                     // The rings that got nothing come first in the next tick.
                     return self.rings.rotate_left(index + usize::from(had_room));
                 }
-                completions.frame(queue_pair, frame);
+                batch.frame(queue_pair, frame);
                 fast_path.reader.advance();
                 link.delivery.reported += 1;
                 self.counters.fast_path_frames += 1;

@@ -2,10 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use tickwire_components::completions::{Completions, DeviceEvent};
 use tickwire_components::error::{Cause, Fault};
 use tickwire_components::ids::Id;
 use tickwire_components::link::Closing;
+use tickwire_components::poll_batch::{DeviceEvent, PollBatch};
 use tickwire_systems::device::Rest;
 
 use super::Verbs;
@@ -26,10 +26,10 @@ const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 const ENDING_PER_POLL: usize = 32;
 
 impl Verbs {
-    pub(super) fn take_notices(&mut self, completions: &mut Completions) {
+    pub(super) fn take_notices(&mut self, batch: &mut PollBatch) {
         while let Some(notice) = self.keeper.next_notice() {
             match notice {
-                Notice::Up(connection) => self.link_up(*connection, completions),
+                Notice::Up(connection) => self.link_up(*connection, batch),
                 Notice::Ready(serial, places) => {
                     if let Some(link) = self.rows.get(&serial).map(|&row| &mut self.links[row])
                         && matches!(link.state, State::Starting)
@@ -52,19 +52,25 @@ impl Verbs {
                 }
                 Notice::DialFailed(route, ticket, fault) => {
                     let (peer, path) = (route.peer, route.path);
-                    completions.event(DeviceEvent::DialFailed { peer, path, ticket, fault });
+                    batch.event(DeviceEvent::DialFailed {
+                        device: crate::kinds::VERBS,
+                        peer,
+                        path,
+                        ticket,
+                        fault,
+                    });
                 }
                 Notice::Event(domain, event) => self.take_event(domain, event),
             }
         }
     }
 
-    fn link_up(&mut self, connection: Connection, completions: &mut Completions) {
+    fn link_up(&mut self, connection: Connection, batch: &mut PollBatch) {
         let operations = Operations::new(connection.max_message(), connection.packet_bytes());
         let Connection { serial, lanes, own, flags, reservation, near, info, .. } = connection;
         let (domain, site) = (near.port(&self.local).adapter, near.site(&self.local));
         let fast_path = FastPath::new(&info.queues[FAST_PATH]);
-        let (id, station) = (completions.link_up(self.index, info), &mut self.stations[domain]);
+        let (id, station) = (batch.link_up(self.index, info), &mut self.stations[domain]);
         station.rows.extend(lanes.iter().map(|lane| (lane.number(), id.row())));
         let queue = station.adopt(reservation.queue());
         if !self.polled.contains(&(domain, queue)) {
@@ -227,18 +233,18 @@ impl Verbs {
     }
 
     /// Takes the links that are on their way out a step further, in turn, if they can go.
-    pub(super) fn wind_down(&mut self, completions: &mut Completions) {
+    pub(super) fn wind_down(&mut self, batch: &mut PollBatch) {
         for _ in 0..self.ending.len().min(ENDING_PER_POLL) {
             let Some(row) = self.ending.pop_front() else { return };
             self.links[row].ending = false;
-            if self.wind_down_link(row, completions) {
+            if self.wind_down_link(row, batch) {
                 self.links[row].list_as_ending(&mut self.ending);
             }
         }
     }
 
     /// Says whether to look again. If not, whatever the link waits for lists it.
-    fn wind_down_link(&mut self, row: usize, completions: &mut Completions) -> bool {
+    fn wind_down_link(&mut self, row: usize, batch: &mut PollBatch) -> bool {
         let link = &mut self.links[row];
         let station = &mut self.stations[link.domain];
         let queue = &station.queues[link.queue];
@@ -246,7 +252,7 @@ impl Verbs {
             State::Ending(ref fault, mark)
                 if queue.has_passed(mark) && link.fast_path.peek(&mut self.copy).is_none() =>
             {
-                completions.event(DeviceEvent::Down(link.id, fault.clone()));
+                batch.event(DeviceEvent::Down(link.id, fault.clone()));
                 link.state = State::Down(fault.clone());
                 self.stop_polling_ring(row);
                 return false;
@@ -267,14 +273,14 @@ impl Verbs {
                     station.rows.remove(&lane.queue_pair.number());
                     lane.destroy(&mut station.pools);
                 }
-                link.operations.lose(completions);
+                link.operations.lose(batch);
                 self.room_made = true;
             }
             State::Destroyed(mark) if queue.has_passed(mark) => {
                 if let Some(fault) = link.delivery.failure() {
-                    completions.event(DeviceEvent::Down(link.id, fault));
+                    batch.event(DeviceEvent::Down(link.id, fault));
                 }
-                completions.event(DeviceEvent::Closed(link.id));
+                batch.event(DeviceEvent::Closed(link.id));
                 self.forget(row);
                 return false;
             }

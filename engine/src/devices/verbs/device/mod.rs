@@ -21,13 +21,13 @@ use std::time::{Duration, Instant};
 
 use bumpalo::Bump;
 use hashbrown::HashMap;
-use tickwire_components::completions::Completions;
 use tickwire_components::error::{Cause, Fault};
 use tickwire_components::ids::{DeviceIndex, Id, Identity, LinkId, QueuePairId};
 use tickwire_components::link::{Closing, DeviceKind, Dial, PathId};
 use tickwire_components::memory::{Outgoing, Span};
+use tickwire_components::poll_batch::PollBatch;
 use tickwire_components::remote::{Atomics, Domain, Operation, Registration, Rights};
-use tickwire_systems::device::{Activity, Device, Rest};
+use tickwire_systems::device::{Activity, Device, Frames, Registrar, RemoteAccess, Rest};
 
 use self::link::{Links, State};
 pub use self::open::open;
@@ -44,6 +44,7 @@ use super::send_pools::SendBuffer;
 use super::shape::FAST_PATH;
 use super::work_id::Serial;
 use crate::handshake::Route;
+use crate::kinds;
 use crate::wake::WakeSet;
 
 /// How soon a sleeper looks at rings whose writers have yet to stop. The time doubles up to the
@@ -109,7 +110,7 @@ fn carrier(queue_pair: QueuePairId) -> (usize, usize) {
 
 impl Device for Verbs {
     fn kind(&self) -> DeviceKind {
-        DeviceKind::Verbs
+        kinds::VERBS
     }
 
     fn address(&self) -> Vec<u8> {
@@ -139,148 +140,8 @@ impl Device for Verbs {
         self.close_link(link.row(), how);
     }
 
-    fn attend(&mut self, completions: &mut Completions) {
-        self.take_notices(completions);
-    }
-
-    fn poll(&mut self, completions: &mut Completions) -> Activity {
-        self.scratch.reset();
-        self.poll_in_turn(completions);
-        if !self.ending.is_empty() {
-            self.wind_down(completions);
-        }
-        if std::mem::take(&mut self.room_made) && !self.refusing.is_empty() {
-            self.report_room(completions);
-        }
-        if !self.dirty.is_empty() {
-            self.submit();
-        }
-        self.count_poll();
-        if self.rows.is_empty() { Activity::Dormant } else { Activity::Awake }
-    }
-
-    #[inline]
-    fn lend(&mut self, queue_pair: QueuePairId, len: usize) -> Option<Outgoing<'_>> {
-        let (row, (lane, header)) = (queue_pair.link().row(), carrier(queue_pair));
-        let link = &mut self.links[row];
-        let pools = &mut self.stations[link.domain].pools;
-        if matches!(link.state, State::Up)
-            && link.lanes[lane].has_room()
-            && (header == 0 || link.fast_path.is_open())
-            && let Some(buffer) = pools.take(header + len)
-        {
-            (self.lent, link.last_lent) = (Some(buffer), self.polls);
-            // SAFETY: the vbuf has room for the header and the frame, and is ours until `commit`.
-            return Some(unsafe { Outgoing::new(pools.start(buffer).add(header), len) });
-        }
-        self.counters.send_stalls += 1;
-        link.refused |= 1 << queue_pair.queue();
-        if link.lanes[lane].has_room() {
-            link.offer_room(&mut self.refusing);
-        }
-        // Whatever shut the fast path has left the other queues open.
-        self.room_made |= header != 0 && !link.fast_path.is_open();
-        None
-    }
-
-    #[inline]
-    fn commit(&mut self, queue_pair: QueuePairId, len: usize) {
-        let buffer = self.lent.take().expect("commit follows lend");
-        let (link, (lane, header)) =
-            (&mut self.links[queue_pair.link().row()], carrier(queue_pair));
-        let pools = &self.stations[link.domain].pools;
-        let local = pools.segment(buffer, header + len);
-        // SAFETY: the vbuf is aligned and holds the header's room and the frame, as `segment` has
-        // checked. The lane keeps it from now on.
-        unsafe {
-            let action = match header {
-                0 => Action::Send,
-                _ => Action::Write(link.fast_path.seal(pools.start(buffer), len)),
-            };
-            link.lanes[lane].push(Work { action, local, buffer: Some(buffer) });
-        }
-        link.delivery.committed += 1;
-        link.touch(&mut self.dirty);
-    }
-
-    fn post(&mut self, operation: Operation) {
-        let link = &mut self.links[operation.link.row()];
-        link.operations.add(operation);
-        link.touch(&mut self.dirty);
-    }
-
-    fn submit(&mut self) {
-        let mut index = 0;
-        while let Some(&row) = self.dirty.get(index) {
-            match self.submit_link(row) {
-                true => self.links[self.dirty.swap_remove(index)].dirty = false,
-                false => index += 1,
-            }
-        }
-    }
-
-    fn repost(&mut self, queue_pair: QueuePairId, _count: u32) {
-        let (row, (lane, header)) = (queue_pair.link().row(), carrier(queue_pair));
-        let link = &mut self.links[row];
-        if let (0, State::Starting | State::Up, Some(Some(own))) =
-            (header, &link.state, link.own.get_mut(lane))
-        {
-            self.counters.receive_refills += 1;
-            if let Err(error) = own.repost(&link.lanes[lane].queue_pair, &self.scratch) {
-                let fault = self.local.sites[link.domain].fault("posting receives", &error);
-                self.fail(row, fault);
-            }
-        }
-    }
-
-    fn refill(&mut self) {
-        if std::mem::take(&mut self.shared_consumed) {
-            for domain in 0..self.stations.len() {
-                self.stations[domain]
-                    .shared
-                    .iter_mut()
-                    .flatten()
-                    .for_each(|shared| shared.reclaim());
-                self.top_up(domain);
-            }
-        }
-    }
-
-    fn domains(&self) -> u8 {
-        self.stations.len() as u8
-    }
-
-    fn register(
-        &mut self,
-        domain: Domain,
-        span: &Span,
-        rights: Rights,
-    ) -> Result<Registration, Fault> {
-        let domain = usize::from(domain.0);
-        let station = self.stations.get_mut(domain).ok_or(Cause::Protocol)?;
-        station.cache.register(&self.local.sites[domain], span, rights)
-    }
-
-    fn deregister(&mut self, registration: Registration) {
-        let domain = domain_of(registration);
-        self.stations[domain].cache.deregister(&self.local.sites[domain], registration);
-    }
-
-    fn atomics(&self, domain: Domain, _span: &Span) -> Atomics {
-        self.local.sites[usize::from(domain.0)].adapter.limits().atomics
-    }
-
-    fn expose(
-        &mut self,
-        domain: Domain,
-        span: &Span,
-        rights: Rights,
-    ) -> Result<Registration, Fault> {
-        self.open_window(domain, span, rights)
-    }
-
-    fn conceal(&mut self, registration: Registration) -> bool {
-        self.close_window(registration)
+    fn attend(&mut self, batch: &mut PollBatch) {
+        self.take_notices(batch);
     }
 
     fn arm(&mut self) -> Rest {
@@ -330,6 +191,160 @@ impl Device for Verbs {
 
     fn describe(&self) -> Vec<String> {
         self.report.lines.clone()
+    }
+
+    fn remote_access(&mut self) -> Option<&mut dyn RemoteAccess> {
+        Some(self)
+    }
+
+    fn registrar(&mut self) -> Option<&mut dyn Registrar> {
+        Some(self)
+    }
+}
+
+impl Frames for Verbs {
+    fn poll(&mut self, batch: &mut PollBatch) -> Activity {
+        self.scratch.reset();
+        self.poll_in_turn(batch);
+        if !self.ending.is_empty() {
+            self.wind_down(batch);
+        }
+        if std::mem::take(&mut self.room_made) && !self.refusing.is_empty() {
+            self.report_room(batch);
+        }
+        if !self.dirty.is_empty() {
+            self.submit();
+        }
+        self.count_poll();
+        if self.rows.is_empty() { Activity::Dormant } else { Activity::Awake }
+    }
+
+    #[inline]
+    fn reserve(&mut self, queue_pair: QueuePairId, len: usize) -> Option<Outgoing<'_>> {
+        let (row, (lane, header)) = (queue_pair.link().row(), carrier(queue_pair));
+        let link = &mut self.links[row];
+        let pools = &mut self.stations[link.domain].pools;
+        if matches!(link.state, State::Up)
+            && link.lanes[lane].has_room()
+            && (header == 0 || link.fast_path.is_open())
+            && let Some(buffer) = pools.take(header + len)
+        {
+            (self.lent, link.last_lent) = (Some(buffer), self.polls);
+            // SAFETY: the vbuf has room for the header and the frame, and is ours until `commit`.
+            return Some(unsafe { Outgoing::new(pools.start(buffer).add(header), len) });
+        }
+        self.counters.send_stalls += 1;
+        link.refused |= 1 << queue_pair.queue();
+        if link.lanes[lane].has_room() {
+            link.offer_room(&mut self.refusing);
+        }
+        // Whatever shut the fast path has left the other queues open.
+        self.room_made |= header != 0 && !link.fast_path.is_open();
+        None
+    }
+
+    #[inline]
+    fn commit(&mut self, queue_pair: QueuePairId, len: usize) {
+        let buffer = self.lent.take().expect("commit follows lend");
+        let (link, (lane, header)) =
+            (&mut self.links[queue_pair.link().row()], carrier(queue_pair));
+        let pools = &self.stations[link.domain].pools;
+        let local = pools.segment(buffer, header + len);
+        // SAFETY: the vbuf is aligned and holds the header's room and the frame, as `segment` has
+        // checked. The lane keeps it from now on.
+        unsafe {
+            let action = match header {
+                0 => Action::Send,
+                _ => Action::Write(link.fast_path.seal(pools.start(buffer), len)),
+            };
+            link.lanes[lane].push(Work { action, local, buffer: Some(buffer) });
+        }
+        link.delivery.committed += 1;
+        link.touch(&mut self.dirty);
+    }
+
+    fn submit(&mut self) {
+        let mut index = 0;
+        while let Some(&row) = self.dirty.get(index) {
+            match self.submit_link(row) {
+                true => self.links[self.dirty.swap_remove(index)].dirty = false,
+                false => index += 1,
+            }
+        }
+    }
+
+    fn repost(&mut self, queue_pair: QueuePairId, _count: u32) {
+        let (row, (lane, header)) = (queue_pair.link().row(), carrier(queue_pair));
+        let link = &mut self.links[row];
+        if let (0, State::Starting | State::Up, Some(Some(own))) =
+            (header, &link.state, link.own.get_mut(lane))
+        {
+            self.counters.receive_refills += 1;
+            if let Err(error) = own.repost(&link.lanes[lane].queue_pair, &self.scratch) {
+                let fault = self.local.sites[link.domain].fault("posting receives", &error);
+                self.fail(row, fault);
+            }
+        }
+    }
+
+    fn refill(&mut self) {
+        if std::mem::take(&mut self.shared_consumed) {
+            for domain in 0..self.stations.len() {
+                self.stations[domain]
+                    .shared
+                    .iter_mut()
+                    .flatten()
+                    .for_each(|shared| shared.reclaim());
+                self.top_up(domain);
+            }
+        }
+    }
+}
+
+impl RemoteAccess for Verbs {
+    fn post(&mut self, operation: Operation) {
+        let link = &mut self.links[operation.link.row()];
+        link.operations.add(operation);
+        link.touch(&mut self.dirty);
+    }
+}
+
+impl Registrar for Verbs {
+    fn domains(&self) -> u8 {
+        self.stations.len() as u8
+    }
+
+    fn register(
+        &mut self,
+        domain: Domain,
+        span: &Span,
+        rights: Rights,
+    ) -> Result<Registration, Fault> {
+        let domain = usize::from(domain.0);
+        let station = self.stations.get_mut(domain).ok_or(Cause::Protocol)?;
+        station.cache.register(&self.local.sites[domain], span, rights)
+    }
+
+    fn deregister(&mut self, registration: Registration) {
+        let domain = domain_of(registration);
+        self.stations[domain].cache.deregister(&self.local.sites[domain], registration);
+    }
+
+    fn atomics(&self, domain: Domain, _span: &Span) -> Atomics {
+        self.local.sites[usize::from(domain.0)].adapter.limits().atomics
+    }
+
+    fn register_window(
+        &mut self,
+        domain: Domain,
+        span: &Span,
+        rights: Rights,
+    ) -> Result<Registration, Fault> {
+        self.open_window(domain, span, rights)
+    }
+
+    fn deregister_window(&mut self, registration: Registration) -> bool {
+        self.close_window(registration)
     }
 }
 

@@ -1,8 +1,8 @@
 //! Takes completions: frames for the engine, finished sends and operations, and failures.
 
-use tickwire_components::completions::{Completions, DeviceEvent};
 use tickwire_components::error::{Cause, Fault};
 use tickwire_components::ids::MAX_QUEUES;
+use tickwire_components::poll_batch::{DeviceEvent, PollBatch};
 
 use super::Verbs;
 use super::link::State;
@@ -14,24 +14,24 @@ use crate::devices::verbs::work_id::{Queue, WorkId};
 
 /// The most completions taken from one queue in a tick: half of a tick's frames, so that a busy
 /// queue leaves room for the others and for the rings.
-pub const BATCH: usize = tickwire_components::completions::BATCH_FRAMES / 2;
+pub const BATCH: usize = tickwire_components::poll_batch::BATCH_FRAMES / 2;
 
 impl Verbs {
     /// Polls each completion queue once, and the rings. If one of them fills the batch, the one
     /// after it comes first in the next tick. So each gets its turn however little room there is.
     #[inline]
-    pub(super) fn poll_in_turn(&mut self, completions: &mut Completions) {
-        if completions.room() == 0 {
+    pub(super) fn poll_in_turn(&mut self, batch: &mut PollBatch) {
+        if batch.room() == 0 {
             return;
         }
         let rings = self.polled.len();
         for index in (self.turn..rings + 1).chain(0..self.turn) {
             if index == rings {
-                self.poll_rings(completions);
+                self.poll_rings(batch);
             } else {
-                self.poll_queue(index, completions);
+                self.poll_queue(index, batch);
             }
-            if completions.room() == 0 {
+            if batch.room() == 0 {
                 self.turn = if index == rings { 0 } else { index + 1 };
                 return;
             }
@@ -39,43 +39,37 @@ impl Verbs {
     }
 
     #[inline]
-    fn poll_queue(&mut self, index: usize, completions: &mut Completions) {
+    fn poll_queue(&mut self, index: usize, batch: &mut PollBatch) {
         let (domain, queue) = self.polled[index];
-        let room = completions.room().min(BATCH);
+        let room = batch.room().min(BATCH);
         let count = self.stations[domain].queues[queue].poll(&mut self.batch[..room]);
         self.counters.completions += count as u64;
         for entry in 0..count {
-            self.complete(domain, self.batch[entry], completions);
+            self.complete(domain, self.batch[entry], batch);
         }
     }
 
     #[inline]
-    fn complete(&mut self, domain: usize, completion: Completion, completions: &mut Completions) {
+    fn complete(&mut self, domain: usize, completion: Completion, batch: &mut PollBatch) {
         let id = WorkId::from_bits(completion.wr_id());
         let find = |device: &Self| device.stations[domain].rows.get(&completion.qp_num).copied();
         let row = find(self).or_else(|| {
             // A link is handed over before it can complete anything, but maybe only just.
-            self.take_notices(completions);
+            self.take_notices(batch);
             find(self)
         });
         let row =
             row.filter(|&row| id.queue == Queue::Shared || self.links[row].serial == id.serial);
         match (id.queue, row) {
-            (Queue::Send, Some(row)) => self.sent(row, id, &completion, completions),
-            (_, Some(row)) => self.received(row, id, &completion, completions),
+            (Queue::Send, Some(row)) => self.sent(row, id, &completion, batch),
+            (_, Some(row)) => self.received(row, id, &completion, batch),
             (Queue::Shared, None) => self.discard_shared(domain, id),
             (_, None) => {}
         }
     }
 
     #[inline]
-    fn sent(
-        &mut self,
-        row: usize,
-        id: WorkId,
-        completion: &Completion,
-        completions: &mut Completions,
-    ) {
+    fn sent(&mut self, row: usize, id: WorkId, completion: &Completion, batch: &mut PollBatch) {
         let link = &mut self.links[row];
         let (lane, pools) = (usize::from(id.lane), &mut self.stations[link.domain].pools);
         let failure = completion.error().map(|(status, _)| status);
@@ -88,9 +82,9 @@ impl Verbs {
             link.offer_room(&mut self.refusing);
             self.room_made = true;
             if lane + 1 == link.lanes.len() {
-                link.operations.finish(&link.lanes[lane], completions);
+                link.operations.finish(&link.lanes[lane], batch);
                 if failure == Some(status::IBV_WC_REM_ACCESS_ERR) {
-                    link.operations.deny(Number(id.index), completions);
+                    link.operations.deny(Number(id.index), batch);
                 }
                 if link.operations.has_unfed() {
                     link.touch(&mut self.dirty);
@@ -106,13 +100,7 @@ impl Verbs {
     }
 
     #[inline]
-    fn received(
-        &mut self,
-        row: usize,
-        id: WorkId,
-        completion: &Completion,
-        completions: &mut Completions,
-    ) {
+    fn received(&mut self, row: usize, id: WorkId, completion: &Completion, batch: &mut PollBatch) {
         let link = &mut self.links[row];
         let (domain, lane, vbuf) = (link.domain, usize::from(id.lane), Vbuf(id.index));
         let wanted = completion.is_valid() && link.reports_frames();
@@ -123,13 +111,13 @@ impl Verbs {
         let frame = buffers.frame(vbuf, completion.len());
         if wanted && completion.imm_data().is_none() {
             buffers.lend_to_engine(vbuf);
-            completions.frame(link.id.queue_pair(FAST_PATH + 1 + lane), frame);
+            batch.frame(link.id.queue_pair(FAST_PATH + 1 + lane), frame);
             link.delivery.reported += 1;
             self.shared_consumed |= id.queue == Queue::Shared;
             return self.count_towards_ring(row);
         }
         if wanted {
-            self.take_control(row, frame, completions);
+            self.take_control(row, frame, batch);
         } else if !completion.is_valid() {
             self.failed(row, completion);
         }
@@ -194,7 +182,7 @@ impl Verbs {
     }
 
     /// Tells the engine of queues that refused it and have room now.
-    pub(super) fn report_room(&mut self, completions: &mut Completions) {
+    pub(super) fn report_room(&mut self, batch: &mut PollBatch) {
         // Vbufs may be too few for all, so whoever has gone longest without one asks first.
         self.refusing.sort_unstable_by_key(|&row| self.links[row].last_lent);
         for row in self.refusing.drain(..) {
@@ -207,7 +195,7 @@ impl Verbs {
                 if link.refused >> queue & 1 == 1 && link.lanes[queue.saturating_sub(1)].has_room()
                 {
                     link.refused &= !(1 << queue);
-                    completions.event(DeviceEvent::Room(link.id.queue_pair(queue)));
+                    batch.event(DeviceEvent::Room(link.id.queue_pair(queue)));
                 }
             }
         }

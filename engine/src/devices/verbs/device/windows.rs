@@ -6,7 +6,7 @@ use hashbrown::HashMap;
 use tickwire_components::error::Fault;
 use tickwire_components::memory::Span;
 use tickwire_components::remote::{Domain, Registration, Rights};
-use tickwire_systems::device::Device;
+use tickwire_systems::device::Registrar;
 
 use super::Verbs;
 use crate::devices::verbs::cache::domain_of;

@@ -1,7 +1,7 @@
 //! Peers are served in turn, and cost nothing once they are quiet or gone.
 
-use tickwire_components::completions::BATCH_FRAMES;
 use tickwire_components::link::Ticket;
+use tickwire_components::poll_batch::BATCH_FRAMES;
 
 use super::*;
 
@@ -53,11 +53,18 @@ fn closing_a_window_looks_only_at_links_with_visitors_and_misses_none() {
     let (mut server, mut clients) = star(4);
     let memory = server.buffer(true, MIB, 1);
     let span = memory.span(0, MIB).unwrap();
-    let open =
-        |server: &mut Host| server.rig.device.expose(Domain(0), &span, Rights::WRITE).unwrap();
+    let open = |server: &mut Host| {
+        server
+            .rig
+            .device
+            .registrar()
+            .unwrap()
+            .register_window(Domain(0), &span, Rights::WRITE)
+            .unwrap()
+    };
     for visitor in &mut clients {
         let unused = open(&mut server);
-        assert!(server.rig.device.conceal(unused));
+        assert!(server.rig.device.registrar().unwrap().deregister_window(unused));
         assert_eq!(server.rig.device.visiting.rows(), []);
 
         let (window, source) = (open(&mut server), visitor.buffer(false, MIB, 2));
@@ -73,10 +80,10 @@ fn closing_a_window_looks_only_at_links_with_visitors_and_misses_none() {
         });
         visitor.rig.device.list(link.row());
         visitor.rig.tick();
-        assert!(!server.rig.device.conceal(window));
+        assert!(!server.rig.device.registrar().unwrap().deregister_window(window));
         assert_eq!(server.rig.device.visiting.rows().len(), 1);
         assert_eq!(visitor.rig.next(), Seen::Finished(Outcome::Done));
-        assert!(server.rig.device.conceal(window));
+        assert!(server.rig.device.registrar().unwrap().deregister_window(window));
     }
 }
 
@@ -86,13 +93,17 @@ fn a_window_waits_for_a_visitor_on_a_link_that_is_not_reported_yet_but_not_for_t
     visitor.dial(owner.rig.identity);
     visitor.rig.tick_until(|rig| !rig.links.is_empty());
     let memory = owner.buffer(true, 8, 1);
-    let window = owner.rig.device.expose(Domain(0), &memory.span(0, 8).unwrap(), Rights::WRITE);
+    let window = owner.rig.device.registrar().unwrap().register_window(
+        Domain(0),
+        &memory.span(0, 8).unwrap(),
+        Rights::WRITE,
+    );
     let (window, presence) =
         (window.unwrap(), &visitor.link().producer.storage().reader.presence.0);
     presence.announce(window.remote.key);
-    assert!(!owner.rig.device.conceal(window));
+    assert!(!owner.rig.device.registrar().unwrap().deregister_window(window));
     presence.leave();
-    assert!(owner.rig.device.conceal(window));
+    assert!(owner.rig.device.registrar().unwrap().deregister_window(window));
 }
 
 #[test]

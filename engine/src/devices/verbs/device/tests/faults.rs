@@ -3,6 +3,7 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::sync::mpsc;
+use tickwire_systems::device::Frames;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
@@ -156,7 +157,13 @@ fn a_low_memlock_limit_gives_the_limit_the_need_and_the_remedy() {
     let refusal = Host::try_new(&[("verbs.receive_queues", "auto")]).err();
     let large = Payload::from(vec![0u8; 2 << 20]);
     let span = large.span(0, large.len()).unwrap();
-    let fault = Host::new(&[]).rig.device.register(Domain(0), &span, Rights::READ).err();
+    let fault = Host::new(&[])
+        .rig
+        .device
+        .registrar()
+        .unwrap()
+        .register(Domain(0), &span, Rights::READ)
+        .err();
     setrlimit(Resource::Memlock, limit).unwrap();
     set_capabilities(None, powers).unwrap();
 

@@ -1,10 +1,11 @@
 //! Posting, receive queues, the fast path and sleeping.
 
 use std::os::fd::AsFd;
+use tickwire_systems::device::Frames;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use tickwire_components::completions::{BATCH_FRAMES, Completions};
 use tickwire_components::link::Closing;
+use tickwire_components::poll_batch::{BATCH_FRAMES, PollBatch};
 use tickwire_systems::device::Rest;
 
 use super::*;
@@ -165,7 +166,7 @@ fn rings_and_the_completion_queue_share_a_batch_that_has_room_for_one_frame() {
     }
     let mut served = Vec::new();
     while served.len() < 4 {
-        let mut completions = Completions::default();
+        let mut completions = PollBatch::default();
         while completions.room() > 1 {
             completions.frame(sink.rig.link().queue_pair(0), b"another device's"[..].into());
         }

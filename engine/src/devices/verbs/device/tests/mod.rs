@@ -6,6 +6,7 @@ mod frames;
 mod remote;
 
 use std::time::{Duration, Instant};
+use tickwire_systems::device::Frames;
 
 use tickwire_components::ids::{DeviceIndex, Id, Identity};
 use tickwire_systems::device::Device;
@@ -98,8 +99,11 @@ impl Host {
 /// Commits without submitting, and says whether the device lent the space.
 fn commit(host: &mut Host, queue: usize, bytes: &[u8]) -> bool {
     let queue_pair = host.rig.link().queue_pair(queue);
-    let lent =
-        host.rig.device.lend(queue_pair, bytes.len()).map(|mut frame| frame.append(bytes.into()));
+    let lent = host
+        .rig
+        .device
+        .reserve(queue_pair, bytes.len())
+        .map(|mut frame| frame.append(bytes.into()));
     lent.map(|()| host.rig.device.commit(queue_pair, bytes.len())).is_some()
 }
 

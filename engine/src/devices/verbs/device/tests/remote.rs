@@ -1,6 +1,7 @@
 //! Remote operations and registration.
 
 use std::sync::LazyLock;
+use tickwire_systems::device::Frames;
 
 use tickwire_components::error::Cause;
 use tickwire_components::link::Closing;
@@ -16,7 +17,7 @@ const EVERY_RIGHT: Rights = Rights { read: true, write: true, atomic: true };
 fn run(host: &mut Host, verb: Verb, local: &Payload, remote: RemoteKey) -> Seen {
     let registration = host.rig.post(verb, local, remote);
     let outcome = host.rig.next();
-    host.rig.device.deregister(registration);
+    host.rig.device.registrar().unwrap().deregister(registration);
     outcome
 }
 
@@ -26,7 +27,7 @@ fn region(bytes: Vec<u8>) -> SharedBuffer {
 
 fn touch(host: &mut Host, buffer: &SharedBuffer) {
     let registration = host.rig.register(&buffer.slice(..1).into(), Rights::READ);
-    host.rig.device.deregister(registration);
+    host.rig.device.registrar().unwrap().deregister(registration);
 }
 
 #[test]
@@ -86,7 +87,7 @@ fn the_right_to_write_ends_with_its_registration_even_in_a_cached_region() {
     let (target, source) = (region(vec![1; 4096]), Payload::from(vec![2u8; 64]));
     let cached = b.rig.register(&target.slice(..64).into(), Rights::READ);
     let writable = b.rig.register(&target.slice(..64).into(), Rights::WRITE);
-    b.rig.device.deregister(writable);
+    b.rig.device.registrar().unwrap().deregister(writable);
 
     for Registration { remote, .. } in [writable, cached] {
         assert_eq!(run(&mut a, Verb::Write, &source, remote), Seen::Finished(Outcome::Denied));
@@ -101,14 +102,26 @@ fn the_right_to_write_ends_with_its_registration_even_in_a_cached_region() {
 }
 
 fn expose(host: &mut Host, memory: &Payload) -> Registration {
-    host.rig.device.expose(Domain(0), &memory.span(0, memory.len()).unwrap(), EVERY_RIGHT).unwrap()
+    host.rig
+        .device
+        .registrar()
+        .unwrap()
+        .register_window(Domain(0), &memory.span(0, memory.len()).unwrap(), EVERY_RIGHT)
+        .unwrap()
 }
 
 fn access(host: &mut Host, verb: Verb, local: &Payload, window: Registration) {
     let (id, link, remote) = (OperationId(OperationId::ACCESS), host.rig.link(), window.remote);
     let registration = host.rig.register(local, Rights::LOCAL);
     let local = local.span(0, local.len()).unwrap();
-    host.rig.device.post(Operation { id, link, verb, local, registration, remote });
+    host.rig.device.remote_access().unwrap().post(Operation {
+        id,
+        link,
+        verb,
+        local,
+        registration,
+        remote,
+    });
     host.rig.device.submit();
 }
 
@@ -135,13 +148,20 @@ fn closing_waits_for_a_long_access_and_refuses_the_next() {
         let last = moved.span(19_999, 1).unwrap().start();
         // SAFETY: the byte is allocated.
         b.rig.tick_until(|_| unsafe { last.read_volatile() } == byte);
-        assert!(!b.rig.device.conceal(window) && !b.rig.device.conceal(window), "{verb:?}");
+        assert!(
+            !b.rig.device.registrar().unwrap().deregister_window(window)
+                && !b.rig.device.registrar().unwrap().deregister_window(window),
+            "{verb:?}"
+        );
 
         access(&mut a, Verb::Write, &late, window);
         a.rig.tick_until(|rig| rig.seen.contains(&Seen::Down(Cause::LinkFailed)));
         let outcomes = [Outcome::Done, Outcome::Done, Outcome::Denied].map(Seen::Finished);
         assert_eq!(a.rig.seen[..3], outcomes, "{verb:?}");
-        assert!(b.rig.device.conceal(window), "the flag has changed");
+        assert!(
+            b.rig.device.registrar().unwrap().deregister_window(window),
+            "the flag has changed"
+        );
         assert!(local.bytes() == memory.bytes(), "{verb:?}");
         drop((a, b));
     }
@@ -152,9 +172,9 @@ fn closing_waits_for_a_long_access_and_refuses_the_next() {
 fn closing_does_not_wait_for_a_link_that_has_been_closed() {
     let [local, memory] = [2u8, 1].map(|byte| Payload::from(vec![byte; 20_000]));
     let (a, mut b, window) = stall_inside(Verb::Write, &local, &memory);
-    assert!(!b.rig.device.conceal(window));
+    assert!(!b.rig.device.registrar().unwrap().deregister_window(window));
     b.rig.device.close(b.rig.link(), Closing::Abort);
-    assert!(b.rig.device.conceal(window));
+    assert!(b.rig.device.registrar().unwrap().deregister_window(window));
     drop((a, b));
 }
 
@@ -200,13 +220,14 @@ fn memory_mapped_anew_at_one_address_is_never_served_stale() {
         addresses.push(bytes.as_ptr().addr());
         let source: Payload = if fill % 2 == 0 { region(bytes).into() } else { bytes.into() };
         let span = source.span(0, 64).unwrap();
-        let registration = b.rig.device.register(Domain(0), &span, Rights::READ).unwrap();
+        let registration =
+            b.rig.device.registrar().unwrap().register(Domain(0), &span, Rights::READ).unwrap();
         assert_eq!(
             run(&mut a, Verb::Read, &copy, registration.remote),
             Seen::Finished(Outcome::Done)
         );
         assert_eq!(copy.bytes().unwrap(), [fill; 64]);
-        b.rig.device.deregister(registration);
+        b.rig.device.registrar().unwrap().deregister(registration);
     }
     assert!(addresses.windows(2).any(|pair| pair[0] == pair[1]), "no address was used again");
 }
@@ -218,7 +239,8 @@ fn read_only_memory_can_be_a_source() {
     let mut host = Host::new(&[]);
     // SAFETY: the bytes are static, and nothing writes them.
     let span = unsafe { Span::new(TEXT.as_ptr().cast_mut(), TEXT.len(), None) };
-    let mut register = |rights| host.rig.device.register(Domain(0), &span, rights).is_ok();
+    let mut register =
+        |rights| host.rig.device.registrar().unwrap().register(Domain(0), &span, rights).is_ok();
     assert_eq!(
         [Rights::READ, Rights::LOCAL, Rights::WRITE].map(&mut register),
         [true, true, false]

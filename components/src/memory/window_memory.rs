@@ -14,9 +14,9 @@ pub const WORD: usize = 8;
 /// A buffer that any thread may copy to and from. Each byte is only ever accessed as part of the
 /// same atomic: its word or, past the last whole word, itself.
 #[derive(Debug)]
-pub struct Exposed(Buffer);
+pub struct WindowMemory(Buffer);
 
-impl Exposed {
+impl WindowMemory {
     /// Takes a buffer, unless it is empty or does not start at a word.
     pub fn new(buffer: Buffer) -> Result<Self, Buffer> {
         let sound = buffer.0.len > 0 && buffer.0.start.cast::<AtomicU64>().is_aligned();
@@ -67,7 +67,7 @@ impl Exposed {
     }
 }
 
-/// The bytes of an [`Exposed`], as the atomics that they are accessed by.
+/// The bytes of an [`WindowMemory`], as the atomics that they are accessed by.
 #[derive(Clone, Copy)]
 pub struct Cells<'a> {
     words: &'a [AtomicU64],
@@ -78,10 +78,10 @@ impl<'a> Cells<'a> {
     /// The `len` bytes at `start`.
     ///
     /// # Safety
-    /// They are the whole of an [`Exposed`], which lives for `'a`.
+    /// They are the whole of an [`WindowMemory`], which lives for `'a`.
     #[inline]
     pub unsafe fn new(start: *mut u8, len: usize) -> Self {
-        // SAFETY: an `Exposed` starts at a word, and is reached only through these very atomics.
+        // SAFETY: an `WindowMemory` starts at a word, and is reached only through these very atomics.
         unsafe {
             let words = slice::from_raw_parts(start.cast(), len / WORD);
             let tail = slice::from_raw_parts(start.add(len / WORD * WORD).cast(), len % WORD);
@@ -170,7 +170,7 @@ mod tests {
     fn every_range_is_copied_exactly() {
         const LEN: usize = 29;
         for (start, end) in (0..=LEN).flat_map(|end| (0..=end).map(move |start| (start, end))) {
-            let exposed = Exposed::new(Region::new(LEN).into_buffer()).unwrap();
+            let exposed = WindowMemory::new(Region::new(LEN).into_buffer()).unwrap();
             let bytes: Vec<u8> = (1..).take(end - start).collect();
             exposed.write(start, bytes.as_slice().into());
             let mut back = vec![0; bytes.len()];

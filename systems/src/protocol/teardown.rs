@@ -5,11 +5,11 @@ use std::time::Duration;
 use tickwire_components::error::{Cause, Error, Fault, MEMORY_REMEDY};
 use tickwire_components::ids::{Id, LinkId, Peer, Request};
 use tickwire_components::link::{Closing, Receipts};
-use tickwire_components::tables::endpoints::Standing;
+use tickwire_components::tables::completion_queue::Notice;
+use tickwire_components::tables::endpoints::EndpointState;
 use tickwire_components::tables::losses::Tally;
-use tickwire_components::tables::reports::Notice;
 use tickwire_components::tables::requests::{Kind, Phase, Report};
-use tickwire_components::tables::session::{Farewell, Session};
+use tickwire_components::tables::session::{CloseState, Session};
 use tickwire_components::wire::Record;
 
 use super::timers::Timer;
@@ -44,18 +44,18 @@ pub fn disconnect<D: Device>(
     report: Report,
     token: u64,
 ) -> Result<Request, Error> {
-    let standing = world.endpoints.standing(peer);
-    if standing == Standing::Gone {
+    let state = world.endpoints.state_of(peer);
+    if state == EndpointState::Gone {
         let loss = (report != Report::Nobody).then(|| losses::tell(world, peer)).flatten();
         return Err(loss.unwrap_or_else(|| world.endpoints.gone(peer)));
     }
     let request = operations::wait_on(world, peer, (Kind::Disconnect, report), token)?;
     world.endpoints.session(peer).disconnects.push(request);
-    if how == Closing::Abort || standing == Standing::Known {
+    if how == Closing::Abort || state == EndpointState::Known {
         world.timers.after(world.tuning.cancel_timeout, Timer::Close(peer));
         part(world, devices, peer, Cause::Disconnected.into(), Parting::Abrupt);
-    } else if standing != Standing::Draining {
-        world.endpoints.outbox[peer.row()].standing = Standing::Draining;
+    } else if state != EndpointState::Draining {
+        world.endpoints.outbox[peer.row()].state = EndpointState::Draining;
         world.endpoints.draining += 1;
         world.timers.after(world.tuning.close_timeout, Timer::Close(peer));
         world.schedule_extras(peer);
@@ -68,20 +68,22 @@ pub fn disconnect<D: Device>(
 /// Takes a draining peer as far towards its end as it can go now.
 pub(crate) fn drain<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) {
     let sent = world.endpoints.outbox[peer.row()].messages;
-    let Session { farewell, confirmed, .. } = *world.endpoints.session(peer);
-    match farewell {
+    let Session { close_state, confirmed, .. } = *world.endpoints.session(peer);
+    match close_state {
         _ if world.queued(peer) > 0 || !one_sided::has_no_access(world, peer) => {}
         // This does not wait for the transfers, so that a time-out blames only those that are stuck.
-        Farewell::Working if !receipts::is_confirmed(world, devices, peer) => {
-            world.endpoints.session(peer).farewell = Farewell::Confirming;
+        CloseState::Working if !receipts::is_confirmed(world, devices, peer) => {
+            world.endpoints.session(peer).close_state = CloseState::Confirming;
             world.say(peer, Record::Flush { flush: Request::NONE.to_bits() });
             world.timers.after(CONFIRMATION_GRACE, Timer::Confirm(peer));
         }
-        Farewell::Confirming if confirmed < sent => {}
+        CloseState::Confirming if confirmed < sent => {}
         _ if !is_quiet(world, peer) => {}
-        Farewell::Speaking => part(world, devices, peer, Cause::Disconnected.into(), Parting::Ours),
+        CloseState::Speaking => {
+            part(world, devices, peer, Cause::Disconnected.into(), Parting::Ours)
+        }
         _ => {
-            world.endpoints.session(peer).farewell = Farewell::Speaking;
+            world.endpoints.session(peer).close_state = CloseState::Speaking;
             // That count must stay true, so later frames take the way that ignores their messages.
             world.endpoints.inbox[peer.row()].holding = true;
             world.say(peer, Record::Bye { messages: deliver::arrived(world, peer) });
@@ -115,7 +117,7 @@ pub(crate) fn confirm_by_device<D: Device>(world: &mut World, devices: &mut [D],
         }
     };
     if is_settled {
-        session.farewell = Farewell::Settled;
+        session.close_state = CloseState::Settled;
         world.review_later(peer);
     } else {
         world.timers.after(CONFIRMATION_GRACE, Timer::Confirm(peer));
@@ -123,7 +125,7 @@ pub(crate) fn confirm_by_device<D: Device>(world: &mut World, devices: &mut [D],
 }
 
 /// Takes a peer's `Bye`, which says how many of our messages it has had.
-pub(crate) fn farewell<D: Device>(world: &mut World, devices: &mut [D], peer: Peer, messages: u64) {
+pub(crate) fn take_bye<D: Device>(world: &mut World, devices: &mut [D], peer: Peer, messages: u64) {
     receipts::confirm(world, peer, messages);
     part(world, devices, peer, Cause::Closed.into(), Parting::Theirs);
 }
@@ -133,7 +135,7 @@ pub(crate) fn left_with_everything(world: &World, peer: Peer) -> bool {
     let closed = |session: &Session| {
         session.fault.as_ref().is_some_and(|fault| fault.cause() == Cause::Closed)
     };
-    world.endpoints.standing(peer) == Standing::Gone
+    world.endpoints.state_of(peer) == EndpointState::Gone
         && world
             .endpoints
             .session_of(peer)
@@ -154,23 +156,23 @@ pub(crate) fn violation<D: Device>(
     } else {
         Fault::new(Cause::Protocol, format_args!("it sent {}", violation.0))
     };
-    leave(world, devices, peer, fault);
+    fail(world, devices, peer, fault);
 }
 
 /// Fails a peer for the loss of a rail whose frames were not kept.
-pub(crate) fn doom<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) {
+pub(crate) fn fail_after_grace<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) {
     let fault = world.endpoints.session(peer).fault.take();
-    leave(world, devices, peer, fault.unwrap_or(Cause::LinkFailed.into()));
+    fail(world, devices, peer, fault.unwrap_or(Cause::LinkFailed.into()));
 }
 
 /// Fails a peer that has gone without a farewell.
-pub(crate) fn leave<D: Device>(world: &mut World, devices: &mut [D], peer: Peer, fault: Fault) {
-    if world.endpoints.standing(peer) == Standing::Gone {
+pub(crate) fn fail<D: Device>(world: &mut World, devices: &mut [D], peer: Peer, fault: Fault) {
+    if world.endpoints.state_of(peer) == EndpointState::Gone {
         return;
     }
     // A quick peer hangs up on our `Bye` before our next tick does.
     let session = world.endpoints.session(peer);
-    let answered = session.farewell == Farewell::Speaking
+    let answered = session.close_state == CloseState::Speaking
         && session.records.is_empty()
         && fault.cause() == Cause::Died;
     let fault = if answered { Cause::Disconnected.into() } else { fault };
@@ -207,7 +209,7 @@ fn count_losses<D: Device>(
 
 /// Counts what a peer has yet to get as lost, for an engine that ends with no further tick.
 pub fn write_off<D: Device>(world: &mut World, devices: &mut [D], peer: Peer, fault: &Fault) {
-    if world.endpoints.standing(peer) != Standing::Gone {
+    if world.endpoints.state_of(peer) != EndpointState::Gone {
         count_losses(world, devices, (peer, fault), Parting::Abrupt);
     }
 }
@@ -220,10 +222,10 @@ fn part<D: Device>(world: &mut World, devices: &mut [D], peer: Peer, fault: Faul
         failover::close(world, devices, link, closing);
     }
     let outbox = &mut world.endpoints.outbox[peer.row()];
-    let was = std::mem::replace(&mut outbox.standing, Standing::Gone);
+    let was = std::mem::replace(&mut outbox.state, EndpointState::Gone);
     (outbox.copied, outbox.eager_below) = (0, 0);
     let queue = std::mem::take(&mut outbox.queue);
-    world.endpoints.draining -= usize::from(was == Standing::Draining);
+    world.endpoints.draining -= usize::from(was == EndpointState::Draining);
 
     let old = std::mem::take(world.endpoints.session(peer));
     old.resend.into_iter().for_each(|frame| world.vbufs.unstage(frame));
@@ -262,7 +264,7 @@ fn part<D: Device>(world: &mut World, devices: &mut [D], peer: Peer, fault: Faul
     }
     transfer::peer_left(world, devices, peer, &error);
     // A peer that was only known has no receive, and closing an engine must not look for each one's.
-    if was != Standing::Known {
+    if was != EndpointState::Known {
         fail_receives(world, peer);
         kept::lose_announcements(world, peer, deliver::arrived(world, peer));
     }
@@ -273,7 +275,7 @@ fn part<D: Device>(world: &mut World, devices: &mut [D], peer: Peer, fault: Faul
         }
     }
     // A later conversation's dial may have been waiting for this one.
-    world.work.chores |= !world.work.dials.is_empty();
+    world.work.slow_path |= !world.work.dials.is_empty();
     world.counters.poll.peers_left += 1;
     world.notify(peer, Notice::Left(fault));
     retire_if_closed(world, peer);
@@ -302,13 +304,13 @@ pub(crate) fn link_closed<D: Device>(world: &mut World, devices: &mut [D], link:
         transfer::link_closed(world, devices, peer, link);
     }
     world.queue_pairs.remove(link);
-    world.completions.links.release(link);
+    world.batch.links.release(link);
     if peer != Peer::NONE {
         world.endpoints.session(peer).closing.retain(|closing| *closing != link);
         world.endpoints.closing -= 1;
         // The peer may have been the last who could reach a closing window.
         world.windows.due = true;
-        if world.endpoints.standing(peer) == Standing::Gone {
+        if world.endpoints.state_of(peer) == EndpointState::Gone {
             retire_if_closed(world, peer);
         }
     }
@@ -332,7 +334,7 @@ fn end_disconnects(world: &mut World, peer: Peer) {
 /// Cuts short a disconnect that has run out of time.
 pub fn stop_waiting<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) {
     let fault = Fault::new(Cause::Disconnected, "the time for it to take everything ran out");
-    if world.endpoints.standing(peer) != Standing::Gone {
+    if world.endpoints.state_of(peer) != EndpointState::Gone {
         part(world, devices, peer, fault.clone(), Parting::Abrupt);
     }
     for link in world.endpoints.session(peer).closing.clone() {

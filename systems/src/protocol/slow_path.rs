@@ -1,12 +1,13 @@
 //! The rarer work that follows a tick's matching, behind one flag.
 
-use tickwire_components::completions::DeviceEvent;
 use tickwire_components::ids::{Id, Peer, QueuePairId};
 use tickwire_components::memory::BufferSource;
-use tickwire_components::tables::endpoints::Standing;
+use tickwire_components::poll_batch::DeviceEvent;
+use tickwire_components::tables::endpoints::EndpointState;
 
 use super::{
-    admission, connect, deliver, depart, failover, finishing, one_sided, streams, timers, transfer,
+    admission, connect, deliver, failover, finishing, one_sided, streams, teardown, timers,
+    transfer,
 };
 use crate::device::Device;
 use crate::world::World;
@@ -14,16 +15,16 @@ use crate::world::World;
 /// Acts on device events, and moves every waiting state machine on.
 #[inline(never)]
 pub(crate) fn run<D: Device>(world: &mut World, devices: &mut [D], pool: &mut dyn BufferSource) {
-    let mut events = std::mem::take(&mut world.completions.events);
+    let mut events = std::mem::take(&mut world.batch.events);
     world.counters.poll.events += events.len() as u64;
     for event in events.drain(..) {
         match event {
             DeviceEvent::Up(..) => unreachable!("links are admitted when they are polled"),
-            DeviceEvent::DialFailed { peer, path, ticket, fault } => {
+            DeviceEvent::DialFailed { peer, path, ticket, fault, .. } => {
                 connect::dial_failed(world, devices, (peer, path, ticket), fault);
             }
             DeviceEvent::Down(link, fault) => failover::down(world, devices, link, fault),
-            DeviceEvent::Closed(link) => depart::link_closed(world, devices, link),
+            DeviceEvent::Closed(link) => teardown::link_closed(world, devices, link),
             DeviceEvent::Room(queue_pair) => retry(world, queue_pair),
             DeviceEvent::Gate(queue_pair, open) => {
                 world.queue_pairs.flow[queue_pair.row()].open = open;
@@ -37,7 +38,7 @@ pub(crate) fn run<D: Device>(world: &mut World, devices: &mut [D], pool: &mut dy
             }
         }
     }
-    world.completions.events = events;
+    world.batch.events = events;
 
     // Oldest first: of two conversations with one engine, the later would shut the earlier out.
     for peer in std::mem::take(&mut world.work.dials) {
@@ -58,7 +59,7 @@ pub(crate) fn run<D: Device>(world: &mut World, devices: &mut [D], pool: &mut dy
     }
     world.work.transfers.drain(..due);
     // The steps so far have seen to their own lists, but those below may add to any.
-    world.work.chores = !world.work.transfers.is_empty() || !world.work.streams.is_empty();
+    world.work.slow_path = !world.work.transfers.is_empty() || !world.work.streams.is_empty();
     // Only now, so that a message which came in time is received before its deadline acts.
     timers::fire(world, devices);
     for peer in std::mem::take(&mut world.work.peers) {
@@ -68,14 +69,14 @@ pub(crate) fn run<D: Device>(world: &mut World, devices: &mut [D], pool: &mut dy
 }
 
 fn review<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) {
-    if world.endpoints.standing(peer) == Standing::Gone {
+    if world.endpoints.state_of(peer) == EndpointState::Gone {
         return;
     }
     world.endpoints.session(peer).listed = false;
     admission::review(world, devices, peer);
-    match world.endpoints.standing(peer) {
-        Standing::Draining => depart::drain(world, devices, peer),
-        Standing::Connected | Standing::Finished if world.is_finishing => {
+    match world.endpoints.state_of(peer) {
+        EndpointState::Draining => teardown::drain(world, devices, peer),
+        EndpointState::Connected | EndpointState::Finished if world.is_finishing => {
             finishing::tell(world, peer);
         }
         _ => {}

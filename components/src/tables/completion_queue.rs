@@ -29,7 +29,7 @@ const NOTICE: Request = Request::NONE;
 
 /// Completions are queued by id. One that is taken by its id leaves a stale entry behind.
 #[derive(Default)]
-pub struct Reports {
+pub struct CompletionQueue {
     queue: Fifo<Request>,
     stale: usize,
     notices: VecDeque<(Peer, Notice)>,
@@ -39,7 +39,7 @@ pub struct Reports {
     dropped: usize,
 }
 
-impl Reports {
+impl CompletionQueue {
     /// Queues a completion.
     #[inline(always)]
     pub fn push(&mut self, request: Request) {

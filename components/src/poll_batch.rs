@@ -4,7 +4,7 @@ use arrayvec::ArrayVec;
 
 use crate::error::Fault;
 use crate::ids::{DeviceIndex, Identity, LinkId, QueuePairId, Slots};
-use crate::link::{LinkInfo, PathId, Ticket};
+use crate::link::{DeviceKind, LinkInfo, PathId, Ticket};
 use crate::memory::Incoming;
 use crate::remote::{OperationId, Outcome};
 
@@ -23,10 +23,12 @@ pub struct Arrival {
 /// Something that happened in a device, other than a frame's arrival.
 #[derive(Debug)]
 pub enum DeviceEvent {
-    /// A link is ready. Made by [`Completions::link_up`].
+    /// A link is ready. Made by [`PollBatch::link_up`].
     Up(LinkId, DeviceIndex, Box<LinkInfo>),
     /// A dial has failed for good.
     DialFailed {
+        /// The device that dialled.
+        device: DeviceKind,
         /// Whom it was for.
         peer: Identity,
         /// Its path.
@@ -54,7 +56,7 @@ pub enum DeviceEvent {
 
 /// The engine's completion queue.
 #[derive(Default)]
-pub struct Completions {
+pub struct PollBatch {
     /// This tick's frames, in each queue pair's order.
     pub arrivals: ArrayVec<Arrival, BATCH_FRAMES>,
     /// This tick's events, in order.
@@ -63,7 +65,7 @@ pub struct Completions {
     pub links: Slots<LinkId>,
 }
 
-impl Completions {
+impl PollBatch {
     /// How many more frames fit in this tick.
     #[inline]
     pub fn room(&self) -> usize {

@@ -1,4 +1,4 @@
-//! Rendezvous transfers, and the table of their pieces in flight.
+//! Rendezvous transfers, and the table of their chunks in flight.
 
 use std::ops::Range;
 
@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::set;
 use super::unexpected::Offer;
 use crate::error::Error;
-use crate::ids::{DeviceIndex, Id, LinkId, PieceId, Request, Slots};
+use crate::ids::{ChunkId, DeviceIndex, Id, LinkId, Request, Slots};
 use crate::remote::Registration;
 use crate::time::Time;
 
@@ -16,14 +16,14 @@ use crate::time::Time;
 pub struct Transfer {
     /// Its position in its peer's list of transfers.
     pub position: usize,
-    /// Its pieces in flight.
-    pub pieces: SmallVec<[PieceId; 2]>,
+    /// Its chunks in flight.
+    pub chunks: SmallVec<[ChunkId; 2]>,
     /// Those of them through which a device or the peer can reach the buffer.
     pub exposures: u32,
-    /// How it ends, once the last piece has gone.
+    /// How it ends, once the last chunk has gone.
     pub ending: Option<Result<(), Error>>,
-    /// Sender: the piece that holds the registration that was offered, with the offer.
-    pub offered: Option<(PieceId, Offer)>,
+    /// Sender: the chunk that holds the registration that was offered, with the offer.
+    pub offered: Option<(ChunkId, Offer)>,
     /// Sender: the flush epoch that it was announced in.
     pub epoch: Option<u64>,
     /// Sender: what to report if the announcement is taken back.
@@ -42,7 +42,7 @@ pub struct Transfer {
     pub heir: Option<usize>,
 }
 
-/// How a piece moves, from this end's point of view.
+/// How a chunk moves, from this end's point of view.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Motion {
     /// Receiver: our device reads it.
@@ -53,13 +53,13 @@ pub enum Motion {
     AwaitingCopy,
     /// Sender: the receiver may read it.
     Offered,
-    /// Sender: our device writes it, for this piece of the receiver's.
-    Writing(PieceId),
+    /// Sender: our device writes it, for this chunk of the receiver's.
+    Writing(ChunkId),
 }
 
 /// A range of a message on its way.
 #[derive(Clone, Debug)]
-pub struct Piece {
+pub struct Chunk {
     /// Its row in the request table.
     pub request: usize,
     /// How it moves.
@@ -76,43 +76,43 @@ pub struct Piece {
     pub started: Option<Time>,
 }
 
-/// The pieces in flight.
+/// The chunks in flight.
 #[derive(Default)]
-pub struct Pieces {
-    slots: Slots<PieceId>,
-    pieces: Vec<Piece>,
+pub struct Chunks {
+    slots: Slots<ChunkId>,
+    chunks: Vec<Chunk>,
     stripes: usize,
 }
 
-impl Pieces {
-    /// Adds a piece.
-    pub fn insert(&mut self, piece: Piece) -> PieceId {
+impl Chunks {
+    /// Adds a chunk.
+    pub fn insert(&mut self, chunk: Chunk) -> ChunkId {
         let id = self.slots.take();
-        self.stripes += usize::from(piece.started.is_some());
-        set(&mut self.pieces, id.row(), piece);
+        self.stripes += usize::from(chunk.started.is_some());
+        set(&mut self.chunks, id.row(), chunk);
         id
     }
 
-    /// A piece, unless it has ended.
-    pub fn get(&mut self, id: PieceId) -> Option<&mut Piece> {
-        self.slots.contains(id).then(|| &mut self.pieces[id.row()])
+    /// A chunk, unless it has ended.
+    pub fn get(&mut self, id: ChunkId) -> Option<&mut Chunk> {
+        self.slots.contains(id).then(|| &mut self.chunks[id.row()])
     }
 
-    /// Removes a piece, unless it has ended.
-    pub fn remove(&mut self, id: PieceId) -> Option<Piece> {
-        let piece = self.get(id)?.clone();
+    /// Removes a chunk, unless it has ended.
+    pub fn remove(&mut self, id: ChunkId) -> Option<Chunk> {
+        let chunk = self.get(id)?.clone();
         self.slots.release(id);
-        self.stripes -= usize::from(piece.started.is_some());
-        Some(piece)
+        self.stripes -= usize::from(chunk.started.is_some());
+        Some(chunk)
     }
 
-    /// Whether a piece is being timed.
+    /// Whether a chunk is being timed.
     #[inline]
     pub fn has_stripes(&self) -> bool {
         self.stripes > 0
     }
 
-    /// How many pieces are in flight.
+    /// How many chunks are in flight.
     pub fn count(&self) -> usize {
         self.slots.live()
     }

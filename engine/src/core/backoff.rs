@@ -19,12 +19,12 @@ const CONTESTED_DIVISOR: u32 = 10;
 
 /// Decides when a waiter stops spinning.
 #[derive(Clone, Copy, Default)]
-pub struct Patience {
+pub struct Backoff {
     /// Since when nothing has happened, and the count of activity that it has stayed at.
     lull: Option<(Instant, u64)>,
 }
 
-impl Patience {
+impl Backoff {
     /// Whether it is time to sleep. Before that, it may yield the core. `activity` is any count that
     /// changes when something happens.
     pub fn is_spent(&mut self, settings: &WaitSettings, now: Instant, activity: u64) -> bool {
@@ -90,8 +90,8 @@ mod tests {
     fn a_waiter_on_a_contested_core_sleeps_sooner() {
         let (settings, start) = (WaitSettings { sleep: true, spin: SLICE }, Instant::now());
         let spent_after = |idle| {
-            let mut patience = Patience::default();
-            patience.is_spent(&settings, start, 0) || patience.is_spent(&settings, start + idle, 0)
+            let mut backoff = Backoff::default();
+            backoff.is_spent(&settings, start, 0) || backoff.is_spent(&settings, start + idle, 0)
         };
         CONTEST.set(Some(Contest { end: start + LONGEST_CONTEST, length: LONGEST_CONTEST }));
         assert_eq!([SLICE / 20, SLICE / 5].map(spent_after), [false, true]);
