@@ -143,6 +143,11 @@ impl fmt::Display for Fault {
     }
 }
 
+/// What a fault says beyond its cause.
+pub fn particulars(fault: &Fault) -> Option<&str> {
+    fault.particulars()
+}
+
 /// The fault of the peer that is this rank.
 pub fn of_rank(fault: Fault, rank: u32) -> Fault {
     fault.amended(|detail| detail.rank = Some(rank))

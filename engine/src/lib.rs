@@ -5,6 +5,7 @@
 pub mod address;
 pub mod bootstrap;
 pub mod cache;
+pub mod cm;
 pub mod config;
 mod core;
 pub mod devices;

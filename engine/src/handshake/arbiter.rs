@@ -2,20 +2,9 @@
 
 use hashbrown::HashMap;
 use tickwire_components::ids::Identity;
-use tickwire_components::link::PathId;
 
+use super::Route;
 use crate::trim::Trim;
-
-/// What there is at most one link for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Route {
-    /// The other engine.
-    pub peer: Identity,
-    /// The path to it.
-    pub path: PathId,
-    /// The round of the dial's ticket.
-    pub round: u64,
-}
 
 /// What to do with an incoming dial.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,6 +60,8 @@ impl Arbiter {
 
 #[cfg(test)]
 mod tests {
+    use tickwire_components::link::PathId;
+
     use super::*;
 
     #[test]

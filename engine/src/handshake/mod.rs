@@ -6,5 +6,6 @@
 mod arbiter;
 mod hello;
 
-pub use arbiter::{Arbiter, Route, Verdict};
+pub use crate::cm::Route;
+pub use arbiter::{Arbiter, Verdict};
 pub use hello::{Hello, PREAMBLE, check_preamble};

@@ -1,0 +1,162 @@
+//! The system calls on TCP and Unix sockets.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::io::Errno;
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
+    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown, SocketAddrUnix, SocketFlags,
+    SocketType, sockopt,
+};
+
+const MAX_DESCRIPTORS: usize = 4;
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+/// Where a peer listens.
+#[derive(Clone, Debug)]
+pub enum Target {
+    /// A TCP port.
+    Tcp {
+        /// Our address to call from, if the kernel is not to choose.
+        from: Option<IpAddr>,
+        /// The peer's.
+        to: SocketAddr,
+    },
+    /// A Unix socket of type `SOCK_SEQPACKET`, which keeps descriptors with their message.
+    Unix(SocketAddrUnix),
+}
+
+/// What one read brought.
+pub struct Received {
+    /// Zero if the other end has closed.
+    pub len: usize,
+    /// Those that came, or why the system dropped them.
+    pub descriptors: Result<Vec<OwnedFd>, Errno>,
+}
+
+/// A socket that never blocks.
+pub struct Socket(OwnedFd);
+
+impl Socket {
+    /// Starts to connect. A TCP socket is writable once that has ended, one way or the other.
+    pub fn connect(target: &Target) -> Result<Self, Errno> {
+        let open = |family, kind| net::socket_with(family, kind, FLAGS, None).map(Self);
+        match *target {
+            Target::Unix(ref name) => {
+                let socket = open(AddressFamily::UNIX, SocketType::SEQPACKET)?;
+                net::connect(&socket, name).map(|()| socket)
+            }
+            Target::Tcp { from, to } => {
+                let family = if to.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+                let socket = open(family, SocketType::STREAM)?;
+                sockopt::set_tcp_nodelay(&socket, true)?;
+                if let Some(from) = from {
+                    net::bind(&socket, &SocketAddr::new(from, 0))?;
+                }
+                match net::connect(&socket, &to) {
+                    Ok(()) | Err(Errno::INPROGRESS) => Ok(socket),
+                    Err(errno) => Err(errno),
+                }
+            }
+        }
+    }
+
+    /// Says how connecting by TCP has ended.
+    pub fn finish_connecting(&self) -> Result<(), Errno> {
+        match sockopt::socket_error(self)? {
+            // It was connected, and what the other end said before the reset is still to be read.
+            Err(Errno::CONNRESET | Errno::PIPE) => return Ok(()),
+            outcome => outcome?,
+        }
+        // A call to a free local port now and then gets that very port as its own, and connects to
+        // itself. With no lingering, the port is free for its rightful listener at once.
+        if self.far_address() == net::getsockname(self)?.try_into().ok() {
+            sockopt::set_socket_linger(self, Some(Duration::ZERO))?;
+            return Err(Errno::CONNREFUSED);
+        }
+        Ok(())
+    }
+
+    /// The other end of a TCP socket.
+    pub fn far_address(&self) -> Option<SocketAddr> {
+        net::getpeername(self).ok()??.try_into().ok()
+    }
+
+    pub fn accept(&self) -> Result<Self, Errno> {
+        let socket = Self(net::accept_with(self, FLAGS)?);
+        // A Unix socket has no such option, and needs none.
+        let _ = sockopt::set_tcp_nodelay(&socket, true);
+        Ok(socket)
+    }
+
+    pub fn send(&self, bytes: &[u8], descriptors: &[BorrowedFd<'_>]) -> Result<usize, Errno> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if !descriptors.is_empty() {
+            control.push(SendAncillaryMessage::ScmRights(descriptors));
+        }
+        net::sendmsg(self, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL)
+    }
+
+    /// Reads, if anything waits.
+    pub fn receive(&self, buffer: &mut [u8]) -> Result<Option<Received>, Errno> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let buffers = &mut [IoSliceMut::new(buffer)];
+        let mut read = || net::recvmsg(self, buffers, &mut control, RecvFlags::CMSG_CLOEXEC);
+        // A Unix socket reports a reset once, ahead of the messages that were sent before it.
+        let received = match read().or_else(|e| if e == Errno::CONNRESET { read() } else { Err(e) })
+        {
+            Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
+            result => result?,
+        };
+        let mut descriptors = Vec::new();
+        for message in control.drain() {
+            if let RecvAncillaryMessage::ScmRights(rights) = message {
+                descriptors.extend(rights);
+            }
+        }
+        let descriptors = match received.flags.contains(ReturnFlags::CTRUNC) {
+            // The kernel does not say why it dropped descriptors. If there is room for one more beside
+            // those that came, a security module refused them.
+            true => Err(rustix::io::fcntl_dupfd_cloexec(self, 0).err().unwrap_or(Errno::ACCESS)),
+            false => Ok(descriptors),
+        };
+        Ok(Some(Received { len: received.bytes, descriptors }))
+    }
+
+    /// Ends the connection. Closing alone would tell the peer nothing while a forked child holds a
+    /// copy.
+    pub fn shut_down(&self) {
+        let _ = net::shutdown(&self.0, Shutdown::Both);
+    }
+
+    /// Has a listener refuse new callers and free its port, and hangs up on those that wait.
+    pub fn turn_away_backlog(&self) {
+        if net::shutdown(&self.0, Shutdown::Both).is_ok() {
+            while self.accept().is_ok() {}
+        }
+    }
+}
+
+impl From<OwnedFd> for Socket {
+    fn from(descriptor: OwnedFd) -> Self {
+        Self(descriptor)
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        self.shut_down();
+    }
+}
