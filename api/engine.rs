@@ -16,7 +16,6 @@ use tickwire_engine::config::Resolve;
 use tickwire_systems::operations;
 use tickwire_systems::protocol::{cancel, connect, give_back, teardown};
 
-use crate::internals::Internals;
 use crate::{Address, Buffer, Completion, Config, Error, Event, Peer, Request};
 
 /// One endpoint of communication, driven by the thread that owns it.
@@ -53,7 +52,7 @@ impl Engine {
 
     /// An engine with these parameters.
     pub fn with_config(config: &Config) -> Result<Self, Error> {
-        Core::open(config.resolve()?).map(Self::from_core)
+        Core::open(config.resolve()?).map(|core| Self { core })
     }
 
     /// What another engine needs, besides the job key, to reach this one.

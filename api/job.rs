@@ -15,7 +15,6 @@ use tickwire_engine::config::Resolve;
 use tickwire_systems::protocol::{finishing, losses};
 
 pub use self::ranks::Ranks;
-use crate::internals::Internals;
 use crate::{Address, Config, Engine, Error, Peer};
 
 /// This process's part in a job of ranks that were started together. It dereferences to its [`Engine`].
@@ -66,7 +65,7 @@ impl Job {
         let key = settings.job.key.as_ref().map(|key| key.expose());
         let mut bootstrap = Bootstrap::start(key, settings.job.timeout)?;
         settings.job.key = Some(bootstrap.key().to_owned().into());
-        let engine = Engine::from_core(Core::open(settings)?);
+        let engine = Engine { core: Core::open(settings)? };
         bootstrap.exchange(&engine.address().to_string())?;
         let mut job = Self { ranks: Ranks::launched(&engine, bootstrap), engine };
         let mut dialled = job.dial_up_front()?;

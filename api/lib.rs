@@ -46,7 +46,7 @@
 //!
 //! These are not promised:
 //!
-//! - Anything hidden from this documentation, the `tickwire-*` crates beneath this one, and the `sim` device.
+//! - The `tickwire-*` crates beneath this one, and the `sim` feature, which is for Tickwire's own tests.
 //! - The words of errors, logs, reports and `Debug`, and the size or layout of any type.
 //! - Parameters' defaults, which protocol a message takes, and devices' own counters.
 //!
@@ -60,12 +60,11 @@ mod engine;
 mod event;
 mod future;
 mod handle;
-#[doc(hidden)]
-pub mod internals;
 mod job;
 mod listen;
 mod options;
 mod progress;
+#[cfg(feature = "sim")]
 #[doc(hidden)]
 pub mod sim;
 mod window;

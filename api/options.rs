@@ -112,6 +112,7 @@ impl Options {
     }
 
     /// Uses the reserved context that is `offset` after the first.
+    #[cfg(feature = "sim")]
     pub(crate) const fn reserved(self, offset: u8) -> Self {
         Self { context: Context(Context::FIRST_RESERVED.0 + offset as u32), reserved: true, ..self }
     }

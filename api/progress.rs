@@ -5,6 +5,7 @@ mod desk;
 mod hub;
 pub(crate) mod protocol;
 mod server;
+#[cfg(feature = "sim")]
 mod stepped;
 
 use std::fmt;
@@ -19,6 +20,7 @@ pub(crate) use self::awaited::{Awaited, Outcome, PostOnce};
 pub(crate) use self::desk::{Desk, lose_send};
 pub(crate) use self::hub::{Errand, Hub};
 pub(crate) use self::server::Server;
+#[cfg(feature = "sim")]
 pub use self::stepped::Stepped;
 use crate::{AsyncHandle, Engine, Error, Handle};
 

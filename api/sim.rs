@@ -15,8 +15,7 @@ use tickwire_engine::{Clock, Core};
 use tickwire_systems::device::Rest;
 pub use tickwire_systems::settings::Bounds;
 
-use crate::internals::Internals;
-use crate::{Config, Engine, Error};
+use crate::{Config, Engine, Error, Options};
 
 /// An engine whose only way to others is a device of this model on the fabric.
 pub fn engine(fabric: &Fabric, config: &Config, model: Model) -> Result<Engine, Error> {
@@ -70,4 +69,44 @@ pub fn identity(engine: &Engine) -> Identity {
 /// Whether a blocking call would put the engine to sleep now.
 pub fn would_sleep(engine: &mut Engine) -> bool {
     engine.core.arm() != Rest::Busy
+}
+
+/// An engine's tables and devices.
+pub trait Internals {
+    /// The engine around a core.
+    fn from_core(core: Core) -> Self;
+
+    /// The tables and devices, to be read.
+    ///
+    /// # Safety
+    /// The caller looks at no bytes of a buffer or a frame: a peer or a device may be writing them,
+    /// or they may have been freed.
+    unsafe fn core(&self) -> &Core;
+
+    /// The tables and devices, to be changed.
+    ///
+    /// # Safety
+    /// As [`core`](Self::core). Also, devices and peers reach buffers on the tables' word, so the
+    /// caller changes nothing that says which memory is in use, except by running the systems in a
+    /// tick's order.
+    unsafe fn core_mut(&mut self) -> &mut Core;
+}
+
+impl Internals for Engine {
+    fn from_core(core: Core) -> Self {
+        Self { core }
+    }
+
+    unsafe fn core(&self) -> &Core {
+        &self.core
+    }
+
+    unsafe fn core_mut(&mut self) -> &mut Core {
+        &mut self.core
+    }
+}
+
+/// The options, in the reserved context that is `offset` after the first.
+pub fn reserved(options: Options, offset: u8) -> Options {
+    options.reserved(offset)
 }

@@ -5,7 +5,7 @@ mod common;
 use std::time::{Duration, Instant};
 
 use criterion::{Criterion, Throughput};
-use tickwire::internals::Internals;
+use tickwire::sim::Internals;
 use tickwire_engine::Core;
 use tickwire_systems::{coalesce, credit_update, matching, poll_cq, post_sends, refill_srq};
 

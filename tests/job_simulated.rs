@@ -151,7 +151,7 @@ fn a_failure_in_the_next_collective_does_not_fail_a_slower_rank_in_this_one() {
     });
     let mut no_such_root = Collective::broadcast(&mut cluster.jobs[0], 9, &[0u8]);
     assert!(matches!(no_such_root.step(&mut cluster.jobs[0], u8::max), Poll::Ready(Err(_))));
-    let notice = tickwire::internals::reserved(Options::new(Tag(0)), 2);
+    let notice = tickwire::sim::reserved(Options::new(Tag(0)), 2);
     cluster.until(|job| {
         if job.rank() == 0 || job.probe(Source::Any, notice).unwrap().is_some() {
             Poll::Ready(())

@@ -3,8 +3,7 @@
 
 use std::time::{Duration, Instant};
 
-use tickwire::internals::Internals;
-use tickwire::sim::{self, Fabric, Model};
+use tickwire::sim::{self, Fabric, Internals, Model};
 use tickwire::{
     Allow, Cause, Completion, Config, Engine, Error, Event, Options, Peer, RemoteWindow, Request,
     Tag, Window, WindowKey,

@@ -3,11 +3,10 @@
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use tickwire::Engine;
-use tickwire::internals::device_reports;
+use tickwire::{Config, Error};
 use tickwire_components::link::WIRE_VERSION;
-use tickwire_engine::config::cpu_name;
-use tickwire_engine::kinds;
+use tickwire_engine::config::{Resolve, cpu_name};
+use tickwire_engine::{Core, kinds};
 
 use crate::Outcome;
 
@@ -36,8 +35,9 @@ struct Row {
 }
 
 pub fn run(args: Args) -> Outcome {
-    let engine = Engine::new()?;
-    let mut rows: Vec<_> = device_reports(&engine).filter(|row| row.0 != kinds::LOOPBACK).collect();
+    let settings = Config::load().and_then(|config| config.resolve()).map_err(Error::from)?;
+    let core = Core::open(settings)?;
+    let mut rows: Vec<_> = core.device_reports().filter(|row| row.0 != kinds::LOOPBACK).collect();
     rows.sort_by_key(|row| row.0);
     let devices = rows
         .into_iter()

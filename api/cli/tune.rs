@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use indicatif::ProgressBar;
 use tickwire::{Address, Config, Engine, Error, Job, Tag};
-use tickwire_engine::bootstrap;
-use tickwire_engine::config::{Parameter, Profile, cpu_name};
+use tickwire_engine::bootstrap::{self, Bootstrap};
+use tickwire_engine::config::{Parameter, Profile, Resolve, cpu_name};
 
 use crate::Outcome;
 use crate::bench::pair::{Effort, Memory, Pair};
@@ -108,18 +108,23 @@ pub fn run(args: Args) -> Outcome {
     if !bootstrap::is_launched() {
         return setup::launch(2, &config);
     }
-    let mut job = Job::with_config(&config)?;
-    if job.size() != 2 {
+    // The trial engines take the job's own key, which a `Job` would keep to itself.
+    let settings = config.resolve()?.job;
+    let key = settings.key.as_ref().map(|key| key.expose());
+    let mut launcher = Bootstrap::start(key, settings.timeout)?;
+    if launcher.place().size != 2 {
         return Err("tuning takes exactly two ranks".into());
     }
-    // The trial engines take the job's own key, which a launcher's job lacks in its parameters.
-    let key = tickwire::internals::settings(&job).job.key.clone().ok_or("the job has no key")?;
+    let engine = Engine::with_config(&config.set("job.key", launcher.key())?)?;
+    launcher.exchange(&engine.address().to_string())?;
+    let addresses: [Address; 2] = [launcher.address(0)?.parse()?, launcher.address(1)?.parse()?];
+    let mut job = Job::from_addresses(engine, launcher.place().rank as usize, addresses)?;
     let (leads, other) = (job.rank() == 0, 1 - job.rank());
     // A peer has a device only once it has been spoken to.
     job.barrier()?;
     let peer = job.peer(other);
     let device = job.device(peer).ok_or("the other rank has left")?;
-    let mut config = setup::config(Some(device))?.set("job.key", key.expose())?;
+    let mut config = setup::config(Some(device))?.set("job.key", launcher.key())?;
     // A bad value of one parameter would hide the effect of another.
     let eager_limit = format!("{device}.eager_limit");
     for name in choices(device).iter().map(|choice| choice.name).chain([&*eager_limit]) {
@@ -139,6 +144,7 @@ pub fn run(args: Args) -> Outcome {
     tuner.find_eager_limit(&eager_limit)?;
     tuner.bar.finish_and_clear();
     tuner.job.finish()?;
+    launcher.finalize()?;
     if leads {
         let path = args
             .output

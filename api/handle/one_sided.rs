@@ -3,6 +3,7 @@
 use tickwire_components::memory::WORD;
 use tickwire_components::remote::Verb;
 use tickwire_components::tables::losses::Tally;
+use tickwire_engine::address::AddressExt;
 use zerocopy::IntoBytes;
 
 use crate::engine::one_sided::{fillable, notification_envelope};

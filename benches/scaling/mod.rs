@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use tickwire::internals::Internals;
-use tickwire::sim::{self, Fabric, Model};
+use tickwire::sim::{self, Fabric, Internals, Model};
 use tickwire::{Address, Config, Engine, Peer, Source, Tag};
 use tickwire_components::ids::Identity;
+use tickwire_engine::address::AddressExt;
 use tickwire_systems::device::Device;
 
 use crate::common::{self, End};

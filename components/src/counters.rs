@@ -30,12 +30,11 @@ macro_rules! counters {
                     $($field: $Struct { $($name: self.$field.$name.wrapping_sub(earlier.$field.$name),)* },)*
                 }
             }
+        }
 
-            /// Every system's counters, as system, name, help and value.
-            #[doc(hidden)]
-            pub fn rows(&self) -> Vec<(&'static str, &'static str, &'static str, u64)> {
-                vec![$($((stringify!($field), stringify!($name), $help.trim(), self.$field.$name),)*)*]
-            }
+        /// Every system's counters, as system, name, help and value.
+        pub fn rows(counters: &Counters) -> Vec<(&'static str, &'static str, &'static str, u64)> {
+            vec![$($((stringify!($field), stringify!($name), $help.trim(), counters.$field.$name),)*)*]
         }
     };
 }

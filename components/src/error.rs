@@ -280,12 +280,9 @@ pub enum Error {
     System(Box<str>),
 }
 
-impl Error {
-    /// An [`Error::System`] that says what was being done when `error` happened.
-    #[doc(hidden)]
-    pub fn system(doing: impl fmt::Display, error: impl fmt::Display) -> Self {
-        Self::System(format!("{doing}: {error}").into())
-    }
+/// An [`Error::System`] that says what was being done when `error` happened.
+pub fn system(doing: impl fmt::Display, error: impl fmt::Display) -> Error {
+    Error::System(format!("{doing}: {error}").into())
 }
 
 /// An [`Error::TooLong`]. Other crates cannot write out a variant that may grow.

@@ -24,21 +24,6 @@ impl Address {
     /// The most bytes in an address. The text form has at most 1,400 characters, all URL-safe.
     pub const MAX_BYTES: usize = 1044;
 
-    /// A format byte, the identity, each device's section after its kind and length, and a checksum.
-    #[doc(hidden)]
-    pub fn new(identity: Identity, sections: impl Iterator<Item = (DeviceKind, Vec<u8>)>) -> Self {
-        let mut bytes = [&[FORMAT][..], &identity.0.to_le_bytes()].concat();
-        for (kind, section) in sections {
-            bytes.extend([
-                kind.code,
-                u8::try_from(section.len()).expect("a section fits 255 bytes"),
-            ]);
-            bytes.extend(section);
-        }
-        bytes.extend(checksum(&bytes));
-        Self(bytes.into())
-    }
-
     /// Checks bytes that came from [`as_bytes`](Self::as_bytes).
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, Error> {
         let split = bytes.split_last_chunk().filter(|(body, _)| body.len() >= 9);
@@ -59,11 +44,6 @@ impl Address {
         &self.0
     }
 
-    #[doc(hidden)]
-    pub fn identity(&self) -> Identity {
-        Identity(u64::from_le_bytes(*self.0[1..].first_chunk().expect("the length was checked")))
-    }
-
     /// The same address, saying also that the host has these devices and the engine goes without them.
     pub(crate) fn lacking(&self, kinds: impl Iterator<Item = DeviceKind>) -> Self {
         let mut bytes = self.0[..self.0.len() - 4].to_vec();
@@ -74,6 +54,36 @@ impl Address {
 
     pub(crate) fn sections(&self) -> &[u8] {
         &self.0[9..self.0.len() - 4]
+    }
+}
+
+/// What Tickwire's own crates do with an [`Address`]. The `tickwire` crate does not export it.
+pub trait AddressExt {
+    /// The address of an engine whose devices have these sections.
+    fn new(identity: Identity, sections: impl Iterator<Item = (DeviceKind, Vec<u8>)>) -> Self;
+
+    /// The engine that it names.
+    fn identity(&self) -> Identity;
+}
+
+#[doc(hidden)]
+impl AddressExt for Address {
+    /// A format byte, the identity, each device's section after its kind and length, and a checksum.
+    fn new(identity: Identity, sections: impl Iterator<Item = (DeviceKind, Vec<u8>)>) -> Self {
+        let mut bytes = [&[FORMAT][..], &identity.0.to_le_bytes()].concat();
+        for (kind, section) in sections {
+            bytes.extend([
+                kind.code,
+                u8::try_from(section.len()).expect("a section fits 255 bytes"),
+            ]);
+            bytes.extend(section);
+        }
+        bytes.extend(checksum(&bytes));
+        Self(bytes.into())
+    }
+
+    fn identity(&self) -> Identity {
+        Identity(u64::from_le_bytes(*self.0[1..].first_chunk().expect("the length was checked")))
     }
 }
 

@@ -5,7 +5,7 @@ use std::io;
 
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
-use tickwire_components::error::{Error, MEMORY_REMEDY};
+use tickwire_components::error::{Error, MEMORY_REMEDY, system};
 
 use crate::memory::can_map;
 
@@ -72,7 +72,7 @@ pub fn advise(failure: impl Display) -> String {
 
 /// Says what was being done when the system refused, and what to do if it had run out of something.
 pub fn refusal(doing: impl Display, failure: impl Display) -> Error {
-    Error::system(doing, advise(failure))
+    system(doing, advise(failure))
 }
 
 /// The most descriptors that the process may have.

@@ -14,6 +14,7 @@ use tickwire::{
     Source, Status, Window,
 };
 use tickwire_components::ids::Id;
+use tickwire_engine::address::AddressExt;
 
 /// Uses a handle. With futures, it uses one for each operation that has one, and the handle for the rest.
 pub struct Threaded {

@@ -103,8 +103,7 @@ fn a_handle_listens_connects_and_reports() {
     assert_eq!(server.stats().unwrap().systems.matching.messages, 1);
     server.stop_listening().unwrap();
     // SAFETY: only the list of ports is read.
-    let closed =
-        server.with(|engine| unsafe { internals::Internals::core(engine) }.offers.is_empty());
+    let closed = server.with(|engine| unsafe { sim::Internals::core(engine) }.offers.is_empty());
     assert_eq!(closed, Ok(true));
 }
 

@@ -7,6 +7,7 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::{Pid, Signal, kill_process};
 use tickwire::{Address, Peer, Source, Tag};
+use tickwire_engine::address::AddressExt;
 
 use crate::common::{Node, Plan, SHORT, pattern};
 

@@ -4,6 +4,7 @@ use std::thread;
 
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketType};
 use tickwire::{Address, Cause, Config, Engine, Error, Tag};
+use tickwire_engine::address::AddressExt;
 
 use crate::common::{Plan, SHORT, cause_of, pattern};
 

@@ -12,6 +12,7 @@ use tickwire::{
     Address, Config, Context, Engine, Error, Operation, Options, Payload, Peer, Region,
     RemoteWindow, Request, Tag,
 };
+use tickwire_engine::address::AddressExt;
 
 use crate::collectives::Collectives;
 use crate::drive::Drive;

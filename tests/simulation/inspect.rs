@@ -1,7 +1,7 @@
 //! A simulated engine's tables, for the checkers.
 
 use tickwire::Engine;
-use tickwire::internals::Internals;
+use tickwire::sim::Internals;
 use tickwire_components::ids::{Id, Identity};
 use tickwire_engine::Core;
 

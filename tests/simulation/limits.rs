@@ -82,7 +82,7 @@ impl Visit {
     fn tamper(&mut self, change: impl FnOnce(&mut World, usize)) {
         // SAFETY: the tests change only counts and records, which say nothing of memory in use.
         change(
-            &mut unsafe { tickwire::internals::Internals::core_mut(&mut self.guest) }.world,
+            &mut unsafe { tickwire::sim::Internals::core_mut(&mut self.guest) }.world,
             self.to_host.row(),
         );
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use rand::Rng;
-use tickwire::internals::Internals;
+use tickwire::sim::Internals;
 use tickwire::{Context, Error, Peer, Source, Tag};
 
 use tickwire_components::tables::requests::Phase;

@@ -3,7 +3,7 @@
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Instant;
 
-use tickwire::internals::Internals;
+use tickwire::sim::Internals;
 use tickwire::{Config, Engine, Event, Fault, Peer};
 use tickwire_components::ids::{DeviceIndex, Identity, LinkId, QueuePairId};
 use tickwire_components::link::{

@@ -25,7 +25,7 @@ use tickwire_systems::{
 pub use self::backoff::Backoff;
 pub use self::open::Unused;
 pub use self::virtual_clock::VirtualClock;
-use crate::address::Address;
+use crate::address::{Address, AddressExt};
 use crate::bootstrap::Offer;
 use crate::config::Settings;
 use crate::devices::AnyDevice;

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use tickwire_components::error::Error;
+use tickwire_components::error::{Error, system};
 use tickwire_components::ids::{DeviceIndex, DeviceSet, Identity};
 use tickwire_components::link::DeviceKind;
 use tickwire_components::memory::{PoolLimits, Vbufs};
@@ -12,7 +12,7 @@ use tickwire_systems::settings::{Bounds, Tuning};
 use tickwire_systems::world::World;
 
 use super::{Clock, Core};
-use crate::address::Address;
+use crate::address::{Address, AddressExt};
 use crate::config::Settings;
 use crate::devices::{AnyDevice, DRIVERS, Driver, Opened, Setup, loopback};
 use crate::housekeeping::Housekeeper;
@@ -75,7 +75,7 @@ impl Core {
             if core.devices.iter().all(|device| device.kind() != kind) {
                 let unused = core.unused.iter().find(|unused| unused.kind == kind);
                 let reason = unused.map_or("this engine cannot open it", |unused| &unused.reason);
-                return Err(Error::system(
+                return Err(system(
                     format_args!("`device.include` asks for {}", kind.name),
                     reason,
                 ));

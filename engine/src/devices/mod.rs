@@ -7,6 +7,7 @@ mod registry;
 #[cfg(all(test, not(loom)))]
 mod rig;
 pub mod shm;
+#[cfg(any(test, feature = "sim"))]
 pub mod sim;
 #[cfg_attr(not(feature = "verbs"), path = "verbs/absent.rs")]
 pub mod verbs;

@@ -10,7 +10,7 @@ use tickwire_components::tables::endpoints::Endpoints;
 use tickwire_components::window::{Allow, KeyEntry, MAX_KEY_ENTRIES, WindowKey};
 
 use super::Target;
-use crate::address::Address;
+use crate::address::{Address, AddressExt};
 use crate::handshake::Hello;
 use crate::key::{JobKey, Proof};
 use crate::kinds;

@@ -2,7 +2,7 @@
 
 use core_affinity::CoreId;
 use rustix::thread::{CpuSet, sched_setaffinity};
-use tickwire_components::error::Error;
+use tickwire_components::error::{Error, system};
 
 use super::CoreClaims;
 use crate::Core;
@@ -65,7 +65,7 @@ impl Seat {
             return Ok(());
         }
         let doing = format!("pinning the progress thread to core {}", self.core);
-        Err(Error::system(doing, std::io::Error::last_os_error()))
+        Err(system(doing, std::io::Error::last_os_error()))
     }
 }
 

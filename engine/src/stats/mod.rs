@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use tickwire_components::counters::Counters;
 use tickwire_components::ids::{Id, Peer};
+use tickwire_components::link::DeviceKind;
 use tickwire_components::tables::endpoints::EndpointState;
 use tickwire_systems::device::Device;
 
@@ -146,6 +147,12 @@ impl Stats {
 }
 
 impl Core {
+    /// Each device, whether the engine uses it, and what it found or else why not.
+    pub fn device_reports(&self) -> impl Iterator<Item = (DeviceKind, bool, Vec<String>)> {
+        let used = self.devices.iter().map(|device| (device.kind(), true, device.describe()));
+        used.chain(self.unused.iter().map(|it| (it.kind, false, vec![it.reason.clone()])))
+    }
+
     /// Takes a snapshot. It visits every known peer.
     pub fn stats(&self) -> Stats {
         let (world, (pool_allocated, pool_lent)) = (&self.world, self.pool.usage());

@@ -4,6 +4,8 @@
 
 use std::fmt::{self, Write};
 
+use tickwire_components::counters;
+
 use super::{PeerStats, Stats};
 
 /// One line of a report, without the figures that are zero.
@@ -31,7 +33,7 @@ impl fmt::Display for Stats {
             ratio(systems.poll.frames, systems.poll.batches),
             ratio(systems.coalesce.messages, systems.coalesce.frames),
         )?;
-        for rows in systems.rows().chunk_by(|one, next| one.0 == next.0) {
+        for rows in counters::rows(systems).chunk_by(|one, next| one.0 == next.0) {
             line(f, rows[0].0, rows.iter().map(|row| (row.1, row.3)))?;
         }
         line(f, "now", self.usage.rows().into_iter().map(|row| (row.0, row.2)))?;
@@ -61,7 +63,7 @@ impl Stats {
             }
         };
         family("ticks", "Ticks run.", true, &[(String::new(), self.systems.ticks)]);
-        for (system, name, help, value) in self.systems.rows() {
+        for (system, name, help, value) in counters::rows(&self.systems) {
             family(&format!("{system}_{name}"), help, true, &[(String::new(), value)]);
         }
         for (name, help, value) in self.usage.rows() {

@@ -4,7 +4,7 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex};
 
-use tickwire::internals::Internals;
+use tickwire::sim::Internals;
 use tickwire::{Config, Engine, Event, Peer};
 use tickwire_components::ids::Identity;
 use tickwire_components::link::{LinkInfo, QueueLayout, QueueLimits};
