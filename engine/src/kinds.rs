@@ -14,31 +14,26 @@ macro_rules! with_devices {
                 open: |setup, _| Ok(loopback::open(setup.identity, setup.index)),
                 opened: Opened::Always,
                 is_on_host: |_| false,
-                locks_memory: false,
             };
             SHM, 2, "shm", Driver {
                 open: |setup, pool| shm::Shm::open(setup, pool).map(AnyDevice::Shm),
                 opened: Opened::ByDefault,
                 is_on_host: |_| true,
-                locks_memory: false,
             };
             VERBS, 3, "verbs", Driver {
                 open: |setup, _| verbs::open(setup).map(AnyDevice::Other),
                 opened: Opened::ByDefault,
                 is_on_host: verbs::is_on_host,
-                locks_memory: true,
             };
             UD, 4, "ud", Driver {
                 open: |setup, _| ud::open(setup).map(AnyDevice::Other),
                 opened: Opened::IfIncluded,
                 is_on_host: |_| false,
-                locks_memory: true,
             };
             UDP, 5, "udp", Driver {
                 open: |setup, _| datagram::udp::open(setup).map(AnyDevice::Other),
                 opened: Opened::ByDefault,
                 is_on_host: |_| false,
-                locks_memory: false,
             };
         }
     };

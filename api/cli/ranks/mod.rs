@@ -17,7 +17,7 @@ use tickwire::Config;
 use tickwire_engine::bootstrap::{self, ReservedPort};
 use tickwire_engine::config::Resolve;
 use tickwire_engine::progress::CoreClaims;
-use tickwire_engine::shortage::advise;
+use tickwire_engine::shortage::SystemError;
 
 use self::cores::Cores;
 use self::labels::Labels;
@@ -88,7 +88,10 @@ impl Launch {
             let pinned = cores.as_ref().map(|cores| cores.of_rank(rank));
             let mut child =
                 process::spawn(command, pinned, &signals, &reaper).map_err(|error| {
-                    advise(format!("cannot start {:?} as rank {rank}: {error}", self.program))
+                    SystemError::os(
+                        format_args!("cannot start {:?} as rank {rank}", self.program),
+                        error,
+                    )
                 })?;
             if let Some(labels) = &mut labels {
                 labels.adopt(rank, &mut child);

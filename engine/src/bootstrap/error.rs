@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use tickwire_components::error::Error;
 
+use crate::shortage::{Shortage, SystemError};
+
 /// Why ranks, or a client and its server, could not meet.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -163,7 +165,13 @@ impl From<BootstrapError> for Error {
             | DuplicateRank { .. }
             | SecondProgram { .. }
             | SizeMismatch { .. } => Self::Config(error.to_string().into()),
-            _ => Self::System(crate::shortage::advise(error).into()),
+            // An error with no number of its own has said its remedy already.
+            Unreachable { ref source, .. } | Listen { ref source, .. } | Resources(ref source)
+                if source.raw_os_error().is_some() =>
+            {
+                SystemError::new(&error).because_of(Shortage::of(source)).into()
+            }
+            _ => Self::System(error.to_string().into()),
         }
     }
 }

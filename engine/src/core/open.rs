@@ -14,7 +14,7 @@ use tickwire_systems::world::World;
 use super::{Clock, Core};
 use crate::address::{Address, AddressExt};
 use crate::config::Settings;
-use crate::devices::{AnyDevice, DRIVERS, Driver, Opened, Setup, loopback};
+use crate::devices::{AnyDevice, DRIVERS, Opened, Setup, loopback};
 use crate::housekeeping::Housekeeper;
 use crate::key::{JobKey, random};
 use crate::kinds;
@@ -60,10 +60,13 @@ impl Core {
             let setup = Setup { settings, identity, key, index, wake: &core.wake, housekeeper };
             match (driver.open)(&setup, &core.pool) {
                 Ok(device) => core.devices.push(device),
-                Err(reason) if is_passing(driver, &reason) => {
-                    return Err(refusal(format_args!("opening {}", kind.name), reason));
+                // An engine that went on without the device would be slow, or cut off, for its
+                // whole life, over something that may be back in a moment.
+                Err(error) if error.shortage().is_some_and(Shortage::is_transient) => {
+                    return Err(refusal(format_args!("opening {}", kind.name), error));
                 }
-                Err(reason) => {
+                Err(error) => {
+                    let reason = error.to_string();
                     if (driver.is_on_host)(settings) {
                         core.world.detours.unopened.push((kind, reason.clone()));
                     }
@@ -167,16 +170,6 @@ impl Core {
     /// Has the next tick poll every device.
     pub(super) fn wake_devices(&mut self) {
         self.world.work.awake = DeviceSet((1 << self.devices.len()) - 1);
-    }
-}
-
-/// Whether a device failed for want of something that may come back. An engine that went on without
-/// it would be slow, or cut off, for its whole life.
-fn is_passing(driver: &Driver, reason: &str) -> bool {
-    match Shortage::behind(reason) {
-        Some(Shortage::Descriptors) => true,
-        Some(Shortage::Memory) => !driver.locks_memory,
-        Some(Shortage::FileSize) | None => false,
     }
 }
 

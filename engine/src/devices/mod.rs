@@ -26,6 +26,7 @@ use crate::housekeeping::Housekeeper;
 use crate::key::JobKey;
 use crate::kinds;
 use crate::memory::Pool;
+use crate::shortage::SystemError;
 use crate::wake::WakeSet;
 
 /// What a device is opened with.
@@ -47,14 +48,11 @@ pub struct Setup<'a> {
 /// How to open one kind of device.
 pub struct Driver {
     /// Opens it, or says in a sentence why it cannot be used here.
-    pub open: fn(&Setup<'_>, &Pool) -> Result<AnyDevice, String>,
+    pub open: fn(&Setup<'_>, &Pool) -> Result<AnyDevice, SystemError>,
     /// Whether the parameters have to ask for it.
     pub opened: Opened,
     /// Whether a device that failed to open is there, so that a peer on a slower one is worth a report.
     pub is_on_host: fn(&Settings) -> bool,
-    /// Whether its want of memory is the limit on locked memory, under which a host simply does not
-    /// have the device.
-    pub locks_memory: bool,
 }
 
 /// When an engine opens a device.

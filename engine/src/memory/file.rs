@@ -157,13 +157,3 @@ pub unsafe fn remove_pages(start: NonNull<u8>, len: usize) {
 pub fn file_size_limit() -> usize {
     getrlimit(Resource::Fsize).current.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX)
 }
-
-/// Whether the system would give the process `len` more bytes of private memory now.
-pub fn can_map(len: usize) -> bool {
-    let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE);
-    // SAFETY: the kernel picks an unused address, and only that new range is unmapped.
-    unsafe {
-        let start = mm::mmap_anonymous(ptr::null_mut(), len, access, flags);
-        start.map(|start| mm::munmap(start, len)).is_ok()
-    }
-}

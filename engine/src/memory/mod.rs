@@ -8,5 +8,5 @@ mod sweeper;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use file::{Mapping, MemoryFile, PAGE, can_map, file_size_limit};
+pub(crate) use file::{Mapping, MemoryFile, PAGE, file_size_limit};
 pub use pool::Pool;

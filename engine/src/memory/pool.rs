@@ -9,14 +9,15 @@ use rustix::process::{Resource, getrlimit};
 use tickwire_components::error::{Error, out_of_memory};
 use tickwire_components::memory::{Buffer, BufferSource, Lease, Recycle, RegionInfo};
 
+use super::MemoryFile;
 use super::arena::{Arena, PURPOSE};
 use super::sweeper::Sweeper;
-use super::{MemoryFile, can_map};
 use crate::cache::LINE;
 use crate::config::sections::pool::PoolSettings;
 use crate::housekeeping::{Housekeeper, Port};
 use crate::key::random;
 use crate::process::Origin;
+use crate::shortage::can_map;
 
 /// Leases of each power of two from [`LINE`] to 64 KiB are kept for reuse.
 const CLASSES: usize = 11;

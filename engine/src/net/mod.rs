@@ -9,6 +9,7 @@ pub use ipnet::IpNet;
 pub use selector::Selector;
 
 use crate::config::Settings;
+use crate::shortage::SystemError;
 
 /// The speed assumed for an interface that reports none.
 const DEFAULT_MEGABITS_PER_SECOND: u32 = 10_000;
@@ -79,12 +80,12 @@ pub fn interfaces() -> io::Result<Vec<Interface>> {
 
 /// The addresses that `net.include` and `net.exclude` allow, in the order of [`interfaces`].
 /// There is at least one, or else the error says what the host has.
-pub fn usable_interfaces(settings: &Settings) -> Result<Vec<Interface>, String> {
-    let all = interfaces().map_err(|error| format!("cannot list the interfaces: {error}"))?;
+pub fn usable_interfaces(settings: &Settings) -> Result<Vec<Interface>, SystemError> {
+    let all = interfaces().map_err(|error| SystemError::os("cannot list the interfaces", error))?;
     choose(all, settings)
 }
 
-fn choose(all: Vec<Interface>, settings: &Settings) -> Result<Vec<Interface>, String> {
+fn choose(all: Vec<Interface>, settings: &Settings) -> Result<Vec<Interface>, SystemError> {
     for item in &settings.net.include {
         if !all.iter().any(|found| item.selects(&found.name, found.address())) {
             tracing::warn!("net.include names {item}, which this host does not have");
@@ -93,14 +94,14 @@ fn choose(all: Vec<Interface>, settings: &Settings) -> Result<Vec<Interface>, St
     let (mut usable, mut reasons) = (Vec::new(), Vec::new());
     for found in all {
         match found.objection(settings) {
-            Some(reason) => reasons.push(format!("{found}: {reason}")),
+            Some(reason) => reasons.push(SystemError::new(reason).context(found)),
             None => usable.push(found),
         }
     }
     match (usable.is_empty(), reasons.is_empty()) {
         (false, _) => Ok(usable),
         (true, true) => Err("no network interface has an address".into()),
-        (true, false) => Err(format!("no network interface is usable ({})", reasons.join("; "))),
+        (true, false) => Err(SystemError::all_of("no network interface is usable", &reasons)),
     }
 }
 
@@ -109,7 +110,7 @@ mod tests {
     use super::*;
     use crate::config::{Config, Resolve};
 
-    fn chosen(name: &str, value: &str) -> Result<String, String> {
+    fn chosen(name: &str, value: &str) -> Result<String, SystemError> {
         let host = [
             ("eth0", "10.1.0.2/16", true),
             ("eth1", "10.2.0.2/16", false),
@@ -137,7 +138,7 @@ mod tests {
 
     #[test]
     fn choosing_nothing_says_what_the_host_has() {
-        let error = chosen("net.include", "eth1").unwrap_err();
+        let error = chosen("net.include", "eth1").unwrap_err().to_string();
         assert!(error.contains("eth0 10.1.0.2/16: not in net.include"), "{error}");
         assert!(error.contains("eth1 10.2.0.2/16: the interface is down"), "{error}");
     }

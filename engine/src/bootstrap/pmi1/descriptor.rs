@@ -9,6 +9,7 @@ use rustix::io::FdFlags;
 use rustix::net::SocketType;
 
 use crate::bootstrap::BootstrapError;
+use crate::shortage::SystemError;
 
 /// The descriptor that this process has claimed.
 fn claimed() -> MutexGuard<'static, Option<RawFd>> {
@@ -35,7 +36,9 @@ pub(super) fn claim(descriptor: RawFd) -> Result<UnixStream, BootstrapError> {
         rustix::io::fcntl_setfd(socket, FdFlags::CLOEXEC)?;
         Ok(socket.try_clone_to_owned()?.into())
     };
-    duplicate().map_err(|error| unusable(&format!("which cannot be duplicated: {error}")))
+    duplicate().map_err(|error| {
+        unusable(&SystemError::os("which cannot be duplicated", error).to_string())
+    })
 }
 
 /// An inherited descriptor is never close-on-exec. One that is has been claimed already, or is some

@@ -10,6 +10,7 @@ use super::wire::{CALLER_PROOF, GATE_PROOF, Inbox, Malformed, Message, Purpose, 
 use crate::bootstrap::socket::{send_all, wait_readable};
 use crate::bootstrap::{BootstrapError, deadline_after};
 use crate::key::{JobKey, random};
+use crate::shortage::SystemError;
 
 /// One address of a host that drops packets must not use up the time for its others.
 const CONNECT_TIME: Duration = Duration::from_secs(5);
@@ -52,7 +53,11 @@ impl Callee {
                     self.prove(&mut caller, deadline).and_then(|()| converse(caller, deadline))
                 }
                 Err(error) if self.purpose == Purpose::Root => Err(error.into()),
-                Err(error) => return Err(self.unexpected(format!("cannot be reached: {error}"))),
+                Err(error) => {
+                    return Err(
+                        self.unexpected(SystemError::os("cannot be reached", error).to_string())
+                    );
+                }
             };
             let source = match attempt {
                 Ok(outcome) => return Ok(outcome),

@@ -16,7 +16,7 @@ use rustix::net::SendFlags;
 use super::wire::{CALLER_PROOF, GATE_PROOF, Inbox, Message, Nonce, Purpose, VERSION};
 use crate::housekeeping::{Housekeeper, Next, Service};
 use crate::key::{JobKey, random};
-use crate::shortage::advise;
+use crate::shortage::SystemError;
 
 /// Callers that have yet to prove the key. One more displaces the oldest, who tries again if genuine.
 pub(super) const STRANGERS_MAX: usize = 128;
@@ -247,7 +247,7 @@ impl<H: Host> Gate<H> {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => {
-                    tracing::warn!("cannot accept a connection: {}", advise(error));
+                    tracing::warn!("{}", SystemError::os("cannot accept a connection", error));
                     self.paused_until = Some(now + ACCEPT_PAUSE);
                     return self.watch_listener(EventFlags::empty());
                 }

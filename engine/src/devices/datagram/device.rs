@@ -20,6 +20,7 @@ use super::pace::{Look, Pace};
 use super::reliable::{Channel, Frame};
 use super::station::Station;
 use crate::devices::Setup;
+use crate::shortage::SystemError;
 use crate::wake::WakeSet;
 
 /// After this many polls with no sleep, the carrier leaves the wake set, where every arrival would
@@ -84,11 +85,11 @@ impl<C: Carrier> DatagramDevice<C> {
         carrier: C,
         control_port: impl ControlPort,
         eager_limit: usize,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, SystemError> {
         let offer =
             Offer::new(setup.identity, setup.key, setup.settings, carrier.address(), eager_limit);
         let keeper = Keeper::start(setup, control_port, offer)
-            .map_err(|error| format!("cannot watch its descriptors: {error}"))?;
+            .map_err(|error| SystemError::os("cannot watch its descriptors", error))?;
         Ok(Self {
             shared: Shared::open(setup, Station::new(carrier, keeper)),
             waking: Waking { set: setup.wake.clone(), polls_left: 0 },

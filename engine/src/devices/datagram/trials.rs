@@ -21,6 +21,7 @@ use crate::devices::Setup;
 use crate::devices::rig::{Rig, Seen};
 use crate::housekeeping::Housekeeper;
 use crate::key::{JobKey, random};
+use crate::shortage::SystemError;
 use crate::wake::WakeSet;
 
 pub type Parameters<'a> = &'a [(&'a str, &'a str)];
@@ -36,9 +37,9 @@ pub struct Host<D> {
 
 impl<D: Device> Host<D> {
     pub fn open(
-        open: impl FnOnce(&Setup<'_>) -> Result<D, String>,
+        open: impl FnOnce(&Setup<'_>) -> Result<D, SystemError>,
         parameters: Parameters<'_>,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, SystemError> {
         let set = |config: Config, &(name, value)| config.set(name, value).unwrap();
         let settings = &parameters.iter().fold(Config::new(), set).resolve().unwrap();
         let (identity, key) =

@@ -32,7 +32,7 @@ use crate::devices::Setup;
 use crate::housekeeping::Port;
 use crate::kinds;
 use crate::memory::Pool;
-use crate::shortage::Shortage;
+use crate::shortage::SystemError;
 
 /// While others are polled too, a link is left to the doorbell after this many empty polls, divided
 /// by the square of their number: the longer the list, the more each poll costs.
@@ -93,7 +93,7 @@ pub struct Shm {
 
 impl Shm {
     /// Opens the device, or says why it cannot be used here.
-    pub fn open(setup: &Setup<'_>, pool: &Pool) -> Result<Self, String> {
+    pub fn open(setup: &Setup<'_>, pool: &Pool) -> Result<Self, SystemError> {
         let open = || {
             let local = Arc::new(Local::new(setup, pool)?);
             let Front { doorbell, directory, visitors } = layout::map_front(&local.doorbell)?;
@@ -125,11 +125,8 @@ impl Shm {
                 notices,
             })
         };
-        open().map_err(|error| match Shortage::of(&error) {
-            Some(shortage) => {
-                format!("shared memory cannot be set up: {error}; the process is {shortage}")
-            }
-            None => format!("shared memory cannot be set up: {error}"),
+        open().map_err(|error: std::io::Error| {
+            SystemError::os("shared memory cannot be set up", error)
         })
     }
 

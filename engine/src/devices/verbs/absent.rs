@@ -7,12 +7,13 @@ use tickwire_systems::device::Device;
 
 use super::Setup;
 use crate::config::Settings;
+use crate::shortage::SystemError;
 
 const ADAPTERS: &str = "/sys/class/infiniband";
 
 /// Says why the device cannot be used, and what to do if the host has adapters.
-pub fn open(_: &Setup<'_>) -> Result<Box<dyn Device>, String> {
-    Err(reason(Path::new(ADAPTERS)))
+pub fn open(_: &Setup<'_>) -> Result<Box<dyn Device>, SystemError> {
+    Err(reason(Path::new(ADAPTERS)).into())
 }
 
 /// Whether the host has an adapter that a build with the device might use.

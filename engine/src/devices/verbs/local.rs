@@ -15,7 +15,7 @@ use super::gate::Knocker;
 use super::shape::Shape;
 use crate::config::sections::verbs::VerbsSettings;
 use crate::key::JobKey;
-use crate::shortage::advise;
+use crate::shortage::{Shortage, SystemError};
 
 /// This end.
 pub struct Local {
@@ -60,7 +60,8 @@ impl Site {
             Some(libc::ENOMEM | libc::EMFILE | libc::ENFILE | libc::EAGAIN) => Cause::Exhausted,
             _ => Cause::LinkFailed,
         };
-        Fault::new(cause, advise(format_args!("{doing} on {}: {error}", self.adapter.name())))
+        let words = format!("{doing} on {}: {error}", self.adapter.name());
+        Fault::new(cause, SystemError::new(words).because_of(Shortage::of(error)))
     }
 
     /// The fault for `len` bytes that could not be registered.

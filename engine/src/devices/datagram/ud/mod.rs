@@ -16,7 +16,8 @@ use super::carrier::Capacity;
 use super::device::DatagramDevice;
 use super::reliable::MIN_DATAGRAM_BYTES;
 use crate::devices::Setup;
-use crate::devices::verbs::fabric::survey;
+use crate::devices::verbs::fabric::{blame_locked_memory, survey};
+use crate::shortage::SystemError;
 use address::Home;
 use handles::Origin;
 use ports::{ControlQueues, DataQueues};
@@ -26,11 +27,11 @@ const CONTROL_SHAPE: Shape =
     Shape { sends: 128, receives: 256, datagram_bytes: MIN_DATAGRAM_BYTES };
 
 /// Opens the device. It sends nothing until it dials or is dialled.
-pub fn open(setup: &Setup<'_>) -> Result<Box<dyn Device>, String> {
-    Ok(Box::new(device(setup)?))
+pub fn open(setup: &Setup<'_>) -> Result<Box<dyn Device>, SystemError> {
+    Ok(Box::new(device(setup).map_err(blame_locked_memory)?))
 }
 
-fn device(setup: &Setup<'_>) -> Result<DatagramDevice<DataQueues>, String> {
+fn device(setup: &Setup<'_>) -> Result<DatagramDevice<DataQueues>, SystemError> {
     let survey = survey(setup.settings)?;
     let eager_limit = survey.adapters[0].settings.ud.eager_limit.bytes();
     let (mut data, mut control, events) = (Vec::new(), Vec::new(), Arc::default());
@@ -40,7 +41,9 @@ fn device(setup: &Setup<'_>) -> Result<DatagramDevice<DataQueues>, String> {
         let datagram_bytes = port.mtu.bytes();
         if datagram_bytes < MIN_DATAGRAM_BYTES {
             let name = adapter.name();
-            return Err(format!("{name}:{}: ud needs an MTU of {MIN_DATAGRAM_BYTES}", port.number));
+            return Err(
+                format!("{name}:{}: ud needs an MTU of {MIN_DATAGRAM_BYTES}", port.number).into()
+            );
         }
         let origin = Origin {
             adapter: adapter.clone(),

@@ -15,6 +15,7 @@ use crate::devices::verbs::fabric::{
     Access, Capacity, Completion, CompletionChannel, CompletionQueue, GidKind, Pinned, QueuePair,
     Segment, ffi, registration_failure,
 };
+use crate::shortage::SystemError;
 
 /// Every received datagram is preceded by room for its global header.
 const GLOBAL_HEADER_BYTES: usize = 40;
@@ -74,9 +75,11 @@ pub struct Queue {
 }
 
 impl Queue {
-    pub fn new(origin: Origin, shape: Shape) -> Result<Self, String> {
+    pub fn new(origin: Origin, shape: Shape) -> Result<Self, SystemError> {
         let adapter = origin.adapter.clone();
-        let failure = |error| format!("cannot make a queue pair on {}: {error}", adapter.name());
+        let failure = |error: io::Error| {
+            SystemError::os(format_args!("cannot make a queue pair on {}", adapter.name()), error)
+        };
         let most = adapter.limits().queue_depth.min(adapter.limits().completions / 2);
         let shape =
             Shape { sends: shape.sends.min(most), receives: shape.receives.min(most), ..shape };

@@ -17,7 +17,7 @@ use super::device::DatagramDevice;
 use crate::config::sections::udp::{PortRange, UdpSettings};
 use crate::devices::Setup;
 use crate::net;
-use crate::shortage::Shortage;
+use crate::shortage::{Shortage, SystemError};
 use address::{Endpoint, Home, MAX_ENDPOINTS, Section};
 use control::ControlSockets;
 use data::{DataSockets, Port};
@@ -27,30 +27,31 @@ use socket::Socket;
 const FALLBACK_MTU: usize = 1280;
 
 /// Opens the device. It sends nothing until it dials or is dialled.
-pub fn open(setup: &Setup<'_>) -> Result<Box<dyn Device>, String> {
+pub fn open(setup: &Setup<'_>) -> Result<Box<dyn Device>, SystemError> {
     Ok(Box::new(device(setup)?))
 }
 
-fn device(setup: &Setup<'_>) -> Result<DatagramDevice<DataSockets>, String> {
+fn device(setup: &Setup<'_>) -> Result<DatagramDevice<DataSockets>, SystemError> {
     let (carrier, control) = sockets(setup)?;
     DatagramDevice::open(setup, carrier, control, setup.settings.udp.eager_limit.bytes())
 }
 
-fn sockets(setup: &Setup<'_>) -> Result<(DataSockets, ControlSockets), String> {
+fn sockets(setup: &Setup<'_>) -> Result<(DataSockets, ControlSockets), SystemError> {
     let settings = &setup.settings.udp;
     let (interfaces, mut description) = choose_interfaces(setup)?;
     let (mut endpoints, mut ports, mut sockets) = (Vec::new(), Vec::new(), Vec::new());
-    let (mut buffer_bytes, mut failure) = (usize::MAX, String::new());
+    let (mut buffer_bytes, mut failure) = (usize::MAX, SystemError::new("it has no address"));
     for found in &interfaces {
         let (data, control, granted) = match bind_pair(found.address(), settings) {
             Ok(bound) => bound,
             Err(error) => {
-                failure = format!("{found}: cannot bind: {error}");
                 // An address that is going away, or is not yet confirmed, is only passed over.
-                if error.kind() != ErrorKind::AddrNotAvailable {
+                let is_unavailable = error.kind() == ErrorKind::AddrNotAvailable;
+                failure = SystemError::os(format_args!("{found}: cannot bind"), error);
+                if !is_unavailable {
                     return Err(failure);
                 }
-                description.push(failure.clone());
+                description.push(failure.to_string());
                 continue;
             }
         };
@@ -73,11 +74,11 @@ fn sockets(setup: &Setup<'_>) -> Result<(DataSockets, ControlSockets), String> {
     let control = ControlSockets { home: home.clone(), sockets, mtu, buffer_bytes, turn: 0 };
     let connected_buffer_bytes = settings.ports.is_none().then_some(settings.socket_buffer.bytes());
     let data = DataSockets::new(home, ports, description, connected_buffer_bytes);
-    Ok((data.map_err(|error| error.to_string())?, control))
+    Ok((data?, control))
 }
 
 /// The addresses to listen on, and a line for each of the others.
-fn choose_interfaces(setup: &Setup<'_>) -> Result<(Vec<net::Interface>, Vec<String>), String> {
+fn choose_interfaces(setup: &Setup<'_>) -> Result<(Vec<net::Interface>, Vec<String>), SystemError> {
     let mut chosen = net::usable_interfaces(setup.settings)?;
     while chosen.len() > MAX_ENDPOINTS {
         let last_outer = chosen.iter().rposition(|found| !found.address().is_loopback());
@@ -116,16 +117,17 @@ fn bind(address: IpAddr, ports: Option<PortRange>) -> io::Result<Socket> {
 }
 
 /// A number for this boot of this host, and for the calling thread's network namespace.
-fn stack() -> Result<u32, String> {
+fn stack() -> Result<u32, SystemError> {
     let mut hasher = crc32fast::Hasher::new();
-    let boot = std::fs::read("/proc/sys/kernel/random/boot_id");
-    // Another number than its neighbours' would cut the engine off from them.
-    if let Err(error) = &boot
-        && Shortage::behind(&error.to_string()).is_some()
-    {
-        return Err(format!("cannot read the host's boot id: {error}"));
-    }
-    hasher.update(&boot.unwrap_or_else(|_| rustix::system::uname().nodename().to_bytes().into()));
+    let boot = match std::fs::read("/proc/sys/kernel/random/boot_id") {
+        Ok(boot) => boot,
+        // Another number than its neighbours' would cut the engine off from them.
+        Err(error) if Shortage::of(&error).is_some() => {
+            return Err(SystemError::os("cannot read the host's boot id", error));
+        }
+        Err(_) => rustix::system::uname().nodename().to_bytes().into(),
+    };
+    hasher.update(&boot);
     let namespace = std::fs::metadata("/proc/thread-self/ns/net").map_or(0, |file| file.ino());
     hasher.update(&namespace.to_le_bytes());
     Ok(hasher.finalize())

@@ -16,12 +16,13 @@ use crate::devices::datagram::reliable::{Terms, Token};
 use crate::devices::datagram::trials::{self, Parameters, linked};
 use crate::devices::rig::Seen;
 use crate::heap;
+use crate::shortage::SystemError;
 
 type Host = trials::Host<DatagramDevice<DataSockets>>;
 
 const LOOPBACK: Parameters<'_> = &[("net.include", "127.0.0.1")];
 
-fn try_host(parameters: Parameters<'_>) -> Result<Host, String> {
+fn try_host(parameters: Parameters<'_>) -> Result<Host, SystemError> {
     Host::open(device, &[LOOPBACK, parameters].concat())
 }
 
@@ -328,7 +329,7 @@ fn ports_come_from_the_range_until_it_is_used_up() {
     let mut taker = host(&[("udp.ports", &range)]);
     let Endpoint { data_port, control_port, .. } = section(&taker).endpoints[0];
     assert!([data_port, control_port].iter().all(|port| (first..=first + 2).contains(port)));
-    let error = try_host(&[("udp.ports", &range)]).err().unwrap();
+    let error = try_host(&[("udp.ports", &range)]).err().unwrap().to_string();
     assert!(error.contains(&format!("every port of udp.ports = {range} is taken")), "{error}");
 
     let (relay, _far) = Relay::from(&mut taker, &[]);

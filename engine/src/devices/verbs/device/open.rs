@@ -15,15 +15,16 @@ use crate::devices::verbs::address::{PortAddress, Section};
 use crate::devices::verbs::fabric::{self, Survey};
 use crate::devices::verbs::keeper::{self, Reach};
 use crate::devices::verbs::local::{Local, Site};
+use crate::shortage::{Shortage, SystemError};
 
 /// Opens the chosen adapters and posts their shared buffers, or says why that cannot be done.
-pub fn open(setup: &Setup<'_>) -> Result<Box<dyn Device>, String> {
-    Ok(Box::new(Verbs::open(setup)?))
+pub fn open(setup: &Setup<'_>) -> Result<Box<dyn Device>, SystemError> {
+    Ok(Box::new(Verbs::open(setup).map_err(fabric::blame_locked_memory)?))
 }
 
 impl Verbs {
-    pub(super) fn open(setup: &Setup<'_>) -> Result<Self, String> {
-        let failure = |error: io::Error| format!("cannot set up the adapters: {error}");
+    pub(super) fn open(setup: &Setup<'_>) -> Result<Self, SystemError> {
+        let failure = |error: io::Error| SystemError::os("cannot set up the adapters", error);
         let Survey { adapters, ports, report } = fabric::survey(setup.settings)?;
         let reach = Reach::new(setup.settings, &ports)?;
         let listeners = reach.listen()?;
@@ -34,7 +35,8 @@ impl Verbs {
             let need = Size(
                 sites.iter().map(Station::initial_bytes).sum::<usize>().next_multiple_of(1024),
             );
-            format!("verbs needs {need} of locked memory to start, and {fault}")
+            let words = format!("verbs needs {need} of locked memory to start, and {fault}");
+            SystemError::short_of(Shortage::LockedMemory, words)
         })?;
 
         let addresses = listeners.iter().map(|listener| listener.local_addr());

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use super::{Adapter, Gid, GidKind, Mtu, PortState};
 use crate::config::{Settings, Value};
 use crate::net::{self, Interface};
+use crate::shortage::SystemError;
 
 /// An adapter that has a chosen port.
 pub struct ChosenAdapter {
@@ -70,19 +71,22 @@ struct Rank {
 fn support_fork(
     wanted: Option<bool>,
     prepare: impl FnOnce() -> io::Result<()>,
-) -> Result<(), String> {
+) -> Result<(), SystemError> {
     if wanted != Some(false)
         && let Err(error) = prepare()
         && wanted == Some(true)
     {
-        return Err(format!("verbs.fork_support is on, but libibverbs cannot give it: {error}"));
+        return Err(SystemError::os(
+            "verbs.fork_support is on, but libibverbs cannot give it",
+            error,
+        ));
     }
     Ok(())
 }
 
 /// Opens the host's adapters and chooses ports by the `verbs.*` and `net.*` parameters. If there is
 /// none to use, the error says why for each.
-pub fn survey(settings: &Settings) -> Result<Survey, String> {
+pub fn survey(settings: &Settings) -> Result<Survey, SystemError> {
     support_fork(settings.verbs.fork_support, Adapter::prepare_for_fork)?;
     let mut names = Adapter::names().unwrap_or_default();
     if names.is_empty() {
@@ -93,13 +97,13 @@ pub fn survey(settings: &Settings) -> Result<Survey, String> {
     let (mut candidates, mut refusals) = (Vec::new(), Vec::new());
     for name in &names {
         if let Err(why) = examine(name, settings, &interfaces, &mut candidates, &mut refusals) {
-            refusals.push(format!("{name}: not used: {why}"));
+            refusals.push(why.context(format_args!("{name}: not used")));
         }
     }
     for item in settings.verbs.include.iter().chain(&settings.verbs.exclude) {
         if !names.iter().any(|name| (1..=u8::MAX).any(|port| item.covers(name, port))) {
             tracing::warn!("this host has no adapter {}", item.show());
-            refusals.push(format!("{}: this host has no such adapter", item.show()));
+            refusals.push(format!("{}: this host has no such adapter", item.show()).into());
         }
     }
     candidates.sort_by_key(|candidate| candidate.rank);
@@ -108,7 +112,7 @@ pub fn survey(settings: &Settings) -> Result<Survey, String> {
     for Candidate { adapter, settings: own, mut port, rank } in candidates {
         let name = format!("{}:{}", adapter.name(), port.number);
         if survey.ports.len() == usize::from(settings.verbs.max_ports) {
-            refusals.push(format!("{name}: not used: better ports fill verbs.max_ports"));
+            refusals.push(format!("{name}: not used: better ports fill verbs.max_ports").into());
             continue;
         }
         survey.report.push(format!("{name}: used: {}", summary(&adapter, &port, rank)));
@@ -120,9 +124,9 @@ pub fn survey(settings: &Settings) -> Result<Survey, String> {
         survey.ports.push(port);
     }
     if survey.ports.is_empty() {
-        return Err(format!("no RDMA port is usable ({})", refusals.join("; ")));
+        return Err(SystemError::all_of("no RDMA port is usable", &refusals));
     }
-    survey.report.extend(refusals);
+    survey.report.extend(refusals.iter().map(SystemError::to_string));
     Ok(survey)
 }
 
@@ -131,10 +135,10 @@ fn examine(
     settings: &Settings,
     interfaces: &[Interface],
     candidates: &mut Vec<Candidate>,
-    refusals: &mut Vec<String>,
-) -> Result<(), String> {
-    let adapter = Adapter::open(name).map_err(|error| format!("cannot open it: {error}"))?;
-    let settings = settings.for_adapter(adapter.id()).map_err(|error| error.to_string())?;
+    refusals: &mut Vec<SystemError>,
+) -> Result<(), SystemError> {
+    let adapter = Adapter::open(name).map_err(|error| SystemError::os("cannot open it", error))?;
+    let settings = settings.for_adapter(adapter.id()).map_err(SystemError::new)?;
     if settings.verbs.ignore {
         return Err("verbs.ignore is set for it".into());
     }
@@ -151,7 +155,7 @@ fn examine(
                 let (adapter, settings) = (adapter.clone(), settings.clone());
                 candidates.push(Candidate { adapter, settings, port, rank });
             }
-            Err(why) => refusals.push(format!("{name}:{number}: not used: {why}")),
+            Err(why) => refusals.push(why.context(format_args!("{name}:{number}: not used"))),
         }
     }
     Ok(())
@@ -162,7 +166,7 @@ fn examine_port(
     number: u8,
     settings: &Settings,
     interfaces: &[Interface],
-) -> Result<ChosenPort, String> {
+) -> Result<ChosenPort, SystemError> {
     let verbs = &settings.verbs;
     if !verbs.include.is_empty()
         && !verbs.include.iter().any(|item| item.covers(adapter.name(), number))
@@ -172,7 +176,7 @@ fn examine_port(
     if verbs.exclude.iter().any(|item| item.covers(adapter.name(), number)) {
         return Err("in verbs.exclude".into());
     }
-    let state = adapter.port(number).map_err(|error| format!("cannot query it: {error}"))?;
+    let state = adapter.port(number).map_err(|error| SystemError::os("cannot query it", error))?;
     if !state.active {
         return Err("the port is not active".into());
     }

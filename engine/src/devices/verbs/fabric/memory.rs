@@ -10,6 +10,7 @@ use rustix::process::{Resource, getrlimit};
 
 use super::{Adapter, created, ffi};
 use crate::config::Size;
+use crate::shortage::{Shortage, SystemError};
 
 /// What a registration allows.
 pub type Access = ffi::ibv_access_flags;
@@ -33,16 +34,28 @@ impl From<Segment> for ffi::ibv_sge {
 
 /// Says why `len` bytes could not be registered: for a low `ulimit -l`, the limit, the need and
 /// the remedy.
-pub fn registration_failure(adapter: &Adapter, len: usize, error: &io::Error) -> String {
+pub fn registration_failure(adapter: &Adapter, len: usize, error: &io::Error) -> SystemError {
     let need = Size(len.next_multiple_of(1024));
     let failure = format!("cannot register {need} with {}: {error}", adapter.name());
     match (error.raw_os_error(), getrlimit(Resource::Memlock).current) {
-        (Some(libc::ENOMEM | libc::EPERM | libc::EAGAIN), Some(limit)) => format!(
-            "{failure}; the process may lock only {} in all: raise `ulimit -l` (memlock in \
-             limits.conf, LimitMEMLOCK under systemd), or shrink verbs.receive_queues",
-            Size(limit as usize)
-        ),
-        _ => failure,
+        (Some(libc::ENOMEM | libc::EPERM | libc::EAGAIN), Some(limit)) => {
+            let words = format!(
+                "{failure}; the process may lock only {} in all: raise `ulimit -l` (memlock in \
+                 limits.conf, LimitMEMLOCK under systemd), or shrink verbs.receive_queues",
+                Size(limit as usize)
+            );
+            SystemError::short_of(Shortage::LockedMemory, words)
+        }
+        _ => SystemError::new(failure).because_of(Shortage::of(error)),
+    }
+}
+
+/// An adapter's queues are pinned too, so its want of memory as it opens is the standing limit on
+/// locked memory. Under that limit a host simply does not have the device.
+pub fn blame_locked_memory(error: SystemError) -> SystemError {
+    match error.shortage() {
+        Some(Shortage::Memory) => error.because_of(Some(Shortage::LockedMemory)),
+        _ => error,
     }
 }
 

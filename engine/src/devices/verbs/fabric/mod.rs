@@ -17,7 +17,10 @@ pub use adapter::{Adapter, AdapterEvent, Limits};
 pub use choice::{ChosenAdapter, ChosenPort, Survey, survey};
 pub use completion::{Completion, CompletionChannel, CompletionQueue, status_text};
 pub use ibverbs_sys as ffi;
-pub use memory::{Access, MemoryRegion, Pinned, Segment, Vbuf, VbufPool, registration_failure};
+pub use memory::{
+    Access, MemoryRegion, Pinned, Segment, Vbuf, VbufPool, blame_locked_memory,
+    registration_failure,
+};
 pub use port::{Gid, GidKind, Mtu, PortState};
 pub use queues::{Capacity, QueuePair, SharedQueue};
 

@@ -12,7 +12,7 @@ use crate::devices::verbs::address::{Path, Section};
 use crate::devices::verbs::connection::Near;
 use crate::devices::verbs::work_id::Serial;
 use crate::handshake::Route;
-use crate::shortage::advise;
+use crate::shortage::SystemError;
 
 const CROSSED_PAUSE: Duration = Duration::from_millis(50);
 
@@ -125,7 +125,7 @@ impl Keeper {
                     };
                     dial.note(Fault::new(
                         cause,
-                        advise(format_args!("calling {}: {error}", call.to)),
+                        SystemError::os(format_args!("calling {}", call.to), error),
                     ));
                     dial.calls.pop_front();
                 }

@@ -10,6 +10,7 @@ use crate::config::sections::net::NetSettings;
 use crate::devices::verbs::address::MAX_LISTENERS;
 use crate::devices::verbs::fabric::ChosenPort;
 use crate::net::{self, Interface, Selector};
+use crate::shortage::SystemError;
 
 /// One way to call a peer's housekeeping thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,7 +41,7 @@ pub struct Reach {
 
 impl Reach {
     /// The ports' own addresses come first. Loopback serves only a host that has nothing else.
-    pub fn new(settings: &Settings, ports: &[ChosenPort]) -> Result<Self, String> {
+    pub fn new(settings: &Settings, ports: &[ChosenPort]) -> Result<Self, SystemError> {
         let mut interfaces = net::usable_interfaces(settings)?;
         if interfaces.iter().any(|found| !found.address().is_loopback()) {
             interfaces.retain(|found| !found.address().is_loopback());
@@ -54,7 +55,7 @@ impl Reach {
     }
 
     /// Listens on the first few addresses, each with a port of the kernel's choice.
-    pub fn listen(&self) -> Result<Vec<TcpListener>, String> {
+    pub fn listen(&self) -> Result<Vec<TcpListener>, SystemError> {
         let listen = |address| {
             let listener = TcpListener::bind((address, 0))?;
             // All ranks may dial one at once; the kernel clamps this to its limit.
@@ -65,11 +66,11 @@ impl Reach {
         for address in self.addresses().take(MAX_LISTENERS) {
             match listen(address) {
                 Ok(listener) => listeners.push(listener),
-                Err(error) => failures.push(format!("{address}: {error}")),
+                Err(error) => failures.push(SystemError::os(address, error)),
             }
         }
         if listeners.is_empty() {
-            return Err(format!("cannot listen for handshakes ({})", failures.join("; ")));
+            return Err(SystemError::all_of("cannot listen for handshakes", &failures));
         }
         Ok(listeners)
     }

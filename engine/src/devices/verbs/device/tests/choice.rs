@@ -9,7 +9,8 @@ use crate::devices::verbs::connection::Near;
 use crate::devices::verbs::fabric::ffi::{self, ibv_qp_attr_mask};
 
 fn described(parameters: Parameters<'_>) -> String {
-    Host::try_new(parameters).map_or_else(|why| why, |host| host.rig.device.describe().join("\n"))
+    Host::try_new(parameters)
+        .map_or_else(|why| why.to_string(), |host| host.rig.device.describe().join("\n"))
 }
 
 fn attributes(host: &Host) -> ffi::ibv_qp_attr {

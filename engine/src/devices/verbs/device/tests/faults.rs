@@ -154,7 +154,8 @@ fn a_low_memlock_limit_gives_the_limit_the_need_and_the_remedy() {
     weaker.effective.remove(CapabilitySet::IPC_LOCK);
     set_capabilities(None, weaker).unwrap();
     setrlimit(Resource::Memlock, Rlimit { current: Some(1 << 20), ..limit }).unwrap();
-    let refusal = Host::try_new(&[("verbs.receive_queues", "auto")]).err();
+    let refusal =
+        Host::try_new(&[("verbs.receive_queues", "auto")]).err().map(|why| why.to_string());
     let large = Payload::from(vec![0u8; 2 << 20]);
     let span = large.span(0, large.len()).unwrap();
     let fault = Host::new(&[])

@@ -18,6 +18,7 @@ use crate::devices::Setup;
 use crate::devices::rig::{Rig, Seen};
 use crate::housekeeping::Housekeeper;
 use crate::key::{JobKey, random};
+use crate::shortage::SystemError;
 use crate::wake::WakeSet;
 
 type Parameters<'a> = &'a [(&'a str, &'a str)];
@@ -42,7 +43,7 @@ struct Host {
 }
 
 impl Host {
-    fn try_new(parameters: Parameters<'_>) -> Result<Self, String> {
+    fn try_new(parameters: Parameters<'_>) -> Result<Self, SystemError> {
         assert!(std::env::var_os("TICKWIRE_TEST_GUEST").is_some(), "run this with scripts/guest");
         let set = |config: Config, &(name, value)| config.set(name, value).unwrap();
         let settings = &BASE.iter().chain(parameters).fold(Config::new(), set).resolve().unwrap();
