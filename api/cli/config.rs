@@ -1,6 +1,6 @@
 //! `tickwire config`: show, check and import parameters.
 
-mod import;
+pub mod import;
 mod show;
 
 use crate::Outcome;

@@ -6,6 +6,9 @@ mod config;
 #[cfg(test)]
 #[path = "../../tests/common/fuzz.rs"]
 pub mod fuzz;
+#[cfg(test)]
+#[path = "../../tests/fuzz/import.rs"]
+mod fuzz_import;
 mod info;
 mod ranks;
 mod run;

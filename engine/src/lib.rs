@@ -10,6 +10,7 @@ pub mod config;
 mod core;
 pub mod devices;
 #[cfg(any(test, fuzzing))]
+#[path = "../tests/fuzz/mod.rs"]
 pub mod fuzz;
 pub mod handshake;
 #[cfg(test)]
@@ -22,6 +23,9 @@ pub mod memory;
 pub mod net;
 pub mod process;
 pub mod progress;
+#[cfg(all(test, not(loom)))]
+#[path = "../tests/rigs/mod.rs"]
+mod rigs;
 pub mod rings;
 pub mod shortage;
 mod signals;

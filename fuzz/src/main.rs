@@ -1,7 +1,7 @@
 //! Runs the target that `FUZZ_TARGET` names under libFuzzer, after writing its seeds to the
 //! directory `FUZZ_CORPUS`. Without a name, it lists the targets.
 //!
-//! The targets live beside what they feed, where `cargo test` builds and runs them too.
+//! The targets live among the tests, where `cargo test` builds and runs them too.
 
 #![no_main]
 
@@ -15,6 +15,8 @@ mod hostile {
     pub mod frames;
     mod user;
 }
+#[path = "../../tests/fuzz/import.rs"]
+mod import;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -27,7 +29,7 @@ type Outcome = Result<ExitCode, Box<dyn std::error::Error>>;
 
 static TARGET: LazyLock<Target> = LazyLock::new(|| {
     let mut all = fuzz::targets();
-    all.extend([config::import::fuzz::TARGET, hostile::frames::TARGET]);
+    all.extend([import::TARGET, hostile::frames::TARGET]);
     let Ok(name) = std::env::var("FUZZ_TARGET") else {
         all.iter().for_each(|target| println!("{}", target.name));
         std::process::exit(0);

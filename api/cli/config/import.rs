@@ -3,14 +3,12 @@
 mod convert;
 mod devices;
 mod draft;
-#[cfg(any(test, fuzzing))]
-pub mod fuzz;
-mod knobs;
+pub mod knobs;
 mod queues;
 mod script;
 mod shell;
 mod sockets;
-mod sources;
+pub mod sources;
 mod ucx;
 mod unused;
 mod variables;
@@ -55,7 +53,7 @@ pub fn run(files: &[PathBuf]) -> Outcome {
 }
 
 /// The file that the sources come to, which is of use only if the report has no error.
-fn translate(sources: Sources) -> (String, Report) {
+pub fn translate(sources: Sources) -> (String, Report) {
     let mut report = Report { errors: sources.errors, notes: sources.notes };
     if sources.settings.is_empty() && sources.adapters.is_empty() && report.errors.is_empty() {
         report.notes.push("found no settings of Open MPI, MVAPICH or UCX".into());

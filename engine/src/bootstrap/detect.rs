@@ -34,7 +34,7 @@ const TASK_COUNTS: [(&str, &str); 3] = [
 
 /// How the ranks of this job find each other.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(super) enum Launcher {
+pub(crate) enum Launcher {
     /// Nobody else was started.
     Alone,
     /// Rank 0 listens on `root`.
@@ -57,7 +57,7 @@ impl Launcher {
         Self::detect(&Variables(&get), &ThisProcess)
     }
 
-    pub(super) fn detect(
+    pub(crate) fn detect(
         variables: &Variables<'_>,
         lineage: &impl Lineage,
     ) -> Result<Self, BootstrapError> {
@@ -107,7 +107,7 @@ impl Launcher {
 }
 
 /// An environment in which an empty variable counts as unset.
-pub(super) struct Variables<'a>(pub(super) &'a dyn Fn(&str) -> Option<String>);
+pub(crate) struct Variables<'a>(pub(crate) &'a dyn Fn(&str) -> Option<String>);
 
 impl Variables<'_> {
     pub(super) fn get(&self, name: &str) -> Option<String> {
@@ -164,7 +164,7 @@ fn invalid(variable: &'static str, problem: String) -> BootstrapError {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::bootstrap::nesting::Given;
+    use crate::fuzz::bootstrap::Given;
 
     fn detect(environment: &str) -> Result<Launcher, BootstrapError> {
         let get = |name: &str| {

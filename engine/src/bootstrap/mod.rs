@@ -3,17 +3,15 @@
 //! [`Bootstrap::start`] finds the launcher and settles the key, which an engine needs before it has an
 //! address; [`Bootstrap::exchange`] then publishes that address. Addresses are opaque text here.
 
-mod detect;
+pub(crate) mod detect;
 mod error;
-#[cfg(any(test, fuzzing))]
-pub(crate) mod fuzz;
-mod nesting;
-mod pmi1;
+pub(crate) mod nesting;
+pub(crate) mod pmi1;
 mod pmix;
 mod session;
 mod socket;
-mod store;
-mod tcp;
+pub(crate) mod store;
+pub(crate) mod tcp;
 
 use std::io::Write;
 use std::sync::Arc;
@@ -41,7 +39,7 @@ pub struct Place {
 }
 
 /// One way of exchanging addresses. See the methods of [`Bootstrap`].
-trait Meeting: Send {
+pub(crate) trait Meeting: Send {
     fn exchange(&mut self, address: &str) -> Result<(), BootstrapError>;
     fn address(&mut self, rank: u32) -> Result<String, BootstrapError>;
     fn abort(&mut self, code: u8);

@@ -49,7 +49,7 @@ impl Protocol {
 }
 
 /// What can be learnt of how a process was started, besides its variables.
-pub(super) trait Lineage {
+pub(crate) trait Lineage {
     /// The environments of its parent, that one's parent and so on, as far as they can be read. Each
     /// is a list of `name=value` that zeroes separate.
     fn ancestors(&self) -> impl Iterator<Item = String>;
@@ -116,28 +116,11 @@ impl Lineage for ThisProcess {
     }
 }
 
-/// A made-up lineage, in which spaces separate variables.
-#[cfg(any(test, fuzzing))]
-pub(super) struct Given<'a> {
-    pub(super) ancestors: &'a [&'a str],
-    pub(super) socket_is_open: bool,
-}
-
-#[cfg(any(test, fuzzing))]
-impl Lineage for Given<'_> {
-    fn ancestors(&self) -> impl Iterator<Item = String> {
-        self.ancestors.iter().map(|environment| environment.replace(' ', "\0"))
-    }
-
-    fn inherited(&self, _: RawFd) -> bool {
-        self.socket_is_open
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::Protocol::*;
     use super::*;
+    use crate::fuzz::bootstrap::Given;
 
     const USER: &str = "TICKWIRE_RANK=0 TICKWIRE_SIZE=1 TICKWIRE_ROOT=a:1";
     const RUN: &str = "TICKWIRE_RANK=0 TICKWIRE_SIZE=1 TICKWIRE_ROOT=a:1 _TICKWIRE_RUN=a:1";

@@ -17,7 +17,7 @@ const DRAWN: &str = "drawn.";
 const GIVEN: &str = "given.";
 
 /// A launcher's store. Each rank has its own names; values are URL-safe ASCII.
-pub(super) trait Store: Send {
+pub(crate) trait Store: Send {
     /// The protocol's name, for errors.
     const PROTOCOL: &'static str;
 
@@ -44,7 +44,7 @@ const FAILURE_GRACE: Duration = Duration::from_secs(1);
 
 /// Agrees on the job key. Every rank takes the same steps whether or not it was given one, so that a
 /// key set on some ranks only is an error and not a hang.
-pub(super) fn share_key<S: Store>(
+pub(crate) fn share_key<S: Store>(
     store: &mut S,
     place: Place,
     given: Option<&str>,

@@ -4,8 +4,6 @@ mod any;
 pub mod datagram;
 pub mod loopback;
 mod registry;
-#[cfg(all(test, not(loom)))]
-mod rig;
 pub mod shm;
 #[cfg(any(test, feature = "sim"))]
 pub mod sim;

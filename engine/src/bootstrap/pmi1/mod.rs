@@ -24,7 +24,7 @@ const ABORT_WAIT: Duration = Duration::from_secs(2);
 const OUTPUT_WAIT: Duration = Duration::from_millis(100);
 
 /// A session with the launcher.
-pub(super) struct Pmi1 {
+pub(crate) struct Pmi1 {
     stream: BufReader<UnixStream>,
     /// The start of a line whose end had not come by the deadline.
     line: Vec<u8>,
@@ -49,7 +49,7 @@ impl Pmi1 {
         Self::over(claim(descriptor)?, place, timeout)
     }
 
-    pub(super) fn over(
+    pub(crate) fn over(
         stream: UnixStream,
         place: Place,
         timeout: Duration,

@@ -11,13 +11,13 @@ use crate::bootstrap::BootstrapError;
 
 /// A `host:port` whose host is a name, an IPv4 address or a bracketed IPv6 address.
 #[derive(Debug, Clone)]
-pub(in crate::bootstrap) struct Endpoint {
+pub(crate) struct Endpoint {
     text: String,
     port: u16,
 }
 
 impl Endpoint {
-    pub(in crate::bootstrap) fn parse(text: &str) -> Result<Self, BootstrapError> {
+    pub(crate) fn parse(text: &str) -> Result<Self, BootstrapError> {
         let named = || {
             let (host, port) = text.split_once(':')?;
             (!host.is_empty() && !host.contains(['[', '/', ' '])).then_some(port.parse().ok()?)
@@ -31,12 +31,12 @@ impl Endpoint {
         })
     }
 
-    pub(in crate::bootstrap) fn port(&self) -> u16 {
+    pub(crate) fn port(&self) -> u16 {
         self.port
     }
 
     /// Whether only processes on this host can mean the same thing by it.
-    pub(in crate::bootstrap) fn is_loopback(&self) -> bool {
+    pub(crate) fn is_loopback(&self) -> bool {
         self.literal().is_some_and(|address| address.ip().is_loopback())
             || self.text.starts_with("localhost:")
     }

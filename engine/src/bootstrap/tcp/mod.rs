@@ -11,9 +11,9 @@ mod root;
 #[cfg(test)]
 mod tests;
 mod watch;
-pub(super) mod wire;
+pub(crate) mod wire;
 
-pub(super) use self::endpoint::Endpoint;
+pub(crate) use self::endpoint::Endpoint;
 pub use self::endpoint::ReservedPort;
 pub(super) use self::member::Member;
 pub use self::offer::{Offer, look_up};

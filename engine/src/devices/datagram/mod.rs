@@ -11,15 +11,13 @@
 //! | `carrier` | What `udp` and `ud` each provide | both |
 
 mod carrier;
-mod control;
+pub(crate) mod control;
 mod deputy;
 mod device;
-#[cfg(any(test, fuzzing))]
-pub(crate) mod fuzz;
 mod link;
 mod links;
 mod pace;
-pub(super) mod reliable;
+pub(crate) mod reliable;
 mod station;
 #[cfg(all(test, not(loom)))]
 mod trials;

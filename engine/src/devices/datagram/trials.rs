@@ -18,9 +18,9 @@ use super::device::DatagramDevice;
 use super::reliable::Channel;
 use crate::config::{Config, Resolve};
 use crate::devices::Setup;
-use crate::devices::rig::{Rig, Seen};
 use crate::housekeeping::Housekeeper;
 use crate::key::{JobKey, random};
+use crate::rigs::device::{Rig, Seen};
 use crate::shortage::SystemError;
 use crate::wake::WakeSet;
 

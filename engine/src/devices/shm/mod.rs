@@ -6,13 +6,11 @@
 mod copier;
 mod device;
 mod failure;
-#[cfg(any(test, fuzzing))]
-pub(crate) mod fuzz;
-mod greeting;
+pub(crate) mod greeting;
 mod guard;
 mod job;
-mod layout;
-mod link;
+pub(crate) mod layout;
+pub(crate) mod link;
 mod locality;
 #[cfg(all(test, loom))]
 mod models;

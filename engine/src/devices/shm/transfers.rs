@@ -30,7 +30,7 @@ pub fn pop_and_shrink<T>(queue: &mut VecDeque<T>) -> Option<T> {
 /// What the device's links share while they copy.
 #[derive(Default)]
 pub struct Workshop {
-    pub registry: Registry,
+    pub(super) registry: Registry,
     /// For the next poll to report.
     pub events: Vec<DeviceEvent>,
     /// Bytes that we copied for our own operations.

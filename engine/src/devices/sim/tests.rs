@@ -5,7 +5,7 @@ use tickwire_components::remote::{Outcome, Rights, Verb};
 use tickwire_systems::device::Device;
 
 use super::*;
-use crate::devices::rig::{Rig, Seen};
+use crate::rigs::device::{Rig, Seen};
 
 const LIMITS: QueueLimits =
     QueueLimits { frame_bytes: 128, credits: 1, window: 1, repost_batch: 1, reserve: 2 };

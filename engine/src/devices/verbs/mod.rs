@@ -3,24 +3,22 @@
 //! `fabric` wraps libibverbs and chooses ports. `keeper`, on the housekeeping thread, shakes hands
 //! and makes each link's queue pairs. `device`, on the engine's thread, moves the traffic.
 
-pub(super) mod address;
+pub(crate) mod address;
 mod budget;
 mod cache;
 mod connection;
 mod counters;
 mod device;
 pub mod fabric;
-#[cfg(any(test, fuzzing))]
-pub(crate) mod fuzz;
 mod gate;
-mod keeper;
+pub(crate) mod keeper;
 mod local;
 mod operations;
 mod receive;
-mod ring;
+pub(crate) mod ring;
 mod send;
 mod send_pools;
-mod shape;
+pub(crate) mod shape;
 mod work_id;
 
 pub use device::open;

@@ -1,8 +1,5 @@
 //! The `ud` section of an address: the `verbs` device's list of ports, and their queue pairs.
 
-#[cfg(any(test, fuzzing))]
-pub mod fuzz;
-
 use tickwire_components::ids::Identity;
 use tickwire_components::link::PathId;
 use zerocopy::little_endian::{U16, U32};
@@ -14,10 +11,10 @@ use crate::devices::verbs::address::{self, Path, PortAddress, Section};
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
-struct Numbers {
-    lid: U16,
-    data: U32,
-    control: U32,
+pub struct Numbers {
+    pub lid: U16,
+    pub data: U32,
+    pub control: U32,
 }
 
 /// The two ends of a path.
@@ -31,9 +28,9 @@ pub struct Ends {
 /// This engine's ports.
 #[derive(Clone)]
 pub struct Home {
-    identity: Identity,
-    section: Section,
-    numbers: Vec<Numbers>,
+    pub identity: Identity,
+    pub section: Section,
+    pub numbers: Vec<Numbers>,
 }
 
 fn decode(bytes: &[u8]) -> Option<(Section, &[Numbers])> {

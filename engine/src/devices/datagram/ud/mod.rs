@@ -1,7 +1,7 @@
 //! The `ud` device: two UD queue pairs on each RDMA port, one for all peers' frames and one for
 //! control. Its memory does not grow with the number of peers, and it needs no IP interface.
 
-pub(super) mod address;
+pub(crate) mod address;
 mod handles;
 mod ports;
 mod queue;

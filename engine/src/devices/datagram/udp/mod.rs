@@ -1,6 +1,6 @@
 //! The `udp` device: two sockets on each usable address, one for frames and one for control.
 
-pub(super) mod address;
+pub(crate) mod address;
 mod control;
 mod data;
 mod socket;
@@ -74,7 +74,7 @@ fn sockets(setup: &Setup<'_>) -> Result<(DataSockets, ControlSockets), SystemErr
     let control = ControlSockets { home: home.clone(), sockets, mtu, buffer_bytes, turn: 0 };
     let connected_buffer_bytes = settings.ports.is_none().then_some(settings.socket_buffer.bytes());
     let data = DataSockets::new(home, ports, description, connected_buffer_bytes);
-    Ok((data?, control))
+    Ok((data.map_err(|error| SystemError::short_of(Shortage::Memory, error))?, control))
 }
 
 /// The addresses to listen on, and a line for each of the others.

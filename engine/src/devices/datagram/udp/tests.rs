@@ -14,8 +14,8 @@ use crate::devices::datagram::carrier::Carrier;
 use crate::devices::datagram::control::{Established, Name};
 use crate::devices::datagram::reliable::{Terms, Token};
 use crate::devices::datagram::trials::{self, Parameters, linked};
-use crate::devices::rig::Seen;
 use crate::heap;
+use crate::rigs::device::Seen;
 use crate::shortage::SystemError;
 
 type Host = trials::Host<DatagramDevice<DataSockets>>;

@@ -12,7 +12,6 @@ use tickwire_components::remote::{OperationId, Outcome, RemoteKey, Verb};
 use super::*;
 use crate::config::{Config, Resolve};
 use crate::devices::registry::IN_POOL;
-use crate::devices::rig::{Rig, Seen};
 use crate::devices::shm::greeting::kind;
 use crate::devices::shm::job::Order;
 use crate::devices::shm::ring::Storage;
@@ -21,6 +20,7 @@ use crate::handshake::PREAMBLE;
 use crate::housekeeping::Housekeeper;
 use crate::key::{JobKey, random};
 use crate::memory::MemoryFile;
+use crate::rigs::device::{Rig, Seen};
 use crate::sync::Ordering;
 use crate::wake::WakeSet;
 

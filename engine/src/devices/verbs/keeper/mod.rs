@@ -13,7 +13,7 @@ mod librdmacm;
 mod rdma_cm;
 mod reach;
 mod scout;
-pub(super) mod wire;
+pub(crate) mod wire;
 
 use std::io;
 use std::net::TcpListener;

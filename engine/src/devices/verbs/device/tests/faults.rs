@@ -136,7 +136,7 @@ fn a_port_that_goes_down_fails_its_links_and_is_usable_when_it_returns() {
     assert_eq!(a.rig.next(), Seen::DialFailed(Cause::LinkFailed));
     assert!(
         Host::try_new(&[])
-            .is_err_and(|why| why.contains("rxe0:1: not used: the port is not active"))
+            .is_err_and(|why| why.to_string().contains("rxe0:1: not used: the port is not active"))
     );
 
     ip("link set d0 up");

@@ -15,9 +15,9 @@ use super::Verbs;
 use super::link::{Link, State};
 use crate::config::{Config, Resolve};
 use crate::devices::Setup;
-use crate::devices::rig::{Rig, Seen};
 use crate::housekeeping::Housekeeper;
 use crate::key::{JobKey, random};
+use crate::rigs::device::{Rig, Seen};
 use crate::shortage::SystemError;
 use crate::wake::WakeSet;
 

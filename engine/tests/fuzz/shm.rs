@@ -5,11 +5,11 @@ use std::sync::{Arc, LazyLock};
 use tickwire_components::ids::{DeviceIndex, Identity};
 use tickwire_components::link::{PathId, Ticket};
 
-use super::greeting::{Local, Meeting};
-use super::layout::Side;
-use super::link::Slot;
 use crate::config::Settings;
 use crate::devices::Setup;
+use crate::devices::shm::greeting::{Local, Meeting};
+use crate::devices::shm::layout::Side;
+use crate::devices::shm::link::Slot;
 use crate::fuzz::{Target, proved, unproved};
 use crate::handshake::{Hello, Route};
 use crate::housekeeping::Housekeeper;

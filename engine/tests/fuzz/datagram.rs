@@ -7,19 +7,17 @@ use tickwire_components::link::{PathId, QueueLimits};
 use tickwire_components::time::Time;
 use zerocopy::IntoBytes;
 
-use super::reliable::{
+use crate::devices::datagram::reliable::{
     Buffers, Channel, Connection, Content, Counters, MAX_BURST, MIN_DATAGRAM_BYTES, Packet,
     Reception, Terms, Token,
 };
-use super::udp::address::{Endpoint, Home, Section};
+use crate::devices::datagram::udp::address::{Endpoint, Home, Section};
 use crate::fuzz::{Script, Target};
 
 pub const TARGETS: &[Target] = &[
     Target { name: "udp-address", seeds: sections, run: section },
     Target { name: "datagrams", seeds: exchanges, run: exchange },
-    super::control::fuzz::TARGET,
-    #[cfg(feature = "verbs")]
-    super::ud::address::fuzz::TARGET,
+    crate::devices::datagram::control::fuzz::TARGET,
 ];
 
 fn host(stack: u32) -> Section {

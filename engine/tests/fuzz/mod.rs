@@ -1,24 +1,35 @@
-//! The engine's fuzz targets. Those of private parsers are in a `fuzz.rs` beside them.
+//! The engine's fuzz targets.
+//!
+//! `src/lib.rs` builds this folder into the crate's own tests, and into the crate for
+//! `scripts/fuzz`, so that a target can feed a private parser.
 
+pub(crate) mod bootstrap;
+mod datagram;
 mod keys;
 mod settings;
+mod shm;
 #[path = "../../../tests/common/fuzz.rs"]
 mod target;
+#[cfg(feature = "verbs")]
+mod ud;
+#[cfg(feature = "verbs")]
+mod verbs;
 
 pub use self::keys::{proved, unproved};
 pub use self::target::*;
-use crate::{bootstrap, devices};
 
 /// Every target that this build has.
 pub fn targets() -> Vec<Target> {
     let groups = [
         keys::TARGETS,
         settings::TARGETS,
-        bootstrap::fuzz::TARGETS,
-        devices::shm::fuzz::TARGETS,
-        devices::datagram::fuzz::TARGETS,
+        bootstrap::TARGETS,
+        shm::TARGETS,
+        datagram::TARGETS,
         #[cfg(feature = "verbs")]
-        devices::verbs::fuzz::TARGETS,
+        ud::TARGETS,
+        #[cfg(feature = "verbs")]
+        verbs::TARGETS,
     ];
     groups.concat()
 }

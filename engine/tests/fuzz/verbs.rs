@@ -8,12 +8,12 @@ use tickwire_components::link::QueueLimits;
 use tickwire_components::remote::Atomics;
 use zerocopy::IntoBytes;
 
-use super::address::{Path, PortAddress, Section, ip_octets, paths};
-use super::fabric::{Gid, GidKind, Limits};
-use super::keeper::wire::Message;
-use super::ring::{Cursor, HEADER_BYTES};
-use super::shape::Shape;
 use crate::config::sections::verbs::{ReceiveQueues, VerbsSettings};
+use crate::devices::verbs::address::{Path, PortAddress, Section, ip_octets, paths};
+use crate::devices::verbs::fabric::{Gid, GidKind, Limits};
+use crate::devices::verbs::keeper::wire::Message;
+use crate::devices::verbs::ring::{Cursor, HEADER_BYTES};
+use crate::devices::verbs::shape::Shape;
 use crate::fuzz::Target;
 
 pub const TARGETS: &[Target] = &[

@@ -1,7 +1,8 @@
 //! A fuzz target: a file of Open MPI's, MVAPICH's or UCX's settings.
 
-use super::knobs::KNOBS;
-use super::{Sources, translate};
+use crate::config::import::knobs::KNOBS;
+use crate::config::import::sources::Sources;
+use crate::config::import::translate;
 use crate::fuzz::Target;
 use std::path::Path;
 use tickwire_engine::config::check_text;

@@ -1,11 +1,15 @@
 //! A fuzz target: the `ud` section of an address.
 
-use super::*;
-use crate::devices::verbs::fuzz::host;
+use tickwire_components::ids::Identity;
+use tickwire_components::link::PathId;
+
+use super::verbs::host;
+use crate::devices::datagram::ud::address::{Home, Numbers};
+use crate::devices::verbs::address::Section;
 use crate::fuzz::Target;
 
-pub const TARGET: Target =
-    Target { name: "ud-address", seeds: || vec![home().encode()], run: section };
+pub const TARGETS: &[Target] =
+    &[Target { name: "ud-address", seeds: || vec![home().encode()], run: section }];
 
 fn home() -> Home {
     let section = Section { listeners: Vec::new(), variants: 1, ..host() };

@@ -3,16 +3,17 @@
 
 use std::io::Write;
 use std::net::Shutdown;
+use std::os::fd::RawFd;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use super::detect::{Launcher, Variables};
-use super::nesting::Given;
-use super::pmi1::Pmi1;
-use super::store::share_key;
-use super::tcp::Endpoint;
-use super::tcp::wire::{Inbox, Message, one_of_each};
-use super::{BootstrapError, Meeting, Place, RANKS_MAX};
+use crate::bootstrap::detect::{Launcher, Variables};
+use crate::bootstrap::nesting::Lineage;
+use crate::bootstrap::pmi1::Pmi1;
+use crate::bootstrap::store::share_key;
+use crate::bootstrap::tcp::Endpoint;
+use crate::bootstrap::tcp::wire::{Inbox, Message, one_of_each};
+use crate::bootstrap::{BootstrapError, Meeting, Place, RANKS_MAX};
 use crate::fuzz::Target;
 
 pub const TARGETS: &[Target] = &[
@@ -21,6 +22,22 @@ pub const TARGETS: &[Target] = &[
     Target { name: "pmi", seeds: pmi_sessions, run: pmi_session },
     Target { name: "meeting", seeds: streams, run: stream },
 ];
+
+/// A made-up lineage, in which spaces separate variables.
+pub struct Given<'a> {
+    pub ancestors: &'a [&'a str],
+    pub socket_is_open: bool,
+}
+
+impl Lineage for Given<'_> {
+    fn ancestors(&self) -> impl Iterator<Item = String> {
+        self.ancestors.iter().map(|environment| environment.replace(' ', "\0"))
+    }
+
+    fn inherited(&self, _: RawFd) -> bool {
+        self.socket_is_open
+    }
+}
 
 fn environments() -> Vec<Vec<u8>> {
     let texts = [

@@ -83,6 +83,6 @@ fn queues(input: &[u8]) -> bool {
     assert_eq!(ReceiveQueues::parse(&queues.show()).as_ref(), Ok(&queues));
     assert!(queues.iter().all(|queue| (1..queue.count).contains(&queue.low)));
     #[cfg(feature = "verbs")]
-    crate::devices::verbs::fuzz::fit_to_adapters(queues);
+    super::verbs::fit_to_adapters(queues);
     true
 }

@@ -1,0 +1,5 @@
+//! What the engine's unit tests share, to drive or imitate a part of it.
+//!
+//! `src/lib.rs` builds this folder into the crate's own tests, so that it can use private items.
+
+pub mod device;
