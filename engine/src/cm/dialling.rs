@@ -176,12 +176,16 @@ impl<C: Carrier, O: Clone + Serialize + DeserializeOwned> Manager<C, O> {
     pub(super) fn answered(&mut self, id: ConnectionId, body: Body<'_>) -> Result<(), Cause> {
         let connection = self.connections.get_mut(&id).expect("the connection was just found");
         let Connection { route, name, .. } = *connection;
-        let dial = &self.dials[&route];
+        let dial = self.dials.get_mut(&route).expect("an attempt has a dial");
         match (&connection.state, body) {
             (State::Requesting, Body::Challenge(_)) if C::RELIABLE => return Err(Cause::Protocol),
             (_, Body::Challenge(challenge)) => {
                 // The right peer is there, so this target gets all the time that is left.
                 connection.deadline = connection.deadline.max(dial.deadline);
+                // Any copy of the request may be the one accepted, so all carry the same offer.
+                if let (State::Calling, Some(make)) = (&connection.state, self.late_offer) {
+                    dial.offer = make(&self.carrier, &connection.channel);
+                }
                 connection.state = State::Requesting;
                 let (Ticket { round, resume }, path) = (dial.ticket, route.path.0);
                 let offer = &encode(&dial.offer);

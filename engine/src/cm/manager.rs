@@ -161,6 +161,8 @@ pub struct Manager<C: Carrier, O> {
     /// On datagrams, why connections ended, until no challenge from their time can be used any more.
     pub(super) ended: BTreeMap<u64, Cause>,
     pub(super) events: VecDeque<Event<O>>,
+    /// See [`with_late_offers`](Self::with_late_offers).
+    pub(super) late_offer: Option<fn(&C, &C::Channel) -> O>,
     /// The salt of every challenge on datagrams.
     pub(super) salt: [u8; 16],
     seed: [u8; 16],
@@ -186,10 +188,17 @@ impl<C: Carrier, O: Clone + Serialize + DeserializeOwned> Manager<C, O> {
             names: BTreeMap::new(),
             ended: BTreeMap::new(),
             events: VecDeque::new(),
+            late_offer: None,
             seed,
             draws: 0,
             last_id: ConnectionId(0),
         }
+    }
+
+    /// Has `make` replace a dial's offer when an attempt is first challenged. It is for an offer that
+    /// depends on the path, which may not have existed when the dial began.
+    pub fn with_late_offers(self, make: fn(&C, &C::Channel) -> O) -> Self {
+        Self { late_offer: Some(make), ..self }
     }
 
     /// Tells it the time. Do so before anything else in each run.
