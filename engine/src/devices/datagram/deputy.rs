@@ -62,6 +62,7 @@ impl<C: Carrier> Shared<C> {
     /// Shows that the engine is looking after the traffic.
     #[inline]
     pub fn visit(&self, station: &Station<C>) {
+        // There is one writer, so this needs no locked instruction.
         self.visits.store(self.visits.load(Relaxed) + 1, Relaxed);
         if self.deputy_on_duty.load(Relaxed) {
             self.relieve_deputy(station);
@@ -116,6 +117,8 @@ impl<C: Carrier> Deputy<C> {
         if more || station.carrier.arm() {
             return Next::At(shared.clock.instant(now));
         }
+        // One-shot, so that a descriptor which stays readable while the engine has the lock cannot
+        // make this thread spin.
         let once = EventFlags::IN | EventFlags::ONESHOT;
         let watching =
             station.carrier.descriptors().all(|port| shared.port.watch(port, 0, once).is_ok());
@@ -136,6 +139,8 @@ impl<C: Carrier> Service for Deputy<C> {
         if !shared.deputy_on_duty.load(Relaxed) && now < self.last_visit + PATIENCE {
             return Next::At(self.last_visit + PATIENCE);
         }
+        // The engine may have let go of the lock in mid-tick, with frames in the receive buffers
+        // still unread. A receive here would overwrite them.
         let mut station = match shared.station.try_lock() {
             Ok(station) if !station.being_read => station,
             Ok(_) | Err(TryLockError::WouldBlock) => return Next::At(now + RETRY),

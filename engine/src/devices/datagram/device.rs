@@ -129,6 +129,7 @@ fn receive<C: Carrier>(
     if count > 0 {
         pace.traffic(now);
     }
+    // The engine is probably about to reply, and an empty `recv` first would add to the latency.
     if count == 1 {
         pace.lone_arrival();
     }
@@ -177,6 +178,7 @@ impl<C: Carrier> Device for DatagramDevice<C> {
 
     fn arm(&mut self) -> Rest {
         let (station, now) = (&mut *self.shared.lock(), self.shared.clock.now());
+        // No frame will leave during the sleep to carry a delayed acknowledgement, so it goes now.
         station.links.expire(now, true);
         station.transmit(now);
         if has_work(station) || has_missed_arrival(station) {
@@ -252,6 +254,8 @@ impl<C: Carrier> Frames for DatagramDevice<C> {
         station.links.recycle();
         station.links.trim(now);
         station.links.report_frames(batch);
+        // Frames that were waiting have had the batch first, so new arrivals cannot starve them.
+        // Those that this call completes take what room is left.
         let dry = receive(station, pace, now, batch);
         station.links.report_frames(batch);
         station.links.expire(now, false);
@@ -266,6 +270,7 @@ impl<C: Carrier> Frames for DatagramDevice<C> {
             self.shared.visit(station);
         }
         if station.has_ending_link() {
+            // A failed link waits for every port to be found empty, which only a sweep can show.
             if station.finish(dry, now, batch) {
                 pace.alert();
             }

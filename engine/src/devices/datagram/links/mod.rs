@@ -147,6 +147,8 @@ impl<C: Carrier> Links<C> {
 
     #[cold]
     fn trim_now(&mut self, now: Time) {
+        // Only a link that was quiet for a whole period gives up its queues, so that steady traffic
+        // allocates nothing.
         self.active.retain(|name| {
             let Some(link) = self.by_name.get_mut(name) else { return false };
             link.listed.active = std::mem::take(&mut link.listed.recent);

@@ -38,9 +38,12 @@ impl<C: Carrier> Links<C> {
                 return;
             };
             let datagram;
+            // GRO joins datagrams without marking where they meet, but each header has its length.
             (datagram, bytes) = bytes.split_at(HEADER_BYTES + packet.body.len());
             self.datagrams_received += 1;
             if link.connection.is_intact(datagram, &mut self.counters) {
+                // A link that the engine has not heard of yet, or a full poll batch, keeps the
+                // frame in a buffer.
                 let reader = link.id.zip(batch.as_deref_mut());
                 let reader = reader.filter(|reader| reader.1.room() > 0);
                 let in_place = reader.is_some();
@@ -54,6 +57,7 @@ impl<C: Carrier> Links<C> {
                     let frame = unsafe { Incoming::new(packet.body.as_ptr(), packet.body.len()) };
                     batch.frame(id.queue_pair(fragment.channel as usize), frame);
                 }
+                // The link now owes an acknowledgement, or may have room in its window.
                 enlist(&mut self.sending[link.send_queue], &mut link.listed.sending, link.name);
                 if link.connection.has_frame() {
                     enlist(&mut self.complete, &mut link.listed.complete, link.name);

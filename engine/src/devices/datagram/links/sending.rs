@@ -25,6 +25,8 @@ enum Turn {
 impl<C: Carrier> Links<C> {
     /// A frame to fill for a link, if there is memory for one.
     pub fn frame_for(&mut self, id: LinkId, len: usize) -> Option<Frame> {
+        // A link with nothing in flight gets no acknowledgement that would free a buffer, so its
+        // frame may use the heap's margin.
         let Self { buffers, by_row, by_name, .. } = self;
         buffers.take(len, || {
             let link = by_row.get(id.row()).and_then(|known| by_name.get(&known.as_ref()?.1));
@@ -127,6 +129,7 @@ impl<C: Carrier> Links<C> {
         let mut deadline = link.connection.deadline();
         if deadline.is_some_and(|deadline| deadline <= now) {
             let room = carrier.room(destination);
+            // An acknowledgement and a ping may both be due, and each takes a place.
             if room < 2 {
                 return Turn::Blocked;
             }

@@ -71,6 +71,7 @@ impl Buffers {
     /// free more.
     pub fn trim(&mut self) -> bool {
         for (class, spare) in self.spare.iter_mut().enumerate() {
+            // The oldest are at the front, and are the least likely to be in the cache.
             spare.drain(..self.unused[class].min(spare.len().saturating_sub(MIN_SPARE[class])));
             spare.trim();
             self.unused[class] = spare.len();

@@ -75,6 +75,7 @@ impl Flight {
         numbers: Range<u64>,
         mut arrived: impl FnMut(&Fragment),
     ) -> Option<(Time, bool)> {
+        // A range that ends beyond what was sent is damaged or forged, and none of it is believed.
         if numbers.is_empty() || numbers.end <= self.first || numbers.end > self.next_number() {
             return None;
         }

@@ -65,6 +65,7 @@ impl Inbox {
             return Reception::Invalid;
         }
         let (ahead, frame_len) = (ahead as usize, usize::from(fragment.frame_len));
+        // The usual case, the next frame in one datagram, needs no buffer and no copy.
         if in_place && ahead == 0 && body.len() == frame_len {
             self.frames.pop_front();
             self.first += 1;
@@ -76,6 +77,8 @@ impl Inbox {
         let place = &mut self.frames[ahead];
         if place.is_none() {
             let filled = Ranges::default();
+            // The next frame may use the heap's margin: until it is complete, none behind it can be
+            // delivered and give its memory back.
             *place = buffers.take(frame_len, || ahead == 0).map(|frame| Assembly { frame, filled });
         }
         let Some(assembly) = place else { return Reception::Unkept };

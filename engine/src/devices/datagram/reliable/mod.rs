@@ -206,6 +206,8 @@ impl Connection {
                 inbox.insert(fragment, packet.body, in_place, buffers)
             }
         };
+        // A packet that was dropped is not acknowledged, so that its sender repeats it. A duplicate
+        // is, since it shows that an earlier acknowledgement was lost or late.
         if !matches!(reception, Reception::Invalid | Reception::Unkept) {
             counters.duplicates += u64::from(reception == Reception::Duplicate);
             self.note_arrival(packet, now);
@@ -219,7 +221,10 @@ impl Connection {
         let expected = self.arrived.as_slice().last().map_or(FIRST_NUMBER, |run| run.end);
         let number = widen(packet.number, expected);
         self.arrived.insert(number..number + 1);
+        // A gap is never filled, since what was lost comes again under a new number. Forgetting old
+        // ranges can at worst cause a needless retransmission.
         self.arrived.keep_highest(MAX_RUNS);
+        // A gap or a ping means that the sender needs the full list, and now.
         self.owes_runs |= number != expected || packet.content == Content::Ping;
         if packet.urgent || self.owes_runs {
             self.acknowledge_at = Some(now);
@@ -269,6 +274,7 @@ impl Connection {
     ) -> Option<T> {
         let ping = self.sender.expire(now, counters);
         let mut departures = ArrayVec::<Departure, MAX_BURST>::new();
+        // The acknowledgement and the ping have their places first, so data cannot crowd them out.
         let room = room.min(MAX_BURST) - usize::from(self.owes_runs) - usize::from(ping.is_some());
         departures.extend(std::iter::from_fn(|| self.sender.next(now, counters)).take(room));
 
@@ -278,6 +284,8 @@ impl Connection {
             return None;
         }
         let mut runs = ArrayVec::<Run, MAX_RUNS>::new();
+        // Every header has the latest range, so a separate acknowledgement is needed only when that
+        // is not enough, or when nothing else leaves.
         let answers = self.owes_runs || !carried;
         if answers {
             runs.extend(self.arrived.as_slice().iter().map(Run::new));

@@ -72,6 +72,8 @@ impl Outbox {
 
     /// Cuts off the next fragment of up to `limit` bytes, and says whether it was sent before.
     pub fn next(&mut self, limit: u16) -> Option<(Fragment, bool)> {
+        // Repairs go first, since the receiver can deliver nothing behind a gap. A lost fragment
+        // may be cut again, if datagrams have become shorter since.
         let again = !self.lost.is_empty();
         let queue = if again { &mut self.lost } else { &mut self.unsent };
         let rest = queue.front_mut()?;

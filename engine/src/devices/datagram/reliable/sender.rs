@@ -148,12 +148,15 @@ impl Sender {
         let outbox = &mut self.outboxes[self.open_channel()? as usize];
         let (fragment, again) = outbox.next((self.datagram_bytes - HEADER_BYTES) as u16)?;
         counters.retransmits += u64::from(again);
+        // The time-out runs from the first packet of a flight, and later ones do not put it off.
         if self.flight.bytes() == 0 {
             (self.waiting_since, self.unasked_bytes) = (now, 0);
         }
         let number = self.flight.send(fragment, now);
         self.unasked_bytes += cost(&fragment);
         let window = self.window.bytes();
+        // The receiver delays acknowledgements unless asked. Ask when a repair is under way, when
+        // the window is full, and four times in each window, so that it never runs empty.
         let urgent = again
             || self.flight.bytes() >= window
             || self.unasked_bytes >= MAX_UNASKED_BYTES.min(window / 4);
@@ -184,6 +187,7 @@ impl Sender {
         if !repeated {
             self.round_trip.measure(now - sent);
         }
+        // A window that is mostly unused has not been tested, and so does not grow.
         if 2 * before >= self.window.bytes() {
             self.window.grow(before - self.flight.bytes(), self.datagram_bytes);
         }
@@ -215,6 +219,8 @@ impl Sender {
         else {
             return;
         };
+        // Loss counts as evidence only while something shorter gets through, be it the answer to a
+        // ping. A path that drops everything says nothing about its MTU.
         if arrived > fallback {
             self.black_hole = None;
         } else if lost > arrived.max(MIN_DATAGRAM_BYTES) && (self.timeouts > 0 || arrived > 0) {

@@ -156,6 +156,8 @@ impl<'a> Packet<'a> {
         let (frame_len, offset, len) =
             (header.frame_len.get(), header.offset.get(), header.body_len.get());
         let content = match header.kind {
+            // The kind of a data packet is its channel. The bound lets the receiver index its
+            // frame.
             0 | 1 if offset.checked_add(len)? <= frame_len => {
                 let channel = Channel::ALL[usize::from(header.kind)];
                 let frame = header.frame.get().into();

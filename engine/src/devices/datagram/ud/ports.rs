@@ -154,6 +154,7 @@ impl ControlPort for ControlQueues {
                     break;
                 }
             }
+            // Any event may have changed an address, so it has the address handles made anew.
             while queue.origin().adapter.next_event().is_some() {
                 queue.origin().events.fetch_add(1, Ordering::Relaxed);
             }

@@ -137,6 +137,7 @@ impl Queue {
             ..Default::default()
         };
         self.pair.modify(attributes(IBV_QPS_RESET), Mask(0))?;
+        // Completions from before the reset name slots that are about to be posted anew.
         while self.completions.poll(&mut [Completion::default(); POLL_BATCH]) > 0 {}
         self.sending.clear();
         let identity = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_QKEY;
@@ -177,6 +178,8 @@ impl Queue {
                 } else if completion.wr_id() & SEND == 0 {
                     self.arrived.push_back(*completion);
                 } else {
+                    // Only the last send of a doorbell is signalled. Sends complete in order, so it
+                    // retires those before it too.
                     let later = self.posted - 1 - (completion.wr_id() & !SEND);
                     self.sending.drain(..self.sending.len() - later as usize);
                     self.stalled = false;
@@ -312,6 +315,8 @@ impl Queue {
 
     /// Has the next completion make the descriptor readable. Says whether `receive` has work now.
     pub fn arm(&mut self) -> bool {
+        // A notification is used up when it fires. Polling after the next is requested catches
+        // whatever completed in between.
         if self.channel.quiet() {
             self.failed |= self.completions.arm().is_err();
         }

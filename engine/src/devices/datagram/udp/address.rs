@@ -110,6 +110,8 @@ impl Section {
             .filter(|&(ours, theirs)| self.endpoints[ours].has_family_of(&other.endpoints[theirs]))
             .collect();
         if self.shares_stack(other) {
+            // Within one stack every pair is the same wire, so one is enough, and loopback is the
+            // one that cannot go down.
             let outer_ends = |pair: &_| <[_; 2]>::from(ends(pair)).map(|end| !end.is_loopback());
             let best = all
                 .into_iter()
@@ -123,6 +125,7 @@ impl Section {
                 |end: Endpoint, from: &Section| !end.is_loopback() && !from.has(end.network.addr());
             leads_out(ours, other) && leads_out(theirs, self)
         });
+        // Two addresses of one interface share a cable, so each interface gives at most one rail.
         let mut direct: Vec<(usize, usize)> = Vec::new();
         for pair in &all {
             let (ours, theirs) = ends(pair);
@@ -133,6 +136,8 @@ impl Section {
                 direct.push(*pair);
             }
         }
+        // With no common subnet any pair may be routed. Hosts of a cluster tend to list their
+        // interfaces alike, so pairs in like places are tried first.
         all.sort_by_key(|&(ours, theirs)| ours.abs_diff(theirs));
         all.truncate(MAX_ROUTED_PATHS);
         if direct.is_empty() { all } else { direct }
@@ -150,6 +155,7 @@ impl Home {
     /// The paths to a peer. Both ends work out the same list.
     pub fn paths(&self, peer: Identity, theirs: &Section) -> Vec<PathId> {
         let ours = &self.section;
+        // The choice of pairs is not symmetric, so both ends make it as the lower identity would.
         let pairs = if self.identity < peer { ours.pairs(theirs) } else { theirs.pairs(ours) };
         pairs.into_iter().map(|(low, high)| PathId((low << 8 | high) as u64)).collect()
     }

@@ -61,6 +61,7 @@ impl ControlPort for ControlSockets {
             self.turn = (self.turn + 1) % self.sockets.len();
             let socket = &self.sockets[self.turn];
             let mut received = socket.receive_from(buffer);
+            // As with sending, one call fails for a bounce, though a message may be waiting.
             if received.as_ref().is_err_and(|error| error.kind() != ErrorKind::WouldBlock) {
                 received = socket.receive_from(buffer);
             }
@@ -69,6 +70,7 @@ impl ControlPort for ControlSockets {
                 return Some(Notice::Message(Remote { socket: self.turn, address }, len));
             }
             while let Some((len, port_closed)) = socket.take_bounced(buffer) {
+                // Other ICMP errors, such as an unreachable host, may pass, and so count as loss.
                 if port_closed {
                     return Some(Notice::Bounced(len));
                 }

@@ -209,6 +209,7 @@ unsafe impl Carrier for DataSockets {
             }
             _ => self.send_batch(route, datagrams),
         };
+        // A full buffer or a missing route is loss like any other, which the link repairs.
         let Err(error) = result else { return Sent::Taken };
         self.send_failures += 1;
         match error.raw_os_error() {
@@ -226,6 +227,8 @@ unsafe impl Carrier for DataSockets {
         let (last, first) = self.ports.split_at_mut(self.turn);
         for port in first.iter_mut().chain(last).filter(|port| sweep || port.busy_sweeps > 0) {
             port.busy_sweeps = port.busy_sweeps.saturating_sub(sweep.into());
+            // A sweep asks for several, so that a single arrival still shows the socket to be
+            // empty.
             let wanted = if sweep { port.batch.max(4) } else { port.batch };
             let wanted = wanted.min(slots.len() / SLOT_BYTES);
             let mut lengths = ArrayVec::new();
@@ -233,6 +236,7 @@ unsafe impl Carrier for DataSockets {
                 1 => lengths.extend(port.socket.receive_run(&mut slots[..SLOT_BYTES])),
                 _ => port.socket.receive_runs(&mut slots[..wanted * SLOT_BYTES], &mut lengths),
             }
+            // A socket that was left no slot counts as not empty too.
             more |= lengths.len() == wanted;
             port.batch = 1;
             for &len in &lengths {

@@ -72,6 +72,7 @@ fn sockets(setup: &Setup<'_>) -> Result<(DataSockets, ControlSockets), SystemErr
     let home = Home { identity: setup.identity, section: Section { stack: stack()?, endpoints } };
     let mtu = settings.mtu.map(|mtu| mtu.bytes());
     let control = ControlSockets { home: home.clone(), sockets, mtu, buffer_bytes, turn: 0 };
+    // A connected socket has a port of the kernel's choosing, which a firewall would not expect.
     let connected_buffer_bytes = settings.ports.is_none().then_some(settings.socket_buffer.bytes());
     let data = DataSockets::new(home, ports, description, connected_buffer_bytes);
     Ok((data.map_err(|error| SystemError::short_of(Shortage::Memory, error))?, control))
@@ -81,6 +82,7 @@ fn sockets(setup: &Setup<'_>) -> Result<(DataSockets, ControlSockets), SystemErr
 fn choose_interfaces(setup: &Setup<'_>) -> Result<(Vec<net::Interface>, Vec<String>), SystemError> {
     let mut chosen = net::usable_interfaces(setup.settings)?;
     while chosen.len() > MAX_ENDPOINTS {
+        // Loopback addresses are listed last, but engines on one host need them.
         let last_outer = chosen.iter().rposition(|found| !found.address().is_loopback());
         chosen.remove(last_outer.unwrap_or(MAX_ENDPOINTS));
     }
