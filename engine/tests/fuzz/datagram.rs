@@ -11,7 +11,7 @@ use crate::devices::datagram::reliable::{
     Buffers, Channel, Connection, Content, Counters, MAX_BURST, MIN_DATAGRAM_BYTES, Packet,
     Reception, Terms, Token,
 };
-use crate::devices::datagram::udp::address::{Endpoint, Home, Section};
+use crate::devices::datagram::udp::address::{Binding, LocalAddress, Section};
 use crate::fuzz::{Script, Target};
 
 pub const TARGETS: &[Target] = &[
@@ -23,11 +23,11 @@ pub const TARGETS: &[Target] = &[
 fn host(stack: u32) -> Section {
     let networks =
         [format!("10.1.0.{stack}/16"), format!("fd00::{stack}/64"), "127.0.0.1/8".into()];
-    let endpoint = |(interface, network): (u8, String)| {
+    let binding = |(interface, network): (u8, String)| {
         let network = network.parse().expect("it is a subnet");
-        Endpoint { interface, network, data_port: 7000, control_port: 7001 }
+        Binding { interface, network, data_port: 7000, control_port: 7001 }
     };
-    Section { stack, endpoints: (0..).zip(networks).map(endpoint).collect() }
+    Section { stack, bindings: (0..).zip(networks).map(binding).collect() }
 }
 
 fn sections() -> Vec<Vec<u8>> {
@@ -37,13 +37,13 @@ fn sections() -> Vec<Vec<u8>> {
 fn section(input: &[u8]) -> bool {
     let Some(theirs) = Section::decode(input) else { return false };
     assert_eq!(theirs.encode(), input);
-    let home = Home { identity: Identity(2), section: host(1) };
+    let local = LocalAddress { identity: Identity(2), section: host(1) };
     for peer in [Identity(1), Identity(3)] {
-        let paths = home.paths(peer, &theirs);
-        let far = Home { identity: peer, section: theirs.clone() };
-        assert_eq!(far.paths(home.identity, &home.section), paths);
-        assert!(paths.iter().all(|&path| home.ends(peer, input, path).is_some()));
-        assert!(home.ends(peer, input, PathId(u64::MAX)).is_none());
+        let paths = local.paths(peer, &theirs);
+        let far = LocalAddress { identity: peer, section: theirs.clone() };
+        assert_eq!(far.paths(local.identity, &local.section), paths);
+        assert!(paths.iter().all(|&path| local.ends(peer, input, path).is_some()));
+        assert!(local.ends(peer, input, PathId(u64::MAX)).is_none());
     }
     true
 }

@@ -2,4 +2,7 @@
 //!
 //! `src/lib.rs` builds this folder into the crate's own tests, so that it can use private items.
 
+pub mod bottleneck;
+pub mod datagram_trials;
 pub mod device;
+mod random_networks;

@@ -1,4 +1,4 @@
-//! One end of a link: its connection, and how far it is on its way out.
+//! One end of a link: its connection, and how far it has got with ending.
 
 use std::collections::VecDeque;
 
@@ -11,7 +11,7 @@ use super::reliable::{Connection, Token};
 use crate::handshake::Route;
 
 /// What the engine knows of a link, and has done with it.
-pub enum Phase {
+pub enum LinkState {
     Open,
     /// `Down` has been reported.
     Down,
@@ -38,25 +38,25 @@ pub struct Link<R> {
     pub receive_token: Token,
     /// Nothing, once there is nobody to send to.
     pub destination: Option<R>,
-    /// Which of the carrier's send queues it uses.
+    /// Which of the ports' send queues it uses.
     pub send_queue: usize,
     pub connection: Connection,
-    pub phase: Phase,
+    pub state: LinkState,
     pub failure: Option<Failure>,
     /// The engine committed a frame when there was nobody to send it to.
-    pub swallowed: bool,
+    pub discarded: bool,
     pub listed: Listed,
 }
 
 impl<R> Link<R> {
     /// Whether the peer has acknowledged every frame that the engine committed.
     pub fn has_delivered(&self) -> bool {
-        !self.swallowed && self.connection.is_drained()
+        !self.discarded && self.connection.is_drained()
     }
 
     /// Whether it is lingering, and the peer has acknowledged all that it ever will.
     pub fn has_lingered_enough(&self) -> bool {
-        matches!(self.phase, Phase::Lingering(_))
+        matches!(self.state, LinkState::Lingering(_))
             && (self.has_delivered() || self.connection.is_refused())
     }
 

@@ -2,25 +2,23 @@
 //!
 //! | Module | Job | Thread |
 //! |---|---|---|
+//! | `device` | The `Device`, which drives the context while the engine ticks | the engine's |
+//! | `poll_backoff` | How often to look for datagrams | the engine's |
+//! | `async_progress` | Drives the context while the engine does not | housekeeping |
+//! | `context`, `links`, `link` | The data ports and their links, from start to end | either |
 //! | `reliable` | One link's window, acknowledgements and fragments, free of I/O | either |
 //! | `control` | Handshakes and liveness probes | housekeeping |
-//! | `station`, `links`, `link` | A carrier with its links, from their start to their end | either |
-//! | `device` | The `Device`, which drives the station while the engine ticks | the engine's |
-//! | `pace` | How often to look for datagrams | the engine's |
-//! | `deputy` | Drives the station while the engine does not | housekeeping |
-//! | `carrier` | What `udp` and `ud` each provide | both |
+//! | `ports` | What `udp` and `ud` each provide | both |
 
-mod carrier;
+mod async_progress;
+mod context;
 pub(crate) mod control;
-mod deputy;
-mod device;
+pub(crate) mod device;
 mod link;
 mod links;
-mod pace;
+mod poll_backoff;
+pub(crate) mod ports;
 pub(crate) mod reliable;
-mod station;
-#[cfg(all(test, not(loom)))]
-mod trials;
 #[cfg(feature = "verbs")]
 pub mod ud;
 pub mod udp;

@@ -7,7 +7,7 @@ use tickwire_components::error::{Cause, Fault};
 use tickwire_components::time::Time;
 
 use super::message::{Kind, Message};
-use super::{Control, ControlPort, DialOrder, Name, Report};
+use super::{Control, ControlPorts, DialOrder, Name, Report};
 use crate::handshake::{Hello, Verdict};
 use crate::key::random;
 
@@ -28,7 +28,7 @@ pub struct Dialling<Remote> {
     pub deadline: Time,
 }
 
-impl<P: ControlPort> Control<P> {
+impl<P: ControlPorts> Control<P> {
     /// Starts a dial, unless its route has one or a link already.
     pub fn dial(&mut self, order: DialOrder, now: Time) {
         let Some(remote) = self.port.locate(order.peer, &order.address, order.path) else {

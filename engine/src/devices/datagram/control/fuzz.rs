@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::*;
 use crate::config::Settings;
-use crate::devices::datagram::carrier::Capacity;
+use crate::devices::datagram::ports::Capacity;
 use crate::devices::datagram::reliable::Connection;
 use crate::fuzz::{Script, Target, pick, proved, unproved};
 use crate::key::JobKey;
@@ -38,7 +38,7 @@ struct Mouthpiece {
     names: Vec<Name>,
 }
 
-impl ControlPort for Mouthpiece {
+impl ControlPorts for Mouthpiece {
     type Remote = u64;
 
     fn locate(&self, _: Identity, _: &[u8], path: PathId) -> Option<u64> {

@@ -11,7 +11,7 @@ use tickwire_components::time::Time;
 
 use super::dialling::CHALLENGE_SPAN;
 use super::message::{Kind, Message};
-use super::{Control, ControlPort, Established, Name, Parting, Report};
+use super::{Control, ControlPorts, Established, Name, Parting, Report};
 use crate::handshake::Route;
 
 /// An answered link is probed this many times in `peer.timeout`.
@@ -46,7 +46,7 @@ pub struct Watched<Remote> {
     last_strike: Time,
 }
 
-impl<P: ControlPort> Control<P> {
+impl<P: ControlPorts> Control<P> {
     pub(super) fn probe_interval(&self) -> Duration {
         let timeout = self.offer.peer_timeout;
         let for_many = INTERVAL_PER_LINK * self.links.len() as u32;

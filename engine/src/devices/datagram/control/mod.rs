@@ -4,7 +4,7 @@
 //! A dial is `Knock`, `Challenge`, `Request`, `Accept`. The listener keeps nothing until a `Request`
 //! proves the key over a recent challenge, which also shows that the path works both ways. From
 //! then on each end probes the other. [`Control`] is told the time and does its I/O through a
-//! [`ControlPort`], so it runs under simulation; [`service`] puts it on the housekeeping thread.
+//! [`ControlPorts`], so it runs under simulation; [`service`] puts it on the housekeeping thread.
 
 mod dialling;
 #[cfg(any(test, fuzzing))]
@@ -26,7 +26,7 @@ use tickwire_components::ids::Identity;
 use tickwire_components::link::{PathId, Ticket};
 use tickwire_components::time::Time;
 
-use super::carrier::{ControlPort, Notice};
+use super::ports::{ControlPorts, Notice};
 use super::reliable::MIN_DATAGRAM_BYTES;
 use crate::handshake::{Arbiter, PREAMBLE, Route};
 use crate::trim::Trim;
@@ -63,7 +63,7 @@ pub enum Report {
 }
 
 /// The state of one device's dials and links.
-pub struct Control<P: ControlPort> {
+pub struct Control<P: ControlPorts> {
     port: P,
     offer: Offer,
     arbiter: Arbiter,
@@ -81,7 +81,7 @@ pub struct Control<P: ControlPort> {
     pub rejected: u64,
 }
 
-impl<P: ControlPort> Control<P> {
+impl<P: ControlPorts> Control<P> {
     pub fn new(port: P, offer: Offer) -> Self {
         let arbiter = Arbiter::new(offer.identity);
         let (dials, dial_names, links, rails, ended, timers, reports) = Default::default();

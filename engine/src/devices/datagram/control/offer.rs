@@ -9,7 +9,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::Name;
 use crate::config::Settings;
-use crate::devices::datagram::carrier::Capacity;
+use crate::devices::datagram::ports::Capacity;
 use crate::devices::datagram::reliable::{
     HEADER_BYTES, MAX_DATAGRAM_BYTES, MIN_DATAGRAM_BYTES, Terms, Token,
 };

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use rustix::event::epoll::EventFlags;
 use tickwire_components::time::Time;
 
-use super::{Control, ControlPort, DialOrder, Name, Offer, Parting, Report};
+use super::{Control, ControlPorts, DialOrder, Name, Offer, Parting, Report};
 use crate::devices::Setup;
 use crate::housekeeping::{Next, Port, Service};
 use crate::trim::Trim;
@@ -33,7 +33,7 @@ impl Keeper {
     /// Starts to answer on `control_port`.
     pub fn start(
         setup: &Setup<'_>,
-        control_port: impl ControlPort,
+        control_port: impl ControlPorts,
         offer: Offer,
     ) -> io::Result<Self> {
         let port = setup.housekeeper.port();
@@ -77,7 +77,7 @@ impl Drop for Keeper {
     }
 }
 
-struct Keeping<P: ControlPort> {
+struct Keeping<P: ControlPorts> {
     control: Control<P>,
     inbox: Receiver<Option<Order>>,
     outbox: Sender<Report>,
@@ -88,7 +88,7 @@ struct Keeping<P: ControlPort> {
     due: Option<Time>,
 }
 
-impl<P: ControlPort> Keeping<P> {
+impl<P: ControlPorts> Keeping<P> {
     fn time(&self, instant: Instant) -> Time {
         Time(0) + (instant - self.epoch)
     }
@@ -106,7 +106,7 @@ impl<P: ControlPort> Keeping<P> {
     }
 }
 
-impl<P: ControlPort> Service for Keeping<P> {
+impl<P: ControlPorts> Service for Keeping<P> {
     fn run(&mut self, _: &[u32]) -> Next {
         let now = self.time(Instant::now());
         self.control.excuse(now - self.due.unwrap_or(now));
@@ -127,7 +127,7 @@ impl<P: ControlPort> Service for Keeping<P> {
     }
 }
 
-impl<P: ControlPort> Drop for Keeping<P> {
+impl<P: ControlPorts> Drop for Keeping<P> {
     fn drop(&mut self) {
         let now = self.time(Instant::now());
         self.obey(now);

@@ -8,7 +8,7 @@ use rand::{Rng, SeedableRng};
 
 use super::*;
 use crate::config::Settings;
-use crate::devices::datagram::carrier::Capacity;
+use crate::devices::datagram::ports::Capacity;
 use crate::heap;
 use crate::key::JobKey;
 
@@ -26,7 +26,7 @@ struct Network {
 
 struct Wire(usize, Arc<Mutex<Network>>);
 
-impl ControlPort for Wire {
+impl ControlPorts for Wire {
     type Remote = u64;
 
     fn locate(&self, _: Identity, _: &[u8], path: PathId) -> Option<u64> {

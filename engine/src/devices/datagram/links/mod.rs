@@ -15,24 +15,24 @@ use hashbrown::HashMap;
 use tickwire_components::ids::{Id, LinkId};
 use tickwire_components::time::Time;
 
-use super::carrier::Carrier;
 use super::control::Name;
 use super::link::{Link, enlist};
+use super::ports::DataPorts;
 use super::reliable::{Buffers, Counters, Frame, Token};
 use crate::trim::{TRIM_PERIOD, Trim};
 
 /// Every link of a device. A list may name a link that has gone since.
-pub struct Links<C: Carrier> {
-    by_name: HashMap<Name, Box<Link<C::Route>>>,
+pub struct Links<P: DataPorts> {
+    by_name: HashMap<Name, Box<Link<P::Destination>>>,
     by_token: HashMap<Token, Name>,
     by_row: Vec<Option<(LinkId, Name)>>,
-    /// For each of the carrier's send queues, the links that may have something to send.
+    /// For each of the ports' send queues, the links that may have something to send.
     sending: Vec<VecDeque<Name>>,
     /// Each link that has a deadline is here, with that time or an earlier one.
     timers: BinaryHeap<Reverse<(Time, Name)>>,
     /// Links that may have complete frames.
     complete: VecDeque<Name>,
-    /// Links that may be able to take their next step out.
+    /// Links that may be able to move to their next state.
     ending: VecDeque<Name>,
     /// Links whose queues may have grown.
     active: VecDeque<Name>,
@@ -48,7 +48,7 @@ pub struct Links<C: Carrier> {
     pub strays: u64,
 }
 
-impl<C: Carrier> Links<C> {
+impl<P: DataPorts> Links<P> {
     pub fn new() -> Self {
         Self {
             by_name: HashMap::new(),
@@ -70,7 +70,7 @@ impl<C: Carrier> Links<C> {
         }
     }
 
-    pub fn insert(&mut self, link: Link<C::Route>) {
+    pub fn insert(&mut self, link: Link<P::Destination>) {
         if self.sending.len() <= link.send_queue {
             self.sending.resize_with(link.send_queue + 1, VecDeque::new);
         }
@@ -99,7 +99,7 @@ impl<C: Carrier> Links<C> {
         self.trim_at.get_or_insert(now + TRIM_PERIOD);
     }
 
-    pub fn get(&mut self, name: Name) -> Option<&mut Link<C::Route>> {
+    pub fn get(&mut self, name: Name) -> Option<&mut Link<P::Destination>> {
         self.by_name.get_mut(&name).map(Box::as_mut)
     }
 
@@ -111,7 +111,7 @@ impl<C: Carrier> Links<C> {
         self.by_row.get(id.row())?.filter(|known| known.0 == id).map(|known| known.1)
     }
 
-    /// Notes that a link may be able to take its next step out.
+    /// Notes that a link may be able to move to its next state.
     pub fn mark_ending(&mut self, name: Name) {
         if let Some(link) = self.by_name.get_mut(&name) {
             enlist(&mut self.ending, &mut link.listed.ending, name);
@@ -123,7 +123,7 @@ impl<C: Carrier> Links<C> {
         !self.ending.is_empty()
     }
 
-    /// Takes the next link that may be able to take a step out.
+    /// Takes the next link that may be able to move to its next state.
     pub fn next_ending(&mut self) -> Option<Name> {
         let name = self.ending.pop_front()?;
         if let Some(link) = self.get(name) {

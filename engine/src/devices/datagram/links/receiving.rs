@@ -5,12 +5,12 @@ use tickwire_components::poll_batch::PollBatch;
 use tickwire_components::time::Time;
 
 use super::Links;
-use crate::devices::datagram::carrier::Carrier;
 use crate::devices::datagram::control::Name;
 use crate::devices::datagram::link::enlist;
+use crate::devices::datagram::ports::DataPorts;
 use crate::devices::datagram::reliable::{Content, HEADER_BYTES, Packet, Reception};
 
-impl<C: Carrier> Links<C> {
+impl<P: DataPorts> Links<P> {
     /// Takes in a datagram, or several that are joined, and keeps their frames for the engine.
     pub fn keep(&mut self, bytes: &[u8], now: Time) {
         // SAFETY: with no batch, nothing refers to the bytes afterwards.

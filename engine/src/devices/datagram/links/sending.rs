@@ -6,9 +6,9 @@ use tickwire_components::ids::{Id, LinkId};
 use tickwire_components::time::Time;
 
 use super::Links;
-use crate::devices::datagram::carrier::{Carrier, Sent};
 use crate::devices::datagram::control::Name;
 use crate::devices::datagram::link::enlist;
+use crate::devices::datagram::ports::{DataPorts, Sent};
 use crate::devices::datagram::reliable::{ACKNOWLEDGEMENT_DELAY, Channel, Frame};
 use crate::trim::TRIM_PERIOD;
 
@@ -22,7 +22,7 @@ enum Turn {
     Blocked,
 }
 
-impl<C: Carrier> Links<C> {
+impl<P: DataPorts> Links<P> {
     /// A frame to fill for a link, if there is memory for one.
     pub fn frame_for(&mut self, id: LinkId, len: usize) -> Option<Frame> {
         // A link with nothing in flight gets no acknowledgement that would free a buffer, so its
@@ -34,13 +34,13 @@ impl<C: Carrier> Links<C> {
         })
     }
 
-    /// Queues a frame. A link that is down swallows it, and remembers that for its close.
+    /// Queues a frame. A link that is down discards it, and remembers that for its close.
     pub fn send(&mut self, id: LinkId, channel: Channel, frame: Frame) {
         let Some(link) = self.name_of(id).and_then(|name| self.by_name.get_mut(&name)) else {
             return self.buffers.give(frame);
         };
         if link.destination.is_none() {
-            link.swallowed = true;
+            link.discarded = true;
             return self.buffers.give(frame);
         }
         link.connection.send(channel, frame);
@@ -72,10 +72,10 @@ impl<C: Carrier> Links<C> {
         }
     }
 
-    /// Lists the links whose deadline has come. With `hurry`, held acknowledgements are due too.
+    /// Lists the links whose deadline has come. With `flush`, held acknowledgements are due too.
     #[inline]
-    pub fn expire(&mut self, now: Time, hurry: bool) {
-        let horizon = if hurry { now + ACKNOWLEDGEMENT_DELAY } else { now };
+    pub fn expire(&mut self, now: Time, flush: bool) {
+        let horizon = if flush { now + ACKNOWLEDGEMENT_DELAY } else { now };
         while let Some(&Reverse((time, name))) = self.timers.peek()
             && time <= horizon
         {
@@ -83,26 +83,26 @@ impl<C: Carrier> Links<C> {
             let link = self.by_name.get_mut(&name).filter(|link| link.listed.timer == Some(time));
             let Some(link) = link else { continue };
             link.listed.timer = None;
-            if hurry {
-                link.connection.hurry();
+            if flush {
+                link.connection.flush_acknowledgement();
             }
             enlist(&mut self.sending[link.send_queue], &mut link.listed.sending, name);
         }
     }
 
     /// Sends a link's last word on what it has received ahead of the other links, since it is about to go.
-    pub fn acknowledge_now(&mut self, name: Name, carrier: &mut C, now: Time) {
+    pub fn acknowledge_now(&mut self, name: Name, ports: &mut P, now: Time) {
         if let Some(link) = self.by_name.get_mut(&name) {
-            link.connection.hurry();
-            while matches!(self.take_turn(name, carrier, now), Turn::More) {}
+            link.connection.flush_acknowledgement();
+            while matches!(self.take_turn(name, ports, now), Turn::More) {}
         }
     }
 
     /// Sends what is due, a burst from each link in turn.
-    pub fn transmit(&mut self, carrier: &mut C, now: Time) {
+    pub fn transmit(&mut self, ports: &mut P, now: Time) {
         for queue in 0..self.sending.len() {
             while let Some(name) = self.sending[queue].pop_front() {
-                match self.take_turn(name, carrier, now) {
+                match self.take_turn(name, ports, now) {
                     Turn::Done => {}
                     Turn::More => self.sending[queue].push_back(name),
                     Turn::Blocked => {
@@ -115,7 +115,7 @@ impl<C: Carrier> Links<C> {
         }
     }
 
-    fn take_turn(&mut self, name: Name, carrier: &mut C, now: Time) -> Turn {
+    fn take_turn(&mut self, name: Name, ports: &mut P, now: Time) -> Turn {
         let Some(link) = self.by_name.get_mut(&name) else { return Turn::Done };
         // Whatever a link sends or receives brings it here.
         link.listed.recent = true;
@@ -128,14 +128,14 @@ impl<C: Carrier> Links<C> {
         };
         let mut deadline = link.connection.deadline();
         if deadline.is_some_and(|deadline| deadline <= now) {
-            let room = carrier.room(destination);
+            let room = ports.room(destination);
             // An acknowledgement and a ping may both be due, and each takes a place.
             if room < 2 {
                 return Turn::Blocked;
             }
             let sent = link.connection.transmit(now, room, &mut self.counters, |datagrams| {
                 self.datagrams_sent += datagrams.len() as u64;
-                carrier.send(destination, datagrams)
+                ports.send(destination, datagrams)
             });
             if let Some(Sent::TooLong(bytes)) = sent {
                 link.connection.limit_datagrams(bytes, now, &mut self.counters);

@@ -1,4 +1,4 @@
-//! Many links over a carrier that only records, with the time as an argument.
+//! Many links over ports that only record, with the time as an argument.
 
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
@@ -10,8 +10,8 @@ use tickwire_components::poll_batch::PollBatch;
 use zerocopy::IntoBytes;
 
 use super::*;
-use crate::devices::datagram::carrier::Sent;
-use crate::devices::datagram::link::Phase;
+use crate::devices::datagram::link::LinkState;
+use crate::devices::datagram::ports::Sent;
 use crate::devices::datagram::reliable::{Channel, Connection, Datagram, Terms};
 use crate::handshake::Route;
 use crate::heap;
@@ -26,9 +26,9 @@ struct Recorder {
 }
 
 // SAFETY: it shows no datagrams.
-unsafe impl Carrier for Recorder {
+unsafe impl DataPorts for Recorder {
     const KIND: DeviceKind = kinds::UD;
-    type Route = usize;
+    type Destination = usize;
 
     fn address(&self) -> Vec<u8> {
         Vec::new()
@@ -38,7 +38,7 @@ unsafe impl Carrier for Recorder {
         Ok(Vec::new())
     }
 
-    fn route(&mut self, peer: Identity, _: &[u8], _: PathId) -> Result<(usize, u32), Fault> {
+    fn destination(&mut self, peer: Identity, _: &[u8], _: PathId) -> Result<(usize, u32), Fault> {
         Ok((peer.0 as usize, 1))
     }
 
@@ -74,7 +74,7 @@ unsafe impl Carrier for Recorder {
 /// One end of each of some links, whose names, tokens and rows are their numbers.
 struct End {
     links: Links<Recorder>,
-    carrier: Recorder,
+    ports: Recorder,
 }
 
 fn id(link: usize) -> LinkId {
@@ -83,8 +83,8 @@ fn id(link: usize) -> LinkId {
 
 impl End {
     fn new(count: usize) -> Self {
-        let carrier = Recorder { room: usize::MAX, questions: 0, sent: Vec::new() };
-        let mut end = Self { links: Links::new(), carrier };
+        let ports = Recorder { room: usize::MAX, questions: 0, sent: Vec::new() };
+        let mut end = Self { links: Links::new(), ports };
         (0..count).for_each(|link| end.add(link));
         end
     }
@@ -114,9 +114,9 @@ impl End {
             destination: Some(link),
             send_queue: 0,
             connection: Connection::new(&terms),
-            phase: Phase::Open,
+            state: LinkState::Open,
             failure: None,
-            swallowed: false,
+            discarded: false,
             listed: Default::default(),
         });
         self.links.assign(name, id(link));
@@ -131,8 +131,8 @@ impl End {
 
     fn transmit(&mut self, now: Time) -> Vec<(usize, Vec<u8>)> {
         self.links.expire(now, true);
-        self.links.transmit(&mut self.carrier, now);
-        std::mem::take(&mut self.carrier.sent)
+        self.links.transmit(&mut self.ports, now);
+        std::mem::take(&mut self.ports.sent)
     }
 
     /// Says whether there was anything to send.
@@ -169,11 +169,11 @@ fn links_share_a_full_send_queue_and_waiting_costs_them_nothing() {
     let mut end = End::new(LINKS);
     (0..LINKS).for_each(|link| end.queue(link, 1, 60_000));
     for turn in 0..2 * LINKS {
-        end.carrier.room = 4;
+        end.ports.room = 4;
         let sent = end.transmit(Time(1));
         assert!(sent.iter().map(|(link, _)| *link).eq([turn % LINKS; 4]), "turn {turn}");
     }
-    assert_eq!(end.carrier.questions, 2 * 2 * LINKS, "one link sends, and the next is refused");
+    assert_eq!(end.ports.questions, 2 * 2 * LINKS, "one link sends, and the next is refused");
 }
 
 #[test]
@@ -248,7 +248,7 @@ fn a_closed_link_refuses_new_frames_until_the_sender_has_heard_and_still_sends_i
 }
 
 #[test]
-fn the_memory_of_a_burst_and_of_departed_links_is_given_back() {
+fn the_memory_of_a_burst_and_of_ended_links_is_given_back() {
     let (mut near, mut far, mut now) = (End::new(10), End::new(10), Time(1));
     let usage = heap::measure(|| {
         for link in 10..2000 {

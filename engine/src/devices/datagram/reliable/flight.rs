@@ -13,7 +13,7 @@ use crate::trim::Trim;
 const REORDERING_PACKETS: u64 = 3;
 
 #[derive(Clone, Copy)]
-enum Fate {
+enum PacketState {
     Carrying(Fragment),
     Pinging { repeated: bool },
     Settled,
@@ -21,7 +21,7 @@ enum Fate {
 
 /// The window of packet numbers from the oldest unsettled one on.
 pub struct Flight {
-    packets: VecDeque<(Time, Fate)>,
+    packets: VecDeque<(Time, PacketState)>,
     first: u64,
     /// One past the highest number acknowledged.
     acknowledged_end: u64,
@@ -55,15 +55,15 @@ impl Flight {
     /// Numbers a packet of data.
     pub fn send(&mut self, fragment: Fragment, now: Time) -> u64 {
         self.bytes += cost(&fragment);
-        self.packets.push_back((now, Fate::Carrying(fragment)));
+        self.packets.push_back((now, PacketState::Carrying(fragment)));
         self.next_number() - 1
     }
 
     /// Numbers a ping. Pings in a row share a number, so a silent peer costs no more memory.
     pub fn ping(&mut self, now: Time) -> u64 {
         match self.packets.back_mut() {
-            Some((_, Fate::Pinging { repeated })) => *repeated = true,
-            _ => self.packets.push_back((now, Fate::Pinging { repeated: false })),
+            Some((_, PacketState::Pinging { repeated })) => *repeated = true,
+            _ => self.packets.push_back((now, PacketState::Pinging { repeated: false })),
         }
         self.next_number() - 1
     }
@@ -83,11 +83,11 @@ impl Flight {
         let rows =
             numbers.start.saturating_sub(self.first) as usize..(numbers.end - self.first) as usize;
         let mut latest = None;
-        for (sent, fate) in self.packets.range_mut(rows) {
-            let repeated = match std::mem::replace(fate, Fate::Settled) {
-                Fate::Settled => continue,
-                Fate::Pinging { repeated } => repeated,
-                Fate::Carrying(fragment) => {
+        for (sent, state) in self.packets.range_mut(rows) {
+            let repeated = match std::mem::replace(state, PacketState::Settled) {
+                PacketState::Settled => continue,
+                PacketState::Pinging { repeated } => repeated,
+                PacketState::Carrying(fragment) => {
                     self.bytes -= cost(&fragment);
                     arrived(&fragment);
                     false
@@ -100,14 +100,14 @@ impl Flight {
 
     /// Gives up packets that were overtaken by several others, or by one and `allowance` after they
     /// left. Returns when to look again, if one is overtaken but may yet arrive.
-    pub fn sweep(
+    pub fn detect_losses(
         &mut self,
         now: Time,
         allowance: Duration,
         mut lost: impl FnMut(Fragment),
     ) -> Option<Time> {
         while self.first < self.acknowledged_end {
-            if let (sent, Fate::Carrying(fragment)) = self.packets[0] {
+            if let (sent, PacketState::Carrying(fragment)) = self.packets[0] {
                 let overtakers = self.acknowledged_end - 1 - self.first;
                 if overtakers < REORDERING_PACKETS && now < sent + allowance {
                     return Some(sent + allowance);

@@ -13,13 +13,13 @@ pub enum Reception {
     /// Its body is the channel's next frame, whole, which the caller must deliver.
     Frame,
     /// Whatever it brought has been taken in.
-    Absorbed,
+    Accepted,
     /// It had arrived before.
     Duplicate,
     /// It breaks the limits that the sender was given, and was dropped.
     Invalid,
     /// There is no memory for it. It counts as lost, and so comes again.
-    Unkept,
+    NoMemory,
     /// This end has closed, and will tell the sender so.
     Refused,
 }
@@ -81,13 +81,13 @@ impl Inbox {
             // delivered and give its memory back.
             *place = buffers.take(frame_len, || ahead == 0).map(|frame| Assembly { frame, filled });
         }
-        let Some(assembly) = place else { return Reception::Unkept };
+        let Some(assembly) = place else { return Reception::NoMemory };
         let bytes = fragment.bytes();
         if assembly.frame.bytes().len() != frame_len {
             Reception::Invalid
         } else if assembly.filled.insert(bytes.start as u64..bytes.end as u64) {
             assembly.frame.bytes_mut()[bytes].copy_from_slice(body);
-            Reception::Absorbed
+            Reception::Accepted
         } else {
             Reception::Duplicate
         }

@@ -8,14 +8,10 @@ mod congestion;
 mod flight;
 mod inbox;
 mod outbox;
-#[cfg(test)]
-mod random_networks;
 mod ranges;
 mod round_trip;
 mod sender;
-#[cfg(test)]
-mod simulation;
-#[cfg(test)]
+#[cfg(all(test, not(loom)))]
 mod tests;
 mod wire;
 
@@ -31,9 +27,9 @@ use inbox::Inbox;
 pub use inbox::Reception;
 use ranges::Ranges;
 pub use round_trip::ACKNOWLEDGEMENT_DELAY;
-use sender::{Departure, Sender};
+use sender::{DataPacket, Sender};
+use wire::{AckRange, FIRST_NUMBER, Taken, checksum_holds, widen};
 pub use wire::{Channel, Content, HEADER_BYTES, Header, Packet, Token};
-use wire::{FIRST_NUMBER, Run, Taken, checksum_holds, widen};
 
 /// Every path carries datagrams of this length.
 pub const MIN_DATAGRAM_BYTES: usize = 512;
@@ -44,8 +40,8 @@ pub const MAX_DATAGRAM_BYTES: usize = 65_487;
 /// The most datagrams that one [`Connection::transmit`] gives.
 pub const MAX_BURST: usize = 96;
 
-/// The most runs that an acknowledgement lists. They fit the shortest datagram.
-const MAX_RUNS: usize = 64;
+/// The most ranges that an acknowledgement lists. They fit the shortest datagram.
+const MAX_ACK_RANGES: usize = 64;
 
 /// What the handshake settled for one end of a link.
 #[derive(Clone, Debug)]
@@ -94,8 +90,8 @@ pub struct Connection {
     inboxes: [Inbox; 2],
     arrived: Ranges,
     acknowledge_at: Option<Time>,
-    /// Packets have arrived out of order, so the one run in a header cannot tell the whole story.
-    owes_runs: bool,
+    /// Packets have arrived out of order, so the one range in a header cannot tell the whole story.
+    owes_ranges: bool,
     /// What this end had delivered when it stopped receiving, if it has.
     taken: Option<Taken>,
     send_token: Token,
@@ -111,7 +107,7 @@ impl Connection {
             inboxes: terms.receive.map(inbox),
             arrived: Ranges::default(),
             acknowledge_at: None,
-            owes_runs: false,
+            owes_ranges: false,
             taken: None,
             send_token: terms.send_token,
             checksum: terms.checksum,
@@ -150,7 +146,7 @@ impl Connection {
     }
 
     fn owe_closure(&mut self) {
-        (self.acknowledge_at, self.owes_runs) = (Some(Time(0)), true);
+        (self.acknowledge_at, self.owes_ranges) = (Some(Time(0)), true);
     }
 
     /// Sends no datagram longer than `bytes` for a while.
@@ -177,30 +173,30 @@ impl Connection {
         let near = self.sender.next_number();
         let reception = match &packet.content {
             Content::Acknowledgement => {
-                // Each run may cost a walk over all that is in flight.
-                let runs = <[Run]>::ref_from_bytes(packet.body).ok();
-                let Some(runs) = runs.filter(|runs| runs.len() <= MAX_RUNS) else {
+                // Each range may cost a walk over all that is in flight.
+                let ranges = <[AckRange]>::ref_from_bytes(packet.body).ok();
+                let Some(ranges) = ranges.filter(|ranges| ranges.len() <= MAX_ACK_RANGES) else {
                     return Reception::Invalid;
                 };
-                let runs = runs.iter().map(|run| run.packets(near));
-                self.sender.acknowledge(runs, now, buffers, counters);
-                return Reception::Absorbed;
+                let ranges = ranges.iter().map(|range| range.packets(near));
+                self.sender.acknowledge(ranges, now, buffers, counters);
+                return Reception::Accepted;
             }
             Content::Closure => {
                 let Ok(taken) = Taken::ref_from_bytes(packet.body) else {
                     return Reception::Invalid;
                 };
                 self.sender.refuse(taken, buffers);
-                return Reception::Absorbed;
+                return Reception::Accepted;
             }
             Content::Ping | Content::Data(_) if self.taken.is_some() => {
                 self.owe_closure();
                 // The acknowledgement that rides on it still counts.
-                let run = std::iter::once(packet.arrived.packets(near));
-                self.sender.acknowledge(run, now, buffers, counters);
+                let range = std::iter::once(packet.arrived.packets(near));
+                self.sender.acknowledge(range, now, buffers, counters);
                 return Reception::Refused;
             }
-            Content::Ping => Reception::Absorbed,
+            Content::Ping => Reception::Accepted,
             Content::Data(fragment) => {
                 let inbox = &mut self.inboxes[fragment.channel as usize];
                 inbox.insert(fragment, packet.body, in_place, buffers)
@@ -208,25 +204,25 @@ impl Connection {
         };
         // A packet that was dropped is not acknowledged, so that its sender repeats it. A duplicate
         // is, since it shows that an earlier acknowledgement was lost or late.
-        if !matches!(reception, Reception::Invalid | Reception::Unkept) {
+        if !matches!(reception, Reception::Invalid | Reception::NoMemory) {
             counters.duplicates += u64::from(reception == Reception::Duplicate);
             self.note_arrival(packet, now);
-            let run = std::iter::once(packet.arrived.packets(near));
-            self.sender.acknowledge(run, now, buffers, counters);
+            let range = std::iter::once(packet.arrived.packets(near));
+            self.sender.acknowledge(range, now, buffers, counters);
         }
         reception
     }
 
     fn note_arrival(&mut self, packet: &Packet<'_>, now: Time) {
-        let expected = self.arrived.as_slice().last().map_or(FIRST_NUMBER, |run| run.end);
+        let expected = self.arrived.as_slice().last().map_or(FIRST_NUMBER, |range| range.end);
         let number = widen(packet.number, expected);
         self.arrived.insert(number..number + 1);
         // A gap is never filled, since what was lost comes again under a new number. Forgetting old
         // ranges can at worst cause a needless retransmission.
-        self.arrived.keep_highest(MAX_RUNS);
+        self.arrived.keep_highest(MAX_ACK_RANGES);
         // A gap or a ping means that the sender needs the full list, and now.
-        self.owes_runs |= number != expected || packet.content == Content::Ping;
-        if packet.urgent || self.owes_runs {
+        self.owes_ranges |= number != expected || packet.content == Content::Ping;
+        if packet.urgent || self.owes_ranges {
             self.acknowledge_at = Some(now);
         } else if self.acknowledge_at.is_none() {
             self.acknowledge_at = Some(now + ACKNOWLEDGEMENT_DELAY);
@@ -251,7 +247,7 @@ impl Connection {
     }
 
     /// Stops holding back an acknowledgement.
-    pub fn hurry(&mut self) {
+    pub fn flush_acknowledgement(&mut self) {
         self.acknowledge_at = self.acknowledge_at.map(|_| Time(0));
     }
 
@@ -273,27 +269,28 @@ impl Connection {
         send: impl FnOnce(&[Datagram<'_>]) -> T,
     ) -> Option<T> {
         let ping = self.sender.expire(now, counters);
-        let mut departures = ArrayVec::<Departure, MAX_BURST>::new();
+        let mut packets = ArrayVec::<DataPacket, MAX_BURST>::new();
         // The acknowledgement and the ping have their places first, so data cannot crowd them out.
-        let room = room.min(MAX_BURST) - usize::from(self.owes_runs) - usize::from(ping.is_some());
-        departures.extend(std::iter::from_fn(|| self.sender.next(now, counters)).take(room));
+        let room =
+            room.min(MAX_BURST) - usize::from(self.owes_ranges) - usize::from(ping.is_some());
+        packets.extend(std::iter::from_fn(|| self.sender.next(now, counters)).take(room));
 
-        let carried = ping.is_some() || !departures.is_empty();
+        let carried = ping.is_some() || !packets.is_empty();
         let due = self.acknowledge_at.is_some_and(|deadline| deadline <= now);
         if !carried && !due {
             return None;
         }
-        let mut runs = ArrayVec::<Run, MAX_RUNS>::new();
+        let mut ranges = ArrayVec::<AckRange, MAX_ACK_RANGES>::new();
         // Every header has the latest range, so a separate acknowledgement is needed only when that
         // is not enough, or when nothing else leaves.
-        let answers = self.owes_runs || !carried;
+        let answers = self.owes_ranges || !carried;
         if answers {
-            runs.extend(self.arrived.as_slice().iter().map(Run::new));
+            ranges.extend(self.arrived.as_slice().iter().map(AckRange::new));
             counters.acknowledgements += 1;
         }
-        (self.acknowledge_at, self.owes_runs) = (None, false);
+        (self.acknowledge_at, self.owes_ranges) = (None, false);
 
-        let arrived = self.arrived.as_slice().last().map(Run::new).unwrap_or_default();
+        let arrived = self.arrived.as_slice().last().map(AckRange::new).unwrap_or_default();
         let mut datagrams = ArrayVec::<Datagram<'_>, MAX_BURST>::new();
         let mut add = |number, urgent, content, body| {
             let packet = Packet { token: self.send_token, number, arrived, urgent, content, body };
@@ -301,13 +298,13 @@ impl Connection {
         };
         if let Some(taken) = self.taken.as_ref().filter(|_| answers) {
             add(0, false, Content::Closure, taken.as_bytes());
-        } else if !runs.is_empty() {
-            add(0, false, Content::Acknowledgement, runs.as_bytes());
+        } else if !ranges.is_empty() {
+            add(0, false, Content::Acknowledgement, ranges.as_bytes());
         }
         if let Some(number) = ping {
             add(number, true, Content::Ping, &[]);
         }
-        for Departure { number, fragment, urgent } in &departures {
+        for DataPacket { number, fragment, urgent } in &packets {
             add(*number, *urgent, Content::Data(*fragment), self.sender.bytes(fragment));
         }
         Some(send(&datagrams))

@@ -6,7 +6,7 @@ use super::buffers::{Buffers, Frame};
 use super::wire::{Channel, FIRST_NUMBER, Fragment};
 use crate::trim::Trim;
 
-struct Kept {
+struct Unacknowledged {
     frame: Frame,
     /// Its fragments that are unsent, in flight or lost. Each byte is in exactly one fragment.
     fragments: u32,
@@ -15,7 +15,7 @@ struct Kept {
 /// The sending half of a channel.
 pub struct Outbox {
     channel: Channel,
-    frames: VecDeque<Kept>,
+    frames: VecDeque<Unacknowledged>,
     first: u64,
     unsent: VecDeque<Fragment>,
     lost: VecDeque<Fragment>,
@@ -34,7 +34,7 @@ impl Outbox {
         let len = u16::try_from(frame.bytes().len()).expect("a frame is within its queue's limit");
         let (channel, number) = (self.channel, self.first + self.frames.len() as u64);
         self.unsent.push_back(Fragment { channel, frame: number, frame_len: len, offset: 0, len });
-        self.frames.push_back(Kept { frame, fragments: 1 });
+        self.frames.push_back(Unacknowledged { frame, fragments: 1 });
     }
 
     /// Whether every frame has been acknowledged, and the peer has not dropped one since.

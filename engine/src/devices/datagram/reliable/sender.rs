@@ -28,7 +28,7 @@ const BLACK_HOLE_SPAN: Duration = Duration::from_millis(250);
 const REDUCTION_SPAN: Duration = Duration::from_secs(60);
 
 /// A packet of data to send.
-pub struct Departure {
+pub struct DataPacket {
     pub number: u64,
     pub fragment: Fragment,
     pub urgent: bool,
@@ -48,7 +48,7 @@ pub struct Sender {
     /// When the current wait for an acknowledgement began.
     waiting_since: Time,
     timeouts: u32,
-    sweep_at: Option<Time>,
+    loss_time: Option<Time>,
     /// Since when, and how often, long datagrams have been lost with none arriving.
     black_hole: Option<(Time, u32)>,
     /// The peer takes no more frames.
@@ -68,7 +68,7 @@ impl Sender {
             unasked_bytes: 0,
             waiting_since: Time(0),
             timeouts: 0,
-            sweep_at: None,
+            loss_time: None,
             black_hole: None,
             refused: false,
         }
@@ -101,7 +101,7 @@ impl Sender {
     /// Stops sending, since the peer has closed. What it has `taken` counts as acknowledged.
     pub fn refuse(&mut self, taken: &Taken, buffers: &mut Buffers) {
         // With nothing in flight there is no time-out, and a late acknowledgement settles nothing.
-        (self.refused, self.flight, self.sweep_at) = (true, Flight::new(), None);
+        (self.refused, self.flight, self.loss_time) = (true, Flight::new(), None);
         for (outbox, taken) in self.outboxes.iter_mut().zip(taken) {
             outbox.close(taken.get(), buffers);
         }
@@ -141,7 +141,7 @@ impl Sender {
     }
 
     /// The next packet of data, if there is one and the window allows it.
-    pub fn next(&mut self, now: Time, counters: &mut Counters) -> Option<Departure> {
+    pub fn next(&mut self, now: Time, counters: &mut Counters) -> Option<DataPacket> {
         if now >= self.reduced_until {
             self.datagram_bytes = self.full_datagram_bytes;
         }
@@ -163,20 +163,20 @@ impl Sender {
         if urgent {
             self.unasked_bytes = 0;
         }
-        Some(Departure { number, fragment, urgent })
+        Some(DataPacket { number, fragment, urgent })
     }
 
-    /// Takes in the runs of packets that the peer has, in ascending order.
+    /// Takes in the ranges of packets that the peer has, in ascending order.
     pub fn acknowledge(
         &mut self,
-        runs: impl Iterator<Item = Range<u64>>,
+        ranges: impl Iterator<Item = Range<u64>>,
         now: Time,
         buffers: &mut Buffers,
         counters: &mut Counters,
     ) {
         let (before, mut latest, mut longest) = (self.flight.bytes(), None, 0);
-        for run in runs {
-            let sent = self.flight.acknowledge(run, |fragment| {
+        for range in ranges {
+            let sent = self.flight.acknowledge(range, |fragment| {
                 longest = longest.max(cost(fragment));
                 self.outboxes[fragment.channel as usize].acknowledge(fragment, buffers);
             });
@@ -191,19 +191,20 @@ impl Sender {
         if 2 * before >= self.window.bytes() {
             self.window.grow(before - self.flight.bytes(), self.datagram_bytes);
         }
-        let longest_lost = self.sweep(now);
+        let longest_lost = self.detect_losses(now);
         self.watch_for_black_hole(longest, longest_lost, now, counters);
         (self.waiting_since, self.timeouts) = (now, 0);
     }
 
     /// Queues lost packets to be sent again, and returns the length of the longest.
-    fn sweep(&mut self, now: Time) -> usize {
+    fn detect_losses(&mut self, now: Time) -> usize {
         let mut longest = 0;
-        self.sweep_at = self.flight.sweep(now, self.round_trip.reordering_allowance(), |lost| {
-            longest = longest.max(cost(&lost));
-            self.window.shrink(cost(&lost), self.datagram_bytes);
-            self.outboxes[lost.channel as usize].lose(lost);
-        });
+        self.loss_time =
+            self.flight.detect_losses(now, self.round_trip.reordering_allowance(), |lost| {
+                longest = longest.max(cost(&lost));
+                self.window.shrink(cost(&lost), self.datagram_bytes);
+                self.outboxes[lost.channel as usize].lose(lost);
+            });
         longest
     }
 
@@ -236,7 +237,7 @@ impl Sender {
     /// When [`Self::expire`] next has something to do.
     pub fn deadline(&self) -> Option<Time> {
         let timeout = || self.waiting_since + self.round_trip.timeout(self.timeouts);
-        self.sweep_at.or_else(|| (self.flight.bytes() > 0).then(timeout))
+        self.loss_time.or_else(|| (self.flight.bytes() > 0).then(timeout))
     }
 
     /// Acts on a deadline that has passed. Gives the number of a ping to send, if one is due.
@@ -245,8 +246,8 @@ impl Sender {
     /// ping shows exactly what is missing.
     pub fn expire(&mut self, now: Time, counters: &mut Counters) -> Option<u64> {
         self.deadline().filter(|&deadline| deadline <= now)?;
-        if self.sweep_at.is_some() {
-            self.sweep(now);
+        if self.loss_time.is_some() {
+            self.detect_losses(now);
             return None;
         }
         (self.waiting_since, self.timeouts) = (now, self.timeouts.saturating_add(1));

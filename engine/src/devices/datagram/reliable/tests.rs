@@ -1,8 +1,8 @@
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
-use super::simulation::{Network, Simulation, flatten, terms};
 use super::*;
+use crate::rigs::bottleneck::{Network, Simulation, flatten, terms};
 
 const MINUTE: Duration = Duration::from_secs(60);
 const BULK: usize = Channel::Bulk as usize;
@@ -173,10 +173,12 @@ fn no_datagram_makes_a_connection_panic() {
 }
 
 #[test]
-fn an_acknowledgement_of_more_runs_than_any_end_lists_is_dropped() {
-    for (runs, expected) in [(MAX_RUNS, Reception::Absorbed), (MAX_RUNS + 1, Reception::Invalid)] {
-        let (arrived, content) = (Run::default(), Content::Acknowledgement);
-        let body = &arrived.as_bytes().repeat(runs);
+fn an_acknowledgement_of_more_ranges_than_any_end_lists_is_dropped() {
+    for (ranges, expected) in
+        [(MAX_ACK_RANGES, Reception::Accepted), (MAX_ACK_RANGES + 1, Reception::Invalid)]
+    {
+        let (arrived, content) = (AckRange::default(), Content::Acknowledgement);
+        let body = &arrived.as_bytes().repeat(ranges);
         let packet = Packet { token: Token(1), number: 0, arrived, urgent: false, content, body };
         let (buffers, counters) = &mut Default::default();
         let reception =

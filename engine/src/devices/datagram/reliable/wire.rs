@@ -30,7 +30,7 @@ impl Channel {
     pub const ALL: [Channel; 2] = [Channel::Priority, Channel::Bulk];
 }
 
-/// A run of bytes of one frame.
+/// A range of bytes of one frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Fragment {
     pub channel: Channel,
@@ -55,7 +55,7 @@ pub enum Content {
     Data(Fragment),
     /// Asks for an acknowledgement, which shows what was lost before it.
     Ping,
-    /// The body lists [`Run`]s of packets that have arrived. It has no number of its own.
+    /// The body lists [`AckRange`]s of packets that have arrived. It has no number of its own.
     Acknowledgement,
     /// Its sender takes no more frames, and sends this in place of every acknowledgement. The body
     /// is a [`Taken`]. It has no number of its own.
@@ -68,13 +68,13 @@ pub type Taken = [U64; 2];
 /// Consecutive packets that have arrived.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
-pub struct Run {
+pub struct AckRange {
     end: U32,
     count: U16,
 }
 
-impl Run {
-    /// The run for `packets`, or for as many of the latest as it can name.
+impl AckRange {
+    /// The range for `packets`, or for as many of the latest as it can name.
     pub fn new(packets: &Range<u64>) -> Self {
         let count = u16::try_from(packets.end - packets.start).unwrap_or(u16::MAX);
         Self { end: (packets.end as u32).into(), count: count.into() }
@@ -99,7 +99,7 @@ pub struct Header {
     checksum: U32,
     token: U64,
     number: U32,
-    arrived: Run,
+    arrived: AckRange,
     frame: U32,
     frame_len: U16,
     offset: U16,
@@ -114,8 +114,8 @@ pub struct Packet<'a> {
     pub token: Token,
     /// A packet that is sent again has a new number. Only the low 32 bits cross the wire.
     pub number: u64,
-    /// The latest run that has arrived the other way.
-    pub arrived: Run,
+    /// The latest range that has arrived the other way.
+    pub arrived: AckRange,
     /// The sender is waiting for the acknowledgement.
     pub urgent: bool,
     pub content: Content,

@@ -5,7 +5,7 @@ use tickwire_components::link::PathId;
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::handles::Place;
+use super::handles::RemotePort;
 use super::queue::{Destination, Queue};
 use crate::devices::verbs::address::{self, Path, PortAddress, Section};
 
@@ -27,7 +27,7 @@ pub struct Ends {
 
 /// This engine's ports.
 #[derive(Clone)]
-pub struct Home {
+pub struct LocalAddress {
     pub identity: Identity,
     pub section: Section,
     pub numbers: Vec<Numbers>,
@@ -40,12 +40,12 @@ fn decode(bytes: &[u8]) -> Option<(Section, &[Numbers])> {
     (section.ports.len() == numbers.len() && section.variants == 1).then_some((section, numbers))
 }
 
-impl Home {
+impl LocalAddress {
     /// The ports that have these queues for data and for control.
     pub fn new(identity: Identity, data: &[Queue], control: &[Queue]) -> Self {
         let (mut ports, mut numbers) = (Vec::new(), Vec::new());
         for (data, control) in data.iter().zip(control) {
-            let port = &data.origin().port;
+            let port = &data.local_port().port;
             ports.push(PortAddress { gid: port.gid, subnet_bits: port.subnet_bits });
             let (data, control) = (data.number().into(), control.number().into());
             numbers.push(Numbers { lid: port.state.lid.into(), data, control });
@@ -66,9 +66,10 @@ impl Home {
         let (section, numbers) = decode(address)?;
         let Path { near, far, .. } = Path::from_id(path, self.identity, peer);
         let (port, numbers) = (usize::from(near), numbers.get(usize::from(far))?);
-        let place = Place { lid: numbers.lid.get(), gid: section.ports[usize::from(far)].gid.raw };
+        let remote_port =
+            RemotePort { lid: numbers.lid.get(), gid: section.ports[usize::from(far)].gid.raw };
         let [data, control] = [numbers.data, numbers.control]
-            .map(|number| Destination { place, queue_pair: number.get() });
+            .map(|number| Destination { remote_port, queue_pair: number.get() });
         (port < self.numbers.len()).then_some(Ends { port, data, control })
     }
 }
@@ -87,18 +88,18 @@ mod tests {
             PortAddress { gid: Gid { kind: GidKind::InfiniBand, raw: [1; 16] }, subnet_bits: 64 };
         let section = Section { listeners: Vec::new(), ports: vec![port; 2], variants: 1 };
         let numbers = vec![Numbers { lid: 3.into(), data: 4.into(), control: 5.into() }; 2];
-        let (home, peer) = (Home { identity: Identity(1), section, numbers }, Identity(2));
-        let path = home.paths(peer, &home.encode()).unwrap()[1];
-        let ends = home.ends(peer, &home.encode(), path).unwrap();
-        assert_eq!((ends.port, ends.data.place.lid, ends.control.queue_pair), (1, 3, 5));
+        let (local, peer) = (LocalAddress { identity: Identity(1), section, numbers }, Identity(2));
+        let path = local.paths(peer, &local.encode()).unwrap()[1];
+        let ends = local.ends(peer, &local.encode(), path).unwrap();
+        assert_eq!((ends.port, ends.data.remote_port.lid, ends.control.queue_pair), (1, 3, 5));
         let mut random = SmallRng::seed_from_u64(1);
         for _ in 0..5000 {
-            let mut bytes = home.encode();
+            let mut bytes = local.encode();
             let at = random.random_range(0..bytes.len());
             bytes[at] = random.random();
             bytes.truncate(random.random_range(0..2 * bytes.len()));
-            for path in home.paths(peer, &bytes).unwrap_or_default() {
-                assert!(home.ends(peer, &bytes, path).is_some());
+            for path in local.paths(peer, &bytes).unwrap_or_default() {
+                assert!(local.ends(peer, &bytes, path).is_some());
             }
         }
     }

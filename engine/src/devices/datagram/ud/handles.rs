@@ -16,18 +16,18 @@ const MAX_HANDLES: usize = 65_536;
 
 /// Making a handle on RoCE waits for the neighbour's answer. After a failure, the next attempt
 /// waits this many times as long as that one took.
-const PATIENCE: u32 = 8;
+const BACK_OFF_FACTOR: u32 = 8;
 
 /// Another port on the fabric.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Place {
+pub struct RemotePort {
     /// Zero on RoCE.
     pub lid: u16,
     /// Zero for the sender of an InfiniBand packet with no global header.
     pub gid: [u8; 16],
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for RemotePort {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.lid {
             0 => Ipv6Addr::from(self.gid).to_canonical().fmt(f),
@@ -63,7 +63,7 @@ impl Drop for Handle {
 
 /// One of our ports, with what the paths from it have in common.
 #[derive(Clone)]
-pub struct Origin {
+pub struct LocalPort {
     pub adapter: Arc<Adapter>,
     pub port: ChosenPort,
     pub service_level: u8,
@@ -72,11 +72,11 @@ pub struct Origin {
     pub events: Arc<AtomicU32>,
 }
 
-impl Origin {
-    fn handle(&self, place: &Place) -> Option<Handle> {
+impl LocalPort {
+    fn handle(&self, remote_port: &RemotePort) -> Option<Handle> {
         let port = &self.port;
         let mut attributes = ffi::ibv_ah_attr {
-            dlid: place.lid,
+            dlid: remote_port.lid,
             sl: self.service_level,
             port_num: port.number,
             ..Default::default()
@@ -84,7 +84,7 @@ impl Origin {
         if port.gid.kind != GidKind::InfiniBand || port.state.needs_global_header {
             attributes.is_global = 1;
             attributes.grh = ffi::ibv_global_route {
-                dgid: ffi::ibv_gid { raw: place.gid },
+                dgid: ffi::ibv_gid { raw: remote_port.gid },
                 flow_label: 0,
                 sgid_index: self.gid_index()?,
                 hop_limit: 64,
@@ -109,32 +109,35 @@ impl Origin {
 
 /// The handles of one port.
 pub struct Handles {
-    pub origin: Origin,
+    pub local_port: LocalPort,
     events_seen: u32,
     /// A handle, or when to try again to make one.
-    known: HashMap<Place, Result<Arc<Handle>, Instant>>,
+    known: HashMap<RemotePort, Result<Arc<Handle>, Instant>>,
 }
 
 impl Handles {
-    pub fn new(origin: Origin) -> Self {
-        Self { origin, events_seen: 0, known: HashMap::new() }
+    pub fn new(local_port: LocalPort) -> Self {
+        Self { local_port, events_seen: 0, known: HashMap::new() }
     }
 
-    /// The handle for a place, unless there is no way to it just now.
-    pub fn get(&mut self, place: &Place) -> Option<Arc<Handle>> {
-        let events = self.origin.events.load(Ordering::Relaxed);
+    /// The handle for a remote port, unless there is no way to it just now.
+    pub fn get(&mut self, remote_port: &RemotePort) -> Option<Arc<Handle>> {
+        let events = self.local_port.events.load(Ordering::Relaxed);
         if events != self.events_seen || self.known.len() > MAX_HANDLES {
             self.events_seen = events;
             self.known.clear();
         }
-        match self.known.get(place) {
+        match self.known.get(remote_port) {
             Some(Ok(handle)) => return Some(handle.clone()),
             Some(Err(retry)) if Instant::now() < *retry => return None,
             _ => {}
         }
         let start = Instant::now();
-        let handle = self.origin.handle(place).map(Arc::new);
-        self.known.insert(*place, handle.clone().ok_or_else(|| start + start.elapsed() * PATIENCE));
+        let handle = self.local_port.handle(remote_port).map(Arc::new);
+        self.known.insert(
+            *remote_port,
+            handle.clone().ok_or_else(|| start + start.elapsed() * BACK_OFF_FACTOR),
+        );
         handle
     }
 }

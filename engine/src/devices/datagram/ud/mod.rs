@@ -12,19 +12,19 @@ use std::sync::Arc;
 
 use tickwire_systems::device::Device;
 
-use super::carrier::Capacity;
 use super::device::DatagramDevice;
+use super::ports::Capacity;
 use super::reliable::MIN_DATAGRAM_BYTES;
 use crate::devices::Setup;
 use crate::devices::verbs::fabric::{blame_locked_memory, survey};
 use crate::shortage::SystemError;
-use address::Home;
-use handles::Origin;
+use address::LocalAddress;
+use handles::LocalPort;
 use ports::{ControlQueues, DataQueues};
-use queue::{Queue, Shape};
+use queue::{Queue, QueueSizes};
 
-const CONTROL_SHAPE: Shape =
-    Shape { sends: 128, receives: 256, datagram_bytes: MIN_DATAGRAM_BYTES };
+const CONTROL_SIZES: QueueSizes =
+    QueueSizes { sends: 128, receives: 256, datagram_bytes: MIN_DATAGRAM_BYTES };
 
 /// Opens the device. It sends nothing until it dials or is dialled.
 pub fn open(setup: &Setup<'_>) -> Result<Box<dyn Device>, SystemError> {
@@ -45,7 +45,7 @@ fn device(setup: &Setup<'_>) -> Result<DatagramDevice<DataQueues>, SystemError> 
                 format!("{name}:{}: ud needs an MTU of {MIN_DATAGRAM_BYTES}", port.number).into()
             );
         }
-        let origin = Origin {
+        let local_port = LocalPort {
             adapter: adapter.clone(),
             port,
             service_level: settings.verbs.service_levels[0],
@@ -53,17 +53,17 @@ fn device(setup: &Setup<'_>) -> Result<DatagramDevice<DataQueues>, SystemError> 
             events: Arc::clone(&events),
         };
         let (sends, receives) = (settings.ud.send_depth, settings.ud.receive_depth);
-        data.push(Queue::new(origin.clone(), Shape { sends, receives, datagram_bytes })?);
-        control.push(Queue::new(origin, CONTROL_SHAPE)?);
+        data.push(Queue::new(local_port.clone(), QueueSizes { sends, receives, datagram_bytes })?);
+        control.push(Queue::new(local_port, CONTROL_SIZES)?);
     }
     let capacity = |queue: &Queue| {
-        let Shape { receives, datagram_bytes, .. } = queue.shape();
+        let QueueSizes { receives, datagram_bytes, .. } = queue.sizes();
         // The other half is for slots that are being read, and for short datagrams.
         Capacity { datagram_bytes, buffer_bytes: receives as usize / 2 * datagram_bytes }
     };
-    let (home, capacities) =
-        (Home::new(setup.identity, &data, &control), data.iter().map(capacity).collect());
-    let control = ControlQueues { home: home.clone(), queues: control, capacities, turn: 0 };
-    let carrier = DataQueues { home, queues: data, description: survey.report };
-    DatagramDevice::open(setup, carrier, control, eager_limit)
+    let (local, capacities) =
+        (LocalAddress::new(setup.identity, &data, &control), data.iter().map(capacity).collect());
+    let control = ControlQueues { local: local.clone(), queues: control, capacities, turn: 0 };
+    let ports = DataQueues { local, queues: data, description: survey.report };
+    DatagramDevice::open(setup, ports, control, eager_limit)
 }

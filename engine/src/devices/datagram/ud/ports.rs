@@ -1,4 +1,4 @@
-//! The queue pairs of every port, as a carrier and as a control port.
+//! The queue pairs of every port, for data and for control.
 
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -9,9 +9,9 @@ use tickwire_components::ids::Identity;
 use tickwire_components::link::{DeviceKind, PathId};
 use zerocopy::IntoBytes;
 
-use super::address::Home;
+use super::address::LocalAddress;
 use super::queue::{Destination, Queue};
-use crate::devices::datagram::carrier::{Capacity, Carrier, ControlPort, Notice, Sent};
+use crate::devices::datagram::ports::{Capacity, ControlPorts, DataPorts, Notice, Sent};
 use crate::devices::datagram::reliable::Datagram;
 use crate::kinds;
 
@@ -24,28 +24,28 @@ pub struct Remote(usize, Destination);
 
 impl fmt::Display for Remote {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "queue pair {} at {}", self.1.queue_pair, self.1.place)
+        write!(f, "queue pair {} at {}", self.1.queue_pair, self.1.remote_port)
     }
 }
 
 /// The queue pairs that carry frames.
 pub struct DataQueues {
-    pub home: Home,
+    pub local: LocalAddress,
     pub queues: Vec<Queue>,
     pub description: Vec<String>,
 }
 
 // SAFETY: a queue leaves the datagrams that it has shown alone until its next `receive`.
-unsafe impl Carrier for DataQueues {
+unsafe impl DataPorts for DataQueues {
     const KIND: DeviceKind = kinds::UD;
-    type Route = Remote;
+    type Destination = Remote;
 
     fn address(&self) -> Vec<u8> {
-        self.home.encode()
+        self.local.encode()
     }
 
     fn paths(&self, peer: Identity, address: &[u8]) -> Result<Vec<PathId>, Fault> {
-        let detail = match self.home.paths(peer, address) {
+        let detail = match self.local.paths(peer, address) {
             Some(paths) if !paths.is_empty() => return Ok(paths),
             Some(_) => "none of its RDMA ports is on a fabric with one of ours",
             None => "its ud address is corrupt",
@@ -53,28 +53,28 @@ unsafe impl Carrier for DataQueues {
         Err(Fault::new(Cause::Unreachable, detail))
     }
 
-    fn route(
+    fn destination(
         &mut self,
         peer: Identity,
         address: &[u8],
         path: PathId,
     ) -> Result<(Remote, u32), Fault> {
-        let ends = self.home.ends(peer, address, path).ok_or(Cause::Protocol)?;
-        let speed = self.queues[ends.port].origin().port.state.megabits_per_second;
+        let ends = self.local.ends(peer, address, path).ok_or(Cause::Protocol)?;
+        let speed = self.queues[ends.port].local_port().port.state.megabits_per_second;
         Ok((Remote(ends.port, ends.data), speed))
     }
 
-    fn send_queue(route: &Remote) -> usize {
-        route.0
+    fn send_queue(to: &Remote) -> usize {
+        to.0
     }
 
-    fn room(&mut self, route: &Remote) -> usize {
-        self.queues[route.0].room()
+    fn room(&mut self, to: &Remote) -> usize {
+        self.queues[to.0].room()
     }
 
-    fn send(&mut self, route: &Remote, datagrams: &[Datagram<'_>]) -> Sent {
+    fn send(&mut self, to: &Remote, datagrams: &[Datagram<'_>]) -> Sent {
         let parts = datagrams.iter().map(|datagram| [datagram.header.as_bytes(), datagram.body]);
-        self.queues[route.0].send(&route.1, parts);
+        self.queues[to.0].send(&to.1, parts);
         Sent::Taken
     }
 
@@ -108,7 +108,7 @@ unsafe impl Carrier for DataQueues {
 
 /// The queue pairs on which the housekeeping thread shakes hands and probes.
 pub struct ControlQueues {
-    pub home: Home,
+    pub local: LocalAddress,
     pub queues: Vec<Queue>,
     /// What each port's data queue pair can take.
     pub capacities: Vec<Capacity>,
@@ -116,11 +116,11 @@ pub struct ControlQueues {
     pub turn: usize,
 }
 
-impl ControlPort for ControlQueues {
+impl ControlPorts for ControlQueues {
     type Remote = Remote;
 
     fn locate(&self, peer: Identity, address: &[u8], path: PathId) -> Option<Remote> {
-        self.home.ends(peer, address, path).map(|ends| Remote(ends.port, ends.control))
+        self.local.ends(peer, address, path).map(|ends| Remote(ends.port, ends.control))
     }
 
     fn capacity(&self, remote: &Remote) -> Capacity {
@@ -128,7 +128,7 @@ impl ControlPort for ControlQueues {
     }
 
     fn send(&mut self, to: &Remote, message: &[u8]) {
-        // When many links end at once there are more farewells than slots, and a device that is
+        // When many links end at once there are more notices of that than slots, and a device that is
         // being dropped never repeats one.
         if self.queues[to.0].await_room() {
             self.queues[to.0].send(&to.1, [[message, &[]]].into_iter());
@@ -155,8 +155,8 @@ impl ControlPort for ControlQueues {
                 }
             }
             // Any event may have changed an address, so it has the address handles made anew.
-            while queue.origin().adapter.next_event().is_some() {
-                queue.origin().events.fetch_add(1, Ordering::Relaxed);
+            while queue.local_port().adapter.next_event().is_some() {
+                queue.local_port().events.fetch_add(1, Ordering::Relaxed);
             }
         }
         None
@@ -165,7 +165,7 @@ impl ControlPort for ControlQueues {
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
         self.queues
             .iter()
-            .flat_map(|queue| [queue.as_fd(), queue.origin().adapter.as_fd()])
+            .flat_map(|queue| [queue.as_fd(), queue.local_port().adapter.as_fd()])
             .collect()
     }
 }

@@ -9,7 +9,7 @@ use std::{io, slice};
 use arrayvec::ArrayVec;
 use bumpalo::Bump;
 
-use super::handles::{Handle, Handles, Origin, Place};
+use super::handles::{Handle, Handles, LocalPort, RemotePort};
 use crate::devices::datagram::reliable::MAX_BURST;
 use crate::devices::verbs::fabric::{
     Access, Capacity, Completion, CompletionChannel, CompletionQueue, GidKind, Pinned, QueuePair,
@@ -38,13 +38,13 @@ const SEND_TIMEOUT: Duration = Duration::from_millis(250);
 /// A queue pair at another port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Destination {
-    pub place: Place,
+    pub remote_port: RemotePort,
     pub queue_pair: u32,
 }
 
 /// The sizes of a [`Queue`].
 #[derive(Clone, Copy)]
-pub struct Shape {
+pub struct QueueSizes {
     pub sends: u32,
     pub receives: u32,
     pub datagram_bytes: usize,
@@ -58,7 +58,7 @@ pub struct Queue {
     channel: Arc<CompletionChannel>,
     /// The receive slots, and after them the send slots, which are used in turn.
     memory: Pinned,
-    shape: Shape,
+    sizes: QueueSizes,
     handles: Handles,
     /// The handles of the sends under way, the last of which has the serial number `posted - 1`.
     sending: VecDeque<Arc<Handle>>,
@@ -75,16 +75,19 @@ pub struct Queue {
 }
 
 impl Queue {
-    pub fn new(origin: Origin, shape: Shape) -> Result<Self, SystemError> {
-        let adapter = origin.adapter.clone();
+    pub fn new(local_port: LocalPort, sizes: QueueSizes) -> Result<Self, SystemError> {
+        let adapter = local_port.adapter.clone();
         let failure = |error: io::Error| {
             SystemError::os(format_args!("cannot make a queue pair on {}", adapter.name()), error)
         };
         let most = adapter.limits().queue_depth.min(adapter.limits().completions / 2);
-        let shape =
-            Shape { sends: shape.sends.min(most), receives: shape.receives.min(most), ..shape };
-        let Shape { sends, receives, .. } = shape;
-        let len = (sends + receives) as usize * shape.slot_bytes();
+        let sizes = QueueSizes {
+            sends: sizes.sends.min(most),
+            receives: sizes.receives.min(most),
+            ..sizes
+        };
+        let QueueSizes { sends, receives, .. } = sizes;
+        let len = (sends + receives) as usize * sizes.slot_bytes();
         let memory = Pinned::new(&adapter, len, Access::IBV_ACCESS_LOCAL_WRITE)
             .map_err(|error| registration_failure(&adapter, len, &error))?;
         let channel = CompletionChannel::new(&adapter).map_err(failure)?;
@@ -96,8 +99,8 @@ impl Queue {
             completions,
             channel,
             memory,
-            shape,
-            handles: Handles::new(origin),
+            sizes,
+            handles: Handles::new(local_port),
             sending: VecDeque::new(),
             posted: 0,
             arrived: VecDeque::new(),
@@ -116,19 +119,19 @@ impl Queue {
         self.pair.number()
     }
 
-    pub fn shape(&self) -> Shape {
-        self.shape
+    pub fn sizes(&self) -> QueueSizes {
+        self.sizes
     }
 
-    pub fn origin(&self) -> &Origin {
-        &self.handles.origin
+    pub fn local_port(&self) -> &LocalPort {
+        &self.handles.local_port
     }
 
     /// Takes the queue pair from any state to ready, with every receive slot posted.
     fn start(&mut self) -> io::Result<()> {
         use ffi::ibv_qp_attr_mask as Mask;
         use ffi::ibv_qp_state::{IBV_QPS_INIT, IBV_QPS_RESET, IBV_QPS_RTR, IBV_QPS_RTS};
-        let port = &self.handles.origin.port;
+        let port = &self.handles.local_port.port;
         let attributes = |qp_state| ffi::ibv_qp_attr {
             qp_state,
             pkey_index: port.partition_index,
@@ -144,12 +147,12 @@ impl Queue {
         self.pair.modify(attributes(IBV_QPS_INIT), identity)?;
         self.pair.modify(attributes(IBV_QPS_RTR), Mask(0))?;
         self.pair.modify(attributes(IBV_QPS_RTS), Mask::IBV_QP_SQ_PSN)?;
-        self.consumed = (0..self.shape.receives as usize).collect();
+        self.consumed = (0..self.sizes.receives as usize).collect();
         self.repost()
     }
 
     fn slot(&self, slot: usize) -> *mut u8 {
-        self.memory.start().wrapping_add(slot * self.shape.slot_bytes())
+        self.memory.start().wrapping_add(slot * self.sizes.slot_bytes())
     }
 
     fn segment(&self, slot: usize, len: usize) -> Segment {
@@ -158,7 +161,7 @@ impl Queue {
     }
 
     fn repost(&mut self) -> io::Result<()> {
-        let len = GLOBAL_HEADER_BYTES + self.shape.datagram_bytes;
+        let len = GLOBAL_HEADER_BYTES + self.sizes.datagram_bytes;
         let receives = self.consumed.iter().map(|&slot| (slot as u64, self.segment(slot, len)));
         // SAFETY: the slots are read again only once their completions have been polled.
         let result = unsafe { self.pair.post_receives(&self.scratch, receives) };
@@ -193,15 +196,15 @@ impl Queue {
 
     /// How many datagrams can be sent now.
     pub fn room(&mut self) -> usize {
-        if self.shape.sends as usize - self.sending.len() < MAX_BURST {
+        if self.sizes.sends as usize - self.sending.len() < MAX_BURST {
             self.collect();
         }
-        self.shape.sends as usize - self.sending.len()
+        self.sizes.sends as usize - self.sending.len()
     }
 
     /// Waits until a datagram can be sent, and says whether one can.
     pub fn await_room(&mut self) -> bool {
-        self.await_sends(self.shape.sends as usize - 1)
+        self.await_sends(self.sizes.sends as usize - 1)
     }
 
     /// Waits until at most `most` sends are under way, or the port has stopped. Says which.
@@ -225,14 +228,16 @@ impl Queue {
 
     /// Sends datagrams of two parts each, with one doorbell. Those that cannot go are dropped.
     pub fn send<'a>(&mut self, to: &Destination, datagrams: impl Iterator<Item = [&'a [u8]; 2]>) {
-        let room = (self.shape.sends as usize - self.sending.len()).min(MAX_BURST);
-        let Some(handle) = self.handles.get(&to.place).filter(|_| !self.failed) else { return };
+        let room = (self.sizes.sends as usize - self.sending.len()).min(MAX_BURST);
+        let Some(handle) = self.handles.get(&to.remote_port).filter(|_| !self.failed) else {
+            return;
+        };
         let (mut segments, longest) =
-            (ArrayVec::<ffi::ibv_sge, MAX_BURST>::new(), self.shape.datagram_bytes);
+            (ArrayVec::<ffi::ibv_sge, MAX_BURST>::new(), self.sizes.datagram_bytes);
         for [head, body] in
             datagrams.filter(|[head, body]| head.len() + body.len() <= longest).take(room)
         {
-            let slot = (u64::from(self.shape.receives) + self.posted % u64::from(self.shape.sends))
+            let slot = (u64::from(self.sizes.receives) + self.posted % u64::from(self.sizes.sends))
                 as usize;
             // SAFETY: the slot holds the longest datagram, and its last send has completed.
             let bytes =
@@ -301,7 +306,7 @@ impl Queue {
     }
 
     fn sender(&self, completion: &Completion, header: &[u8; GLOBAL_HEADER_BYTES]) -> Destination {
-        let (ours, mut gid) = (self.origin().port.gid, [0; 16]);
+        let (ours, mut gid) = (self.local_port().port.gid, [0; 16]);
         if ours.kind == GidKind::RoceV2 && ours.ip().is_ipv4() {
             // The header's last 20 bytes are then the IPv4 header.
             gid = ours.raw;
@@ -309,8 +314,8 @@ impl Queue {
         } else if completion.wc_flags.0 & ffi::ibv_wc_flags::IBV_WC_GRH.0 != 0 {
             gid.copy_from_slice(&header[8..24]);
         }
-        let lid = if self.origin().port.state.lid == 0 { 0 } else { completion.slid };
-        Destination { place: Place { lid, gid }, queue_pair: completion.src_qp }
+        let lid = if self.local_port().port.state.lid == 0 { 0 } else { completion.slid };
+        Destination { remote_port: RemotePort { lid, gid }, queue_pair: completion.src_qp }
     }
 
     /// Has the next completion make the descriptor readable. Says whether `receive` has work now.
@@ -332,13 +337,13 @@ impl Queue {
 
 impl Drop for Queue {
     /// Destroying a queue pair discards the sends that the adapter has yet to read. They are a
-    /// link's last frames, acknowledgements and farewell, which nobody is left to repeat.
+    /// link's last frames, acknowledgements and notice of its end, which nobody is left to repeat.
     fn drop(&mut self) {
         self.await_sends(0);
     }
 }
 
-impl Shape {
+impl QueueSizes {
     fn slot_bytes(&self) -> usize {
         (GLOBAL_HEADER_BYTES + self.datagram_bytes).next_multiple_of(64)
     }

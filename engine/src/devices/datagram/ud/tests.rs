@@ -2,64 +2,18 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use super::*;
-use crate::devices::datagram::trials::{self, Parameters, linked};
+use crate::rigs::datagram_trials::{self as trials, Parameters, linked};
 
 fn host(parameters: Parameters<'_>) -> trials::Host<DatagramDevice<DataQueues>> {
     trials::Host::open(device, &[&[("verbs.include", "rxe0")], parameters].concat()).unwrap()
 }
 
+trials::tests!(host, #[ignore = "needs scripts/guest"]);
+
 #[test]
 #[ignore = "needs scripts/guest"]
 fn frames_cross_both_ways_on_both_queue_pairs() {
     trials::frames_cross_both_ways_on_both_queue_pairs(host, 100);
-}
-
-#[test]
-#[ignore = "needs scripts/guest"]
-fn a_close_lingers_until_its_frames_are_acknowledged() {
-    trials::a_close_lingers_until_its_frames_are_acknowledged(host);
-}
-
-#[test]
-#[ignore = "needs scripts/guest"]
-fn a_dropped_device_is_down_after_its_last_frame() {
-    trials::a_dropped_device_is_down_after_its_last_frame(host);
-}
-
-#[test]
-#[ignore = "needs scripts/guest"]
-fn a_wrong_key_is_refused_and_counted() {
-    trials::a_wrong_key_is_refused_and_counted(host);
-}
-
-#[test]
-#[ignore = "needs scripts/guest"]
-fn a_frame_wakes_a_dormant_device_and_a_sleeping_engine() {
-    trials::a_frame_wakes_a_dormant_device_and_a_sleeping_engine(host);
-}
-
-#[test]
-#[ignore = "needs scripts/guest"]
-fn frames_cross_while_either_end_does_not_tick() {
-    trials::frames_cross_while_either_end_does_not_tick(host);
-}
-
-#[test]
-#[ignore = "needs scripts/guest"]
-fn a_lingering_close_owns_up_to_frames_for_a_peer_that_had_gone() {
-    trials::a_lingering_close_owns_up_to_frames_for_a_peer_that_had_gone(host);
-}
-
-#[test]
-#[ignore = "needs scripts/guest"]
-fn two_ends_that_linger_over_each_others_frames_both_own_up() {
-    trials::two_ends_that_linger_over_each_others_frames_both_own_up(host);
-}
-
-#[test]
-#[ignore = "needs scripts/guest"]
-fn frames_that_were_acknowledged_while_away_come_before_down() {
-    trials::frames_that_were_acknowledged_while_away_come_before_down(host);
 }
 
 #[test]

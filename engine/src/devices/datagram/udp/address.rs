@@ -8,14 +8,14 @@ use tickwire_components::link::PathId;
 use crate::net::IpNet;
 
 /// The most addresses that an engine listens on. Their section fits in 255 bytes.
-pub const MAX_ENDPOINTS: usize = 10;
+pub const MAX_BINDINGS: usize = 10;
 
 /// The most pairs of addresses that are tried when none shares a subnet.
 const MAX_ROUTED_PATHS: usize = 8;
 
 /// One address that an engine listens on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Endpoint {
+pub struct Binding {
     /// Addresses with the same number, which is below 128, are on the same interface.
     pub interface: u8,
     pub network: IpNet,
@@ -23,7 +23,7 @@ pub struct Endpoint {
     pub control_port: u16,
 }
 
-impl Endpoint {
+impl Binding {
     pub fn data(&self) -> SocketAddr {
         SocketAddr::new(self.network.addr(), self.data_port)
     }
@@ -36,7 +36,7 @@ impl Endpoint {
         self.network.addr().is_loopback()
     }
 
-    fn has_family_of(&self, other: &Endpoint) -> bool {
+    fn has_family_of(&self, other: &Binding) -> bool {
         self.network.addr().is_ipv4() == other.network.addr().is_ipv4()
     }
 }
@@ -47,18 +47,17 @@ pub struct Section {
     /// Tells network namespaces and hosts apart, and so says whose loopback an address is.
     pub stack: u32,
     /// Best first.
-    pub endpoints: Vec<Endpoint>,
+    pub bindings: Vec<Binding>,
 }
 
 impl Section {
     pub fn encode(&self) -> Vec<u8> {
         let mut bytes = self.stack.to_le_bytes().to_vec();
-        for endpoint in &self.endpoints {
-            let address = endpoint.network.addr();
-            bytes.push(endpoint.interface << 1 | u8::from(address.is_ipv6()));
-            bytes.push(endpoint.network.prefix_len());
-            bytes
-                .extend([endpoint.data_port, endpoint.control_port].map(u16::to_le_bytes).concat());
+        for binding in &self.bindings {
+            let address = binding.network.addr();
+            bytes.push(binding.interface << 1 | u8::from(address.is_ipv6()));
+            bytes.push(binding.network.prefix_len());
+            bytes.extend([binding.data_port, binding.control_port].map(u16::to_le_bytes).concat());
             match address {
                 IpAddr::V4(address) => bytes.extend(address.octets()),
                 IpAddr::V6(address) => bytes.extend(address.octets()),
@@ -69,8 +68,8 @@ impl Section {
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let (stack, mut rest) = bytes.split_first_chunk()?;
-        let mut endpoints = Vec::new();
-        while !rest.is_empty() && endpoints.len() < MAX_ENDPOINTS {
+        let mut bindings = Vec::new();
+        while !rest.is_empty() && bindings.len() < MAX_BINDINGS {
             let (&[tag, prefix, data_low, data_high, control_low, control_high], after) =
                 rest.split_first_chunk()?;
             let address;
@@ -79,35 +78,34 @@ impl Section {
             } else {
                 after.split_first_chunk::<16>().map(|(octets, rest)| ((*octets).into(), rest))?
             };
-            endpoints.push(Endpoint {
+            bindings.push(Binding {
                 interface: tag >> 1,
                 network: IpNet::new(address, prefix).ok()?,
                 data_port: u16::from_le_bytes([data_low, data_high]),
                 control_port: u16::from_le_bytes([control_low, control_high]),
             });
         }
-        rest.is_empty().then_some(Self { stack: u32::from_le_bytes(*stack), endpoints })
+        rest.is_empty().then_some(Self { stack: u32::from_le_bytes(*stack), bindings })
     }
 
     fn has(&self, address: IpAddr) -> bool {
-        self.endpoints.iter().any(|endpoint| endpoint.network.addr() == address)
+        self.bindings.iter().any(|binding| binding.network.addr() == address)
     }
 
     /// Hosts cloned from one snapshot have the same `stack`, but not the same outer addresses.
     fn shares_stack(&self, other: &Section) -> bool {
-        let only_loopback = |section: &Section| section.endpoints.iter().all(Endpoint::is_loopback);
-        let shared = |ours: &Endpoint| !ours.is_loopback() && other.has(ours.network.addr());
+        let only_loopback = |section: &Section| section.bindings.iter().all(Binding::is_loopback);
+        let shared = |ours: &Binding| !ours.is_loopback() && other.has(ours.network.addr());
         self.stack == other.stack
-            && (only_loopback(self) || only_loopback(other) || self.endpoints.iter().any(shared))
+            && (only_loopback(self) || only_loopback(other) || self.bindings.iter().any(shared))
     }
 
     /// The pairs of indices, ours and theirs, that may carry traffic.
     fn pairs(&self, other: &Section) -> Vec<(usize, usize)> {
-        let ends =
-            |&(ours, theirs): &(usize, usize)| (self.endpoints[ours], other.endpoints[theirs]);
-        let mut all: Vec<_> = (0..self.endpoints.len())
-            .flat_map(|ours| (0..other.endpoints.len()).map(move |theirs| (ours, theirs)))
-            .filter(|&(ours, theirs)| self.endpoints[ours].has_family_of(&other.endpoints[theirs]))
+        let ends = |&(ours, theirs): &(usize, usize)| (self.bindings[ours], other.bindings[theirs]);
+        let mut all: Vec<_> = (0..self.bindings.len())
+            .flat_map(|ours| (0..other.bindings.len()).map(move |theirs| (ours, theirs)))
+            .filter(|&(ours, theirs)| self.bindings[ours].has_family_of(&other.bindings[theirs]))
             .collect();
         if self.shares_stack(other) {
             // Within one stack every pair is the same wire, so one is enough, and loopback is the
@@ -122,7 +120,7 @@ impl Section {
         all.retain(|pair| {
             let (ours, theirs) = ends(pair);
             let leads_out =
-                |end: Endpoint, from: &Section| !end.is_loopback() && !from.has(end.network.addr());
+                |end: Binding, from: &Section| !end.is_loopback() && !from.has(end.network.addr());
             leads_out(ours, other) && leads_out(theirs, self)
         });
         // Two addresses of one interface share a cable, so each interface gives at most one rail.
@@ -146,12 +144,12 @@ impl Section {
 
 /// This engine's section, and its identity, which says which half of a path's number is its own.
 #[derive(Clone)]
-pub struct Home {
+pub struct LocalAddress {
     pub identity: Identity,
     pub section: Section,
 }
 
-impl Home {
+impl LocalAddress {
     /// The paths to a peer. Both ends work out the same list.
     pub fn paths(&self, peer: Identity, theirs: &Section) -> Vec<PathId> {
         let ours = &self.section;
@@ -161,11 +159,11 @@ impl Home {
     }
 
     /// The index of our end of a path, and the peer's end.
-    pub fn ends(&self, peer: Identity, address: &[u8], path: PathId) -> Option<(usize, Endpoint)> {
+    pub fn ends(&self, peer: Identity, address: &[u8], path: PathId) -> Option<(usize, Binding)> {
         let (low, high) = ((path.0 >> 8) as usize, usize::from(path.0 as u8));
         let (ours, theirs) = if self.identity < peer { (low, high) } else { (high, low) };
-        let theirs = *Section::decode(address)?.endpoints.get(theirs)?;
-        self.section.endpoints.get(ours)?.has_family_of(&theirs).then_some((ours, theirs))
+        let theirs = *Section::decode(address)?.bindings.get(theirs)?;
+        self.section.bindings.get(ours)?.has_family_of(&theirs).then_some((ours, theirs))
     }
 }
 
@@ -177,19 +175,19 @@ mod tests {
     use super::*;
 
     /// Interfaces are separated by commas, and their addresses by spaces.
-    fn home(identity: u64, stack: u32, interfaces: &str) -> Home {
-        let mut endpoints = Vec::new();
+    fn local(identity: u64, stack: u32, interfaces: &str) -> LocalAddress {
+        let mut bindings = Vec::new();
         for (interface, networks) in (0..).zip(interfaces.split(',')) {
             for network in networks.split_whitespace().map(|text| text.parse().unwrap()) {
-                endpoints.push(Endpoint { interface, network, data_port: 300, control_port: 400 });
+                bindings.push(Binding { interface, network, data_port: 300, control_port: 400 });
             }
         }
-        Home { identity: Identity(identity), section: Section { stack, endpoints } }
+        LocalAddress { identity: Identity(identity), section: Section { stack, bindings } }
     }
 
     /// The addresses at which the first host reaches the second.
     fn reached(ours: &str, their_stack: u32, theirs: &str) -> String {
-        let (ours, theirs) = (home(2, 0, ours), home(1, their_stack, theirs));
+        let (ours, theirs) = (local(2, 0, ours), local(1, their_stack, theirs));
         let paths = ours.paths(theirs.identity, &theirs.section);
         assert_eq!(paths, theirs.paths(ours.identity, &ours.section));
         let end = |path| ours.ends(theirs.identity, &theirs.section.encode(), path).unwrap().1;
@@ -221,7 +219,7 @@ mod tests {
 
     #[test]
     fn a_damaged_section_gives_no_panic() {
-        let ours = home(1, 0, "10.1.0.1/24 fd01::1/64, 127.0.0.1/8");
+        let ours = local(1, 0, "10.1.0.1/24 fd01::1/64, 127.0.0.1/8");
         let mut random = SmallRng::seed_from_u64(1);
         for _ in 0..5000 {
             let mut bytes = ours.section.encode();

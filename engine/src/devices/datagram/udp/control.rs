@@ -8,10 +8,10 @@ use std::os::fd::{AsFd, BorrowedFd};
 use tickwire_components::ids::Identity;
 use tickwire_components::link::PathId;
 
-use super::address::Home;
+use super::address::LocalAddress;
 use super::datagram_limit;
 use super::socket::Socket;
-use crate::devices::datagram::carrier::{Capacity, ControlPort, Notice};
+use crate::devices::datagram::ports::{Capacity, ControlPorts, Notice};
 
 /// A peer's control socket, and the index of ours that reaches it.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -26,9 +26,9 @@ impl fmt::Display for Remote {
     }
 }
 
-/// One socket for each of the engine's endpoints.
+/// One socket for each of the engine's bindings.
 pub struct ControlSockets {
-    pub home: Home,
+    pub local: LocalAddress,
     pub sockets: Vec<Socket>,
     pub mtu: Option<usize>,
     /// What a data socket's buffers hold.
@@ -37,11 +37,11 @@ pub struct ControlSockets {
     pub turn: usize,
 }
 
-impl ControlPort for ControlSockets {
+impl ControlPorts for ControlSockets {
     type Remote = Remote;
 
     fn locate(&self, peer: Identity, address: &[u8], path: PathId) -> Option<Remote> {
-        let (socket, theirs) = self.home.ends(peer, address, path)?;
+        let (socket, theirs) = self.local.ends(peer, address, path)?;
         Some(Remote { socket, address: theirs.control() })
     }
 
@@ -65,7 +65,7 @@ impl ControlPort for ControlSockets {
             if received.as_ref().is_err_and(|error| error.kind() != ErrorKind::WouldBlock) {
                 received = socket.receive_from(buffer);
             }
-            // Messages go first: a peer's farewell comes before the news that its port is closed.
+            // Messages go first: a peer that closes in good order says so before its port is gone.
             if let Ok((len, address)) = received {
                 return Some(Notice::Message(Remote { socket: self.turn, address }, len));
             }

@@ -12,17 +12,17 @@ use tickwire_components::link::{DeviceKind, PathId};
 use tickwire_components::memory::fallible;
 use zerocopy::IntoBytes;
 
-use super::address::{Home, Section};
+use super::address::{LocalAddress, Section};
 use super::datagram_limit;
 use super::socket::{MAX_MESSAGES, Run, SLOT_BYTES, Socket};
-use crate::devices::datagram::carrier::{Carrier, Sent};
+use crate::devices::datagram::ports::{DataPorts, Sent};
 use crate::devices::datagram::reliable::{Datagram, MAX_BURST, MAX_DATAGRAM_BYTES};
 use crate::kinds;
 
 /// The most datagrams that every kernel with GSO cuts from one message.
 const MAX_SEGMENTS: usize = 64;
 
-/// A lone datagram up to this long is copied into one piece, for the sake of a cheaper call.
+/// A single datagram up to this long is copied into one buffer, for the sake of a cheaper call.
 const SHORT_BYTES: usize = 4096;
 
 /// How much one call reads at most, going by the last message, so that it stays in the cache.
@@ -35,7 +35,7 @@ const BUSY_SWEEPS: u8 = 8;
 /// message's latency and costs a descriptor.
 const MAX_CONNECTED: usize = 32;
 
-/// One endpoint's socket.
+/// One binding's socket.
 pub struct Port {
     socket: Socket,
     megabits_per_second: u32,
@@ -53,16 +53,16 @@ impl Port {
 }
 
 /// A peer's data socket, and the index of our port that reaches it.
-pub struct Route {
+pub struct Destination {
     port: usize,
     address: SocketAddr,
     /// Only sends. Receivers know a link by its token, not by where its datagrams come from.
     connected: Option<(Socket, Arc<()>)>,
 }
 
-/// One port for each of the engine's endpoints.
+/// One port for each of the engine's bindings.
 pub struct DataSockets {
-    pub home: Home,
+    pub local: LocalAddress,
     ports: Vec<Port>,
     /// The port that is read first. They take turns, so that none is starved of slots.
     turn: usize,
@@ -79,7 +79,7 @@ pub struct DataSockets {
 
 impl DataSockets {
     pub fn new(
-        home: Home,
+        local: LocalAddress,
         ports: Vec<Port>,
         description: Vec<String>,
         connected_buffer_bytes: Option<usize>,
@@ -87,7 +87,7 @@ impl DataSockets {
         let slots = fallible::zeroed(MAX_MESSAGES * SLOT_BYTES, "arriving datagrams")?;
         let (send_calls, send_failures, segmented_sends) = (0, 0, 0);
         Ok(Self {
-            home,
+            local,
             ports,
             turn: 0,
             slots,
@@ -110,15 +110,15 @@ impl DataSockets {
         Some((socket, self.connected.clone()))
     }
 
-    fn send_batch(&mut self, route: &Route, datagrams: &[Datagram<'_>]) -> io::Result<()> {
-        let port = &mut self.ports[route.port];
+    fn send_batch(&mut self, to: &Destination, datagrams: &[Datagram<'_>]) -> io::Result<()> {
+        let port = &mut self.ports[to.port];
         let parts =
             datagrams.iter().flat_map(|datagram| [datagram.header.as_bytes(), datagram.body]);
         let slices: ArrayVec<_, { 2 * MAX_BURST }> = parts.map(IoSlice::new).collect();
         let runs = runs(datagrams, port.offload);
-        let (socket, to) = match &route.connected {
+        let (socket, to) = match &to.connected {
             Some((socket, _)) => (socket, None),
-            None => (&port.socket, Some(route.address)),
+            None => (&port.socket, Some(to.address)),
         };
         let mut rest = &runs[..];
         while let Some(first) = rest.first() {
@@ -155,22 +155,22 @@ fn runs(datagrams: &[Datagram<'_>], offload: bool) -> ArrayVec<Run, MAX_BURST> {
 }
 
 // SAFETY: the datagrams shown are in `slots`, which only `receive` writes, each slot once a call.
-unsafe impl Carrier for DataSockets {
+unsafe impl DataPorts for DataSockets {
     const KIND: DeviceKind = kinds::UDP;
-    type Route = Route;
+    type Destination = Destination;
 
     fn address(&self) -> Vec<u8> {
-        self.home.section.encode()
+        self.local.section.encode()
     }
 
     fn paths(&self, peer: Identity, address: &[u8]) -> Result<Vec<PathId>, Fault> {
         let unreachable = |detail: &str| Fault::new(Cause::Unreachable, detail);
         let theirs =
             Section::decode(address).ok_or_else(|| unreachable("its udp address is corrupt"))?;
-        let paths = self.home.paths(peer, &theirs);
+        let paths = self.local.paths(peer, &theirs);
         if paths.is_empty() {
-            let [ours, theirs] = [&self.home.section, &theirs].map(|section| {
-                section.endpoints.iter().map(|endpoint| endpoint.network).collect::<Vec<_>>()
+            let [ours, theirs] = [&self.local.section, &theirs].map(|section| {
+                section.bindings.iter().map(|binding| binding.network).collect::<Vec<_>>()
             });
             return Err(unreachable(&format!(
                 "udp has no path from {ours:?} here to {theirs:?} there: check net.include and \
@@ -180,34 +180,34 @@ unsafe impl Carrier for DataSockets {
         Ok(paths)
     }
 
-    fn route(
+    fn destination(
         &mut self,
         peer: Identity,
         address: &[u8],
         path: PathId,
-    ) -> Result<(Route, u32), Fault> {
-        let (port, theirs) = self.home.ends(peer, address, path).ok_or(Cause::Protocol)?;
+    ) -> Result<(Destination, u32), Fault> {
+        let (port, theirs) = self.local.ends(peer, address, path).ok_or(Cause::Protocol)?;
         self.ports[port].busy_sweeps = BUSY_SWEEPS;
         let (address, connected) = (theirs.data(), self.connect(port, theirs.data()));
-        Ok((Route { port, address, connected }, self.ports[port].megabits_per_second))
+        Ok((Destination { port, address, connected }, self.ports[port].megabits_per_second))
     }
 
-    fn send(&mut self, route: &Route, datagrams: &[Datagram<'_>]) -> Sent {
-        let port = &mut self.ports[route.port];
+    fn send(&mut self, to: &Destination, datagrams: &[Datagram<'_>]) -> Sent {
+        let port = &mut self.ports[to.port];
         port.busy_sweeps = BUSY_SWEEPS;
         let result = match datagrams {
-            [lone] if lone.wire_bytes() <= SHORT_BYTES => {
+            [single] if single.wire_bytes() <= SHORT_BYTES => {
                 let mut bytes = ArrayVec::<u8, SHORT_BYTES>::new();
-                for part in [lone.header.as_bytes(), lone.body] {
+                for part in [single.header.as_bytes(), single.body] {
                     bytes.try_extend_from_slice(part).expect("the datagram is short");
                 }
                 self.send_calls += 1;
-                match &route.connected {
+                match &to.connected {
                     Some((socket, _)) => socket.send_connected(&bytes),
-                    None => port.socket.send(&bytes, route.address),
+                    None => port.socket.send(&bytes, to.address),
                 }
             }
-            _ => self.send_batch(route, datagrams),
+            _ => self.send_batch(to, datagrams),
         };
         // A full buffer or a missing route is loss like any other, which the link repairs.
         let Err(error) = result else { return Sent::Taken };
@@ -215,7 +215,7 @@ unsafe impl Carrier for DataSockets {
         match error.raw_os_error() {
             // Older kernels call a run of datagrams that are too long invalid.
             Some(libc::EMSGSIZE | libc::EINVAL) => {
-                Sent::TooLong(datagram_limit(&self.ports[route.port].socket, route.address, None))
+                Sent::TooLong(datagram_limit(&self.ports[to.port].socket, to.address, None))
             }
             _ => Sent::Taken,
         }

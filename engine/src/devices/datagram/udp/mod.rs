@@ -18,7 +18,7 @@ use crate::config::sections::udp::{PortRange, UdpSettings};
 use crate::devices::Setup;
 use crate::net;
 use crate::shortage::{Shortage, SystemError};
-use address::{Endpoint, Home, MAX_ENDPOINTS, Section};
+use address::{Binding, LocalAddress, MAX_BINDINGS, Section};
 use control::ControlSockets;
 use data::{DataSockets, Port};
 use socket::Socket;
@@ -32,14 +32,14 @@ pub fn open(setup: &Setup<'_>) -> Result<Box<dyn Device>, SystemError> {
 }
 
 fn device(setup: &Setup<'_>) -> Result<DatagramDevice<DataSockets>, SystemError> {
-    let (carrier, control) = sockets(setup)?;
-    DatagramDevice::open(setup, carrier, control, setup.settings.udp.eager_limit.bytes())
+    let (ports, control) = sockets(setup)?;
+    DatagramDevice::open(setup, ports, control, setup.settings.udp.eager_limit.bytes())
 }
 
 fn sockets(setup: &Setup<'_>) -> Result<(DataSockets, ControlSockets), SystemError> {
     let settings = &setup.settings.udp;
     let (interfaces, mut description) = choose_interfaces(setup)?;
-    let (mut endpoints, mut ports, mut sockets) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut bindings, mut ports, mut sockets) = (Vec::new(), Vec::new(), Vec::new());
     let (mut buffer_bytes, mut failure) = (usize::MAX, SystemError::new("it has no address"));
     for found in &interfaces {
         let (data, control, granted) = match bind_pair(found.address(), settings) {
@@ -61,30 +61,31 @@ fn sockets(setup: &Setup<'_>) -> Result<(DataSockets, ControlSockets), SystemErr
         ));
         let interface =
             interfaces.iter().take_while(|other| other.name != found.name).count() as u8;
-        endpoints.push(Endpoint { interface, network: found.network, data_port, control_port });
+        bindings.push(Binding { interface, network: found.network, data_port, control_port });
         ports.push(Port::new(data, found.megabits_per_second(), settings.offload));
         sockets.push(control);
         buffer_bytes = buffer_bytes.min(granted);
     }
-    if endpoints.is_empty() {
+    if bindings.is_empty() {
         return Err(failure);
     }
-    let home = Home { identity: setup.identity, section: Section { stack: stack()?, endpoints } };
+    let local =
+        LocalAddress { identity: setup.identity, section: Section { stack: stack()?, bindings } };
     let mtu = settings.mtu.map(|mtu| mtu.bytes());
-    let control = ControlSockets { home: home.clone(), sockets, mtu, buffer_bytes, turn: 0 };
+    let control = ControlSockets { local: local.clone(), sockets, mtu, buffer_bytes, turn: 0 };
     // A connected socket has a port of the kernel's choosing, which a firewall would not expect.
     let connected_buffer_bytes = settings.ports.is_none().then_some(settings.socket_buffer.bytes());
-    let data = DataSockets::new(home, ports, description, connected_buffer_bytes);
+    let data = DataSockets::new(local, ports, description, connected_buffer_bytes);
     Ok((data.map_err(|error| SystemError::short_of(Shortage::Memory, error))?, control))
 }
 
 /// The addresses to listen on, and a line for each of the others.
 fn choose_interfaces(setup: &Setup<'_>) -> Result<(Vec<net::Interface>, Vec<String>), SystemError> {
     let mut chosen = net::usable_interfaces(setup.settings)?;
-    while chosen.len() > MAX_ENDPOINTS {
+    while chosen.len() > MAX_BINDINGS {
         // Loopback addresses are listed last, but engines on one host need them.
         let last_outer = chosen.iter().rposition(|found| !found.address().is_loopback());
-        chosen.remove(last_outer.unwrap_or(MAX_ENDPOINTS));
+        chosen.remove(last_outer.unwrap_or(MAX_BINDINGS));
     }
     let others = net::interfaces().unwrap_or_default().into_iter();
     let lines = others.filter(|found| !chosen.contains(found)).map(|found| {

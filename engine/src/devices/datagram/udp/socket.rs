@@ -18,7 +18,7 @@ pub const SLOT_BYTES: usize = 65_536;
 
 /// A control message with one value.
 #[repr(C)]
-struct Control<T> {
+struct Ancillary<T> {
     header: libc::cmsghdr,
     value: T,
 }
@@ -119,7 +119,7 @@ impl Socket {
         to: Option<SocketAddr>,
     ) -> io::Result<usize> {
         let to = to.map(SocketAddrAny::from);
-        let mut controls = ArrayVec::<Control<u16>, MAX_MESSAGES>::new();
+        let mut controls = ArrayVec::<Ancillary<u16>, MAX_MESSAGES>::new();
         let mut messages = ArrayVec::<libc::mmsghdr, MAX_MESSAGES>::new();
         for run in runs.iter().take(MAX_MESSAGES) {
             // SAFETY: both are plain C structures, for which zero is valid. `CMSG_LEN` only adds.
@@ -127,7 +127,7 @@ impl Socket {
                 unsafe { (zeroed(), libc::CMSG_LEN(2)) };
             (header.cmsg_level, header.cmsg_type) = (libc::SOL_UDP, libc::UDP_SEGMENT);
             header.cmsg_len = control_len as _;
-            controls.push(Control { header, value: run.segment_bytes.unwrap_or(0) });
+            controls.push(Ancillary { header, value: run.segment_bytes.unwrap_or(0) });
         }
         for (run, control) in runs.iter().zip(&controls) {
             // SAFETY: it is a plain C structure, for which zero is valid.
@@ -141,7 +141,7 @@ impl Socket {
                 (slices.as_ptr().cast_mut().cast(), slices.len() as _);
             if run.segment_bytes.is_some() {
                 header.msg_control = std::ptr::from_ref(control).cast_mut().cast();
-                header.msg_controllen = size_of::<Control<u16>>() as _;
+                header.msg_controllen = size_of::<Ancillary<u16>>() as _;
             }
             messages.push(message);
         }
@@ -181,7 +181,7 @@ impl Socket {
     /// The next of our datagrams that came back: its length, and whether it found a closed port.
     pub fn take_bounced(&self, buffer: &mut [u8]) -> Option<(usize, bool)> {
         // Room for the report, and for the address of whoever made it.
-        let mut control = MaybeUninit::<Control<[u32; 12]>>::zeroed();
+        let mut control = MaybeUninit::<Ancillary<[u32; 12]>>::zeroed();
         let mut vector =
             libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
         // SAFETY: it is a plain C structure, for which zero is valid.

@@ -10,11 +10,11 @@ use tickwire_components::time::Time;
 use tickwire_systems::device::Rest;
 
 use super::*;
-use crate::devices::datagram::carrier::Carrier;
 use crate::devices::datagram::control::{Established, Name};
+use crate::devices::datagram::ports::DataPorts;
 use crate::devices::datagram::reliable::{Terms, Token};
-use crate::devices::datagram::trials::{self, Parameters, linked};
 use crate::heap;
+use crate::rigs::datagram_trials::{self as trials, Parameters, linked};
 use crate::rigs::device::Seen;
 use crate::shortage::SystemError;
 
@@ -47,10 +47,10 @@ impl Relay {
         socket.set_nonblocking(true).unwrap();
         let mut target = socket.local_addr().unwrap();
         let open = |setup: &Setup<'_>| {
-            let (mut carrier, control) = sockets(setup)?;
-            let port = &mut carrier.home.section.endpoints[0].data_port;
+            let (mut ports, control) = sockets(setup)?;
+            let port = &mut ports.local.section.bindings[0].data_port;
             target.set_port(std::mem::replace(port, target.port()));
-            DatagramDevice::open(setup, carrier, control, 0)
+            DatagramDevice::open(setup, ports, control, 0)
         };
         let mut far = Host::open(open, &[LOOPBACK, parameters].concat()).unwrap();
         near.connect(&mut far);
@@ -68,49 +68,11 @@ impl Relay {
     }
 }
 
+trials::tests!(host);
+
 #[test]
 fn frames_cross_both_ways_on_both_queue_pairs() {
     trials::frames_cross_both_ways_on_both_queue_pairs(host, 300);
-}
-
-#[test]
-fn a_close_lingers_until_its_frames_are_acknowledged() {
-    trials::a_close_lingers_until_its_frames_are_acknowledged(host);
-}
-
-#[test]
-fn a_dropped_device_is_down_after_its_last_frame() {
-    trials::a_dropped_device_is_down_after_its_last_frame(host);
-}
-
-#[test]
-fn a_wrong_key_is_refused_and_counted() {
-    trials::a_wrong_key_is_refused_and_counted(host);
-}
-
-#[test]
-fn a_frame_wakes_a_dormant_device_and_a_sleeping_engine() {
-    trials::a_frame_wakes_a_dormant_device_and_a_sleeping_engine(host);
-}
-
-#[test]
-fn frames_cross_while_either_end_does_not_tick() {
-    trials::frames_cross_while_either_end_does_not_tick(host);
-}
-
-#[test]
-fn a_lingering_close_owns_up_to_frames_for_a_peer_that_had_gone() {
-    trials::a_lingering_close_owns_up_to_frames_for_a_peer_that_had_gone(host);
-}
-
-#[test]
-fn two_ends_that_linger_over_each_others_frames_both_own_up() {
-    trials::two_ends_that_linger_over_each_others_frames_both_own_up(host);
-}
-
-#[test]
-fn frames_that_were_acknowledged_while_away_come_before_down() {
-    trials::frames_that_were_acknowledged_while_away_come_before_down(host);
 }
 
 #[test]
@@ -122,19 +84,19 @@ fn a_peer_is_dialled_from_either_end_after_others_have_come_and_gone() {
 fn an_acknowledgement_counts_though_the_news_of_the_end_overtakes_it() {
     let (mut near, mut far) = linked(host, &[]);
     let (link, name) = (near.rig.link(), Name(near.rig.links[0].1.name));
-    let deaf = far.rig.device.seize();
+    let deaf = far.rig.device.freeze();
     near.rig.send(0, b"delivered");
     near.rig.device.close(link, Closing::Linger);
-    let mut station = near.rig.device.seize();
+    let mut context = near.rig.device.freeze();
     drop(deaf);
     far.rig.tick_until(|rig| rig.frames.len() == 1);
     far.rig.device.close(far.rig.link(), Closing::Abort);
     // The acknowledgement is in the socket, unread.
-    let socket = station.carrier.descriptors().next().unwrap();
-    let patience = Timespec { tv_sec: 60, tv_nsec: 0 };
-    assert_eq!(poll(&mut [PollFd::new(&socket, PollFlags::IN)], Some(&patience)), Ok(1));
-    station.link_down(name, Cause::Died.into());
-    drop(station);
+    let socket = context.ports.descriptors().next().unwrap();
+    let timeout = Timespec { tv_sec: 60, tv_nsec: 0 };
+    assert_eq!(poll(&mut [PollFd::new(&socket, PollFlags::IN)], Some(&timeout)), Ok(1));
+    context.link_down(name, Cause::Died.into());
+    drop(context);
     assert_eq!(near.rig.next(), Seen::Closed);
 }
 
@@ -162,7 +124,7 @@ fn swapped_words_are_caught_unless_both_ends_turn_the_checksum_off() {
 #[test]
 fn an_engine_that_has_stopped_ticking_gives_back_the_buffers_of_its_last_burst() {
     let (mut near, far) = linked(host, &[]);
-    let deaf = far.rig.device.seize();
+    let deaf = far.rig.device.freeze();
     (0..40).for_each(|_| assert!(near.rig.send(1, &[0; 3000])));
     drop(deaf);
     let spare = || near.rig.counter("spare_bytes");
@@ -288,12 +250,12 @@ fn stray_truncated_replayed_and_outdated_datagrams_are_dropped_and_counted() {
     (0..3).for_each(|_| relay.pass(&genuine));
     far.rig.tick_until(|rig| rig.counter("duplicates") == 2);
 
-    let mut station = far.rig.device.seize();
+    let mut context = far.rig.device.freeze();
     let again = (1..=genuine.len()).map(|len| &genuine[..len]).chain([&[0; 2000][..]]);
-    let usage = heap::measure(|| again.for_each(|bytes| station.links.keep(bytes, Time(0))));
-    assert_eq!((usage.allocations, station.links.counters.duplicates), (0, 3));
-    let strays = station.links.strays;
-    drop(station);
+    let usage = heap::measure(|| again.for_each(|bytes| context.links.keep(bytes, Time(0))));
+    assert_eq!((usage.allocations, context.links.counters.duplicates), (0, 3));
+    let strays = context.links.strays;
+    drop(context);
 
     near.rig.device.close(near.rig.link(), Closing::Abort);
     assert_eq!(far.rig.next(), Seen::Down(Cause::Died));
@@ -327,7 +289,7 @@ fn ports_come_from_the_range_until_it_is_used_up() {
     let first = 20_000 + std::process::id() as u16 % 10_000;
     let range = format!("{first}-{}", first + 2);
     let mut taker = host(&[("udp.ports", &range)]);
-    let Endpoint { data_port, control_port, .. } = section(&taker).endpoints[0];
+    let Binding { data_port, control_port, .. } = section(&taker).bindings[0];
     assert!([data_port, control_port].iter().all(|port| (first..=first + 2).contains(port)));
     let error = try_host(&[("udp.ports", &range)]).err().unwrap().to_string();
     assert!(error.contains(&format!("every port of udp.ports = {range} is taken")), "{error}");
@@ -343,7 +305,7 @@ fn ports_come_from_the_range_until_it_is_used_up() {
 fn no_time_out_comes_before_the_least() {
     let start = std::time::Instant::now();
     let (mut near, far) = linked(host, &[("datagram.retransmit_timeout", "500ms")]);
-    let _deaf = far.rig.device.seize();
+    let _deaf = far.rig.device.freeze();
     assert!(near.rig.send(0, b"never acknowledged"));
     near.rig.tick_until(|rig| rig.counter("timeouts") > 0);
     assert!(start.elapsed().as_millis() >= 500);
@@ -362,7 +324,7 @@ fn a_new_link_cannot_take_the_name_of_one_that_the_engine_has() {
         retransmit_timeout: Duration::from_millis(1),
         receive: [info.queues[0].receive; 2],
     };
-    b.rig.device.seize().link_up(Established { info, terms, receive_token: Token(2) });
+    b.rig.device.freeze().link_up(Established { info, terms, receive_token: Token(2) });
     b.rig.tick();
     b.rig.device.close(b.rig.links[0].0, Closing::Abort);
     b.rig.tick_until(|rig| rig.seen.contains(&Seen::Closed));

@@ -1,27 +1,27 @@
-//! How often to look for datagrams: a look costs a system call, which other devices' traffic pays.
+//! How often to look for datagrams: a scan costs a system call, which other devices' traffic pays.
 
 use std::time::Duration;
 
 use tickwire_components::time::Time;
 
-/// For this long after any traffic, every tick looks.
+/// For this long after any traffic, every tick scans.
 const EAGER_SPAN: Duration = Duration::from_micros(200);
 
-/// After that, the gap between looks is this fraction of the time since the traffic.
+/// After that, the gap between scans is this fraction of the time since the traffic.
 const BACK_OFF_DIVISOR: u32 = 32;
 
-/// After this long without traffic, the housekeeping thread looks out instead.
+/// After this long without traffic, the housekeeping thread watches instead.
 const DORMANT_AFTER: Duration = Duration::from_millis(10);
 
 /// How often the ports that have been quiet are looked at while others are busy.
 const SWEEP_INTERVAL: Duration = Duration::from_micros(250);
 
-/// A tick this soon after a lone arrival is probably the one that sends the reply.
+/// A tick this soon after a single arrival is probably the one that sends the reply.
 const REPLY_SPAN: Duration = Duration::from_micros(5);
 
-/// Where to look.
+/// Which ports to read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Look {
+pub enum Scan {
     Nowhere,
     BusyPorts,
     Everywhere,
@@ -29,15 +29,15 @@ pub enum Look {
 
 /// The back-off of one device.
 #[derive(Default)]
-pub struct Pace {
+pub struct PollBackoff {
     /// Nothing, before the first traffic.
     last_traffic: Option<Time>,
-    last_look: Time,
+    last_scan: Time,
     next_sweep: Time,
     skip_one: bool,
 }
 
-impl Pace {
+impl PollBackoff {
     /// Notes that frames were sent, or that something arrived.
     pub fn traffic(&mut self, now: Time) {
         self.last_traffic = Some(now);
@@ -48,33 +48,33 @@ impl Pace {
         self.last_traffic.unwrap_or_default()
     }
 
-    /// Notes that a look found just one datagram, so that the next would likely find none.
-    pub fn lone_arrival(&mut self) {
+    /// Notes that a scan found just one datagram, so that the next would likely find none.
+    pub fn single_arrival(&mut self) {
         self.skip_one = true;
     }
 
-    /// Makes the next look a sweep.
+    /// Makes the next scan a sweep.
     pub fn alert(&mut self) {
-        (self.next_sweep, self.last_look, self.skip_one) = (Time(0), Time(0), false);
+        (self.next_sweep, self.last_scan, self.skip_one) = (Time(0), Time(0), false);
     }
 
-    /// Where to look in this tick.
+    /// Which ports to read in this tick.
     #[inline]
-    pub fn look(&mut self, now: Time) -> Look {
-        let gap = now - self.last_look;
+    pub fn scan(&mut self, now: Time) -> Scan {
+        let gap = now - self.last_scan;
         let too_soon = self.last_traffic.is_some_and(|traffic| {
             let quiet = now - traffic;
             quiet > EAGER_SPAN && gap < quiet.min(DORMANT_AFTER) / BACK_OFF_DIVISOR
         });
         if std::mem::take(&mut self.skip_one) && gap < REPLY_SPAN || too_soon {
-            return Look::Nowhere;
+            return Scan::Nowhere;
         }
-        self.last_look = now;
+        self.last_scan = now;
         if now < self.next_sweep {
-            return Look::BusyPorts;
+            return Scan::BusyPorts;
         }
         self.next_sweep = now + SWEEP_INTERVAL;
-        Look::Everywhere
+        Scan::Everywhere
     }
 
     /// Whether it is time to stop looking.
@@ -88,15 +88,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn looks_thin_out_and_then_stop() {
-        let mut pace = Pace::default();
-        assert!(pace.is_idle(Time(0)));
-        pace.traffic(Time(0));
-        let mut looks = |micros: std::ops::Range<u64>| {
-            micros.filter(|micros| pace.look(Time(micros * 1000)) != Look::Nowhere).count()
+    fn scans_thin_out_and_then_stop() {
+        let mut backoff = PollBackoff::default();
+        assert!(backoff.is_idle(Time(0)));
+        backoff.traffic(Time(0));
+        let mut scans = |micros: std::ops::Range<u64>| {
+            micros.filter(|micros| backoff.scan(Time(micros * 1000)) != Scan::Nowhere).count()
         };
-        assert_eq!(looks(0..200), 200);
-        assert!((100..150).contains(&looks(200..10_000)));
-        assert!(!pace.is_idle(Time(9_999_000)) && pace.is_idle(Time(10_000_000)));
+        assert_eq!(scans(0..200), 200);
+        assert!((100..150).contains(&scans(200..10_000)));
+        assert!(!backoff.is_idle(Time(9_999_000)) && backoff.is_idle(Time(10_000_000)));
     }
 }

@@ -13,16 +13,39 @@ use tickwire_components::poll_batch::PollBatch;
 use tickwire_components::time::Time;
 use tickwire_systems::device::{Activity, Device, Rest};
 
-use super::carrier::Carrier;
-use super::device::DatagramDevice;
-use super::reliable::Channel;
 use crate::config::{Config, Resolve};
 use crate::devices::Setup;
+use crate::devices::datagram::device::DatagramDevice;
+use crate::devices::datagram::ports::DataPorts;
+use crate::devices::datagram::reliable::Channel;
 use crate::housekeeping::Housekeeper;
 use crate::key::{JobKey, random};
 use crate::rigs::device::{Rig, Seen};
 use crate::shortage::SystemError;
 use crate::wake::WakeSet;
+
+/// Makes a test of each trial that needs only a way to make hosts, with any further attributes.
+macro_rules! tests {
+    ($make:ident $(, #[$attribute:meta])?) => {
+        $crate::rigs::datagram_trials::tests!(@each $make, #[cfg_attr(test, test $(, $attribute)?)]:
+            a_close_lingers_until_its_frames_are_acknowledged
+            a_dropped_device_is_down_after_its_last_frame
+            a_wrong_key_is_refused_and_counted
+            a_frame_wakes_a_dormant_device_and_a_sleeping_engine
+            frames_cross_while_either_end_does_not_tick
+            a_lingering_close_owns_up_to_frames_for_a_peer_that_had_gone
+            two_ends_that_linger_over_each_others_frames_both_own_up
+            frames_that_were_acknowledged_while_away_come_before_down
+        );
+    };
+    (@each $make:ident, #[$attribute:meta]: $($trial:ident)*) => {$(
+        #[$attribute]
+        fn $trial() {
+            $crate::rigs::datagram_trials::$trial($make);
+        }
+    )*};
+}
+pub(crate) use tests;
 
 pub type Parameters<'a> = &'a [(&'a str, &'a str)];
 
@@ -112,11 +135,11 @@ pub fn frames_cross_both_ways_on_both_queue_pairs<D: Device>(make: Make<D>, coun
     }
 }
 
-pub fn a_close_lingers_until_its_frames_are_acknowledged<C: Carrier>(
-    make: Make<DatagramDevice<C>>,
+pub fn a_close_lingers_until_its_frames_are_acknowledged<P: DataPorts>(
+    make: Make<DatagramDevice<P>>,
 ) {
     let (mut near, mut far) = linked(make, &[]);
-    let (address, deaf) = (far.rig.device.address(), far.rig.device.seize());
+    let (address, deaf) = (far.rig.device.address(), far.rig.device.freeze());
     (0..100).for_each(|index| assert!(near.rig.send(0, &[index; 500])));
     near.rig.device.close(near.rig.link(), Closing::Linger);
     near.rig.dial(far.rig.identity, &address);
@@ -203,7 +226,7 @@ pub fn a_lingering_close_owns_up_to_frames_for_a_peer_that_had_gone<D: Device>(m
         if engine_knows {
             assert_eq!(near.rig.next(), Seen::Down(Cause::Died));
         } else {
-            // The device hears of it, as its deputy would while the engine does not tick.
+            // The device hears of it, as the housekeeping thread would while the engine does not tick.
             let deadline = Instant::now() + Duration::from_secs(60);
             while near.rig.device.arm() != Rest::Busy {
                 assert!(Instant::now() < deadline);
@@ -219,20 +242,20 @@ pub fn a_lingering_close_owns_up_to_frames_for_a_peer_that_had_gone<D: Device>(m
     }
 }
 
-pub fn two_ends_that_linger_over_each_others_frames_both_own_up<C: Carrier>(
-    make: Make<DatagramDevice<C>>,
+pub fn two_ends_that_linger_over_each_others_frames_both_own_up<P: DataPorts>(
+    make: Make<DatagramDevice<P>>,
 ) {
     let (mut near, mut far) = linked(make, &[]);
     // Neither end reads the other's frame while it is open.
     let links = [near.rig.link(), far.rig.link()];
-    let mut stations = [near.rig.device.seize(), far.rig.device.seize()];
-    for (station, link) in stations.iter_mut().zip(links) {
-        let frame = station.links.frame_for(link, 8).unwrap();
-        station.links.send(link, Channel::Priority, frame);
-        let name = station.links.name_of(link).unwrap();
-        station.close(name, Closing::Linger, Time(0));
+    let mut contexts = [near.rig.device.freeze(), far.rig.device.freeze()];
+    for (context, link) in contexts.iter_mut().zip(links) {
+        let frame = context.links.frame_for(link, 8).unwrap();
+        context.links.send(link, Channel::Priority, frame);
+        let name = context.links.name_of(link).unwrap();
+        context.close(name, Closing::Linger, Time(0));
     }
-    drop(stations);
+    drop(contexts);
     for host in [&mut near, &mut far] {
         assert_eq!((host.rig.next(), host.rig.next()), (Seen::Down(Cause::Closed), Seen::Closed));
         assert!(host.rig.frames.is_empty());

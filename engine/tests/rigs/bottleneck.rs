@@ -1,11 +1,15 @@
 //! Seeded senders that stream frames through one bottleneck, on a virtual clock.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
+use tickwire_components::link::QueueLimits;
+use tickwire_components::time::Time;
+use zerocopy::IntoBytes;
 
-use super::*;
+use crate::devices::datagram::reliable::*;
 
 /// The frames that a sender may be ahead by on each channel.
 const CREDITS: u32 = 64;

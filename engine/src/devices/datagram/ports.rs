@@ -1,4 +1,4 @@
-//! What the reliability layer needs of a network: one port for data, and one for control.
+//! What the reliability layer needs of a network: ports for data, and ports for control.
 
 use std::os::fd::BorrowedFd;
 
@@ -8,7 +8,7 @@ use tickwire_components::link::{DeviceKind, PathId};
 
 use super::reliable::Datagram;
 
-/// What a carrier made of some datagrams.
+/// What became of some datagrams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sent {
     /// They have left, or were dropped as the network might have dropped them.
@@ -21,13 +21,13 @@ pub enum Sent {
 ///
 /// # Safety
 /// The datagrams that `receive` shows stay readable and unchanged until the next `receive`, or
-/// until the carrier is dropped.
-pub unsafe trait Carrier: Send + 'static {
+/// until the ports are dropped.
+pub unsafe trait DataPorts: Send + 'static {
     /// The device that it makes.
     const KIND: DeviceKind;
 
     /// Where one link's datagrams go.
-    type Route: Send;
+    type Destination: Send;
 
     /// As `Device::address`.
     fn address(&self) -> Vec<u8>;
@@ -35,26 +35,26 @@ pub unsafe trait Carrier: Send + 'static {
     /// As `Device::paths`.
     fn paths(&self, peer: Identity, address: &[u8]) -> Result<Vec<PathId>, Fault>;
 
-    /// The route of a path, and its nominal speed in megabits a second.
-    fn route(
+    /// The far end of a path, and the path's nominal speed in megabits a second.
+    fn destination(
         &mut self,
         peer: Identity,
         address: &[u8],
         path: PathId,
-    ) -> Result<(Self::Route, u32), Fault>;
+    ) -> Result<(Self::Destination, u32), Fault>;
 
-    /// Which send queue a route uses. Routes that share one have the same [`room`](Self::room).
-    fn send_queue(_route: &Self::Route) -> usize {
+    /// Which send queue a destination uses. Those that share one have the same [`room`](Self::room).
+    fn send_queue(_to: &Self::Destination) -> usize {
         0
     }
 
     /// How many datagrams `send` takes now.
-    fn room(&mut self, _route: &Self::Route) -> usize {
+    fn room(&mut self, _to: &Self::Destination) -> usize {
         usize::MAX
     }
 
     /// Sends datagrams, without blocking.
-    fn send(&mut self, route: &Self::Route, datagrams: &[Datagram<'_>]) -> Sent;
+    fn send(&mut self, to: &Self::Destination, datagrams: &[Datagram<'_>]) -> Sent;
 
     /// Shows a batch of arrived datagrams, and says whether there may be more. Several from one sender
     /// may be shown joined. Ports that have been quiet need only be looked at in a `sweep`.
@@ -93,7 +93,7 @@ pub enum Notice<Remote> {
 }
 
 /// The control side, which the housekeeping thread drives.
-pub trait ControlPort: Send + 'static {
+pub trait ControlPorts: Send + 'static {
     /// Another engine's control port, and the way to it.
     type Remote: Clone + PartialEq + std::fmt::Display + Send;
 

@@ -1,4 +1,4 @@
-//! A device's carrier and links: what the engine drives, and the deputy while the engine does not.
+//! A device's data ports and links. The engine drives them, or else the housekeeping thread.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -10,16 +10,16 @@ use tickwire_components::link::{Closing, LinkInfo};
 use tickwire_components::poll_batch::{DeviceEvent, PollBatch};
 use tickwire_components::time::Time;
 
-use super::carrier::Carrier;
 use super::control::service::{Keeper, Order};
 use super::control::{DialOrder, Established, Name, Parting, Report};
-use super::link::{Failure, Link, Phase};
+use super::link::{Failure, Link, LinkState};
 use super::links::Links;
+use super::ports::DataPorts;
 use super::reliable::Connection;
 use crate::handshake::Route;
 use crate::trim::Trim;
 
-/// How many polls a failed link waits for the carrier to run dry, if other links keep it from doing
+/// How many polls a failed link waits for the ports to run dry, if other links keep it from doing
 /// so. They are enough to read full buffers, however rarely the engine ticks.
 const FAILING_POLLS: u64 = 4096;
 
@@ -43,19 +43,19 @@ impl Clock {
 }
 
 /// What the engine has yet to hear of.
-enum News {
+enum PendingEvent {
     Up(Box<LinkInfo>),
     DialFailed(DialOrder, Fault),
 }
 
 /// Everything that sending and receiving datagrams needs.
-pub struct Station<C: Carrier> {
-    pub links: Links<C>,
-    pub carrier: C,
+pub struct Context<P: DataPorts> {
+    pub links: Links<P>,
+    pub ports: P,
     pub keeper: Keeper,
-    /// The engine may be reading frames in the carrier's memory, so nobody else may receive.
+    /// The engine may be reading frames in the ports' memory, so nobody else may receive.
     pub being_read: bool,
-    news: VecDeque<News>,
+    events: VecDeque<PendingEvent>,
     /// Links whose [`Failure`] is not settled, oldest first, each with the poll that it stops
     /// waiting at.
     failing: VecDeque<(u64, Name)>,
@@ -65,11 +65,11 @@ pub struct Station<C: Carrier> {
     lingering: HashMap<Route, Name>,
 }
 
-impl<C: Carrier> Station<C> {
-    pub fn new(carrier: C, keeper: Keeper) -> Self {
-        let (news, failing, lingering) = Default::default();
+impl<P: DataPorts> Context<P> {
+    pub fn new(ports: P, keeper: Keeper) -> Self {
+        let (events, failing, lingering) = Default::default();
         let links = Links::new();
-        Self { links, carrier, keeper, being_read: false, news, failing, polls: 0, lingering }
+        Self { links, ports, keeper, being_read: false, events, failing, polls: 0, lingering }
     }
 
     /// Acts on what the handshakes and probes have found.
@@ -79,7 +79,7 @@ impl<C: Carrier> Station<C> {
                 Report::Up(established) => self.link_up(*established),
                 Report::Down(name, fault) => self.link_down(name, fault),
                 Report::DialFailed(order, fault) => {
-                    self.news.push_back(News::DialFailed(order, fault));
+                    self.events.push_back(PendingEvent::DialFailed(order, fault));
                 }
             }
         }
@@ -87,20 +87,20 @@ impl<C: Carrier> Station<C> {
 
     /// Whether there is something to [`announce`](Self::announce).
     #[inline]
-    pub fn has_news(&self) -> bool {
-        !self.news.is_empty()
+    pub fn has_events(&self) -> bool {
+        !self.events.is_empty()
     }
 
     /// Tells the engine of new links and failed dials.
     pub fn announce(&mut self, device: DeviceIndex, batch: &mut PollBatch) {
-        while let Some(news) = self.news.pop_front() {
-            match news {
-                News::Up(info) => {
+        while let Some(event) = self.events.pop_front() {
+            match event {
+                PendingEvent::Up(info) => {
                     self.links.assign(Name(info.name), batch.link_up(device, *info));
                 }
-                News::DialFailed(DialOrder { peer, path, ticket, .. }, fault) => {
+                PendingEvent::DialFailed(DialOrder { peer, path, ticket, .. }, fault) => {
                     batch.event(DeviceEvent::DialFailed {
-                        device: C::KIND,
+                        device: P::KIND,
                         peer,
                         path,
                         ticket,
@@ -109,7 +109,7 @@ impl<C: Carrier> Station<C> {
                 }
             }
         }
-        self.news.trim();
+        self.events.trim();
     }
 
     pub(super) fn link_up(&mut self, established: Established) {
@@ -119,8 +119,8 @@ impl<C: Carrier> Station<C> {
         if self.links.get(name).is_some() {
             return self.keeper.order(Order::Close(name, Parting::Failed));
         }
-        let found = self.carrier.route(info.peer, &info.address, info.path);
-        let paths = self.carrier.paths(info.peer, &info.address);
+        let found = self.ports.destination(info.peer, &info.address, info.path);
+        let paths = self.ports.paths(info.peer, &info.address);
         info.replaceable = paths.is_ok_and(|paths| paths.len() > 1);
         info.megabits_per_second = found.as_ref().map_or(1, |(_, speed)| *speed);
         let route = Route { peer: info.peer, path: info.path, round: info.ticket.round };
@@ -128,18 +128,18 @@ impl<C: Carrier> Station<C> {
             Ok((destination, _)) => (Some(destination), None),
             Err(fault) => (None, Some(fault)),
         };
-        self.news.push_back(News::Up(Box::new(info)));
+        self.events.push_back(PendingEvent::Up(Box::new(info)));
         self.links.insert(Link {
             id: None,
             name,
             route,
             receive_token,
-            send_queue: destination.as_ref().map_or(0, C::send_queue),
+            send_queue: destination.as_ref().map_or(0, P::send_queue),
             destination,
             connection: Connection::new(&terms),
-            phase: Phase::Open,
+            state: LinkState::Open,
             failure: None,
-            swallowed: false,
+            discarded: false,
             listed: Default::default(),
         });
         if let Some(fault) = fault {
@@ -158,8 +158,8 @@ impl<C: Carrier> Station<C> {
     /// Starts a dial, or has it wait for the link that still lingers on its route.
     pub fn dial(&mut self, order: DialOrder) {
         let link = self.lingering.get(&order.route()).and_then(|&name| self.links.get(name));
-        match link.map(|link| &mut link.phase) {
-            Some(Phase::Lingering(waiting)) => *waiting = Some(order),
+        match link.map(|link| &mut link.state) {
+            Some(LinkState::Lingering(waiting)) => *waiting = Some(order),
             _ => self.keeper.order(Order::Dial(order)),
         }
     }
@@ -171,7 +171,7 @@ impl<C: Carrier> Station<C> {
         match how {
             Closing::Linger if link.has_delivered() => self.end(name, Parting::Closed, now),
             Closing::Linger => {
-                link.phase = Phase::Lingering(None);
+                link.state = LinkState::Lingering(None);
                 self.lingering.insert(link.route, name);
             }
             Closing::Abort => self.end(name, Parting::Aborted, now),
@@ -184,7 +184,7 @@ impl<C: Carrier> Station<C> {
         self.links.has_ending() || !self.failing.is_empty()
     }
 
-    /// Moves the links that are ending on by a phase, where they can be. `dry` says that every port
+    /// Moves the links that are ending on by a step, where they can be. `dry` says that every port
     /// has just been found empty. Returns whether a failed link is still waiting for that.
     pub fn finish(&mut self, dry: bool, now: Time, batch: &mut PollBatch) -> bool {
         self.polls += 1;
@@ -198,36 +198,36 @@ impl<C: Carrier> Station<C> {
         }
         self.failing.trim();
         while let Some(name) = self.links.next_ending() {
-            self.step_out(name, now, batch);
+            self.advance_close(name, now, batch);
         }
         !self.failing.is_empty()
     }
 
-    /// Takes a link's next step out, if it can. If not, whatever it waits for lists it again.
-    fn step_out(&mut self, name: Name, now: Time, batch: &mut PollBatch) {
+    /// Moves an ending link to its next state, if it can. If not, whatever it waits for lists it again.
+    fn advance_close(&mut self, name: Name, now: Time, batch: &mut PollBatch) {
         let Some(link) = self.links.get(name) else { return };
         let id = link.id.expect("a poll announces new links before it ends any");
-        match (&link.phase, link.settled_fault()) {
+        match (&link.state, link.settled_fault()) {
             // The peer was told that these frames had arrived, so the engine gets them first.
-            (Phase::Open, Some(_)) if link.connection.has_frame() => return,
-            (Phase::Open, Some(fault)) => {
+            (LinkState::Open, Some(_)) if link.connection.has_frame() => return,
+            (LinkState::Open, Some(fault)) => {
                 batch.event(DeviceEvent::Down(id, fault.clone()));
-                link.phase = Phase::Down;
+                link.state = LinkState::Down;
                 return self.links.stop_receiving(name);
             }
-            (Phase::Lingering(_), _) if link.has_delivered() => {
+            (LinkState::Lingering(_), _) if link.has_delivered() => {
                 self.end(name, Parting::Closed, now);
             }
-            (Phase::Lingering(_), _) if link.connection.is_refused() => {
+            (LinkState::Lingering(_), _) if link.connection.is_refused() => {
                 batch.event(DeviceEvent::Down(id, Cause::Closed.into()));
                 self.end(name, Parting::Closed, now);
             }
-            (Phase::Lingering(_), Some(fault)) => {
+            (LinkState::Lingering(_), Some(fault)) => {
                 batch.event(DeviceEvent::Down(id, fault.clone()));
                 self.end(name, Parting::Failed, now);
             }
-            (Phase::Closed, _) => {}
-            (Phase::Open | Phase::Lingering(_), None) | (Phase::Down, _) => return,
+            (LinkState::Closed, _) => {}
+            (LinkState::Open | LinkState::Lingering(_), None) | (LinkState::Down, _) => return,
         }
         self.links.remove(name, now);
         batch.event(DeviceEvent::Closed(id));
@@ -235,7 +235,7 @@ impl<C: Carrier> Station<C> {
 
     /// Ends a link that the engine has closed, and tells the peer.
     fn end(&mut self, name: Name, parting: Parting, now: Time) {
-        self.links.acknowledge_now(name, &mut self.carrier, now);
+        self.links.acknowledge_now(name, &mut self.ports, now);
         let Some(link) = self.links.get(name) else { return };
         link.destination = None;
         self.keeper.order(Order::Close(name, parting));
@@ -243,18 +243,20 @@ impl<C: Carrier> Station<C> {
             self.lingering.remove(&link.route);
             self.lingering.trim();
         }
-        if let Phase::Lingering(Some(order)) = std::mem::replace(&mut link.phase, Phase::Closed) {
+        if let LinkState::Lingering(Some(order)) =
+            std::mem::replace(&mut link.state, LinkState::Closed)
+        {
             self.keeper.order(Order::Dial(order));
         }
     }
 
     /// Sends what is due.
     pub fn transmit(&mut self, now: Time) {
-        self.links.transmit(&mut self.carrier, now);
+        self.links.transmit(&mut self.ports, now);
     }
 
     /// Whether the engine's next poll has something to report, whatever arrives.
     pub fn has_report(&self) -> bool {
-        self.links.has_frames() || self.has_news() || self.has_ending_link()
+        self.links.has_frames() || self.has_events() || self.has_ending_link()
     }
 }

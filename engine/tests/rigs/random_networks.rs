@@ -2,13 +2,14 @@
 //! the seeds, as they do for the simulation of whole engines.
 
 use std::panic::catch_unwind;
+use std::time::Duration;
 
 use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 
-use super::simulation::{Network, Simulation, terms};
-use super::*;
+use super::bottleneck::{Network, Simulation, terms};
+use crate::devices::datagram::reliable::{MIN_DATAGRAM_BYTES, Terms};
 
 const QUICK_RUNS: u64 = 100;
 
