@@ -13,7 +13,7 @@ use crate::devices::verbs::address::{Path, PortAddress, Section, ip_octets, path
 use crate::devices::verbs::fabric::{Gid, GidKind, Limits};
 use crate::devices::verbs::keeper::wire::Message;
 use crate::devices::verbs::ring::{Cursor, HEADER_BYTES};
-use crate::devices::verbs::shape::Shape;
+use crate::devices::verbs::sizes::QueueSizes;
 use crate::fuzz::Target;
 
 pub const TARGETS: &[Target] = &[
@@ -116,6 +116,6 @@ pub fn fit_to_adapters(queues: ReceiveQueues) {
     for (queue_depth, shared_depth, completions) in [(16, 0, 256), (32_768, 32_767, 4_194_303)] {
         let atomics = Atomics::None;
         let limits = Limits { ports: 1, queue_depth, shared_depth, completions, reads: 1, atomics };
-        assert!(QueueLimits::usable(&Shape::new(&settings, &limits).offer()));
+        assert!(QueueLimits::usable(&QueueSizes::new(&settings, &limits).offer()));
     }
 }

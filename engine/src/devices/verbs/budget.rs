@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::fabric::CompletionQueue;
-use super::local::Site;
+use super::local::DeviceContext;
 
 struct Account {
     queue: Arc<CompletionQueue>,
@@ -36,28 +36,28 @@ impl Drop for Reservation {
 
 /// One adapter's completion queues.
 #[derive(Default)]
-pub struct Budget(Vec<Arc<Account>>);
+pub struct CompletionBudget(Vec<Arc<Account>>);
 
-impl Budget {
-    pub fn reserve(&mut self, site: &Site, entries: u32) -> io::Result<Reservation> {
+impl CompletionBudget {
+    pub fn reserve(&mut self, context: &DeviceContext, entries: u32) -> io::Result<Reservation> {
         let fits = |account: &&Arc<Account>| account.free.load(Ordering::Acquire) >= entries;
         let account = match self.0.iter().find(fits) {
             Some(account) => account.clone(),
-            None => self.add_queue(site, entries)?,
+            None => self.add_queue(context, entries)?,
         };
         // Only this thread takes entries, so they are still there.
         let before = account.free.fetch_sub(entries, Ordering::Relaxed);
-        assert!(before >= entries, "the shape lets a link fit the largest completion queue");
+        assert!(before >= entries, "the sizes let a link fit the largest completion queue");
         Ok(Reservation { account, entries })
     }
 
-    fn add_queue(&mut self, site: &Site, entries: u32) -> io::Result<Arc<Account>> {
+    fn add_queue(&mut self, context: &DeviceContext, entries: u32) -> io::Result<Arc<Account>> {
         // A shared buffer completes in the queue of whichever link fills it.
-        let shared = site.shape.shared_completions();
-        let wanted = u64::from(site.settings.cq_size.max(entries)) << self.0.len().min(24);
+        let shared = context.sizes.shared_completions();
+        let wanted = u64::from(context.settings.cq_size.max(entries)) << self.0.len().min(24);
         let size =
-            (wanted + u64::from(shared)).min(site.adapter.limits().completions.into()) as u32;
-        let queue = CompletionQueue::new(&site.channel, size)?;
+            (wanted + u64::from(shared)).min(context.adapter.limits().completions.into()) as u32;
+        let queue = CompletionQueue::new(&context.channel, size)?;
         let account = Arc::new(Account { queue, free: AtomicU32::new(size - shared) });
         self.0.push(account.clone());
         Ok(account)

@@ -14,7 +14,7 @@ use tickwire_components::memory::{RegionId, RegionInfo, Span};
 use tickwire_components::remote::{Atomics, Registration, RemoteKey, Rights};
 
 use super::fabric::{Access, MemoryRegion};
-use super::local::Site;
+use super::local::DeviceContext;
 
 /// The key for our own work requests, which a registration carries.
 #[inline]
@@ -27,9 +27,9 @@ pub fn domain_of(registration: Registration) -> usize {
     (registration.handle >> 62) as usize
 }
 
-const LOAN_MASK: u64 = (1 << 30) - 1;
+const INDEX_MASK: u64 = (1 << 30) - 1;
 
-enum Loan {
+enum Backing {
     Cached(RegionId),
     Own(MemoryRegion),
 }
@@ -89,7 +89,7 @@ pub struct CacheCounts {
 pub struct Cache {
     domain: u8,
     regions: Arc<Mutex<Regions>>,
-    loans: Vec<Option<Loan>>,
+    backings: Vec<Option<Backing>>,
     free: Vec<usize>,
     counts: CacheCounts,
 }
@@ -101,43 +101,46 @@ fn lock(regions: &Mutex<Regions>) -> MutexGuard<'_, Regions> {
 impl Cache {
     pub fn new(domain: u8) -> Self {
         assert!(domain < 4, "a handle has two bits for the domain");
-        let (regions, loans, free, counts) = Default::default();
-        Self { domain, regions, loans, free, counts }
+        let (regions, backings, free, counts) = Default::default();
+        Self { domain, regions, backings, free, counts }
     }
 
     pub fn register(
         &mut self,
-        site: &Site,
+        context: &DeviceContext,
         span: &Span,
         rights: Rights,
     ) -> Result<Registration, Fault> {
+        // A cached key covers the whole region and outlives the transfer, so it never lets a peer
+        // write.
         let cacheable = span.region().filter(|_| !rights.write && !rights.atomic);
-        let cached = cacheable.and_then(|region| Some((region.id(), self.borrow(site, region)?)));
-        let (loan, (local, remote)) = match cached {
-            Some((id, keys)) => (Loan::Cached(id), keys),
+        let cached =
+            cacheable.and_then(|region| Some((region.id(), self.borrow(context, region)?)));
+        let (backing, (local, remote)) = match cached {
+            Some((id, keys)) => (Backing::Cached(id), keys),
             None => {
-                let own = self.register_span(site, span, rights);
-                let own = own.map_err(|error| site.registration_fault(span.size(), &error))?;
+                let own = self.register_span(context, span, rights);
+                let own = own.map_err(|error| context.registration_fault(span.size(), &error))?;
                 let keys = (own.local_key(), own.remote_key());
-                (Loan::Own(own), keys)
+                (Backing::Own(own), keys)
             }
         };
         let index = self.free.pop().unwrap_or_else(|| {
-            self.loans.push(None);
-            self.loans.len() - 1
+            self.backings.push(None);
+            self.backings.len() - 1
         });
-        self.loans[index] = Some(loan);
+        self.backings[index] = Some(backing);
         Ok(Registration {
             handle: u64::from(self.domain) << 62 | (index as u64) << 32 | u64::from(local),
             remote: RemoteKey { address: span.start().addr() as u64, key: remote.into() },
         })
     }
 
-    pub fn deregister(&mut self, site: &Site, registration: Registration) {
-        let index = (registration.handle >> 32 & LOAN_MASK) as usize;
-        match self.loans[index].take().expect("a registration is given back once") {
-            Loan::Own(own) => drop(own),
-            Loan::Cached(id) => self.give_back(site, id),
+    pub fn deregister(&mut self, context: &DeviceContext, registration: Registration) {
+        let index = (registration.handle >> 32 & INDEX_MASK) as usize;
+        match self.backings[index].take().expect("a registration is given back once") {
+            Backing::Own(own) => drop(own),
+            Backing::Cached(id) => self.give_back(context, id),
         }
         self.free.push(index);
     }
@@ -148,9 +151,9 @@ impl Cache {
     }
 
     /// The keys of the whole region, unless it is too large for the cache or cannot be registered.
-    fn borrow(&mut self, site: &Site, region: &Arc<RegionInfo>) -> Option<(u32, u32)> {
+    fn borrow(&mut self, context: &DeviceContext, region: &Arc<RegionInfo>) -> Option<(u32, u32)> {
         let (id, len) = (region.id(), region.size());
-        let room = site.settings.cache_size.bytes().checked_sub(len)?;
+        let room = context.settings.cache_size.bytes().checked_sub(len)?;
         let mut guard = lock(&self.regions);
         let regions = &mut *guard;
         let entry = regions.entries.entry(id).or_insert_with(|| {
@@ -172,6 +175,7 @@ impl Cache {
         }
 
         regions.trim(usize::MAX, room);
+        // What is left is in use, and cannot be evicted.
         if regions.bytes > room {
             return None;
         }
@@ -179,7 +183,7 @@ impl Cache {
         // SAFETY: the hook ends the registration before the region is freed, and only operations
         // on spans that the engine holds write through it.
         let register =
-            || unsafe { MemoryRegion::new(&site.adapter, region.start().as_ptr(), len, access) };
+            || unsafe { MemoryRegion::new(&context.adapter, region.start().as_ptr(), len, access) };
         let registered = register().ok()?;
         self.counts.registrations += 1;
         let keys = (registered.local_key(), registered.remote_key());
@@ -188,7 +192,7 @@ impl Cache {
         Some(keys)
     }
 
-    fn give_back(&self, site: &Site, id: RegionId) {
+    fn give_back(&self, context: &DeviceContext, id: RegionId) {
         let mut guard = lock(&self.regions);
         let regions = &mut *guard;
         let Some(entry) = regions.entries.get_mut(&id) else { return };
@@ -197,17 +201,17 @@ impl Cache {
             regions.clock += 1;
             entry.stamp = regions.clock;
             regions.idle.insert(entry.stamp, id);
-            regions.trim(site.settings.cache_entries, site.settings.cache_size.bytes());
+            regions.trim(context.settings.cache_entries, context.settings.cache_size.bytes());
         }
     }
 
     fn register_span(
         &mut self,
-        site: &Site,
+        context: &DeviceContext,
         span: &Span,
         rights: Rights,
     ) -> io::Result<MemoryRegion> {
-        let atomic = rights.atomic && site.adapter.limits().atomics != Atomics::None;
+        let atomic = rights.atomic && context.adapter.limits().atomics != Atomics::None;
         let flag = |wanted: bool, flag: Access| u32::from(wanted) * flag.0;
         let remote = flag(rights.read, Access::IBV_ACCESS_REMOTE_READ)
             | flag(rights.write, Access::IBV_ACCESS_REMOTE_WRITE)
@@ -217,7 +221,7 @@ impl Cache {
                 remote | flag(writable, Access::IBV_ACCESS_LOCAL_WRITE),
             );
             // SAFETY: a span stays valid while it is registered, and the engine asked for the rights.
-            unsafe { MemoryRegion::new(&site.adapter, span.start(), span.size(), access) }
+            unsafe { MemoryRegion::new(&context.adapter, span.start(), span.size(), access) }
         };
         let writable = rights != Rights::READ;
         let registered = register(writable).or_else(|error| match error.raw_os_error() {

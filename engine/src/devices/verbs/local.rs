@@ -11,8 +11,8 @@ use super::address::Section;
 use super::fabric::{
     Adapter, ChosenAdapter, ChosenPort, CompletionChannel, SharedQueue, registration_failure,
 };
-use super::gate::Knocker;
-use super::shape::Shape;
+use super::sizes::QueueSizes;
+use super::window_guard::GuardPage;
 use crate::config::sections::verbs::VerbsSettings;
 use crate::key::JobKey;
 use crate::shortage::{Shortage, SystemError};
@@ -24,34 +24,34 @@ pub struct Local {
     /// `peer.timeout`.
     pub timeout: Duration,
     /// The adapters. Each is one of the engine's domains.
-    pub sites: Vec<Site>,
+    pub contexts: Vec<DeviceContext>,
     /// The ports, in the order of our section.
     pub ports: Vec<ChosenPort>,
     pub section: Section,
 }
 
 /// One adapter.
-pub struct Site {
+pub struct DeviceContext {
     pub adapter: Arc<Adapter>,
     /// The parameters, with the adapter's profiles applied.
     pub settings: VerbsSettings,
-    pub shape: Shape,
+    pub sizes: QueueSizes,
     pub channel: Arc<CompletionChannel>,
     /// For each size class, its shared queue if it has one.
     pub shared: Vec<Option<Arc<SharedQueue>>>,
-    pub knocker: Box<Knocker>,
+    pub guard_page: Box<GuardPage>,
 }
 
-impl Site {
+impl DeviceContext {
     pub fn new(chosen: ChosenAdapter) -> io::Result<Self> {
         let (adapter, settings) = (chosen.adapter, chosen.settings.verbs);
-        let shape = Shape::new(&settings, adapter.limits());
-        let shared = shape.classes.iter().enumerate().map(|(index, class)| {
+        let sizes = QueueSizes::new(&settings, adapter.limits());
+        let shared = sizes.classes.iter().enumerate().map(|(index, class)| {
             class.shared.map(|shared| SharedQueue::new(&adapter, shared.max, index)).transpose()
         });
         let shared = shared.collect::<io::Result<_>>()?;
         let channel = CompletionChannel::new(&adapter)?;
-        Ok(Self { channel, adapter, settings, shape, shared, knocker: Box::default() })
+        Ok(Self { channel, adapter, settings, sizes, shared, guard_page: Box::default() })
     }
 
     /// The fault for a call to the adapter that failed while `doing` something.

@@ -10,7 +10,6 @@ mod connection;
 mod counters;
 mod device;
 pub mod fabric;
-mod gate;
 pub(crate) mod keeper;
 mod local;
 mod operations;
@@ -18,7 +17,8 @@ mod receive;
 pub(crate) mod ring;
 mod send;
 mod send_pools;
-pub(crate) mod shape;
+pub(crate) mod sizes;
+mod window_guard;
 mod work_id;
 
 pub use device::open;

@@ -1,4 +1,4 @@
-//! A link's remote operations: split into work requests, fed to their lane, and finished in order.
+//! A link's remote operations: split into work requests, queued, and finished in order.
 
 use std::collections::VecDeque;
 
@@ -7,22 +7,22 @@ use tickwire_components::remote::{Operation, Outcome, Verb};
 
 use super::cache::local_key;
 use super::fabric::Segment;
-use super::gate::Flags;
-use super::send::{Action, Lane, Number, Work};
+use super::send::{Action, Number, SendQueue, Work};
+use super::window_guard::BusyFlags;
 
 /// An operation's next work request. All but a long access to a window only move their bytes: see
-/// [`gate`](super::gate).
+/// [`window_guard`](super::window_guard).
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Step {
     Raise,
-    Knock,
+    Guard,
     Move,
     Lower,
 }
 
 struct Progress {
     operation: Operation,
-    gated: bool,
+    guarded: bool,
     step: Step,
     /// How many of its bytes are in work requests.
     fed: usize,
@@ -35,13 +35,13 @@ struct Progress {
 }
 
 impl Progress {
-    fn new(operation: Operation, gated: bool, guess: u64) -> Self {
-        let step = if gated { Step::Raise } else { Step::Move };
-        Self { operation, gated, step, fed: 0, latest: None, opening: None, guess }
+    fn new(operation: Operation, guarded: bool, guess: u64) -> Self {
+        let step = if guarded { Step::Raise } else { Step::Move };
+        Self { operation, guarded, step, fed: 0, latest: None, opening: None, guess }
     }
 
     /// The work request for the next `most` bytes.
-    fn piece(&mut self, most: u32) -> Work {
+    fn chunk(&mut self, most: u32) -> Work {
         let Operation { verb, ref local, registration, remote, .. } = self.operation;
         let remote = remote.at(self.fed);
         let action = match verb {
@@ -80,7 +80,7 @@ impl Operations {
         self.queue.is_empty()
     }
 
-    /// Whether some are waiting for room in the lane.
+    /// Whether some are waiting for room in the send queue.
     #[inline]
     pub fn has_unfed(&self) -> bool {
         self.fed < self.queue.len()
@@ -89,29 +89,29 @@ impl Operations {
     pub fn add(&mut self, operation: Operation) {
         let atomic = operation.verb.is_atomic();
         assert!(!atomic || operation.local.size() == 8, "an atomic operation acts on 8 bytes");
-        let gated = operation.id.is_access() && operation.local.size() > self.packet as usize;
-        self.queue.push_back(Progress::new(operation, gated, 0));
+        let guarded = operation.id.is_access() && operation.local.size() > self.packet as usize;
+        self.queue.push_back(Progress::new(operation, guarded, 0));
     }
 
-    /// Queues work requests while the lane has room.
-    pub fn feed(&mut self, lane: &mut Lane, flags: &mut Flags) {
-        while lane.has_room()
+    /// Queues work requests while the send queue has room.
+    pub fn feed(&mut self, send_queue: &mut SendQueue, flags: &mut BusyFlags) {
+        while send_queue.has_room()
             && let Some(progress) = self.queue.get_mut(self.fed)
         {
             let (step, len) = (progress.step, progress.operation.local.size());
             let (work, next) = match step {
-                Step::Raise => (flags.raise(), Some(Step::Knock)),
-                Step::Knock => (flags.knock(progress.operation.remote), Some(Step::Move)),
-                Step::Move => match progress.piece(self.max_message) {
+                Step::Raise => (flags.raise(), Some(Step::Guard)),
+                Step::Guard => (flags.write_guard(progress.operation.remote), Some(Step::Move)),
+                Step::Move => match progress.chunk(self.max_message) {
                     work if progress.fed < len => (work, Some(Step::Move)),
-                    work => (work, progress.gated.then_some(Step::Lower)),
+                    work => (work, progress.guarded.then_some(Step::Lower)),
                 },
                 Step::Lower => (flags.lower(progress.operation.verb == Verb::Read), None),
             };
             // SAFETY: the span is the device's until the outcome is reported, which is only after
-            // the request is done or the queue pair is destroyed. The flags outlive the lane.
-            let number = unsafe { lane.push(work) };
-            if step == Step::Knock || (next.is_none() && progress.latest.is_none()) {
+            // the request is done or the queue pair is destroyed. The flags outlive it.
+            let number = unsafe { send_queue.push(work) };
+            if step == Step::Guard || (next.is_none() && progress.latest.is_none()) {
                 progress.opening = Some(number);
             }
             (progress.latest, progress.step) = (Some(number), next.unwrap_or(step));
@@ -120,8 +120,8 @@ impl Operations {
     }
 
     /// Reports the operations whose work requests are all done.
-    pub fn finish(&mut self, lane: &Lane, batch: &mut PollBatch) {
-        let done = |progress: &mut Progress| progress.latest.is_some_and(|n| lane.is_done(n));
+    pub fn finish(&mut self, send_queue: &SendQueue, batch: &mut PollBatch) {
+        let done = |progress: &mut Progress| progress.latest.is_some_and(|n| send_queue.is_done(n));
         while self.fed > 0
             && let Some(progress) = self.queue.pop_front_if(done)
         {
@@ -130,6 +130,8 @@ impl Operations {
                 // SAFETY: the span has 8 bytes, which the adapter has done with.
                 let found =
                     unsafe { progress.operation.local.start().cast::<u64>().read_unaligned() };
+                // The word held something else, so nothing was swapped. That value is the next
+                // guess.
                 if found != progress.guess {
                     self.queue.push_back(Progress::new(progress.operation, false, found));
                     continue;
@@ -139,8 +141,9 @@ impl Operations {
         }
     }
 
-    /// The peer's adapter refused request `number`. If that was the whole of the oldest operation, or
-    /// its knock, nothing was touched, and it is reported as denied. Otherwise it is lost with the link.
+    /// The peer's adapter refused request `number`. If that was the whole of the oldest operation,
+    /// or its write through the guard, nothing was touched, and it is reported as denied. Otherwise
+    /// it is lost with the link.
     pub fn deny(&mut self, number: Number, batch: &mut PollBatch) {
         if let Some(progress) = self.queue.pop_front_if(|oldest| oldest.opening == Some(number)) {
             // What is left of it was queued behind the refusal, and the adapter will not touch it.

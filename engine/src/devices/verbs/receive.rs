@@ -8,8 +8,8 @@ use tickwire_components::error::Fault;
 use tickwire_components::memory::Incoming;
 
 use super::fabric::{QueuePair, Segment, SharedQueue, Vbuf, VbufPool};
-use super::local::Site;
-use super::shape::{Class, SharedShape};
+use super::local::DeviceContext;
+use super::sizes::{Class, SharedSizes};
 use super::work_id::{Queue, Serial, WorkId};
 
 /// A pool whose taken buffers are posted or hold a frame, and whose free ones wait to be posted.
@@ -21,15 +21,15 @@ pub struct Buffers {
 }
 
 impl Buffers {
-    fn new(site: &Site, size: u32, count: u32, id: WorkId) -> Result<Self, Fault> {
-        let pool = VbufPool::new(&site.adapter, size);
+    fn new(context: &DeviceContext, size: u32, count: u32, id: WorkId) -> Result<Self, Fault> {
+        let pool = VbufPool::new(&context.adapter, size);
         let mut buffers = Self { pool, id, consumed: Vec::new() };
-        buffers.grow(site, count).map(|()| buffers)
+        buffers.grow(context, count).map(|()| buffers)
     }
 
-    fn grow(&mut self, site: &Site, count: u32) -> Result<(), Fault> {
+    fn grow(&mut self, context: &DeviceContext, count: u32) -> Result<(), Fault> {
         let len = count as usize * self.pool.size() as usize;
-        self.pool.grow(count).map_err(|error| site.registration_fault(len, &error))?;
+        self.pool.grow(count).map_err(|error| context.registration_fault(len, &error))?;
         self.consumed.reserve(self.pool.total() as usize);
         Ok(())
     }
@@ -43,7 +43,7 @@ impl Buffers {
 
     /// Keeps a completed buffer from being posted until the engine has read it.
     #[inline]
-    pub fn lend_to_engine(&mut self, vbuf: Vbuf) {
+    pub fn hold_for_engine(&mut self, vbuf: Vbuf) {
         self.consumed.push(vbuf);
     }
 
@@ -75,24 +75,24 @@ impl Buffers {
     }
 }
 
-/// One lane's own buffers. There are as many as its receive queue holds.
+/// One queue pair's own buffers. There are as many as its receive queue holds.
 pub struct OwnBuffers(pub Buffers);
 
 impl OwnBuffers {
     /// Makes the buffers and posts them all.
     pub fn new(
-        site: &Site,
+        context: &DeviceContext,
         class: &Class,
         queue_pair: &QueuePair,
         serial: Serial,
-        lane: u8,
+        qp_index: u8,
         scratch: &Bump,
     ) -> Result<Self, Fault> {
         assert!(class.per_peer <= queue_pair.capacity().receives);
-        let id = WorkId { queue: Queue::Receive, serial, lane, index: 0 };
-        let mut own = Self(Buffers::new(site, class.limits.frame_bytes, class.per_peer, id)?);
+        let id = WorkId { queue: Queue::Receive, serial, qp_index, index: 0 };
+        let mut own = Self(Buffers::new(context, class.limits.frame_bytes, class.per_peer, id)?);
         own.post_idle(queue_pair, scratch)
-            .map_err(|error| site.fault("posting receives", &error))?;
+            .map_err(|error| context.fault("posting receives", &error))?;
         Ok(own)
     }
 
@@ -116,22 +116,25 @@ impl OwnBuffers {
 pub struct SharedBuffers {
     pub buffers: Buffers,
     queue: Arc<SharedQueue>,
-    shape: SharedShape,
+    sizes: SharedSizes,
     /// The most buffers that the links' credits let them fill.
     pub granted: u64,
 }
 
 impl SharedBuffers {
-    /// Makes the first buffers of size class `lane`, if it is shared, and posts them.
-    pub fn new(site: &Site, lane: usize) -> Result<Option<Self>, Fault> {
-        let class = &site.shape.classes[lane];
-        let (Some(shape), Some(queue)) = (class.shared, site.shared[lane].clone()) else {
+    /// Makes the first buffers of size class `qp_index`, if it is shared, and posts them.
+    pub fn new(context: &DeviceContext, qp_index: usize) -> Result<Option<Self>, Fault> {
+        let class = &context.sizes.classes[qp_index];
+        let (Some(sizes), Some(queue)) = (class.shared, context.shared[qp_index].clone()) else {
             return Ok(None);
         };
-        let id = WorkId { queue: Queue::Shared, serial: Serial(0), lane: lane as u8, index: 0 };
-        let buffers = Buffers::new(site, class.limits.frame_bytes, shape.initial, id)?;
-        let mut shared = Self { buffers, queue, shape, granted: 0 };
-        shared.post_idle(&Bump::new()).map_err(|error| site.fault("posting receives", &error))?;
+        let id =
+            WorkId { queue: Queue::Shared, serial: Serial(0), qp_index: qp_index as u8, index: 0 };
+        let buffers = Buffers::new(context, class.limits.frame_bytes, sizes.initial, id)?;
+        let mut shared = Self { buffers, queue, sizes, granted: 0 };
+        shared
+            .post_idle(&Bump::new())
+            .map_err(|error| context.fault("posting receives", &error))?;
         shared.arm_limit();
         Ok(Some(shared))
     }
@@ -147,19 +150,21 @@ impl SharedBuffers {
     #[inline]
     pub fn top_up(&mut self, scratch: &Bump) -> io::Result<bool> {
         let idle = self.buffers.idle();
+        // Waiting for a whole batch would make peers that are within their credits find the queue
+        // empty.
         let short = u64::from(self.posted()) < self.granted;
-        if idle >= self.shape.batch || idle > 0 && short {
+        if idle >= self.sizes.batch || idle > 0 && short {
             return self.post_idle(scratch).map(|()| true);
         }
         Ok(false)
     }
 
     /// Answers the limit event by doubling the buffers, up to the maximum.
-    pub fn grow(&mut self, site: &Site, scratch: &Bump) -> Result<(), Fault> {
+    pub fn grow(&mut self, context: &DeviceContext, scratch: &Bump) -> Result<(), Fault> {
         let total = self.buffers.pool.total();
-        if total < self.shape.max {
-            self.buffers.grow(site, total.min(self.shape.max - total))?;
-            self.post_idle(scratch).map_err(|error| site.fault("posting receives", &error))?;
+        if total < self.sizes.max {
+            self.buffers.grow(context, total.min(self.sizes.max - total))?;
+            self.post_idle(scratch).map_err(|error| context.fault("posting receives", &error))?;
             self.arm_limit();
         }
         Ok(())
@@ -171,15 +176,15 @@ impl SharedBuffers {
     }
 
     fn post_idle(&mut self, scratch: &Bump) -> io::Result<()> {
-        assert!(self.buffers.pool.total() <= self.shape.max, "the queue holds every buffer");
+        assert!(self.buffers.pool.total() <= self.sizes.max, "the queue holds every buffer");
         // SAFETY: free buffers hold no frame that is still to be read.
         unsafe { self.queue.post(scratch, self.buffers.take_idle()) }
     }
 
     fn arm_limit(&self) {
-        if self.shape.limit > 0
-            && self.buffers.pool.total() < self.shape.max
-            && let Err(error) = self.queue.arm_limit(self.shape.limit)
+        if self.sizes.limit > 0
+            && self.buffers.pool.total() < self.sizes.max
+            && let Err(error) = self.queue.arm_limit(self.sizes.limit)
         {
             tracing::warn!("a shared receive queue has no limit event and will not grow: {error}");
         }

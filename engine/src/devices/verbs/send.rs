@@ -59,6 +59,7 @@ struct Slots {
 
 impl Slots {
     fn new(depth: u32) -> Self {
+        // Starting just short of the wrap makes every link exercise it.
         let first = u32::MAX - 20;
         Self { depth, oldest: first, next: first, unsignalled: 0, unsignalled_bytes: 0 }
     }
@@ -76,6 +77,9 @@ impl Slots {
         self.next = self.next.wrapping_add(1);
         self.unsignalled += 1;
         self.unsignalled_bytes += bytes.map_or(0, |bytes| u64::from(bytes.max(1)));
+        // Signalling at half the depth keeps the queue from filling with requests that never
+        // complete. A chain that keeps memory busy must end in a completion too, since no other
+        // request may follow.
         let signal = self.unsignalled >= self.depth / 2
             || self.unsignalled_bytes >= if ends_chain { 1 } else { SIGNAL_BYTES };
         if signal {
@@ -99,7 +103,7 @@ impl Slots {
 }
 
 /// A queue pair and what is in its send queue.
-pub struct Lane {
+pub struct SendQueue {
     pub queue_pair: QueuePair,
     id: WorkId,
     slots: Slots,
@@ -107,9 +111,9 @@ pub struct Lane {
     held: VecDeque<(Number, SendBuffer)>,
 }
 
-impl Lane {
-    pub fn new(queue_pair: QueuePair, serial: Serial, lane: u8) -> Self {
-        let id = WorkId { queue: Queue::Send, serial, lane, index: 0 };
+impl SendQueue {
+    pub fn new(queue_pair: QueuePair, serial: Serial, qp_index: u8) -> Self {
+        let id = WorkId { queue: Queue::Send, serial, qp_index, index: 0 };
         let slots = Slots::new(queue_pair.capacity().sends);
         Self { queue_pair, id, slots, waiting: Vec::new(), held: VecDeque::new() }
     }
@@ -188,6 +192,7 @@ impl Lane {
         counters.work_requests += count as u64;
         // SAFETY: the chain is in `scratch`; `push` was promised the memory, and vbufs are held.
         let posted = unsafe { self.queue_pair.post_sends(chain) };
+        // The adapter has copied inline frames during the call.
         for work in self.waiting.drain(..).filter(is_inline) {
             pools.release(work.buffer.expect("only frames go inline"));
         }
@@ -292,7 +297,7 @@ mod tests {
     }
 
     #[test]
-    fn lone_inline_sends_are_seldom_signalled() {
+    fn single_inline_sends_are_seldom_signalled() {
         let mut slots = Slots::new(64);
         assert_eq!((0..64).filter(|_| slots.take(None, true).1).count(), 2);
     }

@@ -4,7 +4,7 @@ use tickwire_components::error::Fault;
 use tickwire_components::link::MAX_FRAME_BYTES;
 
 use super::fabric::{Segment, Vbuf, VbufPool};
-use super::local::Site;
+use super::local::DeviceContext;
 
 /// The size of each pool's vbufs, and how many it starts with and grows by.
 const POOLS: [(u32, u32); 4] = [(256, 64), (2304, 32), (16 << 10, 8), (MAX_FRAME_BYTES, 4)];
@@ -25,11 +25,11 @@ pub struct SendPools {
 
 impl SendPools {
     /// Every pool starts with some vbufs, so one that cannot grow always has some to wait for.
-    pub fn new(site: &Site) -> Result<Self, Fault> {
-        let mut pools = POOLS.map(|(size, _)| VbufPool::new(&site.adapter, size));
+    pub fn new(context: &DeviceContext) -> Result<Self, Fault> {
+        let mut pools = POOLS.map(|(size, _)| VbufPool::new(&context.adapter, size));
         for (pool, (size, count)) in pools.iter_mut().zip(POOLS) {
             let len = (size * count) as usize;
-            pool.grow(count).map_err(|error| site.registration_fault(len, &error))?;
+            pool.grow(count).map_err(|error| context.registration_fault(len, &error))?;
         }
         Ok(Self { pools, peaks: [0; POOLS.len()] })
     }

@@ -25,7 +25,7 @@ pub struct WorkId {
     /// The link. Zero in a shared queue.
     pub serial: Serial,
     /// The link's queue pair, which for a receive is also its size class.
-    pub lane: u8,
+    pub qp_index: u8,
     /// A send's number in its queue, or a receive's vbuf.
     pub index: u32,
 }
@@ -33,7 +33,7 @@ pub struct WorkId {
 impl WorkId {
     #[inline]
     pub fn to_bits(self) -> u64 {
-        let high = self.serial.0 << 5 | u32::from(self.lane) << 2 | self.queue as u32;
+        let high = self.serial.0 << 5 | u32::from(self.qp_index) << 2 | self.queue as u32;
         u64::from(high) << 32 | u64::from(self.index)
     }
 
@@ -45,7 +45,12 @@ impl WorkId {
             1 => Queue::Receive,
             _ => Queue::Shared,
         };
-        Self { queue, serial: Serial(high >> 5), lane: (high >> 2 & 7) as u8, index: bits as u32 }
+        Self {
+            queue,
+            serial: Serial(high >> 5),
+            qp_index: (high >> 2 & 7) as u8,
+            index: bits as u32,
+        }
     }
 }
 
@@ -56,7 +61,8 @@ mod tests {
     #[test]
     fn the_largest_fields_read_back() {
         for queue in [Queue::Send, Queue::Receive, Queue::Shared] {
-            let id = WorkId { queue, serial: Serial(Serial::LIMIT - 1), lane: 7, index: u32::MAX };
+            let id =
+                WorkId { queue, serial: Serial(Serial::LIMIT - 1), qp_index: 7, index: u32::MAX };
             assert_eq!(WorkId::from_bits(id.to_bits()), id);
         }
     }

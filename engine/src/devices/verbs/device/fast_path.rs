@@ -19,15 +19,15 @@ use super::Verbs;
 use super::link::State;
 use crate::devices::verbs::fabric::{Access, Pinned};
 use crate::devices::verbs::ring::Cursor;
-use crate::devices::verbs::send::{Action, Lane, Work};
+use crate::devices::verbs::send::{Action, SendQueue, Work};
 use crate::devices::verbs::send_pools::SendPools;
-use crate::devices::verbs::shape::FAST_PATH;
+use crate::devices::verbs::sizes::FAST_PATH;
 
 const OFFER: u32 = 1;
 const STOP: u32 = 2;
 const STOPPED: u32 = 3;
 
-/// A message between the two devices, on the first lane.
+/// A message between the two devices, on the first queue pair.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Control {
@@ -99,7 +99,7 @@ impl FastPath {
     /// As [`Cursor::seal`].
     #[inline]
     pub unsafe fn seal(&mut self, start: *mut u8, len: usize) -> RemoteKey {
-        let target = self.target.expect("only an open fast path lends");
+        let target = self.target.expect("only an open fast path gives space");
         // SAFETY: the caller's promise.
         target.at(unsafe { self.writer.seal(start, len) })
     }
@@ -113,18 +113,18 @@ impl FastPath {
 
     /// Queues the control messages that there is room for, and says whether that was all of them.
     #[inline]
-    pub fn feed(&mut self, lane: &mut Lane, pools: &mut SendPools) -> bool {
+    pub fn feed(&mut self, send_queue: &mut SendQueue, pools: &mut SendPools) -> bool {
         const LEN: usize = size_of::<Control>();
         while let Some(&control) = self.owed.front()
-            && lane.has_room()
+            && send_queue.has_room()
             && let Some(buffer) = pools.take(LEN)
         {
             self.owed.pop_front();
             let local = pools.segment(buffer, LEN);
-            // SAFETY: the vbuf is ours and long enough, and the lane keeps it from now on.
+            // SAFETY: the vbuf is ours and long enough, and the send queue keeps it from now on.
             unsafe {
                 Outgoing::new(pools.start(buffer), LEN).write(control);
-                lane.push(Work { action: Action::Control, local, buffer: Some(buffer) });
+                send_queue.push(Work { action: Action::Control, local, buffer: Some(buffer) });
             }
         }
         self.owed.is_empty()
@@ -137,9 +137,11 @@ impl Verbs {
     pub(super) fn count_towards_ring(&mut self, row: usize) {
         let link = &mut self.links[row];
         if let Phase::Earning { frames, sleeps } = link.fast_path.phase {
+            // An engine that sleeps between frames would only open and shut the ring, so each sleep
+            // starts the count again.
             let frames = if sleeps == self.sleeps { frames.saturating_add(1) } else { 1 };
             link.fast_path.phase = Phase::Earning { frames, sleeps: self.sleeps };
-            if frames >= self.local.sites[link.domain].settings.fast_path_threshold {
+            if frames >= self.local.contexts[link.domain].settings.fast_path_threshold {
                 self.offer_ring(row);
             }
         }
@@ -148,24 +150,25 @@ impl Verbs {
     #[cold]
     fn offer_ring(&mut self, row: usize) {
         let link = &mut self.links[row];
-        let (site, station) = (&self.local.sites[link.domain], &mut self.stations[link.domain]);
+        let (context, resources) =
+            (&self.local.contexts[link.domain], &mut self.resources[link.domain]);
         if !matches!(link.state, State::Up) {
             return;
         }
         let fast_path = &mut link.fast_path;
         if fast_path.memory.is_none() {
-            if station.rings >= site.settings.fast_path_peers {
+            if resources.rings >= context.settings.fast_path_peers {
                 // Another link may have left by the time that this one has earned it again.
                 fast_path.phase = Phase::Earning { frames: 0, sleeps: self.sleeps };
                 return;
             }
             let len = fast_path.reader.ring_bytes();
-            fast_path.memory = Pinned::new(&site.adapter, len, Access::IBV_ACCESS_REMOTE_WRITE)
+            fast_path.memory = Pinned::new(&context.adapter, len, Access::IBV_ACCESS_REMOTE_WRITE)
                 .inspect_err(|error| {
-                    tracing::warn!("no fast path: {}", site.registration_fault(len, error))
+                    tracing::warn!("no fast path: {}", context.registration_fault(len, error))
                 })
                 .ok();
-            station.rings += u32::from(fast_path.memory.is_some());
+            resources.rings += u32::from(fast_path.memory.is_some());
         }
         let Some(memory) = &fast_path.memory else {
             fast_path.phase = Phase::Barred;
@@ -189,19 +192,20 @@ impl Verbs {
         batch: &mut PollBatch,
     ) {
         let link = &mut self.links[row];
-        let (gate, fast_path) = (link.id.queue_pair(FAST_PATH), &mut link.fast_path);
+        let (queue_pair, fast_path) = (link.id.queue_pair(FAST_PATH), &mut link.fast_path);
         let control: Control = frame.read().unwrap_or_default();
         match control.kind.get() {
             OFFER if !fast_path.is_open() && fast_path.writer.ring_bytes() > 0 => {
                 let (address, key) = (control.address.get(), control.key.get().into());
                 fast_path.target = Some(RemoteKey { address, key });
-                batch.event(DeviceEvent::Gate(gate, true));
+                batch.event(DeviceEvent::Gate(queue_pair, true));
             }
             STOP if fast_path.is_open() => {
                 fast_path.target = None;
+                // The answer follows our last write on the same queue pair, so it arrives after it.
                 fast_path.owed.push_back(Control::bare(STOPPED));
                 link.touch(&mut self.dirty);
-                batch.event(DeviceEvent::Gate(gate, false));
+                batch.event(DeviceEvent::Gate(queue_pair, false));
             }
             STOPPED if fast_path.phase == Phase::Stopping => fast_path.phase = Phase::Stopped,
             _ => self.fail(row, Fault::new(Cause::Protocol, "a fast-path message out of turn")),
@@ -226,6 +230,7 @@ impl Verbs {
                 link.delivery.reported += 1;
                 self.counters.fast_path_frames += 1;
             }
+            // The peer has stopped writing and the ring is empty, so it need not be polled.
             if fast_path.phase == Phase::Stopped {
                 fast_path.phase = Phase::Earning { frames: 0, sleeps: self.sleeps };
                 self.rings.swap_remove(index);

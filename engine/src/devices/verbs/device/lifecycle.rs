@@ -11,13 +11,13 @@ use tickwire_systems::device::Rest;
 use super::Verbs;
 use super::fast_path::FastPath;
 use super::link::{Link, State};
-use super::station::Mark;
+use super::resources::Mark;
 use crate::devices::verbs::connection::{Connection, port_down};
 use crate::devices::verbs::fabric::AdapterEvent;
 use crate::devices::verbs::keeper::{Command, Notice};
 use crate::devices::verbs::operations::Operations;
-use crate::devices::verbs::send::Lane;
-use crate::devices::verbs::shape::FAST_PATH;
+use crate::devices::verbs::send::SendQueue;
+use crate::devices::verbs::sizes::FAST_PATH;
 
 /// How long a halted queue pair may take to report its last buffer from a shared queue.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
@@ -30,11 +30,12 @@ impl Verbs {
         while let Some(notice) = self.keeper.next_notice() {
             match notice {
                 Notice::Up(connection) => self.link_up(*connection, batch),
-                Notice::Ready(serial, places) => {
+                Notice::Ready(serial, addresses) => {
                     if let Some(link) = self.rows.get(&serial).map(|&row| &mut self.links[row])
                         && matches!(link.state, State::Starting)
                     {
-                        (link.state, link.flags.theirs) = (State::Up, places);
+                        (link.state, link.flags.theirs) = (State::Up, addresses);
+                        // The engine may have tried to send while the link was starting.
                         link.touch(&mut self.dirty);
                         link.offer_room(&mut self.refusing);
                         self.room_made = true;
@@ -67,21 +68,22 @@ impl Verbs {
 
     fn link_up(&mut self, connection: Connection, batch: &mut PollBatch) {
         let operations = Operations::new(connection.max_message(), connection.packet_bytes());
-        let Connection { serial, lanes, own, flags, reservation, near, info, .. } = connection;
-        let (domain, site) = (near.port(&self.local).adapter, near.site(&self.local));
+        let Connection { serial, queue_pairs, own, flags, reservation, near, info, .. } =
+            connection;
+        let (domain, context) = (near.port(&self.local).adapter, near.context(&self.local));
         let fast_path = FastPath::new(&info.queues[FAST_PATH]);
-        let (id, station) = (batch.link_up(self.index, info), &mut self.stations[domain]);
-        station.rows.extend(lanes.iter().map(|lane| (lane.number(), id.row())));
-        let queue = station.adopt(reservation.queue());
+        let (id, resources) = (batch.link_up(self.index, info), &mut self.resources[domain]);
+        resources.rows.extend(queue_pairs.iter().map(|queue_pair| (queue_pair.number(), id.row())));
+        let queue = resources.adopt(reservation.queue());
         if !self.polled.contains(&(domain, queue)) {
             self.polled.push((domain, queue));
         }
         let mut unflushed = 0;
-        for (lane, shared) in station.shared.iter_mut().enumerate() {
+        for (qp_index, shared) in resources.shared.iter_mut().enumerate() {
             if let Some(shared) = shared {
-                shared.granted += u64::from(site.shape.classes[lane].per_peer);
+                shared.granted += u64::from(context.sizes.classes[qp_index].per_peer);
                 // Soft-RoCE flushes as it halts, and older kernels never send the event.
-                unflushed |= u8::from(!site.adapter.is_software()) << lane;
+                unflushed |= u8::from(!context.adapter.is_software()) << qp_index;
             }
         }
         self.rows.insert(serial, id.row());
@@ -93,7 +95,10 @@ impl Verbs {
             domain,
             port: near.path.near.into(),
             queue,
-            lanes: (0..).zip(lanes).map(|(lane, made)| Lane::new(made, serial, lane)).collect(),
+            send_queues: (0..)
+                .zip(queue_pairs)
+                .map(|(qp_index, made)| SendQueue::new(made, serial, qp_index))
+                .collect(),
             own,
             flags,
             operations,
@@ -101,7 +106,7 @@ impl Verbs {
             refused: 0,
             refusing: false,
             ending: false,
-            last_lent: 0,
+            last_reserved: 0,
             unflushed,
             broken: 0,
             dirty: false,
@@ -112,9 +117,9 @@ impl Verbs {
 
     fn take_event(&mut self, domain: usize, event: AdapterEvent) {
         let local = self.local.clone();
-        let (site, station) = (&local.sites[domain], &mut self.stations[domain]);
+        let (context, resources) = (&local.contexts[domain], &mut self.resources[domain]);
         let fault =
-            |why| Fault::new(Cause::LinkFailed, format_args!("{}: {why}", site.adapter.name()));
+            |why| Fault::new(Cause::LinkFailed, format_args!("{}: {why}", context.adapter.name()));
         match event {
             AdapterEvent::Gone => {
                 self.fail_each(&fault("it has failed"), |link| link.domain == domain)
@@ -125,25 +130,30 @@ impl Verbs {
                 let down = ports.position(|port| (port.adapter, port.number) == (domain, number));
                 // With no other port to turn to, the adapter's retries may yet ride out a flap.
                 if let Some(port) = down.filter(|_| local.ports.len() > 1) {
-                    self.fail_each(&port_down(site, &local.ports[port]), |link| link.port == port);
+                    self.fail_each(&port_down(context, &local.ports[port]), |link| {
+                        link.port == port
+                    });
                 }
             }
             AdapterEvent::QueuePairFailed(number, why) => {
-                if let Some(&row) = station.rows.get(&number) {
+                if let Some(&row) = resources.rows.get(&number) {
                     self.fail(row, fault(why));
                 }
             }
             AdapterEvent::LastReceive(number) => {
-                if let Some(link) = station.rows.get(&number).map(|&row| &mut self.links[row]) {
-                    let lane =
-                        link.lanes.iter().position(|lane| lane.queue_pair.number() == number);
-                    link.unflushed &= !lane.map_or(0, |lane| 1 << lane);
+                if let Some(link) = resources.rows.get(&number).map(|&row| &mut self.links[row]) {
+                    let qp_index = link
+                        .send_queues
+                        .iter()
+                        .position(|send_queue| send_queue.queue_pair.number() == number);
+                    link.unflushed &= !qp_index.map_or(0, |qp_index| 1 << qp_index);
                 }
             }
-            AdapterEvent::SharedLow(lane) => {
+            AdapterEvent::SharedLow(qp_index) => {
                 self.counters.shared_limit_events += 1;
-                let shared = station.shared[lane].as_mut().expect("the tag is a shared class");
-                if let Err(fault) = shared.grow(site, &self.scratch) {
+                let shared =
+                    resources.shared[qp_index].as_mut().expect("the tag is a shared class");
+                if let Err(fault) = shared.grow(context, &self.scratch) {
                     tracing::warn!("a shared receive queue cannot grow: {fault}");
                 }
             }
@@ -175,7 +185,10 @@ impl Verbs {
             State::Starting | State::Up => {
                 // The adapter must acknowledge no frame after the mark: the engine would never
                 // get it, and the peer would count it as delivered.
-                self.links[row].lanes.iter().for_each(|lane| lane.queue_pair.halt());
+                self.links[row]
+                    .send_queues
+                    .iter()
+                    .for_each(|send_queue| send_queue.queue_pair.halt());
                 self.links[row].state = State::Ending(fault, self.mark(row));
                 self.links[row].list_as_ending(&mut self.ending);
             }
@@ -221,7 +234,7 @@ impl Verbs {
 
     fn halt(&mut self, row: usize, cause: Cause) {
         let link = &mut self.links[row];
-        link.lanes.iter().for_each(|lane| lane.queue_pair.halt());
+        link.send_queues.iter().for_each(|send_queue| send_queue.queue_pair.halt());
         link.state = State::Halted(Instant::now());
         link.list_as_ending(&mut self.ending);
         self.keeper.command(Command::End(link.serial, cause.into()));
@@ -229,7 +242,7 @@ impl Verbs {
 
     fn mark(&self, row: usize) -> Mark {
         let link = &self.links[row];
-        self.stations[link.domain].queues[link.queue].mark()
+        self.resources[link.domain].queues[link.queue].mark()
     }
 
     /// Takes the links that are on their way out a step further, in turn, if they can go.
@@ -246,9 +259,11 @@ impl Verbs {
     /// Says whether to look again. If not, whatever the link waits for lists it.
     fn wind_down_link(&mut self, row: usize, batch: &mut PollBatch) -> bool {
         let link = &mut self.links[row];
-        let station = &mut self.stations[link.domain];
-        let queue = &station.queues[link.queue];
+        let resources = &mut self.resources[link.domain];
+        let queue = &resources.queues[link.queue];
         match link.state {
+            // The adapter has acknowledged whatever had arrived, so the engine gets all of that,
+            // from the queue and from the ring, before it hears of the end.
             State::Ending(ref fault, mark)
                 if queue.has_passed(mark) && link.fast_path.peek(&mut self.copy).is_none() =>
             {
@@ -260,6 +275,8 @@ impl Verbs {
             State::Lingering if link.is_drained() => self.halt(row, Cause::Closed),
             State::Lingering if link.awaits_completions() => return false,
             State::Lingering => self.flush(row),
+            // Destroying a queue pair may drop its completions, and a shared buffer would be lost
+            // with each. So wait for its last one to be queued, and then polled.
             State::Halted(since) if link.unflushed == 0 || since.elapsed() > FLUSH_TIMEOUT => {
                 link.state = State::Flushed(queue.mark());
             }
@@ -269,10 +286,11 @@ impl Verbs {
                 if link.is_drained() {
                     link.delivery.interruption = None;
                 }
-                for lane in link.lanes.drain(..) {
-                    station.rows.remove(&lane.queue_pair.number());
-                    lane.destroy(&mut station.pools);
+                for send_queue in link.send_queues.drain(..) {
+                    resources.rows.remove(&send_queue.queue_pair.number());
+                    send_queue.destroy(&mut resources.pools);
                 }
+                // Only now can the adapter no longer reach the memory of the unfinished operations.
                 link.operations.lose(batch);
                 self.room_made = true;
             }
@@ -292,18 +310,20 @@ impl Verbs {
     /// Sees to it that a completion will tell when all of a lingering link's sends are done.
     fn flush(&mut self, row: usize) {
         let link = &mut self.links[row];
-        if link.lanes.iter_mut().map(Lane::flush).filter(|&waiting| waiting).count() > 0 {
+        if link.send_queues.iter_mut().map(SendQueue::flush).filter(|&waiting| waiting).count() > 0
+        {
             link.touch(&mut self.dirty);
         }
     }
 
     fn forget(&mut self, row: usize) {
         let link = self.links.remove(row);
-        let (site, station) = (&self.local.sites[link.domain], &mut self.stations[link.domain]);
-        for (shared, class) in station.shared.iter_mut().zip(&site.shape.classes) {
+        let (context, resources) =
+            (&self.local.contexts[link.domain], &mut self.resources[link.domain]);
+        for (shared, class) in resources.shared.iter_mut().zip(&context.sizes.classes) {
             shared.iter_mut().for_each(|shared| shared.granted -= u64::from(class.per_peer));
         }
-        station.rings -= u32::from(link.fast_path.ring_bytes().is_some());
+        resources.rings -= u32::from(link.fast_path.ring_bytes().is_some());
         self.rows.remove(&link.serial);
         if link.dirty {
             self.dirty.retain(|&other| other != row);

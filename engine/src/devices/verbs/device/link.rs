@@ -10,12 +10,12 @@ use tickwire_components::ids::{Id, LinkId};
 
 use super::delivery::Delivery;
 use super::fast_path::FastPath;
-use super::station::Mark;
+use super::resources::Mark;
 use crate::devices::verbs::budget::Reservation;
-use crate::devices::verbs::gate::Flags;
 use crate::devices::verbs::operations::Operations;
 use crate::devices::verbs::receive::OwnBuffers;
-use crate::devices::verbs::send::Lane;
+use crate::devices::verbs::send::SendQueue;
+use crate::devices::verbs::window_guard::BusyFlags;
 use crate::devices::verbs::work_id::Serial;
 use crate::trim::Trim;
 
@@ -49,12 +49,12 @@ pub struct Link {
     pub domain: usize,
     /// Its port's index.
     pub port: usize,
-    /// Its completion queue's index in the station.
+    /// Its completion queue's index among its adapter's.
     pub queue: usize,
     /// One for each size class, and the last for remote operations.
-    pub lanes: Vec<Lane>,
+    pub send_queues: Vec<SendQueue>,
     pub own: Vec<Option<OwnBuffers>>,
-    pub flags: Flags,
+    pub flags: BusyFlags,
     pub operations: Operations,
     pub fast_path: FastPath,
     /// A bit for each of the engine's queues that waits for a `Room` event.
@@ -64,10 +64,10 @@ pub struct Link {
     /// Whether it is in the list of links on their way out.
     pub ending: bool,
     /// The number of the poll after which it last got a vbuf.
-    pub last_lent: u64,
-    /// A bit for each lane that has yet to report its last buffer from a shared queue.
+    pub last_reserved: u64,
+    /// A bit for each queue pair that has yet to report its last buffer from a shared queue.
     pub unflushed: u8,
-    /// A bit for each lane on which a work request has failed.
+    /// A bit for each queue pair on which a work request has failed.
     pub broken: u8,
     /// Whether it is in the list of links with something to post.
     pub dirty: bool,
@@ -93,7 +93,7 @@ impl Link {
     }
 
     /// The peer's flag, if that is raised and the link can still serve the access.
-    pub fn visit(&self) -> Option<NonZeroU8> {
+    pub fn busy_flag(&self) -> Option<NonZeroU8> {
         let halted =
             matches!(self.state, State::Halted(_) | State::Flushed(_) | State::Destroyed(_));
         self.flags.raised().filter(|_| !halted)
@@ -101,7 +101,7 @@ impl Link {
 
     /// Whether all its sends and operations are complete.
     pub fn is_drained(&self) -> bool {
-        self.operations.is_empty() && self.lanes.iter().all(Lane::is_idle)
+        self.operations.is_empty() && self.send_queues.iter().all(SendQueue::is_idle)
     }
 
     /// Puts it in the list of links that may have room again, if the engine waits for that.
@@ -120,9 +120,10 @@ impl Link {
         }
     }
 
-    /// Whether it has sends under way, and a completion will tell of the last of each lane's.
+    /// Whether it has sends under way, and a completion will tell of the last of each queue pair's.
     pub fn awaits_completions(&self) -> bool {
-        self.lanes.iter().all(Lane::will_complete) && !self.lanes.iter().all(Lane::is_idle)
+        self.send_queues.iter().all(SendQueue::will_complete)
+            && !self.send_queues.iter().all(SendQueue::is_idle)
     }
 
     /// Puts it in the list of links with something to post.

@@ -9,7 +9,7 @@ mod link;
 mod open;
 mod poll;
 mod report;
-mod station;
+mod resources;
 #[cfg(all(test, not(loom)))]
 mod tests;
 mod trimming;
@@ -31,7 +31,7 @@ use tickwire_systems::device::{Activity, Device, Frames, Registrar, RemoteAccess
 
 use self::link::{Links, State};
 pub use self::open::open;
-use self::station::Station;
+use self::resources::AdapterResources;
 use super::address::{self, Section};
 use super::cache::domain_of;
 use super::counters::Counters;
@@ -41,29 +41,31 @@ use super::local::Local;
 use super::ring::HEADER_BYTES;
 use super::send::{Action, Work};
 use super::send_pools::SendBuffer;
-use super::shape::FAST_PATH;
+use super::sizes::FAST_PATH;
 use super::work_id::Serial;
 use crate::handshake::Route;
 use crate::kinds;
 use crate::wake::WakeSet;
 
-/// How soon a sleeper looks at rings whose writers have yet to stop. The time doubles up to the
-/// second bound: a writer that has not answered for long is not ticking, and its next tick takes
-/// the request before it sends.
-const RING_NAPS: (Duration, Duration) = (Duration::from_micros(50), Duration::from_millis(100));
+/// How soon a sleeper first looks at rings whose writers have yet to stop.
+const FIRST_RING_NAP: Duration = Duration::from_micros(50);
 
-/// Links are dropped first, so that their queue pairs are gone before any memory that they use,
-/// and stations before the sites whose memory their gates register.
+/// That time doubles up to this. A writer that has not answered for long is not ticking, and its
+/// next tick takes the request before it sends.
+const LONGEST_RING_NAP: Duration = Duration::from_millis(100);
+
+/// Fields are dropped in order. Links go first, so that their queue pairs are gone before any memory
+/// that they use, and the resources go before the device contexts whose memory their guards register.
 struct Verbs {
     links: Links,
     keeper: KeeperHandle,
-    stations: Vec<Station>,
+    resources: Vec<AdapterResources>,
     local: Arc<Local>,
     index: DeviceIndex,
     wake: WakeSet,
     /// The row of each link.
     rows: HashMap<Serial, usize>,
-    /// Every completion queue, as a station and an index there.
+    /// Every completion queue, as a domain and an index among that adapter's queues.
     polled: Vec<(usize, usize)>,
     /// Which of those is polled first. The rings have the turn after the last.
     turn: usize,
@@ -81,8 +83,8 @@ struct Verbs {
     room_made: bool,
     /// Whether this tick has reported a frame from a shared queue.
     shared_consumed: bool,
-    /// The vbuf between `lend` and `commit`.
-    lent: Option<SendBuffer>,
+    /// The vbuf between `reserve` and `commit`.
+    reserved: Option<SendBuffer>,
     /// How often the engine has gone to sleep.
     sleeps: u64,
     /// How often it has polled.
@@ -92,19 +94,31 @@ struct Verbs {
     ring_nap: Duration,
     /// Holds chains of work requests until they are posted.
     scratch: Bump,
-    batch: [Completion; poll::BATCH],
+    /// Holds what one poll of a completion queue gives.
+    entries: [Completion; poll::BATCH],
     /// Holds a copy of a ring's frame while it is checked.
     copy: Vec<u8>,
     counters: Counters,
     report: report::Report,
 }
 
-/// The lane that carries one of the engine's queues, and the bytes that come before its frames.
-#[inline]
-fn carrier(queue_pair: QueuePairId) -> (usize, usize) {
-    match queue_pair.queue() {
-        FAST_PATH => (0, HEADER_BYTES),
-        queue => (queue - 1, 0),
+/// How the frames of one of the engine's queues travel.
+struct Placement {
+    /// Which of the link's queue pairs carries them.
+    qp_index: usize,
+    /// The bytes that come before each. Only the fast path has any.
+    header: usize,
+}
+
+impl Placement {
+    #[inline]
+    fn of(queue_pair: QueuePairId) -> Self {
+        match queue_pair.queue() {
+            // Writes share the first queue pair with the messages that shut the fast path, so that
+            // those cannot overtake them.
+            FAST_PATH => Self { qp_index: 0, header: HEADER_BYTES },
+            queue => Self { qp_index: queue - 1, header: 0 },
+        }
     }
 }
 
@@ -149,24 +163,29 @@ impl Device for Verbs {
         if rest == Rest::Busy || self.rings_have_frames() {
             return Rest::Busy;
         }
-        for (site, station) in self.local.sites.iter().zip(&mut self.stations) {
-            if !station.queues.is_empty() && site.channel.quiet() {
-                station.queues.iter_mut().for_each(|polled| polled.armed = false);
+        for (context, resources) in self.local.contexts.iter().zip(&mut self.resources) {
+            // Some queue has used up its arming. Arming them all again is cheaper than finding out
+            // which.
+            if !resources.queues.is_empty() && context.channel.quiet() {
+                resources.queues.iter_mut().for_each(|polled| polled.armed = false);
             }
-            for polled in &mut station.queues {
+            for polled in &mut resources.queues {
                 polled.armed = polled.armed || polled.queue.arm().is_ok();
+                // Arming tells only of later entries, so look once more before sleeping.
                 if polled.has_entry() {
                     return Rest::Busy;
                 }
+                // A queue that cannot be armed wakes nobody, and has to be polled on a timer.
                 if !polled.armed {
-                    rest = rest.min(Rest::For(RING_NAPS.1));
+                    rest = rest.min(Rest::For(LONGEST_RING_NAP));
                 }
             }
         }
         self.sleeps += 1;
         if !self.rings.is_empty() {
-            let longer = (self.ring_nap * 2).min(RING_NAPS.1);
-            self.ring_nap = if self.stop_writers() { RING_NAPS.0 } else { longer };
+            // Writes to a ring wake nobody either, until its writer has gone back to sends.
+            let longer = (self.ring_nap * 2).min(LONGEST_RING_NAP);
+            self.ring_nap = if self.stop_writers() { FIRST_RING_NAP } else { longer };
             rest = rest.min(Rest::For(self.ring_nap));
         }
         self.submit();
@@ -221,21 +240,24 @@ impl Frames for Verbs {
 
     #[inline]
     fn reserve(&mut self, queue_pair: QueuePairId, len: usize) -> Option<Outgoing<'_>> {
-        let (row, (lane, header)) = (queue_pair.link().row(), carrier(queue_pair));
+        let Placement { qp_index, header } = Placement::of(queue_pair);
+        let row = queue_pair.link().row();
         let link = &mut self.links[row];
-        let pools = &mut self.stations[link.domain].pools;
+        let pools = &mut self.resources[link.domain].pools;
         if matches!(link.state, State::Up)
-            && link.lanes[lane].has_room()
+            && link.send_queues[qp_index].has_room()
             && (header == 0 || link.fast_path.is_open())
             && let Some(buffer) = pools.take(header + len)
         {
-            (self.lent, link.last_lent) = (Some(buffer), self.polls);
+            (self.reserved, link.last_reserved) = (Some(buffer), self.polls);
             // SAFETY: the vbuf has room for the header and the frame, and is ours until `commit`.
             return Some(unsafe { Outgoing::new(pools.start(buffer).add(header), len) });
         }
         self.counters.send_stalls += 1;
         link.refused |= 1 << queue_pair.queue();
-        if link.lanes[lane].has_room() {
+        // With room in the send queue the want was a vbuf, which any link may free. Otherwise this
+        // link's own completion will list it.
+        if link.send_queues[qp_index].has_room() {
             link.offer_room(&mut self.refusing);
         }
         // Whatever shut the fast path has left the other queues open.
@@ -245,19 +267,19 @@ impl Frames for Verbs {
 
     #[inline]
     fn commit(&mut self, queue_pair: QueuePairId, len: usize) {
-        let buffer = self.lent.take().expect("commit follows lend");
-        let (link, (lane, header)) =
-            (&mut self.links[queue_pair.link().row()], carrier(queue_pair));
-        let pools = &self.stations[link.domain].pools;
+        let buffer = self.reserved.take().expect("commit follows reserve");
+        let Placement { qp_index, header } = Placement::of(queue_pair);
+        let link = &mut self.links[queue_pair.link().row()];
+        let pools = &self.resources[link.domain].pools;
         let local = pools.segment(buffer, header + len);
         // SAFETY: the vbuf is aligned and holds the header's room and the frame, as `segment` has
-        // checked. The lane keeps it from now on.
+        // checked. The send queue keeps it from now on.
         unsafe {
             let action = match header {
                 0 => Action::Send,
                 _ => Action::Write(link.fast_path.seal(pools.start(buffer), len)),
             };
-            link.lanes[lane].push(Work { action, local, buffer: Some(buffer) });
+            link.send_queues[qp_index].push(Work { action, local, buffer: Some(buffer) });
         }
         link.delivery.committed += 1;
         link.touch(&mut self.dirty);
@@ -274,14 +296,16 @@ impl Frames for Verbs {
     }
 
     fn repost(&mut self, queue_pair: QueuePairId, _count: u32) {
-        let (row, (lane, header)) = (queue_pair.link().row(), carrier(queue_pair));
+        let Placement { qp_index, header } = Placement::of(queue_pair);
+        let row = queue_pair.link().row();
         let link = &mut self.links[row];
+        // A ring has nothing to repost, and shared queues are refilled all at once in `refill`.
         if let (0, State::Starting | State::Up, Some(Some(own))) =
-            (header, &link.state, link.own.get_mut(lane))
+            (header, &link.state, link.own.get_mut(qp_index))
         {
             self.counters.receive_refills += 1;
-            if let Err(error) = own.repost(&link.lanes[lane].queue_pair, &self.scratch) {
-                let fault = self.local.sites[link.domain].fault("posting receives", &error);
+            if let Err(error) = own.repost(&link.send_queues[qp_index].queue_pair, &self.scratch) {
+                let fault = self.local.contexts[link.domain].fault("posting receives", &error);
                 self.fail(row, fault);
             }
         }
@@ -289,8 +313,8 @@ impl Frames for Verbs {
 
     fn refill(&mut self) {
         if std::mem::take(&mut self.shared_consumed) {
-            for domain in 0..self.stations.len() {
-                self.stations[domain]
+            for domain in 0..self.resources.len() {
+                self.resources[domain]
                     .shared
                     .iter_mut()
                     .flatten()
@@ -311,7 +335,7 @@ impl RemoteAccess for Verbs {
 
 impl Registrar for Verbs {
     fn domains(&self) -> u8 {
-        self.stations.len() as u8
+        self.resources.len() as u8
     }
 
     fn register(
@@ -321,17 +345,17 @@ impl Registrar for Verbs {
         rights: Rights,
     ) -> Result<Registration, Fault> {
         let domain = usize::from(domain.0);
-        let station = self.stations.get_mut(domain).ok_or(Cause::Protocol)?;
-        station.cache.register(&self.local.sites[domain], span, rights)
+        let resources = self.resources.get_mut(domain).ok_or(Cause::Protocol)?;
+        resources.cache.register(&self.local.contexts[domain], span, rights)
     }
 
     fn deregister(&mut self, registration: Registration) {
         let domain = domain_of(registration);
-        self.stations[domain].cache.deregister(&self.local.sites[domain], registration);
+        self.resources[domain].cache.deregister(&self.local.contexts[domain], registration);
     }
 
     fn atomics(&self, domain: Domain, _span: &Span) -> Atomics {
-        self.local.sites[usize::from(domain.0)].adapter.limits().atomics
+        self.local.contexts[usize::from(domain.0)].adapter.limits().atomics
     }
 
     fn register_window(
@@ -349,23 +373,25 @@ impl Registrar for Verbs {
 }
 
 impl Verbs {
-    /// Rings each lane's doorbell. Says whether the link is done with, or must be tried again.
+    /// Rings each queue pair's doorbell. Says whether the link is done with, or must be tried again.
     #[inline]
     fn submit_link(&mut self, row: usize) -> bool {
         let link = &mut self.links[row];
         if !link.can_post() {
             return true;
         }
-        let pools = &mut self.stations[link.domain].pools;
-        let all_fed = link.fast_path.feed(&mut link.lanes[0], pools);
-        link.operations.feed(link.lanes.last_mut().expect("a link has lanes"), &mut link.flags);
+        let pools = &mut self.resources[link.domain].pools;
+        let all_fed = link.fast_path.feed(&mut link.send_queues[0], pools);
+        link.operations
+            .feed(link.send_queues.last_mut().expect("a link has queue pairs"), &mut link.flags);
         // Inline frames free their vbufs as they are posted.
         self.room_made = true;
-        let mut lanes = link.lanes.iter_mut();
-        let posted =
-            lanes.try_for_each(|lane| lane.ring_doorbell(&self.scratch, pools, &mut self.counters));
+        let mut send_queues = link.send_queues.iter_mut();
+        let posted = send_queues.try_for_each(|send_queue| {
+            send_queue.ring_doorbell(&self.scratch, pools, &mut self.counters)
+        });
         if let Err(error) = posted {
-            let fault = self.local.sites[link.domain].fault("posting sends", &error);
+            let fault = self.local.contexts[link.domain].fault("posting sends", &error);
             self.fail(row, fault);
         }
         all_fed
@@ -374,6 +400,6 @@ impl Verbs {
 
 impl Drop for Verbs {
     fn drop(&mut self) {
-        self.local.sites.iter().for_each(|site| self.wake.unwatch(&site.channel));
+        self.local.contexts.iter().for_each(|context| self.wake.unwatch(&context.channel));
     }
 }

@@ -7,14 +7,14 @@ use std::time::Instant;
 use tickwire_systems::device::Device;
 
 use super::report::Report;
-use super::station::Station;
-use super::{RING_NAPS, Verbs};
+use super::resources::AdapterResources;
+use super::{FIRST_RING_NAP, Verbs};
 use crate::config::Size;
 use crate::devices::Setup;
 use crate::devices::verbs::address::{PortAddress, Section};
 use crate::devices::verbs::fabric::{self, Survey};
 use crate::devices::verbs::keeper::{self, Reach};
-use crate::devices::verbs::local::{Local, Site};
+use crate::devices::verbs::local::{DeviceContext, Local};
 use crate::shortage::{Shortage, SystemError};
 
 /// Opens the chosen adapters and posts their shared buffers, or says why that cannot be done.
@@ -28,12 +28,17 @@ impl Verbs {
         let Survey { adapters, ports, report } = fabric::survey(setup.settings)?;
         let reach = Reach::new(setup.settings, &ports)?;
         let listeners = reach.listen()?;
-        let sites = adapters.into_iter().map(Site::new).collect::<io::Result<Vec<_>>>();
-        let sites = sites.map_err(failure)?;
-        let stations = (0..).zip(&sites).map(|(domain, site)| Station::new(site, domain));
-        let stations = stations.collect::<Result<_, _>>().map_err(|fault| {
+        let contexts = adapters.into_iter().map(DeviceContext::new).collect::<io::Result<Vec<_>>>();
+        let contexts = contexts.map_err(failure)?;
+        let resources =
+            (0..).zip(&contexts).map(|(domain, context)| AdapterResources::new(context, domain));
+        let resources = resources.collect::<Result<_, _>>().map_err(|fault| {
             let need = Size(
-                sites.iter().map(Station::initial_bytes).sum::<usize>().next_multiple_of(1024),
+                contexts
+                    .iter()
+                    .map(AdapterResources::initial_bytes)
+                    .sum::<usize>()
+                    .next_multiple_of(1024),
             );
             let words = format!("verbs needs {need} of locked memory to start, and {fault}");
             SystemError::short_of(Shortage::LockedMemory, words)
@@ -47,20 +52,20 @@ impl Verbs {
                     .iter()
                     .map(|port| PortAddress { gid: port.gid, subnet_bits: port.subnet_bits }),
             ),
-            variants: sites[0].settings.paths_per_port,
+            variants: contexts[0].settings.paths_per_port,
         };
         let (identity, key, timeout) =
             (setup.identity, setup.key.clone(), setup.settings.peer.timeout);
-        let local = Arc::new(Local { identity, key, timeout, sites, ports, section });
-        for site in &local.sites {
-            setup.wake.watch(&site.channel).map_err(failure)?;
+        let local = Arc::new(Local { identity, key, timeout, contexts, ports, section });
+        for context in &local.contexts {
+            setup.wake.watch(&context.channel).map_err(failure)?;
         }
         let (port, signal) = (setup.housekeeper.port(), setup.wake.signal(setup.index));
         Ok(Self {
             links: Default::default(),
             keeper: keeper::start(local.clone(), reach, listeners, port, signal)
                 .map_err(failure)?,
-            stations,
+            resources,
             report: Report::new(&local, report),
             local,
             index: setup.index,
@@ -74,13 +79,13 @@ impl Verbs {
             ending: Default::default(),
             room_made: false,
             shared_consumed: false,
-            lent: None,
+            reserved: None,
             sleeps: 0,
             polls: 0,
             next_trim: Instant::now(),
-            ring_nap: RING_NAPS.0,
+            ring_nap: FIRST_RING_NAP,
             scratch: Default::default(),
-            batch: Default::default(),
+            entries: Default::default(),
             copy: Vec::new(),
             counters: Default::default(),
         })

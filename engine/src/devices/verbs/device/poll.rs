@@ -9,7 +9,7 @@ use super::link::State;
 use crate::devices::verbs::fabric::ffi::ibv_wc_status as status;
 use crate::devices::verbs::fabric::{Completion, Vbuf, status_text};
 use crate::devices::verbs::send::Number;
-use crate::devices::verbs::shape::FAST_PATH;
+use crate::devices::verbs::sizes::FAST_PATH;
 use crate::devices::verbs::work_id::{Queue, WorkId};
 
 /// The most completions taken from one queue in a tick: half of a tick's frames, so that a busy
@@ -42,22 +42,24 @@ impl Verbs {
     fn poll_queue(&mut self, index: usize, batch: &mut PollBatch) {
         let (domain, queue) = self.polled[index];
         let room = batch.room().min(BATCH);
-        let count = self.stations[domain].queues[queue].poll(&mut self.batch[..room]);
+        let count = self.resources[domain].queues[queue].poll(&mut self.entries[..room]);
         self.counters.completions += count as u64;
         for entry in 0..count {
-            self.complete(domain, self.batch[entry], batch);
+            self.complete(domain, self.entries[entry], batch);
         }
     }
 
     #[inline]
     fn complete(&mut self, domain: usize, completion: Completion, batch: &mut PollBatch) {
         let id = WorkId::from_bits(completion.wr_id());
-        let find = |device: &Self| device.stations[domain].rows.get(&completion.qp_num).copied();
+        let find = |device: &Self| device.resources[domain].rows.get(&completion.qp_num).copied();
         let row = find(self).or_else(|| {
             // A link is handed over before it can complete anything, but maybe only just.
             self.take_notices(batch);
             find(self)
         });
+        // The adapter reuses the numbers of destroyed queue pairs, so the id must name this link too.
+        // A shared buffer's id names none, but such completions are drained before the destruction.
         let row =
             row.filter(|&row| id.queue == Queue::Shared || self.links[row].serial == id.serial);
         match (id.queue, row) {
@@ -71,18 +73,19 @@ impl Verbs {
     #[inline]
     fn sent(&mut self, row: usize, id: WorkId, completion: &Completion, batch: &mut PollBatch) {
         let link = &mut self.links[row];
-        let (lane, pools) = (usize::from(id.lane), &mut self.stations[link.domain].pools);
+        let (qp_index, pools) = (usize::from(id.qp_index), &mut self.resources[link.domain].pools);
         let failure = completion.error().map(|(status, _)| status);
-        // Only a lane's first failure, unless it is a flush, shows that what came before was done.
-        let first = link.broken >> lane & 1 == 0;
-        link.broken |= u8::from(failure.is_some()) << lane;
+        // Only a queue pair's first failure, if it is no flush, shows that earlier requests were done.
+        let first = link.broken >> qp_index & 1 == 0;
+        link.broken |= u8::from(failure.is_some()) << qp_index;
         if first && failure != Some(status::IBV_WC_WR_FLUSH_ERR) {
             let last_done = Number(id.index.wrapping_sub(failure.is_some().into()));
-            link.lanes[lane].retire(last_done, pools);
+            link.send_queues[qp_index].retire(last_done, pools);
             link.offer_room(&mut self.refusing);
             self.room_made = true;
-            if lane + 1 == link.lanes.len() {
-                link.operations.finish(&link.lanes[lane], batch);
+            // The last queue pair carries the remote operations.
+            if qp_index + 1 == link.send_queues.len() {
+                link.operations.finish(&link.send_queues[qp_index], batch);
                 if failure == Some(status::IBV_WC_REM_ACCESS_ERR) {
                     link.operations.deny(Number(id.index), batch);
                 }
@@ -102,16 +105,19 @@ impl Verbs {
     #[inline]
     fn received(&mut self, row: usize, id: WorkId, completion: &Completion, batch: &mut PollBatch) {
         let link = &mut self.links[row];
-        let (domain, lane, vbuf) = (link.domain, usize::from(id.lane), Vbuf(id.index));
+        let (domain, qp_index, vbuf) = (link.domain, usize::from(id.qp_index), Vbuf(id.index));
         let wanted = completion.is_valid() && link.reports_frames();
-        let buffers = match &mut link.own[lane] {
+        let buffers = match &mut link.own[qp_index] {
             Some(own) => &mut own.0,
-            None => &mut self.stations[domain].shared[lane].as_mut().expect("it is shared").buffers,
+            None => {
+                &mut self.resources[domain].shared[qp_index].as_mut().expect("it is shared").buffers
+            }
         };
         let frame = buffers.frame(vbuf, completion.len());
+        // Immediate data marks the fast path's control messages, which the engine never sees.
         if wanted && completion.imm_data().is_none() {
-            buffers.lend_to_engine(vbuf);
-            batch.frame(link.id.queue_pair(FAST_PATH + 1 + lane), frame);
+            buffers.hold_for_engine(vbuf);
+            batch.frame(link.id.queue_pair(FAST_PATH + 1 + qp_index), frame);
             link.delivery.reported += 1;
             self.shared_consumed |= id.queue == Queue::Shared;
             return self.count_towards_ring(row);
@@ -123,23 +129,25 @@ impl Verbs {
         }
         match id.queue {
             Queue::Shared => self.discard_shared(domain, id),
-            _ => self.discard_own(row, lane, vbuf),
+            _ => self.discard_own(row, qp_index, vbuf),
         }
     }
 
-    fn discard_own(&mut self, row: usize, lane: usize, vbuf: Vbuf) {
+    fn discard_own(&mut self, row: usize, qp_index: usize, vbuf: Vbuf) {
         let link = &mut self.links[row];
         let live = matches!(link.state, State::Starting | State::Up);
-        let own = link.own[lane].as_mut().expect("the lane has its own buffers");
+        let own = link.own[qp_index].as_mut().expect("the queue pair has its own buffers");
         own.0.discard(vbuf);
-        if live && let Err(error) = own.post_idle(&link.lanes[lane].queue_pair, &self.scratch) {
-            let fault = self.local.sites[link.domain].fault("posting receives", &error);
+        if live
+            && let Err(error) = own.post_idle(&link.send_queues[qp_index].queue_pair, &self.scratch)
+        {
+            let fault = self.local.contexts[link.domain].fault("posting receives", &error);
             self.fail(row, fault);
         }
     }
 
     fn discard_shared(&mut self, domain: usize, id: WorkId) {
-        let shared = self.stations[domain].shared[usize::from(id.lane)].as_mut();
+        let shared = self.resources[domain].shared[usize::from(id.qp_index)].as_mut();
         shared.expect("the class is shared").buffers.discard(Vbuf(id.index));
         self.top_up(domain);
     }
@@ -147,12 +155,12 @@ impl Verbs {
     /// Refills an adapter's shared queues that need it.
     #[inline]
     pub(super) fn top_up(&mut self, domain: usize) {
-        for lane in 0..self.stations[domain].shared.len() {
-            let Some(shared) = &mut self.stations[domain].shared[lane] else { continue };
+        for qp_index in 0..self.resources[domain].shared.len() {
+            let Some(shared) = &mut self.resources[domain].shared[qp_index] else { continue };
             match shared.top_up(&self.scratch) {
                 Ok(posted) => self.counters.receive_refills += u64::from(posted),
                 Err(error) => {
-                    let fault = self.local.sites[domain].fault("posting receives", &error);
+                    let fault = self.local.contexts[domain].fault("posting receives", &error);
                     self.fail_each(&fault, |link| link.domain == domain);
                 }
             }
@@ -174,7 +182,7 @@ impl Verbs {
         };
         let why = format!(
             "{}:{}: {} (vendor code {vendor_code:#x}){advice}",
-            self.local.sites[link.domain].adapter.name(),
+            self.local.contexts[link.domain].adapter.name(),
             self.local.ports[link.port].number,
             status_text(code),
         );
@@ -184,7 +192,7 @@ impl Verbs {
     /// Tells the engine of queues that refused it and have room now.
     pub(super) fn report_room(&mut self, batch: &mut PollBatch) {
         // Vbufs may be too few for all, so whoever has gone longest without one asks first.
-        self.refusing.sort_unstable_by_key(|&row| self.links[row].last_lent);
+        self.refusing.sort_unstable_by_key(|&row| self.links[row].last_reserved);
         for row in self.refusing.drain(..) {
             let link = &mut self.links[row];
             link.refusing = false;
@@ -192,7 +200,8 @@ impl Verbs {
                 continue;
             }
             for queue in 0..MAX_QUEUES {
-                if link.refused >> queue & 1 == 1 && link.lanes[queue.saturating_sub(1)].has_room()
+                if link.refused >> queue & 1 == 1
+                    && link.send_queues[queue.saturating_sub(1)].has_room()
                 {
                     link.refused &= !(1 << queue);
                     batch.event(DeviceEvent::Room(link.id.queue_pair(queue)));

@@ -1,7 +1,7 @@
 //! What the device says about itself: its counters, and its choice of ports.
 
 use super::Verbs;
-use super::station::Station;
+use super::resources::AdapterResources;
 use crate::devices::verbs::cache::CacheCounts;
 use crate::devices::verbs::local::Local;
 
@@ -13,8 +13,8 @@ pub struct Report {
 
 impl Report {
     pub fn new(local: &Local, mut lines: Vec<String>) -> Self {
-        for site in &local.sites {
-            let classes = site.shape.classes.iter().map(|class| {
+        for context in &local.contexts {
+            let classes = context.sizes.classes.iter().map(|class| {
                 let size = class.limits.frame_bytes;
                 match class.shared {
                     Some(shared) => format!("{} shared of {size} bytes", shared.initial),
@@ -22,7 +22,7 @@ impl Report {
                 }
             });
             let classes = Vec::from_iter(classes).join(", ");
-            lines.push(format!("{}: receive buffers: {classes}", site.adapter.name()));
+            lines.push(format!("{}: receive buffers: {classes}", context.adapter.name()));
         }
         let listeners = local.section.listeners.iter().map(|listener| listener.ip().to_string());
         lines.push(format!("handshakes over TCP on {}", Vec::from_iter(listeners).join(", ")));
@@ -32,16 +32,17 @@ impl Report {
 
 fn not_ready(local: &Local) -> u64 {
     let ports = local.ports.iter();
-    ports.filter_map(|port| local.sites[port.adapter].adapter.not_ready_count(port.number)).sum()
+    ports.filter_map(|port| local.contexts[port.adapter].adapter.not_ready_count(port.number)).sum()
 }
 
 impl Verbs {
     pub(super) fn list_counters(&self) -> Vec<(&'static str, u64)> {
-        let stations = |count: fn(&Station) -> u64| self.stations.iter().map(count).sum();
+        let resources =
+            |count: fn(&AdapterResources) -> u64| self.resources.iter().map(count).sum();
         let caches = |count: fn(CacheCounts) -> u64| {
-            self.stations.iter().map(|station| count(station.cache.counts())).sum()
+            self.resources.iter().map(|resources| count(resources.cache.counts())).sum()
         };
-        let shared = self.stations.iter().flat_map(|station| station.shared.iter().flatten());
+        let shared = self.resources.iter().flat_map(|resources| resources.shared.iter().flatten());
         let own = self.links.iter().flat_map(|link| link.own.iter().flatten());
         let rings = self.links.iter().filter_map(|link| link.fast_path.ring_bytes());
         let receive_bytes = shared.map(|shared| shared.buffers.bytes()).sum::<u64>()
@@ -55,9 +56,9 @@ impl Verbs {
             ("cache_evictions", caches(|counts| counts.evictions)),
             ("cache_bytes", caches(|counts| counts.bytes)),
             ("completion_queues", self.polled.len() as u64),
-            ("fast_path_rings", stations(|station| station.rings.into())),
-            ("send_vbufs_in_use", stations(|station| station.pools.in_use())),
-            ("send_bytes", stations(|station| station.pools.bytes())),
+            ("fast_path_rings", resources(|resources| resources.rings.into())),
+            ("send_vbufs_in_use", resources(|resources| resources.pools.in_use())),
+            ("send_bytes", resources(|resources| resources.pools.bytes())),
             ("receive_bytes", receive_bytes),
         ]);
         counters

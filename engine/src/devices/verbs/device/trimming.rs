@@ -31,15 +31,15 @@ impl Verbs {
             self.next_trim = now + TRIM_PERIOD;
             self.trim();
         }
-        let grown = self.stations.iter().any(|station| station.pools.have_grown());
+        let grown = self.resources.iter().any(|resources| resources.pools.have_grown());
         if grown { Rest::For(self.next_trim - now) } else { Rest::UntilWoken }
     }
 
     #[cold]
     fn trim(&mut self) {
-        for station in &mut self.stations {
-            station.pools.trim();
-            station.rows.trim();
+        for resources in &mut self.resources {
+            resources.pools.trim();
+            resources.rows.trim();
         }
         self.links.trim();
         self.rows.trim();

@@ -10,14 +10,14 @@ use tickwire_systems::device::Registrar;
 
 use super::Verbs;
 use crate::devices::verbs::cache::domain_of;
-use crate::devices::verbs::gate::Gate;
+use crate::devices::verbs::window_guard::Guard;
 use crate::devices::verbs::work_id::Serial;
 
 /// One adapter's windows, by their registrations' handles.
 #[derive(Default)]
 pub struct Windows {
-    open: HashMap<u64, Gate>,
-    /// The flags that were up when the gate was shut, and have not been seen to change.
+    open: HashMap<u64, Guard>,
+    /// The flags that were up when the guard was shut, and have not been seen to change.
     closing: HashMap<u64, Vec<(Serial, NonZeroU8)>>,
 }
 
@@ -28,34 +28,37 @@ impl Verbs {
         span: &Span,
         rights: Rights,
     ) -> Result<Registration, Fault> {
+        // Without its region the span bypasses the cache, so its key ends with the window.
         let window = self.register(domain, &span.without_region(), rights)?;
         let index = usize::from(domain.0);
-        let site = &self.local.sites[index];
-        let gate =
-            Gate::new(site, window.remote).map_err(|error| site.registration_fault(1, &error));
-        let gate = gate.inspect_err(|_| self.deregister(window))?;
-        let remote = gate.join(window.remote);
-        self.stations[index].windows.open.insert(window.handle, gate);
+        let context = &self.local.contexts[index];
+        let guard = Guard::new(context, window.remote)
+            .map_err(|error| context.registration_fault(1, &error));
+        let guard = guard.inspect_err(|_| self.deregister(window))?;
+        let remote = guard.join(window.remote);
+        self.resources[index].windows.open.insert(window.handle, guard);
         Ok(Registration { remote, ..window })
     }
 
     /// Says whether the window's registration has ended.
     pub(super) fn close_window(&mut self, window: Registration) -> bool {
         let domain = domain_of(window);
-        let windows = &mut self.stations[domain].windows;
-        let mut visitors = match windows.open.remove(&window.handle) {
-            Some(gate) => {
-                drop(gate);
+        let windows = &mut self.resources[domain].windows;
+        let mut busy_links = match windows.open.remove(&window.handle) {
+            Some(guard) => {
+                // The guard goes before the flags are read. An access that got past it has raised
+                // its flag by then, and a later one is refused whole.
+                drop(guard);
                 let links = self.links.iter().filter(|link| link.domain == domain);
-                links.filter_map(|link| Some((link.serial, link.visit()?))).collect()
+                links.filter_map(|link| Some((link.serial, link.busy_flag()?))).collect()
             }
             None => windows.closing.remove(&window.handle).expect("the window is closing"),
         };
-        visitors.retain(|(serial, flag)| {
-            self.rows.get(serial).is_some_and(|&row| self.links[row].visit() == Some(*flag))
+        busy_links.retain(|(serial, flag)| {
+            self.rows.get(serial).is_some_and(|&row| self.links[row].busy_flag() == Some(*flag))
         });
-        if !visitors.is_empty() {
-            windows.closing.insert(window.handle, visitors);
+        if !busy_links.is_empty() {
+            windows.closing.insert(window.handle, busy_links);
             return false;
         }
         self.deregister(window);

@@ -9,7 +9,7 @@ use tickwire_components::link::Ticket;
 use super::reach::Call;
 use super::{Keeper, Notice, Stop};
 use crate::devices::verbs::address::{Path, Section};
-use crate::devices::verbs::connection::Near;
+use crate::devices::verbs::connection::LocalEnd;
 use crate::devices::verbs::work_id::Serial;
 use crate::handshake::Route;
 use crate::shortage::SystemError;
@@ -27,7 +27,7 @@ enum State {
 /// A dial that has neither a link nor a verdict yet.
 pub struct Dialling {
     pub ticket: Ticket,
-    pub near: Near,
+    pub near: LocalEnd,
     pub deadline: Instant,
     /// The one being tried, and those left.
     calls: VecDeque<Call>,
@@ -92,7 +92,8 @@ impl Keeper {
                 "net.include and net.exclude allow none of the addresses for its verbs handshake";
             return Err(Fault::new(Cause::Unreachable, why));
         }
-        let (near, deadline) = (Near::new(&self.local, path)?, Instant::now() + self.local.timeout);
+        let (near, deadline) =
+            (LocalEnd::new(&self.local, path)?, Instant::now() + self.local.timeout);
         Ok(Dialling { ticket, near, deadline, calls: calls.into(), state, fault: None })
     }
 

@@ -25,7 +25,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::wire::{Challenge, Message};
 use super::{Keeper, Notice, Session, Stop};
 use crate::devices::verbs::address::Path;
-use crate::devices::verbs::connection::{Connection, Endpoint, Near};
+use crate::devices::verbs::connection::{Connection, Endpoint, LocalEnd};
 use crate::devices::verbs::local::Local;
 use crate::devices::verbs::work_id::Serial;
 use crate::handshake::{Hello, Route, Verdict};
@@ -47,7 +47,7 @@ pub enum Stage {
     Built(Box<Connection>),
     /// The dialler, for the path to acknowledge its scout's write.
     Scouting(Box<Connection>),
-    /// Either, for RDMA CM to connect the lanes. A bit is set for each that is done.
+    /// Either, for RDMA CM to connect the queue pairs. A bit is set for each that is done.
     Resolving(Box<Connection>, u8),
     /// The engine has the link.
     Linked,
@@ -126,11 +126,14 @@ impl Keeper {
                     return Err(Cause::Protocol.into());
                 }
                 let connection = self.build(serial, self.dials[&route].near, &hello)?;
-                session.wire.send(&self.places(&connection));
+                session.wire.send(&self.addresses(&connection));
                 session.stage = Stage::Built(connection);
             }
-            (Stage::Built(_) | Stage::Resolving(..) | Stage::Linked, Message::Places(places)) => {
-                session.places = Some(places);
+            (
+                Stage::Built(_) | Stage::Resolving(..) | Stage::Linked,
+                Message::GuardAddresses(addresses),
+            ) => {
+                session.addresses = Some(addresses);
             }
             (Stage::Built(connection), Message::Scout(number)) => {
                 let scout = session.scout.take().map_or_else(|| self.scout(connection), Ok)?;
@@ -144,9 +147,9 @@ impl Keeper {
             (Stage::Built(connection), Message::Numbers(numbers)) => {
                 connection.connect(&self.local, &numbers)?;
                 if session.dialled {
-                    let site = connection.near.site(&self.local);
+                    let context = connection.near.context(&self.local);
                     let sent = session.scout.as_ref().ok_or(Cause::Protocol)?.set_out();
-                    sent.map_err(|error| site.fault("posting sends", &error))?;
+                    sent.map_err(|error| context.fault("posting sends", &error))?;
                     session.stage = Stage::Scouting(session.take_connection());
                     self.scouting.push(serial);
                 } else {
@@ -189,10 +192,10 @@ impl Keeper {
         session.route = Some(route);
         self.give_way(route);
 
-        let near = Near::new(&self.local, Path::from_id(route.path, hello.to, hello.from))?;
+        let near = LocalEnd::new(&self.local, Path::from_id(route.path, hello.to, hello.from))?;
         let connection = self.build(serial, near, hello)?;
         session.wire.send(&self.hello(route, hello.ticket, hello.name, &near, challenge));
-        session.wire.send(&self.places(&connection));
+        session.wire.send(&self.addresses(&connection));
         if far.wants_rdma_cm() {
             session.wire.send(&Message::Listening(self.cm_address(&near)?));
             session.stage = Stage::Resolving(connection, 0);
@@ -210,32 +213,32 @@ impl Keeper {
         route: Route,
         ticket: Ticket,
         name: u64,
-        near: &Near,
+        near: &LocalEnd,
         challenge: &Challenge,
     ) -> Message {
-        let site = near.site(&self.local);
+        let context = near.context(&self.local);
         let hello = Hello {
             from: self.local.identity,
             to: route.peer,
             ticket,
             path: route.path,
             name,
-            eager_limit: site.settings.eager_limit.bytes() as u32,
-            queues: site.shape.offer(),
+            eager_limit: context.settings.eager_limit.bytes() as u32,
+            queues: context.sizes.offer(),
             address: self.local.section.encode(),
             extra: near.endpoint.as_bytes().to_vec(),
         };
         Message::Hello(hello.seal(&self.local.key, challenge))
     }
 
-    fn places(&self, connection: &Connection) -> Message {
-        Message::Places(connection.flags.ours(connection.near.site(&self.local)))
+    fn addresses(&self, connection: &Connection) -> Message {
+        Message::GuardAddresses(connection.flags.ours(connection.near.context(&self.local)))
     }
 
     fn build(
         &mut self,
         serial: Serial,
-        near: Near,
+        near: LocalEnd,
         hello: &Hello,
     ) -> Result<Box<Connection>, Fault> {
         let budget = &mut self.budgets[near.port(&self.local).adapter];
@@ -255,9 +258,9 @@ impl Keeper {
 
     /// Lets a link send, which ends its handshake.
     pub(super) fn ready(&mut self, serial: Serial, session: &Session) -> Result<(), Cause> {
-        let places = session.places.ok_or(Cause::Protocol)?;
+        let addresses = session.addresses.ok_or(Cause::Protocol)?;
         if self.deadlines.remove(serial) {
-            self.notify(Notice::Ready(serial, places));
+            self.notify(Notice::Ready(serial, addresses));
         }
         Ok(())
     }
@@ -277,8 +280,8 @@ impl Session {
     /// Why a handshake that has run out of time is given up.
     pub(super) fn lateness(&self, local: &Local) -> Fault {
         match &self.stage {
-            Stage::Scouting(connection) => connection.silence(local),
-            Stage::Built(connection) if self.scout.is_some() => connection.silence(local),
+            Stage::Scouting(connection) => connection.no_answer(local),
+            Stage::Built(connection) if self.scout.is_some() => connection.no_answer(local),
             _ => Fault::new(Cause::TimedOut, "the verbs handshake was not answered"),
         }
     }

@@ -31,11 +31,11 @@ use self::dialling::Dialling;
 use self::handshake::Stage;
 pub use self::reach::Reach;
 use self::wire::{Message, Wire};
-use super::budget::Budget;
+use super::budget::CompletionBudget;
 use super::connection::Connection;
 use super::fabric::{AdapterEvent, CompletionChannel};
-use super::gate::Places;
 use super::local::Local;
+use super::window_guard::GuardAddresses;
 use super::work_id::Serial;
 use crate::handshake::{Arbiter, Route};
 use crate::housekeeping::{Next, Port, Service};
@@ -69,7 +69,7 @@ pub enum Notice {
     /// A link's queue pairs take packets. It comes before any of their completions.
     Up(Box<Connection>),
     /// So do the peer's, and the link may send.
-    Ready(Serial, Places),
+    Ready(Serial, GuardAddresses),
     /// The peer's engine has closed a link, having been given so many frames.
     Taken(Serial, u64),
     /// The peer has ended a link, or is gone.
@@ -114,7 +114,7 @@ struct Session {
     dialled: bool,
     unanswered: u32,
     /// The peer's, which it gives right after the hellos.
-    places: Option<Places>,
+    addresses: Option<GuardAddresses>,
     scout: Option<scout::Scout>,
     cm_ids: Vec<librdmacm::Id>,
 }
@@ -145,7 +145,7 @@ struct Keeper {
     awaiting_cm: HashMap<u64, Serial>,
     last_serial: Serial,
     next_probe: Instant,
-    budgets: Vec<Budget>,
+    budgets: Vec<CompletionBudget>,
     /// For each adapter, the channel that its scouts ring.
     scout_channels: Vec<Arc<CompletionChannel>>,
     cm: Option<rdma_cm::Manager>,
@@ -161,11 +161,12 @@ pub fn start(
 ) -> io::Result<KeeperHandle> {
     let (command, commands) = mpsc::channel();
     let (notice, notices) = mpsc::channel();
-    let scout_channels = local.sites.iter().map(|site| CompletionChannel::new(&site.adapter));
+    let scout_channels =
+        local.contexts.iter().map(|context| CompletionChannel::new(&context.adapter));
     let keeper = Keeper {
         scout_channels: scout_channels.collect::<io::Result<_>>()?,
         arbiter: Arbiter::new(local.identity),
-        budgets: local.sites.iter().map(|_| Budget::default()).collect(),
+        budgets: local.contexts.iter().map(|_| CompletionBudget::default()).collect(),
         local,
         reach,
         port: port.clone(),
@@ -187,8 +188,8 @@ pub fn start(
         cm: None,
     };
     keeper.watch_listeners(EventFlags::IN)?;
-    for (token, site) in (FIRST_ADAPTER..).zip(&keeper.local.sites) {
-        port.watch(&site.adapter, token, EventFlags::IN)?;
+    for (token, context) in (FIRST_ADAPTER..).zip(&keeper.local.contexts) {
+        port.watch(&context.adapter, token, EventFlags::IN)?;
     }
     for (token, channel) in (FIRST_SCOUT_CHANNEL..).zip(&keeper.scout_channels) {
         port.watch(channel, token, EventFlags::IN)?;
@@ -249,7 +250,7 @@ impl Keeper {
     }
 
     fn take_events(&mut self, domain: usize) {
-        let adapter = &self.local.sites[domain].adapter;
+        let adapter = &self.local.contexts[domain].adapter;
         while let Some(event) = adapter.next_event() {
             if event == AdapterEvent::Gone {
                 // The descriptor of an adapter that was unplugged stays ready for ever.
@@ -285,7 +286,7 @@ impl Keeper {
             route: dialled,
             dialled: dialled.is_some(),
             unanswered: 0,
-            places: None,
+            addresses: None,
             scout: None,
             cm_ids: Vec::new(),
         };
@@ -377,7 +378,7 @@ impl Keeper {
 impl Drop for Keeper {
     fn drop(&mut self) {
         self.listeners.iter().for_each(|listener| self.port.unwatch(listener));
-        self.local.sites.iter().for_each(|site| self.port.unwatch(&site.adapter));
+        self.local.contexts.iter().for_each(|context| self.port.unwatch(&context.adapter));
         self.scout_channels.iter().for_each(|channel| self.port.unwatch(channel));
         self.cm.iter().for_each(|manager| self.port.unwatch(manager));
     }

@@ -1,4 +1,4 @@
-//! Connects a link's lanes through the RDMA connection manager, one id for each.
+//! Connects a link's queue pairs through the RDMA connection manager, one id for each.
 //!
 //! The manager resolves the route, so it sets the service level, traffic class and partition. A
 //! request counts only if it names a link whose hellos have been exchanged.
@@ -17,7 +17,7 @@ use super::handshake::Stage;
 use super::librdmacm::{Channel, Event, Id, Offer};
 use super::wire::Message;
 use super::{Keeper, RDMA_CM, Session, Stop};
-use crate::devices::verbs::connection::{Connection, Near};
+use crate::devices::verbs::connection::{Connection, LocalEnd};
 use crate::devices::verbs::fabric::ffi::ibv_qp_attr_mask as Mask;
 use crate::devices::verbs::fabric::ffi::ibv_qp_state::{IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS};
 use crate::devices::verbs::local::Local;
@@ -56,9 +56,9 @@ impl Keeper {
     }
 
     /// Listens on an allowed IP address of the path's port, and gives that address.
-    pub(super) fn cm_address(&mut self, near: &Near) -> Result<SocketAddr, Fault> {
+    pub(super) fn cm_address(&mut self, near: &LocalEnd) -> Result<SocketAddr, Fault> {
         let (local, mut addresses) = (self.local.clone(), Vec::from_iter(self.reach.addresses()));
-        let (port, adapter) = (near.port(&local), near.site(&local).adapter.name());
+        let (port, adapter) = (near.port(&local), near.context(&local).adapter.name());
         let manager = self.manager().map_err(fault)?;
         if let Some((address, _)) = manager.listeners.get(&near.path.near) {
             return Ok(*address);
@@ -75,7 +75,7 @@ impl Keeper {
         Err(fault(format_args!("{adapter}:{} has no IP address that net.* allows", port.number)))
     }
 
-    /// Starts to connect the dialler's lanes to the acceptor's listener.
+    /// Starts to connect the dialler's queue pairs to the acceptor's listener.
     pub(super) fn resolve(
         &mut self,
         serial: Serial,
@@ -85,8 +85,8 @@ impl Keeper {
         let connection = session.take_connection();
         let from = SocketAddr::new(self.cm_address(&connection.near)?.ip(), 0);
         let (millis, channel) = (self.resolve_millis(), &self.manager().map_err(fault)?.channel);
-        for lane in 0..connection.lanes.len() {
-            let id = channel.id(serial.0 as usize * MAX_QUEUES + lane).map_err(fault)?;
+        for qp_index in 0..connection.queue_pairs.len() {
+            let id = channel.id(serial.0 as usize * MAX_QUEUES + qp_index).map_err(fault)?;
             id.resolve_address(from, to, millis).map_err(fault)?;
             session.cm_ids.push(id);
         }
@@ -108,9 +108,9 @@ impl Keeper {
                 | Event::Failed(tag, _)
                     if tag != UNTAGGED =>
                 {
-                    let (serial, lane) = (Serial((tag / MAX_QUEUES) as u32), tag % MAX_QUEUES);
+                    let (serial, qp_index) = (Serial((tag / MAX_QUEUES) as u32), tag % MAX_QUEUES);
                     self.advance(serial, |keeper, session| {
-                        keeper.step(serial, session, lane, event)
+                        keeper.step(serial, session, qp_index, event)
                     });
                 }
                 _ => {}
@@ -118,31 +118,33 @@ impl Keeper {
         }
     }
 
-    /// The dialler's next step for one lane.
+    /// The dialler's next step for one queue pair.
     fn step(
         &mut self,
         serial: Serial,
         session: &mut Session,
-        lane: usize,
+        qp_index: usize,
         event: Event,
     ) -> Result<(), Stop> {
         let Stage::Resolving(connection, done) = &mut session.stage else { return Ok(()) };
-        let id = &session.cm_ids[lane];
+        let id = &session.cm_ids[qp_index];
         match event {
             Event::AddressResolved(_) => id.resolve_route(self.resolve_millis()).map_err(fault)?,
             Event::RouteResolved(_) => {
                 let private_data =
-                    [&connection.info.name.to_le_bytes()[..], &[lane as u8]].concat();
-                let offer =
-                    Offer { private_data: &private_data, ..offer(&self.local, connection, lane) };
+                    [&connection.info.name.to_le_bytes()[..], &[qp_index as u8]].concat();
+                let offer = Offer {
+                    private_data: &private_data,
+                    ..offer(&self.local, connection, qp_index)
+                };
                 id.connect(&offer).map_err(fault)?;
             }
             Event::Response(_) => {
-                move_lane(&self.local, connection, lane, id)
+                move_lane(&self.local, connection, qp_index, id)
                     .and_then(|()| id.establish())
                     .map_err(fault)?;
-                *done |= 1 << lane;
-                if done.count_ones() as usize == connection.lanes.len() {
+                *done |= 1 << qp_index;
+                if done.count_ones() as usize == connection.queue_pairs.len() {
                     self.hand_over(session);
                     session.wire.send(&Message::Ready);
                     self.ready(serial, session)?;
@@ -154,15 +156,15 @@ impl Keeper {
         Ok(())
     }
 
-    /// The acceptor's one step for a lane.
+    /// The acceptor's one step for a queue pair.
     fn requested(&mut self, id: Id, private_data: &[u8]) {
-        let Some((name, &[lane, ..])) = private_data.split_first_chunk() else { return };
-        let (name, lane) = (u64::from_le_bytes(*name), usize::from(lane));
+        let Some((name, &[qp_index, ..])) = private_data.split_first_chunk() else { return };
+        let (name, qp_index) = (u64::from_le_bytes(*name), usize::from(qp_index));
         let awaits = |session: &Session| match &session.stage {
             Stage::Resolving(connection, done) if !session.dialled => {
                 connection.info.name == name
-                    && lane < connection.lanes.len()
-                    && done >> lane & 1 == 0
+                    && qp_index < connection.queue_pairs.len()
+                    && done >> qp_index & 1 == 0
             }
             _ => false,
         };
@@ -173,11 +175,11 @@ impl Keeper {
         };
         self.advance(serial, |keeper, session| {
             let Stage::Resolving(connection, done) = &mut session.stage else { return Ok(()) };
-            move_lane(&keeper.local, connection, lane, &id).map_err(fault)?;
-            let offer = offer(&keeper.local, connection, lane);
-            *done |= 1 << lane;
+            move_lane(&keeper.local, connection, qp_index, &id).map_err(fault)?;
+            let offer = offer(&keeper.local, connection, qp_index);
+            *done |= 1 << qp_index;
             // The dialler may send as soon as its last request is answered.
-            if done.count_ones() as usize == connection.lanes.len() {
+            if done.count_ones() as usize == connection.queue_pairs.len() {
                 keeper.hand_over(session);
             }
             id.accept(&offer).map_err(fault)?;
@@ -187,32 +189,32 @@ impl Keeper {
     }
 }
 
-fn offer(local: &Local, connection: &Connection, lane: usize) -> Offer<'static> {
-    let site = connection.near.site(local);
+fn offer(local: &Local, connection: &Connection, qp_index: usize) -> Offer<'static> {
+    let context = connection.near.context(local);
     Offer {
         private_data: &[],
-        queue_pair: connection.lanes[lane].number(),
-        shared_queue: site.shared.get(lane).is_some_and(Option::is_some),
-        reads: connection.reads(lane),
-        retry_count: site.settings.retry_count,
-        rnr_retry: site.settings.rnr_retry,
+        queue_pair: connection.queue_pairs[qp_index].number(),
+        shared_queue: context.shared.get(qp_index).is_some_and(Option::is_some),
+        reads: connection.reads(qp_index),
+        retry_count: context.settings.retry_count,
+        rnr_retry: context.settings.rnr_retry,
     }
 }
 
-/// Readies a lane to send, with the manager's route and our own limits and timers.
-fn move_lane(local: &Local, connection: &Connection, lane: usize, id: &Id) -> io::Result<()> {
-    let settings = &connection.near.site(local).settings;
+/// Readies a queue pair to send, with the manager's route and our own limits and timers.
+fn move_lane(local: &Local, connection: &Connection, qp_index: usize, id: &Id) -> io::Result<()> {
+    let settings = &connection.near.context(local).settings;
     for state in [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS] {
         let (mut attributes, mut mask) = id.attributes(state)?;
         mask.0 &= !Mask::IBV_QP_ACCESS_FLAGS.0;
         attributes.path_mtu = attributes.path_mtu.min(connection.mtu());
-        attributes.max_rd_atomic = connection.reads(lane);
-        attributes.max_dest_rd_atomic = connection.reads(lane);
+        attributes.max_rd_atomic = connection.reads(qp_index);
+        attributes.max_dest_rd_atomic = connection.reads(qp_index);
         attributes.min_rnr_timer = settings.min_rnr_timer;
         attributes.timeout = settings.ack_timeout;
         attributes.retry_cnt = settings.retry_count;
         attributes.rnr_retry = settings.rnr_retry;
-        connection.lanes[lane].modify(attributes, mask)?;
+        connection.queue_pairs[qp_index].modify(attributes, mask)?;
     }
     Ok(())
 }

@@ -13,7 +13,7 @@ use tickwire_components::error::{Cause, Fault};
 use super::handshake::Stage;
 use super::wire::Message;
 use super::{Keeper, Stop};
-use crate::devices::verbs::connection::{Connection, Effort, initialise};
+use crate::devices::verbs::connection::{Connection, SendLimits, initialise};
 use crate::devices::verbs::fabric::{Capacity, Completion, CompletionQueue, QueuePair, ffi};
 use crate::devices::verbs::local::Local;
 
@@ -30,8 +30,9 @@ impl Scout {
 
     /// Connects it to the other end's, along the link's path.
     pub fn connect(&self, local: &Local, link: &Connection, number: u32) -> Result<(), Fault> {
-        let effort = Effort { reads: 0, ack_timeout: ack_timeout(local.timeout), retry_count: 7 };
-        link.connect_one(local, &self.pair, number, effort)
+        let limits =
+            SendLimits { reads: 0, ack_timeout: ack_timeout(local.timeout), retry_count: 7 };
+        link.connect_one(local, &self.pair, number, limits)
     }
 
     /// Sends the write, once the other end has connected too.
@@ -62,14 +63,14 @@ fn ack_timeout(timeout: Duration) -> u8 {
 
 impl Keeper {
     pub(super) fn scout(&self, link: &Connection) -> Result<Scout, Fault> {
-        let (port, site) = (link.near.port(&self.local), link.near.site(&self.local));
+        let (port, context) = (link.near.port(&self.local), link.near.context(&self.local));
         let make = || {
             let completions = CompletionQueue::new(&self.scout_channels[port.adapter], 2)?;
             let capacity = Capacity { sends: 1, receives: 0, inline: 0 };
             let pair = QueuePair::new(ffi::ibv_qp_type::IBV_QPT_RC, &completions, None, capacity)?;
-            initialise(&pair, port, site, false).map(|()| Scout { pair, completions })
+            initialise(&pair, port, context, false).map(|()| Scout { pair, completions })
         };
-        make().map_err(|error| site.fault("making a queue pair", &error))
+        make().map_err(|error| context.fault("making a queue pair", &error))
     }
 
     /// Goes on with the handshakes whose writes have ended.
@@ -90,7 +91,7 @@ impl Keeper {
                     session.wire.send(&Message::Numbers(numbers));
                     Ok(())
                 }
-                Stage::Scouting(link) => Err(Stop::Fault(link.silence(&keeper.local))),
+                Stage::Scouting(link) => Err(Stop::Fault(link.no_answer(&keeper.local))),
                 _ => Err(Cause::Protocol.into()),
             });
         }

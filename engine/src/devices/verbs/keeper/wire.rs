@@ -10,7 +10,7 @@ use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::devices::verbs::address::ip_octets;
-use crate::devices::verbs::gate::Places;
+use crate::devices::verbs::window_guard::GuardAddresses;
 use crate::devices::verbs::work_id::Serial;
 use crate::handshake::{PREAMBLE, check_preamble};
 use crate::housekeeping::Port;
@@ -42,7 +42,7 @@ pub enum Message {
     /// The route has another link or dial: try again shortly.
     Crossed,
     /// Where the speaker keeps the link's flag.
-    Places(Places),
+    GuardAddresses(GuardAddresses),
     /// The number of the speaker's queue pair that only tries the path.
     Scout(u32),
     /// The numbers of the speaker's queue pairs.
@@ -70,7 +70,7 @@ impl Message {
                 (4, [&ip_octets(at.ip())[..], &at.port().to_le_bytes()].concat())
             }
             Self::Scout(number) => (9, number.to_le_bytes().to_vec()),
-            Self::Places(places) => (10, places.as_bytes().to_vec()),
+            Self::GuardAddresses(addresses) => (10, addresses.as_bytes().to_vec()),
             Self::Taken(frames) => (11, frames.to_le_bytes().to_vec()),
             Self::Ready => (5, Vec::new()),
             Self::Ping => (6, Vec::new()),
@@ -101,7 +101,7 @@ impl Message {
                 Self::End(cause, String::from_utf8_lossy(reason).replace(char::is_control, " "))
             }),
             [9, body @ ..] => body.try_into().ok().map(u32::from_le_bytes).map(Self::Scout),
-            [10, body @ ..] => FromBytes::read_from_bytes(body).ok().map(Self::Places),
+            [10, body @ ..] => FromBytes::read_from_bytes(body).ok().map(Self::GuardAddresses),
             [11, body @ ..] => body.try_into().ok().map(u64::from_le_bytes).map(Self::Taken),
             _ => None,
         };
@@ -194,7 +194,7 @@ mod tests {
             Message::Challenge([7; 16]),
             Message::Hello(vec![1, 2, 3]),
             Message::Crossed,
-            Message::Places(Places::default()),
+            Message::GuardAddresses(GuardAddresses::default()),
             Message::Scout(17),
             Message::Numbers([U32::new(9); MAX_QUEUES]),
             Message::Listening("10.0.0.1:77".parse().unwrap()),

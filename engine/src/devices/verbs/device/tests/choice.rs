@@ -5,7 +5,7 @@ use tickwire_components::link::{Dial, Ticket};
 
 use super::*;
 use crate::devices::verbs::address::Path;
-use crate::devices::verbs::connection::Near;
+use crate::devices::verbs::connection::LocalEnd;
 use crate::devices::verbs::fabric::ffi::{self, ibv_qp_attr_mask};
 
 fn described(parameters: Parameters<'_>) -> String {
@@ -15,7 +15,7 @@ fn described(parameters: Parameters<'_>) -> String {
 
 fn attributes(host: &Host) -> ffi::ibv_qp_attr {
     let every = ibv_qp_attr_mask((1 << 21) - 1);
-    host.link().lanes.last().unwrap().queue_pair.query(every).unwrap()
+    host.link().send_queues.last().unwrap().queue_pair.query(every).unwrap()
 }
 
 #[test]
@@ -87,7 +87,7 @@ fn each_rail_and_variant_is_a_path_of_its_own() {
         a.send(OWN, &[index as u8]);
         assert_eq!(b.receive(1), [[index as u8]]);
         // Soft-RoCE forgets the service level, so it cannot be read back from the queue pair.
-        let near = Near::new(&a.rig.device.local, Path::from_id(path, a.rig.identity, peer));
+        let near = LocalEnd::new(&a.rig.device.local, Path::from_id(path, a.rig.identity, peer));
         found.push((a.rig.links[index].1.local_domain.0, near.unwrap().service_level));
     }
     assert_eq!(found, [(0, 1), (1, 1), (0, 5), (1, 5)]);
@@ -133,8 +133,8 @@ fn an_end_that_does_not_tick_takes_a_link_and_its_frames() {
 #[ignore = "needs the guest"]
 fn a_dial_that_fails_says_why() {
     let mut a = Host::new(&[]);
-    let stranger = Host::new(&[("job.key", "another")]);
-    a.dial(&stranger);
+    let outsider = Host::new(&[("job.key", "another")]);
+    a.dial(&outsider);
     assert_eq!(a.rig.next(), Seen::DialFailed(Cause::WrongKey));
 
     let other = Host::new(&[]);

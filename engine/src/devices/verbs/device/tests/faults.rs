@@ -3,7 +3,6 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::sync::mpsc;
-use tickwire_systems::device::Frames;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
@@ -11,6 +10,7 @@ use tickwire_components::error::Cause;
 use tickwire_components::link::Closing;
 use tickwire_components::memory::{Carried, Payload};
 use tickwire_components::remote::{Domain, Outcome, RemoteKey, Rights, Verb};
+use tickwire_systems::device::Registrar;
 
 use super::*;
 use crate::housekeeping::{Next, Service};
@@ -24,12 +24,12 @@ fn close(host: &mut Host, how: Closing) {
 fn assert_clean(host: &mut Host) {
     assert_eq!(host.rig.counter("send_vbufs_in_use"), 0);
     let device = &mut host.rig.device;
-    let shared = device.stations[0].shared[SHARED - 1].as_mut().unwrap();
+    let shared = device.resources[0].shared[SHARED - 1].as_mut().unwrap();
     assert_eq!(std::mem::replace(&mut shared.granted, u64::MAX), 0);
     shared.top_up(&device.scratch).unwrap();
     shared.granted = 0;
     assert_eq!(shared.posted(), 32);
-    assert!(device.rows.is_empty() && device.stations[0].rows.is_empty());
+    assert!(device.rows.is_empty() && device.resources[0].rows.is_empty());
 }
 
 #[test]
@@ -81,7 +81,7 @@ fn retries_that_run_out_fail_the_link_at_both_ends() {
             (0..40).for_each(|_| assert!(commit(&mut a, OWN, b"more than its credits")));
             a.rig.device.submit();
         } else {
-            b.link().lanes[SHARED - 1].queue_pair.halt();
+            b.link().send_queues[SHARED - 1].queue_pair.halt();
             a.send(SHARED, &pattern(3000, 0));
         }
         for host in [&mut a, &mut b] {
@@ -158,13 +158,7 @@ fn a_low_memlock_limit_gives_the_limit_the_need_and_the_remedy() {
         Host::try_new(&[("verbs.receive_queues", "auto")]).err().map(|why| why.to_string());
     let large = Payload::from(vec![0u8; 2 << 20]);
     let span = large.span(0, large.len()).unwrap();
-    let fault = Host::new(&[])
-        .rig
-        .device
-        .registrar()
-        .unwrap()
-        .register(Domain(0), &span, Rights::READ)
-        .err();
+    let fault = Host::new(&[]).rig.device.register(Domain(0), &span, Rights::READ).err();
     setrlimit(Resource::Memlock, limit).unwrap();
     set_capabilities(None, powers).unwrap();
 
@@ -216,11 +210,11 @@ fn a_caller_without_the_key_gets_no_answer_to_a_probe_and_keeps_nobody_out() {
     let (mut a, mut b) = (Host::new(&[]), Host::new(&[]));
     let listener = b.rig.device.local.section.listeners[0];
     let call = || TcpStream::connect(listener).unwrap();
-    let (mut stranger, mut answer) = (call(), Vec::new());
-    stranger.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+    let (mut outsider, mut answer) = (call(), Vec::new());
+    outsider.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
     const PING: [u8; 3] = [1, 0, 6];
-    stranger.write_all(&PING).unwrap();
-    stranger.read_to_end(&mut answer).unwrap();
+    outsider.write_all(&PING).unwrap();
+    outsider.read_to_end(&mut answer).unwrap();
     assert_eq!(answer[2], 8, "it is told only that this is the end");
 
     // More than are let in at once. The first has to make way, and is told so.

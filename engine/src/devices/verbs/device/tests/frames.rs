@@ -1,7 +1,6 @@
 //! Posting, receive queues, the fast path and sleeping.
 
 use std::os::fd::AsFd;
-use tickwire_systems::device::Frames;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tickwire_components::link::Closing;
@@ -9,7 +8,7 @@ use tickwire_components::poll_batch::{BATCH_FRAMES, PollBatch};
 use tickwire_systems::device::Rest;
 
 use super::*;
-use crate::devices::verbs::shape::FAST_PATH;
+use crate::devices::verbs::sizes::FAST_PATH;
 
 const WITH_RING: Parameters<'static> = &[
     ("verbs.fast_path_peers", "1"),

@@ -6,10 +6,9 @@ mod frames;
 mod remote;
 
 use std::time::{Duration, Instant};
-use tickwire_systems::device::Frames;
 
 use tickwire_components::ids::{DeviceIndex, Id, Identity};
-use tickwire_systems::device::Device;
+use tickwire_systems::device::{Device, Frames};
 
 use super::Verbs;
 use super::link::{Link, State};
@@ -97,15 +96,15 @@ impl Host {
     }
 }
 
-/// Commits without submitting, and says whether the device lent the space.
+/// Commits without submitting, and says whether the device had space.
 fn commit(host: &mut Host, queue: usize, bytes: &[u8]) -> bool {
     let queue_pair = host.rig.link().queue_pair(queue);
-    let lent = host
+    let reserved = host
         .rig
         .device
         .reserve(queue_pair, bytes.len())
         .map(|mut frame| frame.append(bytes.into()));
-    lent.map(|()| host.rig.device.commit(queue_pair, bytes.len())).is_some()
+    reserved.map(|()| host.rig.device.commit(queue_pair, bytes.len())).is_some()
 }
 
 fn pair(parameters: Parameters<'_>) -> (Host, Host) {

@@ -1,7 +1,6 @@
 //! Remote operations and registration.
 
 use std::sync::LazyLock;
-use tickwire_systems::device::Frames;
 
 use tickwire_components::error::Cause;
 use tickwire_components::link::Closing;
@@ -9,6 +8,7 @@ use tickwire_components::memory::{Carried, Payload, Region, SharedBuffer, Span};
 use tickwire_components::remote::{
     Domain, Operation, OperationId, Outcome, Registration, RemoteKey, Rights, Verb,
 };
+use tickwire_systems::device::{Registrar, RemoteAccess};
 
 use super::*;
 
@@ -17,7 +17,7 @@ const EVERY_RIGHT: Rights = Rights { read: true, write: true, atomic: true };
 fn run(host: &mut Host, verb: Verb, local: &Payload, remote: RemoteKey) -> Seen {
     let registration = host.rig.post(verb, local, remote);
     let outcome = host.rig.next();
-    host.rig.device.registrar().unwrap().deregister(registration);
+    host.rig.device.deregister(registration);
     outcome
 }
 
@@ -27,7 +27,7 @@ fn region(bytes: Vec<u8>) -> SharedBuffer {
 
 fn touch(host: &mut Host, buffer: &SharedBuffer) {
     let registration = host.rig.register(&buffer.slice(..1).into(), Rights::READ);
-    host.rig.device.registrar().unwrap().deregister(registration);
+    host.rig.device.deregister(registration);
 }
 
 #[test]
@@ -87,7 +87,7 @@ fn the_right_to_write_ends_with_its_registration_even_in_a_cached_region() {
     let (target, source) = (region(vec![1; 4096]), Payload::from(vec![2u8; 64]));
     let cached = b.rig.register(&target.slice(..64).into(), Rights::READ);
     let writable = b.rig.register(&target.slice(..64).into(), Rights::WRITE);
-    b.rig.device.registrar().unwrap().deregister(writable);
+    b.rig.device.deregister(writable);
 
     for Registration { remote, .. } in [writable, cached] {
         assert_eq!(run(&mut a, Verb::Write, &source, remote), Seen::Finished(Outcome::Denied));
@@ -101,11 +101,9 @@ fn the_right_to_write_ends_with_its_registration_even_in_a_cached_region() {
     assert_eq!(target[..64], [1; 64]);
 }
 
-fn expose(host: &mut Host, memory: &Payload) -> Registration {
+fn open_window(host: &mut Host, memory: &Payload) -> Registration {
     host.rig
         .device
-        .registrar()
-        .unwrap()
         .register_window(Domain(0), &memory.span(0, memory.len()).unwrap(), EVERY_RIGHT)
         .unwrap()
 }
@@ -114,14 +112,7 @@ fn access(host: &mut Host, verb: Verb, local: &Payload, window: Registration) {
     let (id, link, remote) = (OperationId(OperationId::ACCESS), host.rig.link(), window.remote);
     let registration = host.rig.register(local, Rights::LOCAL);
     let local = local.span(0, local.len()).unwrap();
-    host.rig.device.remote_access().unwrap().post(Operation {
-        id,
-        link,
-        verb,
-        local,
-        registration,
-        remote,
-    });
+    host.rig.device.post(Operation { id, link, verb, local, registration, remote });
     host.rig.device.submit();
 }
 
@@ -130,10 +121,10 @@ fn access(host: &mut Host, verb: Verb, local: &Payload, window: Registration) {
 fn stall_inside(verb: Verb, local: &Payload, memory: &Payload) -> (Host, Host, Registration) {
     static WORD: LazyLock<SharedBuffer> = LazyLock::new(|| region(vec![2; 8]));
     let (mut a, mut b) = pair(&[("verbs.send_depth", "4")]);
-    let window = expose(&mut b, memory);
+    let window = open_window(&mut b, memory);
     access(&mut a, Verb::Write, &WORD.clone().into(), window);
     access(&mut a, verb, local, window);
-    b.rig.tick_until(|rig| rig.device.links[rig.link().row()].visit().is_some());
+    b.rig.tick_until(|rig| rig.device.links[rig.link().row()].busy_flag().is_some());
     (a, b, window)
 }
 
@@ -143,14 +134,13 @@ fn closing_waits_for_a_long_access_and_refuses_the_next() {
     for verb in [Verb::Write, Verb::Read] {
         let [local, memory, late] = [2u8, 1, 3].map(|byte| Payload::from(vec![byte; 20_000]));
         let (mut a, mut b, window) = stall_inside(verb, &local, &memory);
-        // The flag is raised before the knock, so only the bytes show that the gate was passed.
+        // The flag is raised before the guard is written, so only the bytes show that it was passed.
         let (moved, byte) = if verb == Verb::Write { (&memory, 2) } else { (&local, 1) };
         let last = moved.span(19_999, 1).unwrap().start();
         // SAFETY: the byte is allocated.
         b.rig.tick_until(|_| unsafe { last.read_volatile() } == byte);
         assert!(
-            !b.rig.device.registrar().unwrap().deregister_window(window)
-                && !b.rig.device.registrar().unwrap().deregister_window(window),
+            !b.rig.device.deregister_window(window) && !b.rig.device.deregister_window(window),
             "{verb:?}"
         );
 
@@ -158,10 +148,7 @@ fn closing_waits_for_a_long_access_and_refuses_the_next() {
         a.rig.tick_until(|rig| rig.seen.contains(&Seen::Down(Cause::LinkFailed)));
         let outcomes = [Outcome::Done, Outcome::Done, Outcome::Denied].map(Seen::Finished);
         assert_eq!(a.rig.seen[..3], outcomes, "{verb:?}");
-        assert!(
-            b.rig.device.registrar().unwrap().deregister_window(window),
-            "the flag has changed"
-        );
+        assert!(b.rig.device.deregister_window(window), "the flag has changed");
         assert!(local.bytes() == memory.bytes(), "{verb:?}");
         drop((a, b));
     }
@@ -172,9 +159,9 @@ fn closing_waits_for_a_long_access_and_refuses_the_next() {
 fn closing_does_not_wait_for_a_link_that_has_been_closed() {
     let [local, memory] = [2u8, 1].map(|byte| Payload::from(vec![byte; 20_000]));
     let (a, mut b, window) = stall_inside(Verb::Write, &local, &memory);
-    assert!(!b.rig.device.registrar().unwrap().deregister_window(window));
+    assert!(!b.rig.device.deregister_window(window));
     b.rig.device.close(b.rig.link(), Closing::Abort);
-    assert!(b.rig.device.registrar().unwrap().deregister_window(window));
+    assert!(b.rig.device.deregister_window(window));
     drop((a, b));
 }
 
@@ -220,14 +207,13 @@ fn memory_mapped_anew_at_one_address_is_never_served_stale() {
         addresses.push(bytes.as_ptr().addr());
         let source: Payload = if fill % 2 == 0 { region(bytes).into() } else { bytes.into() };
         let span = source.span(0, 64).unwrap();
-        let registration =
-            b.rig.device.registrar().unwrap().register(Domain(0), &span, Rights::READ).unwrap();
+        let registration = b.rig.device.register(Domain(0), &span, Rights::READ).unwrap();
         assert_eq!(
             run(&mut a, Verb::Read, &copy, registration.remote),
             Seen::Finished(Outcome::Done)
         );
         assert_eq!(copy.bytes().unwrap(), [fill; 64]);
-        b.rig.device.registrar().unwrap().deregister(registration);
+        b.rig.device.deregister(registration);
     }
     assert!(addresses.windows(2).any(|pair| pair[0] == pair[1]), "no address was used again");
 }
@@ -239,8 +225,7 @@ fn read_only_memory_can_be_a_source() {
     let mut host = Host::new(&[]);
     // SAFETY: the bytes are static, and nothing writes them.
     let span = unsafe { Span::new(TEXT.as_ptr().cast_mut(), TEXT.len(), None) };
-    let mut register =
-        |rights| host.rig.device.registrar().unwrap().register(Domain(0), &span, rights).is_ok();
+    let mut register = |rights| host.rig.device.register(Domain(0), &span, rights).is_ok();
     assert_eq!(
         [Rights::READ, Rights::LOCAL, Rights::WRITE].map(&mut register),
         [true, true, false]

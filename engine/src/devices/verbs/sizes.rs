@@ -25,12 +25,12 @@ pub struct Class {
     /// The most buffers that one peer can fill before any is reposted.
     pub per_peer: u32,
     /// Set if the buffers are in a shared queue.
-    pub shared: Option<SharedShape>,
+    pub shared: Option<SharedSizes>,
 }
 
 /// The sizes of a shared receive queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct SharedShape {
+pub struct SharedSizes {
     /// Buffers at the start.
     pub initial: u32,
     /// The most buffers.
@@ -43,14 +43,14 @@ pub struct SharedShape {
 
 /// The sizes of an adapter's queues.
 #[derive(Clone, Debug)]
-pub struct Shape {
+pub struct QueueSizes {
     pub classes: Vec<Class>,
     /// The ring that peers may earn. All zero if there is no fast path.
     pub ring: QueueLimits,
     pub send_depth: u32,
 }
 
-impl Shape {
+impl QueueSizes {
     /// Clamps so that half of the largest completion queue holds every shared buffer, and the other
     /// half at least one link.
     pub fn new(settings: &VerbsSettings, limits: &Limits) -> Self {
@@ -64,6 +64,8 @@ impl Shape {
         let reserve = reserves.reduce(|a, b| a + b).unwrap_or(SHARED_RESERVE);
         let reserve = reserve.clamp(MIN_RESERVE, deepest / 4);
         let classes = specs.iter().enumerate().map(|(index, spec)| {
+            // Credit-only frames and the fast path's control messages are short, so the first class
+            // takes them.
             let (reserve, control) = if index == 0 { (reserve, CONTROL_BUFFERS) } else { (0, 0) };
             let mut class = match spec.kind {
                 QueueKind::PerPeer { window, .. } => {
@@ -108,11 +110,11 @@ impl Shape {
         self.classes.iter().filter_map(|class| class.shared).map(|shared| shared.max).sum()
     }
 
-    /// The most that a link with `lanes` queue pairs can add. When a queue pair fails, even its
+    /// The most that a link with so many queue pairs can add. When a queue pair fails, even its
     /// unsignalled sends complete.
-    pub fn link_completions(&self, lanes: usize) -> u32 {
+    pub fn link_completions(&self, queue_pairs: usize) -> u32 {
         let own = self.classes.iter().filter(|class| class.shared.is_none());
-        lanes as u32 * self.send_depth + own.map(|class| class.per_peer).sum::<u32>()
+        queue_pairs as u32 * self.send_depth + own.map(|class| class.per_peer).sum::<u32>()
     }
 }
 
@@ -146,7 +148,7 @@ fn shared_class(spec: &QueueSpec, max_sends: u32, most: u32, settings: &VerbsSet
     };
     let max = settings.shared_max.clamp(initial, most);
     let limit = settings.shared_limit.min(initial);
-    let shared = SharedShape { initial, max, batch: initial - low, limit };
+    let shared = SharedSizes { initial, max, batch: initial - low, limit };
     Class { limits, per_peer: max_sends, shared: Some(shared) }
 }
 
@@ -187,11 +189,11 @@ mod tests {
                 .collect();
             settings.receive_queues = Value::parse(&specs.join(":")).unwrap();
 
-            let shape = Shape::new(&settings, &limits);
-            let needed = shape.shared_completions() + shape.link_completions(MAX_QUEUES);
-            assert!(needed <= limits.completions, "{shape:?} on {limits:?}");
-            assert!(shape.send_depth <= limits.queue_depth && QueueLimits::usable(&shape.offer()));
-            for Class { limits: told, per_peer, shared } in shape.classes {
+            let sizes = QueueSizes::new(&settings, &limits);
+            let needed = sizes.shared_completions() + sizes.link_completions(MAX_QUEUES);
+            assert!(needed <= limits.completions, "{sizes:?} on {limits:?}");
+            assert!(sizes.send_depth <= limits.queue_depth && QueueLimits::usable(&sizes.offer()));
+            for Class { limits: told, per_peer, shared } in sizes.classes {
                 assert!(told.repost_batch >= 1 && told.window >= 1);
                 assert!(told.window + told.repost_batch - 1 <= told.credits, "credits must return");
                 match shared {

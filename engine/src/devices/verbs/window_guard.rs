@@ -5,11 +5,11 @@
 //! adapter executes in order:
 //!
 //! 1. It raises the link's *flag*, a byte at the target, to a value other than the last.
-//! 2. It *knocks*: a write through the window's *gate*, a registration of a byte that nobody reads.
+//! 2. It writes through the window's *guard*, a registration of a byte that nobody reads.
 //! 3. It moves its bytes.
 //! 4. It lowers the flag.
 //!
-//! A close ends the gate's registration and then reads the flags. Whoever got through the gate has
+//! A close ends the guard's registration and then reads the flags. Whoever got through the guard has
 //! raised its flag by then, and has finished once that flag changes.
 
 use std::io;
@@ -22,81 +22,81 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::fabric::{Access, MemoryRegion, Pinned, Segment};
-use super::local::Site;
+use super::local::DeviceContext;
 use super::send::{Action, Work};
 
-/// The page of which each of an adapter's gates registers a byte. Nothing else is in it, since older
+/// The page of which each of an adapter's guards registers a byte. Nothing else is in it, since older
 /// kernels keep registered pages from a forked child.
 #[repr(align(4096))]
-pub struct Knocker([AtomicU8; 4096]);
+pub struct GuardPage([AtomicU8; 4096]);
 
-impl Default for Knocker {
+impl Default for GuardPage {
     fn default() -> Self {
         Self([const { AtomicU8::new(0) }; _])
     }
 }
 
-/// Which byte is a window's. Gates differ in it, so that one seldom opens to the key of an earlier
+/// Which byte is a window's. Guards differ in it, so that one seldom opens to the key of an earlier
 /// one, which the adapter may have given out again.
-fn knocker_offset(window: RemoteKey) -> usize {
-    (xxh3_64(&(window.key as u32).to_le_bytes()) % size_of::<Knocker>() as u64) as usize
+fn guard_offset(window: RemoteKey) -> usize {
+    (xxh3_64(&(window.key as u32).to_le_bytes()) % size_of::<GuardPage>() as u64) as usize
 }
 
-/// A window's gate, which is open until this is dropped.
-pub struct Gate(MemoryRegion);
+/// A window's guard, which is open until this is dropped.
+pub struct Guard(MemoryRegion);
 
-impl Gate {
-    /// Opens a gate, which must be dropped before its site.
-    pub fn new(site: &Site, window: RemoteKey) -> io::Result<Self> {
-        let byte = site.knocker.0[knocker_offset(window)].as_ptr();
+impl Guard {
+    /// Opens a guard, which must be dropped before its device context.
+    pub fn new(context: &DeviceContext, window: RemoteKey) -> io::Result<Self> {
+        let byte = context.guard_page.0[guard_offset(window)].as_ptr();
         let access = Access::IBV_ACCESS_LOCAL_WRITE | Access::IBV_ACCESS_REMOTE_WRITE;
-        // SAFETY: the device drops its stations, and so their gates, before its sites. Nothing
-        // reads the byte.
-        unsafe { MemoryRegion::new(&site.adapter, byte, 1, access) }.map(Self)
+        // SAFETY: the device drops its adapters' resources, and so their guards, before its device
+        // contexts. Nothing reads the byte.
+        unsafe { MemoryRegion::new(&context.adapter, byte, 1, access) }.map(Self)
     }
 
-    /// A window's key, with the gate's in the half that adapters do not use.
+    /// A window's key, with the guard's in the half that adapters do not use.
     pub fn join(&self, window: RemoteKey) -> RemoteKey {
         RemoteKey { key: window.key | u64::from(self.0.remote_key()) << 32, ..window }
     }
 }
 
-/// Where one end of a link has its flag and its gates.
+/// Where one end of a link has its flag and its guards.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Places {
+pub struct GuardAddresses {
     flag: U64,
     flag_key: U32,
-    knocker: U64,
+    guard_page: U64,
 }
 
 /// Our end of a link's two flags: a page with the byte that the peer writes, followed by every
 /// value of a byte, for our own writes to take theirs from.
-pub struct Flags {
+pub struct BusyFlags {
     page: Pinned,
     /// The peer's, once it has said.
-    pub theirs: Places,
+    pub theirs: GuardAddresses,
     last_raised: u8,
 }
 
-impl Flags {
+impl BusyFlags {
     /// The memory that they lock, before it is rounded up to a page.
     pub const BYTES: usize = 1 + 256;
 
-    pub fn new(site: &Site) -> io::Result<Self> {
-        let page = Pinned::new(&site.adapter, Self::BYTES, Access::IBV_ACCESS_REMOTE_WRITE)?;
+    pub fn new(context: &DeviceContext) -> io::Result<Self> {
+        let page = Pinned::new(&context.adapter, Self::BYTES, Access::IBV_ACCESS_REMOTE_WRITE)?;
         let values: [u8; 256] = std::array::from_fn(|value| value as u8);
         // SAFETY: the page has room for them, and no peer has its key yet.
         unsafe { page.start().add(1).cast::<[u8; 256]>().write(values) };
-        Ok(Self { page, theirs: Places::default(), last_raised: 0 })
+        Ok(Self { page, theirs: GuardAddresses::default(), last_raised: 0 })
     }
 
     /// What the peer has to be told.
-    pub fn ours(&self, site: &Site) -> Places {
-        Places {
+    pub fn ours(&self, context: &DeviceContext) -> GuardAddresses {
+        GuardAddresses {
             flag: (self.page.start().expose_provenance() as u64).into(),
             flag_key: self.page.region().remote_key().into(),
-            knocker: (site.knocker.0.as_ptr().expose_provenance() as u64).into(),
+            guard_page: (context.guard_page.0.as_ptr().expose_provenance() as u64).into(),
         }
     }
 
@@ -108,14 +108,16 @@ impl Flags {
 
     /// The first step of an access.
     pub fn raise(&mut self) -> Work {
+        // A closer that saw the last value must not take the next access for the same one, or a
+        // busy peer could keep it waiting for ever.
         self.last_raised = self.last_raised % u8::MAX + 1;
         self.write(self.last_raised, Action::Write(self.their_flag()))
     }
 
     /// The second, for the window with this key.
-    pub fn knock(&self, window: RemoteKey) -> Work {
-        let gate = RemoteKey { address: self.theirs.knocker.get(), key: window.key >> 32 };
-        self.write(0, Action::Write(gate.at(knocker_offset(window))))
+    pub fn write_guard(&self, window: RemoteKey) -> Work {
+        let guard = RemoteKey { address: self.theirs.guard_page.get(), key: window.key >> 32 };
+        self.write(0, Action::Write(guard.at(guard_offset(window))))
     }
 
     /// The last. A write may overtake a read unless it is fenced.

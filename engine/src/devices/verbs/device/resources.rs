@@ -8,7 +8,7 @@ use tickwire_components::error::Fault;
 use super::windows::Windows;
 use crate::devices::verbs::cache::Cache;
 use crate::devices::verbs::fabric::{Completion, CompletionQueue};
-use crate::devices::verbs::local::Site;
+use crate::devices::verbs::local::DeviceContext;
 use crate::devices::verbs::receive::SharedBuffers;
 use crate::devices::verbs::send_pools::SendPools;
 
@@ -54,6 +54,8 @@ impl Polled {
     }
 
     pub fn mark(&self) -> Mark {
+        // A busy queue may never be seen empty, but it holds no more than its capacity and the one
+        // entry that was peeked at.
         let taken = self.taken + u64::from(self.queue.capacity()) + 1;
         Mark { taken, times_emptied: self.times_emptied }
     }
@@ -65,7 +67,7 @@ impl Polled {
 }
 
 /// One adapter's buffers, registrations and completion queues.
-pub struct Station {
+pub struct AdapterResources {
     pub queues: Vec<Polled>,
     /// The row of the link that has each queue pair, by the queue pair's number.
     pub rows: HashMap<u32, usize>,
@@ -78,23 +80,24 @@ pub struct Station {
     pub rings: u32,
 }
 
-impl Station {
-    pub fn new(site: &Site, domain: u8) -> Result<Self, Fault> {
-        let shared = (0..site.shape.classes.len()).map(|lane| SharedBuffers::new(site, lane));
+impl AdapterResources {
+    pub fn new(context: &DeviceContext, domain: u8) -> Result<Self, Fault> {
+        let shared =
+            (0..context.sizes.classes.len()).map(|qp_index| SharedBuffers::new(context, qp_index));
         Ok(Self {
             queues: Vec::new(),
             rows: HashMap::new(),
             shared: shared.collect::<Result<_, _>>()?,
-            pools: SendPools::new(site)?,
+            pools: SendPools::new(context)?,
             cache: Cache::new(domain),
             windows: Windows::default(),
             rings: 0,
         })
     }
 
-    /// The memory that a station locks at the start.
-    pub fn initial_bytes(site: &Site) -> usize {
-        let shared = site.shape.classes.iter().filter_map(|class| {
+    /// The memory that an adapter locks at the start.
+    pub fn initial_bytes(context: &DeviceContext) -> usize {
+        let shared = context.sizes.classes.iter().filter_map(|class| {
             Some(class.shared?.initial as usize * class.limits.frame_bytes as usize)
         });
         shared.sum::<usize>() + SendPools::initial_bytes()
