@@ -1,23 +1,30 @@
-//! Fuzz targets: `udp` addresses, and a link's datagrams. Nothing is sent anywhere.
+//! Fuzz targets: `udp` addresses, a peer's offer, and a link's datagrams. Nothing is sent anywhere.
 
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use tickwire_components::ids::Identity;
-use tickwire_components::link::{PathId, QueueLimits};
+use tickwire_components::link::{PathId, QueueLimits, Ticket};
 use tickwire_components::time::Time;
 use zerocopy::IntoBytes;
 
+use crate::cm::Hello;
+use crate::cm::message::{decode, encode};
+use crate::config::Settings;
+use crate::devices::datagram::connections::{Negotiator, Offer};
+use crate::devices::datagram::ports::Capacity;
 use crate::devices::datagram::reliable::{
-    Buffers, Channel, Connection, Content, Counters, MAX_BURST, MIN_DATAGRAM_BYTES, Packet,
-    Reception, Terms, Token,
+    Buffers, Channel, Connection, Content, Counters, Datagram, MAX_BURST, MIN_DATAGRAM_BYTES,
+    Packet, Reception, Terms, Token,
 };
 use crate::devices::datagram::udp::address::{Binding, LocalAddress, Section};
 use crate::fuzz::{Script, Target};
+use crate::key::JobKey;
 
 pub const TARGETS: &[Target] = &[
     Target { name: "udp-address", seeds: sections, run: section },
     Target { name: "datagrams", seeds: exchanges, run: exchange },
-    crate::devices::datagram::control::fuzz::TARGET,
+    Target { name: "datagram-offer", seeds: || vec![encode(&our_offer().1).to_vec()], run: offer },
 ];
 
 fn host(stack: u32) -> Section {
@@ -45,6 +52,36 @@ fn section(input: &[u8]) -> bool {
         assert!(paths.iter().all(|&path| local.ends(peer, input, path).is_some()));
         assert!(local.ends(peer, input, PathId(u64::MAX)).is_none());
     }
+    true
+}
+
+fn our_offer() -> &'static (Negotiator, Offer) {
+    static OURS: LazyLock<(Negotiator, Offer)> = LazyLock::new(|| {
+        let (key, settings) = (JobKey::new(b"key"), Settings::default().datagram);
+        let negotiator = Negotiator { key, address: host(1).encode(), eager_limit: 100, settings };
+        let offer = negotiator.offer(Capacity { datagram_bytes: 1400, buffer_bytes: 1 << 20 });
+        (negotiator, offer)
+    });
+    &OURS
+}
+
+/// Any offer that is agreed to makes a link that can send the longest frames that it asks for.
+fn offer(input: &[u8]) -> bool {
+    let Ok(offer) = decode(input) else { return false };
+    let (from, to, ticket) = (Identity(2), Identity(1), Ticket::default());
+    let theirs = Hello { from, to, ticket, path: PathId(0), name: 7, offer };
+    let (negotiator, ours) = our_offer();
+    let Some(link) = negotiator.agree(ours, &theirs) else { return false };
+    let mut connection = Connection::new(&link.terms);
+    assert!(connection.is_drained());
+    let (buffers, counters): &mut (Buffers, Counters) = &mut Default::default();
+    for (channel, queue) in Channel::ALL.into_iter().zip(&link.info.queues) {
+        let frame = buffers.take(queue.send.frame_bytes as usize, || true);
+        connection.send(channel, frame.expect("there is memory"));
+    }
+    let fits = |datagram: &Datagram<'_>| datagram.wire_bytes() <= 1400;
+    let sent = connection.transmit(Time(1), MAX_BURST, counters, |burst| burst.iter().all(fits));
+    assert_eq!(sent, Some(true));
     true
 }
 

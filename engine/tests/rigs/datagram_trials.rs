@@ -252,8 +252,8 @@ pub fn two_ends_that_linger_over_each_others_frames_both_own_up<P: DataPorts>(
     for (context, link) in contexts.iter_mut().zip(links) {
         let frame = context.links.frame_for(link, 8).unwrap();
         context.links.send(link, Channel::Priority, frame);
-        let name = context.links.name_of(link).unwrap();
-        context.close(name, Closing::Linger, Time(0));
+        let key = context.links.key_of(link).unwrap();
+        context.close(key, Closing::Linger, Time(0));
     }
     drop(contexts);
     for host in [&mut near, &mut far] {

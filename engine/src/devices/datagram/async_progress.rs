@@ -13,8 +13,9 @@ use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
 
-use super::context::{Clock, Context};
+use super::context::Context;
 use super::ports::DataPorts;
+use crate::cm::Clock;
 use crate::devices::Setup;
 use crate::housekeeping::{Next, Port, Service};
 use crate::wake::Signal;

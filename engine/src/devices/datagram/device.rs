@@ -13,9 +13,9 @@ use tickwire_components::time::Time;
 use tickwire_systems::device::{Activity, Device, Frames, Rest};
 
 use super::async_progress::Shared;
+use super::connections::service::CmHandle;
+use super::connections::{DialOrder, Negotiator};
 use super::context::Context;
-use super::control::service::Keeper;
-use super::control::{DialOrder, Offer};
 use super::poll_backoff::{PollBackoff, Scan};
 use super::ports::{ControlPorts, DataPorts};
 use super::reliable::{Channel, Frame};
@@ -86,12 +86,16 @@ impl<P: DataPorts> DatagramDevice<P> {
         control_ports: impl ControlPorts,
         eager_limit: usize,
     ) -> Result<Self, SystemError> {
-        let offer =
-            Offer::new(setup.identity, setup.key, setup.settings, ports.address(), eager_limit);
-        let keeper = Keeper::start(setup, control_ports, offer)
+        let negotiator = Negotiator {
+            key: setup.key.clone(),
+            address: ports.address(),
+            eager_limit,
+            settings: setup.settings.datagram.clone(),
+        };
+        let cm = CmHandle::start(setup, control_ports, negotiator)
             .map_err(|error| SystemError::os("cannot watch its descriptors", error))?;
         Ok(Self {
-            shared: Shared::open(setup, Context::new(ports, keeper)),
+            shared: Shared::open(setup, Context::new(ports, cm)),
             wake_watch: WakeWatch { set: setup.wake.clone(), polls_left: 0 },
             index: setup.index,
             backoff: PollBackoff::default(),
@@ -166,8 +170,8 @@ impl<P: DataPorts> Device for DatagramDevice<P> {
 
     fn close(&mut self, id: LinkId, how: Closing) {
         let mut context = self.shared.lock();
-        if let Some(name) = context.links.name_of(id) {
-            context.close(name, how, self.shared.clock.now());
+        if let Some(key) = context.links.key_of(id) {
+            context.close(key, how, self.shared.clock.now());
         }
     }
 
@@ -214,7 +218,7 @@ impl<P: DataPorts> Device for DatagramDevice<P> {
             ("checksum_failures", counters.checksum_failures),
             ("mtu_reductions", counters.mtu_reductions),
             ("stray_datagrams", links.strays),
-            ("rejected_control_messages", context.keeper.rejected()),
+            ("rejected_control_messages", context.cm.rejected()),
             ("memory_refusals", links.buffers.refusals),
             ("spare_bytes", links.buffers.spare_bytes() as u64),
         ];
@@ -233,7 +237,7 @@ impl<P: DataPorts> Device for DatagramDevice<P> {
 impl<P: DataPorts> Frames for DatagramDevice<P> {
     fn undelivered(&mut self, id: LinkId, each: &mut dyn FnMut(Incoming<'_>)) -> Receipts {
         let links = &mut self.shared.lock().links;
-        let link = links.name_of(id).and_then(|name| links.get(name));
+        let link = links.key_of(id).and_then(|key| links.get(key));
         let Some(frames) =
             link.filter(|it| !it.discarded).and_then(|it| it.connection.undelivered())
         else {

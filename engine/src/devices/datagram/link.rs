@@ -6,9 +6,9 @@ use tickwire_components::error::Fault;
 use tickwire_components::ids::LinkId;
 use tickwire_components::time::Time;
 
-use super::control::{DialOrder, Name};
+use super::connections::DialOrder;
 use super::reliable::{Connection, Token};
-use crate::handshake::Route;
+use crate::cm::{ConnectionId, Route};
 
 /// What the engine knows of a link, and has done with it.
 pub enum LinkState {
@@ -33,7 +33,8 @@ pub struct Failure {
 pub struct Link<R> {
     /// Nothing, until the engine has heard of it.
     pub id: Option<LinkId>,
-    pub name: Name,
+    /// What the connection manager and the work lists know it by.
+    pub key: ConnectionId,
     pub route: Route,
     pub receive_token: Token,
     /// Nothing, once there is nobody to send to.
@@ -81,8 +82,8 @@ pub struct Listed {
 
 /// Puts a link on a work list, unless its flag says that it is there.
 #[inline]
-pub fn enlist(list: &mut VecDeque<Name>, listed: &mut bool, name: Name) {
+pub fn enlist(list: &mut VecDeque<ConnectionId>, listed: &mut bool, key: ConnectionId) {
     if !std::mem::replace(listed, true) {
-        list.push_back(name);
+        list.push_back(key);
     }
 }

@@ -7,12 +7,12 @@
 //! | `async_progress` | Drives the context while the engine does not | housekeeping |
 //! | `context`, `links`, `link` | The data ports and their links, from start to end | either |
 //! | `reliable` | One link's window, acknowledgements and fragments, free of I/O | either |
-//! | `control` | Handshakes and liveness probes | housekeeping |
+//! | `connections` | The connection manager, on the control ports | housekeeping |
 //! | `ports` | What `udp` and `ud` each provide | both |
 
 mod async_progress;
+pub(crate) mod connections;
 mod context;
-pub(crate) mod control;
 pub(crate) mod device;
 mod link;
 mod links;

@@ -76,7 +76,7 @@ pub unsafe trait DataPorts: Send + 'static {
 }
 
 /// What one end can take on a path.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Capacity {
     /// The longest datagram.
     pub datagram_bytes: usize,
@@ -96,6 +96,9 @@ pub enum Notice<Remote> {
 pub trait ControlPorts: Send + 'static {
     /// Another engine's control port, and the way to it.
     type Remote: Clone + PartialEq + std::fmt::Display + Send;
+
+    /// What to check when a dial gets no answer.
+    const ADVICE: &'static str;
 
     /// The far end of a path. The address section is untrusted.
     fn locate(&self, peer: Identity, address: &[u8], path: PathId) -> Option<Self::Remote>;

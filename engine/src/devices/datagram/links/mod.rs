@@ -15,27 +15,27 @@ use hashbrown::HashMap;
 use tickwire_components::ids::{Id, LinkId};
 use tickwire_components::time::Time;
 
-use super::control::Name;
 use super::link::{Link, enlist};
 use super::ports::DataPorts;
 use super::reliable::{Buffers, Counters, Frame, Token};
+use crate::cm::ConnectionId;
 use crate::trim::{TRIM_PERIOD, Trim};
 
 /// Every link of a device. A list may name a link that has gone since.
 pub struct Links<P: DataPorts> {
-    by_name: HashMap<Name, Box<Link<P::Destination>>>,
-    by_token: HashMap<Token, Name>,
-    by_row: Vec<Option<(LinkId, Name)>>,
+    by_key: HashMap<ConnectionId, Box<Link<P::Destination>>>,
+    by_token: HashMap<Token, ConnectionId>,
+    by_row: Vec<Option<(LinkId, ConnectionId)>>,
     /// For each of the ports' send queues, the links that may have something to send.
-    sending: Vec<VecDeque<Name>>,
+    sending: Vec<VecDeque<ConnectionId>>,
     /// Each link that has a deadline is here, with that time or an earlier one.
-    timers: BinaryHeap<Reverse<(Time, Name)>>,
+    timers: BinaryHeap<Reverse<(Time, ConnectionId)>>,
     /// Links that may have complete frames.
-    complete: VecDeque<Name>,
+    complete: VecDeque<ConnectionId>,
     /// Links that may be able to move to their next state.
-    ending: VecDeque<Name>,
+    ending: VecDeque<ConnectionId>,
     /// Links whose queues may have grown.
-    active: VecDeque<Name>,
+    active: VecDeque<ConnectionId>,
     /// When to give back unused memory. Nothing, if there is none to give.
     trim_at: Option<Time>,
     /// Reassembled frames that the engine is reading.
@@ -51,7 +51,7 @@ pub struct Links<P: DataPorts> {
 impl<P: DataPorts> Links<P> {
     pub fn new() -> Self {
         Self {
-            by_name: HashMap::new(),
+            by_key: HashMap::new(),
             by_token: HashMap::new(),
             by_row: Vec::new(),
             sending: Vec::new(),
@@ -74,24 +74,24 @@ impl<P: DataPorts> Links<P> {
         if self.sending.len() <= link.send_queue {
             self.sending.resize_with(link.send_queue + 1, VecDeque::new);
         }
-        self.by_token.insert(link.receive_token, link.name);
-        self.by_name.insert(link.name, Box::new(link));
+        self.by_token.insert(link.receive_token, link.key);
+        self.by_key.insert(link.key, Box::new(link));
     }
 
     /// Gives a link the id by which the engine knows it.
-    pub fn assign(&mut self, name: Name, id: LinkId) {
+    pub fn assign(&mut self, key: ConnectionId, id: LinkId) {
         if self.by_row.len() <= id.row() {
             self.by_row.resize(id.row() + 1, None);
         }
-        self.by_row[id.row()] = Some((id, name));
-        if let Some(link) = self.get(name) {
+        self.by_row[id.row()] = Some((id, key));
+        if let Some(link) = self.get(key) {
             link.id = Some(id);
         }
     }
 
     /// Drops a link.
-    pub fn remove(&mut self, name: Name, now: Time) {
-        let Some(link) = self.by_name.remove(&name) else { return };
+    pub fn remove(&mut self, key: ConnectionId, now: Time) {
+        let Some(link) = self.by_key.remove(&key) else { return };
         self.by_token.remove(&link.receive_token);
         if let Some(id) = link.id {
             self.by_row[id.row()] = None;
@@ -99,22 +99,27 @@ impl<P: DataPorts> Links<P> {
         self.trim_at.get_or_insert(now + TRIM_PERIOD);
     }
 
-    pub fn get(&mut self, name: Name) -> Option<&mut Link<P::Destination>> {
-        self.by_name.get_mut(&name).map(Box::as_mut)
+    pub fn get(&mut self, key: ConnectionId) -> Option<&mut Link<P::Destination>> {
+        self.by_key.get_mut(&key).map(Box::as_mut)
+    }
+
+    /// Whether a link's arriving datagrams have this token.
+    pub fn has_token(&self, token: Token) -> bool {
+        self.by_token.contains_key(&token)
     }
 
     pub fn is_empty(&self) -> bool {
-        self.by_name.is_empty()
+        self.by_key.is_empty()
     }
 
-    pub fn name_of(&self, id: LinkId) -> Option<Name> {
+    pub fn key_of(&self, id: LinkId) -> Option<ConnectionId> {
         self.by_row.get(id.row())?.filter(|known| known.0 == id).map(|known| known.1)
     }
 
     /// Notes that a link may be able to move to its next state.
-    pub fn mark_ending(&mut self, name: Name) {
-        if let Some(link) = self.by_name.get_mut(&name) {
-            enlist(&mut self.ending, &mut link.listed.ending, name);
+    pub fn mark_ending(&mut self, key: ConnectionId) {
+        if let Some(link) = self.by_key.get_mut(&key) {
+            enlist(&mut self.ending, &mut link.listed.ending, key);
         }
     }
 
@@ -124,12 +129,12 @@ impl<P: DataPorts> Links<P> {
     }
 
     /// Takes the next link that may be able to move to its next state.
-    pub fn next_ending(&mut self) -> Option<Name> {
-        let name = self.ending.pop_front()?;
-        if let Some(link) = self.get(name) {
+    pub fn next_ending(&mut self) -> Option<ConnectionId> {
+        let key = self.ending.pop_front()?;
+        if let Some(link) = self.get(key) {
             link.listed.ending = false;
         }
-        Some(name)
+        Some(key)
     }
 
     /// When [`trim`](Self::trim) next has something to do.
@@ -149,8 +154,8 @@ impl<P: DataPorts> Links<P> {
     fn trim_now(&mut self, now: Time) {
         // Only a link that was quiet for a whole period gives up its queues, so that steady traffic
         // allocates nothing.
-        self.active.retain(|name| {
-            let Some(link) = self.by_name.get_mut(name) else { return false };
+        self.active.retain(|key| {
+            let Some(link) = self.by_key.get_mut(key) else { return false };
             link.listed.active = std::mem::take(&mut link.listed.recent);
             if !link.listed.active {
                 link.connection.trim();
@@ -159,7 +164,7 @@ impl<P: DataPorts> Links<P> {
         });
         while self.by_row.pop_if(|row| row.is_none()).is_some() {}
         self.by_row.trim();
-        self.by_name.trim();
+        self.by_key.trim();
         self.by_token.trim();
         self.timers.trim();
         let lists = [&mut self.complete, &mut self.ending, &mut self.active];

@@ -5,7 +5,7 @@ use tickwire_components::poll_batch::PollBatch;
 use tickwire_components::time::Time;
 
 use super::Links;
-use crate::devices::datagram::control::Name;
+use crate::cm::ConnectionId;
 use crate::devices::datagram::link::enlist;
 use crate::devices::datagram::ports::DataPorts;
 use crate::devices::datagram::reliable::{Content, HEADER_BYTES, Packet, Reception};
@@ -31,7 +31,7 @@ impl<P: DataPorts> Links<P> {
         let mut joined = false;
         loop {
             let known = Packet::parse(bytes).and_then(|packet| {
-                Some((packet, self.by_name.get_mut(self.by_token.get(&packet.token)?)?))
+                Some((packet, self.by_key.get_mut(self.by_token.get(&packet.token)?)?))
             });
             let Some((packet, link)) = known else {
                 self.strays += 1;
@@ -58,12 +58,12 @@ impl<P: DataPorts> Links<P> {
                     batch.frame(id.queue_pair(fragment.channel as usize), frame);
                 }
                 // The link now owes an acknowledgement, or may have room in its window.
-                enlist(&mut self.sending[link.send_queue], &mut link.listed.sending, link.name);
+                enlist(&mut self.sending[link.send_queue], &mut link.listed.sending, link.key);
                 if link.connection.has_frame() {
-                    enlist(&mut self.complete, &mut link.listed.complete, link.name);
+                    enlist(&mut self.complete, &mut link.listed.complete, link.key);
                 }
                 if link.has_lingered_enough() {
-                    enlist(&mut self.ending, &mut link.listed.ending, link.name);
+                    enlist(&mut self.ending, &mut link.listed.ending, link.key);
                 }
             }
             if bytes.is_empty() {
@@ -75,19 +75,19 @@ impl<P: DataPorts> Links<P> {
     }
 
     /// Reports no more of a link's frames, and has it tell the peer which those are.
-    pub fn stop_receiving(&mut self, name: Name) {
-        if let Some(link) = self.by_name.get_mut(&name) {
+    pub fn stop_receiving(&mut self, key: ConnectionId) {
+        if let Some(link) = self.by_key.get_mut(&key) {
             link.connection.stop_receiving(&mut self.buffers);
-            enlist(&mut self.sending[link.send_queue], &mut link.listed.sending, name);
+            enlist(&mut self.sending[link.send_queue], &mut link.listed.sending, key);
         }
     }
 
     /// Reports reassembled frames, one from each link in turn, as far as there is room.
     pub fn report_frames(&mut self, batch: &mut PollBatch) {
         while batch.room() > 0
-            && let Some(name) = self.complete.pop_front()
+            && let Some(key) = self.complete.pop_front()
         {
-            let Some(link) = self.by_name.get_mut(&name) else { continue };
+            let Some(link) = self.by_key.get_mut(&key) else { continue };
             let id = link.id.expect("a poll announces new links before it reports frames");
             if let Some((channel, frame)) = link.connection.take_frame() {
                 let bytes = frame.bytes();
@@ -98,10 +98,10 @@ impl<P: DataPorts> Links<P> {
             }
             link.listed.complete = link.connection.has_frame();
             if link.listed.complete {
-                self.complete.push_back(name);
+                self.complete.push_back(key);
             } else if link.failure.is_some() {
                 // Its `Down` may have been waiting for this frame.
-                enlist(&mut self.ending, &mut link.listed.ending, name);
+                enlist(&mut self.ending, &mut link.listed.ending, key);
             }
         }
     }

@@ -6,7 +6,7 @@ use tickwire_components::ids::{Id, LinkId};
 use tickwire_components::time::Time;
 
 use super::Links;
-use crate::devices::datagram::control::Name;
+use crate::cm::ConnectionId;
 use crate::devices::datagram::link::enlist;
 use crate::devices::datagram::ports::{DataPorts, Sent};
 use crate::devices::datagram::reliable::{ACKNOWLEDGEMENT_DELAY, Channel, Frame};
@@ -27,16 +27,16 @@ impl<P: DataPorts> Links<P> {
     pub fn frame_for(&mut self, id: LinkId, len: usize) -> Option<Frame> {
         // A link with nothing in flight gets no acknowledgement that would free a buffer, so its
         // frame may use the heap's margin.
-        let Self { buffers, by_row, by_name, .. } = self;
+        let Self { buffers, by_row, by_key, .. } = self;
         buffers.take(len, || {
-            let link = by_row.get(id.row()).and_then(|known| by_name.get(&known.as_ref()?.1));
+            let link = by_row.get(id.row()).and_then(|known| by_key.get(&known.as_ref()?.1));
             link.is_some_and(|link| link.connection.is_drained())
         })
     }
 
     /// Queues a frame. A link that is down discards it, and remembers that for its close.
     pub fn send(&mut self, id: LinkId, channel: Channel, frame: Frame) {
-        let Some(link) = self.name_of(id).and_then(|name| self.by_name.get_mut(&name)) else {
+        let Some(link) = self.key_of(id).and_then(|key| self.by_key.get_mut(&key)) else {
             return self.buffers.give(frame);
         };
         if link.destination.is_none() {
@@ -44,7 +44,7 @@ impl<P: DataPorts> Links<P> {
             return self.buffers.give(frame);
         }
         link.connection.send(channel, frame);
-        enlist(&mut self.sending[link.send_queue], &mut link.listed.sending, link.name);
+        enlist(&mut self.sending[link.send_queue], &mut link.listed.sending, link.key);
     }
 
     /// Whether there may be datagrams to send now.
@@ -56,8 +56,8 @@ impl<P: DataPorts> Links<P> {
     /// that they wake no sleeper.
     pub fn deadline(&mut self) -> Option<Time> {
         loop {
-            let &Reverse((time, name)) = self.timers.peek()?;
-            let link = self.by_name.get_mut(&name).filter(|link| link.listed.timer == Some(time));
+            let &Reverse((time, key)) = self.timers.peek()?;
+            let link = self.by_key.get_mut(&key).filter(|link| link.listed.timer == Some(time));
             let Some(link) = link else {
                 self.timers.pop();
                 continue;
@@ -68,7 +68,7 @@ impl<P: DataPorts> Links<P> {
             }
             self.timers.pop();
             link.listed.timer = deadline;
-            self.timers.extend(deadline.map(|deadline| Reverse((deadline, name))));
+            self.timers.extend(deadline.map(|deadline| Reverse((deadline, key))));
         }
     }
 
@@ -76,38 +76,38 @@ impl<P: DataPorts> Links<P> {
     #[inline]
     pub fn expire(&mut self, now: Time, flush: bool) {
         let horizon = if flush { now + ACKNOWLEDGEMENT_DELAY } else { now };
-        while let Some(&Reverse((time, name))) = self.timers.peek()
+        while let Some(&Reverse((time, key))) = self.timers.peek()
             && time <= horizon
         {
             self.timers.pop();
-            let link = self.by_name.get_mut(&name).filter(|link| link.listed.timer == Some(time));
+            let link = self.by_key.get_mut(&key).filter(|link| link.listed.timer == Some(time));
             let Some(link) = link else { continue };
             link.listed.timer = None;
             if flush {
                 link.connection.flush_acknowledgement();
             }
-            enlist(&mut self.sending[link.send_queue], &mut link.listed.sending, name);
+            enlist(&mut self.sending[link.send_queue], &mut link.listed.sending, key);
         }
     }
 
     /// Sends a link's last word on what it has received ahead of the other links, since it is about to go.
-    pub fn acknowledge_now(&mut self, name: Name, ports: &mut P, now: Time) {
-        if let Some(link) = self.by_name.get_mut(&name) {
+    pub fn acknowledge_now(&mut self, key: ConnectionId, ports: &mut P, now: Time) {
+        if let Some(link) = self.by_key.get_mut(&key) {
             link.connection.flush_acknowledgement();
-            while matches!(self.take_turn(name, ports, now), Turn::More) {}
+            while matches!(self.take_turn(key, ports, now), Turn::More) {}
         }
     }
 
     /// Sends what is due, a burst from each link in turn.
     pub fn transmit(&mut self, ports: &mut P, now: Time) {
         for queue in 0..self.sending.len() {
-            while let Some(name) = self.sending[queue].pop_front() {
-                match self.take_turn(name, ports, now) {
+            while let Some(key) = self.sending[queue].pop_front() {
+                match self.take_turn(key, ports, now) {
                     Turn::Done => {}
-                    Turn::More => self.sending[queue].push_back(name),
+                    Turn::More => self.sending[queue].push_back(key),
                     Turn::Blocked => {
                         // The links behind it share its send queue, so they need not be asked.
-                        self.sending[queue].push_front(name);
+                        self.sending[queue].push_front(key);
                         break;
                     }
                 }
@@ -115,11 +115,11 @@ impl<P: DataPorts> Links<P> {
         }
     }
 
-    fn take_turn(&mut self, name: Name, ports: &mut P, now: Time) -> Turn {
-        let Some(link) = self.by_name.get_mut(&name) else { return Turn::Done };
+    fn take_turn(&mut self, key: ConnectionId, ports: &mut P, now: Time) -> Turn {
+        let Some(link) = self.by_key.get_mut(&key) else { return Turn::Done };
         // Whatever a link sends or receives brings it here.
         link.listed.recent = true;
-        enlist(&mut self.active, &mut link.listed.active, name);
+        enlist(&mut self.active, &mut link.listed.active, key);
         self.trim_at.get_or_insert_with(|| now + TRIM_PERIOD);
 
         let Some(destination) = &link.destination else {
@@ -148,7 +148,7 @@ impl<P: DataPorts> Links<P> {
             // and is set again when it fires.
             Some(deadline) if link.listed.timer.is_none_or(|timer| deadline < timer) => {
                 link.listed.timer = Some(deadline);
-                self.timers.push(Reverse((deadline, name)));
+                self.timers.push(Reverse((deadline, key)));
             }
             _ => {}
         }

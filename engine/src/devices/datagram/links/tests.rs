@@ -10,10 +10,10 @@ use tickwire_components::poll_batch::PollBatch;
 use zerocopy::IntoBytes;
 
 use super::*;
+use crate::cm::Route;
 use crate::devices::datagram::link::LinkState;
 use crate::devices::datagram::ports::Sent;
 use crate::devices::datagram::reliable::{Channel, Connection, Datagram, Terms};
-use crate::handshake::Route;
 use crate::heap;
 use crate::kinds;
 
@@ -71,7 +71,7 @@ unsafe impl DataPorts for Recorder {
     }
 }
 
-/// One end of each of some links, whose names, tokens and rows are their numbers.
+/// One end of each of some links, whose keys, tokens and rows are their numbers.
 struct End {
     links: Links<Recorder>,
     ports: Recorder,
@@ -90,7 +90,7 @@ impl End {
     }
 
     fn add(&mut self, link: usize) {
-        let (name, token) = (Name(link as u64), Token(link as u64));
+        let (key, token) = (ConnectionId(link as u32), Token(link as u64));
         let queue = QueueLimits {
             frame_bytes: 60_000,
             credits: 256,
@@ -108,8 +108,8 @@ impl End {
         };
         self.links.insert(Link {
             id: None,
-            name,
-            route: Route { peer: Identity(name.0), path: PathId(0), round: 0 },
+            key,
+            route: Route { peer: Identity(link as u64), path: PathId(0), round: 0 },
             receive_token: token,
             destination: Some(link),
             send_queue: 0,
@@ -119,7 +119,7 @@ impl End {
             discarded: false,
             listed: Default::default(),
         });
-        self.links.assign(name, id(link));
+        self.links.assign(key, id(link));
     }
 
     fn queue(&mut self, link: usize, frames: usize, len: usize) {
@@ -186,7 +186,7 @@ fn a_deadline_lists_only_its_own_link_and_one_that_is_met_wakes_nobody() {
     }
     let first = near.links.deadline().unwrap();
     near.links.expire(first, false);
-    assert_eq!(near.links.sending[0], [Name(0)]);
+    assert_eq!(near.links.sending[0], [ConnectionId(0)]);
 
     sent.iter().for_each(|(_, datagram)| far.links.keep(datagram, first));
     far.transmit(first);
@@ -197,7 +197,7 @@ fn a_deadline_lists_only_its_own_link_and_one_that_is_met_wakes_nobody() {
 
 /// Whether link 0 has delivered everything, and whether its peer has closed.
 fn outcome(end: &mut End) -> (bool, bool) {
-    let link = end.links.get(Name(0)).unwrap();
+    let link = end.links.get(ConnectionId(0)).unwrap();
     (link.has_delivered(), link.connection.is_refused())
 }
 
@@ -216,7 +216,7 @@ fn a_closed_link_vouches_for_just_the_frames_that_it_reported() {
             if reported {
                 assert_eq!(far.poll(), [0; 3]);
             }
-            far.links.stop_receiving(Name(0));
+            far.links.stop_receiving(ConnectionId(0));
             far.send_to(&mut near, Time(1));
             assert_eq!(outcome(&mut near), (reported, true));
             assert_eq!(far.poll(), []);
@@ -228,7 +228,7 @@ fn a_closed_link_vouches_for_just_the_frames_that_it_reported() {
 fn a_closed_link_refuses_new_frames_until_the_sender_has_heard_and_still_sends_its_own() {
     let (mut near, mut far) = (End::new(1), End::new(1));
     far.queue(0, 1, 8);
-    far.links.stop_receiving(Name(0));
+    far.links.stop_receiving(ConnectionId(0));
     let [_lost_closure, (_, frame)] = &far.transmit(Time(1))[..] else { panic!() };
     near.links.keep(frame, Time(1));
     assert_eq!((near.poll(), outcome(&mut near)), (vec![0], (true, false)));
@@ -262,7 +262,7 @@ fn the_memory_of_a_burst_and_of_ended_links_is_given_back() {
         {}
         while !far.poll().is_empty() {}
         for end in [&mut near, &mut far] {
-            (10..2000).for_each(|link| end.links.remove(Name(link), now));
+            (10..2000).for_each(|link| end.links.remove(ConnectionId(link), now));
             assert_eq!(end.links.deadline(), None);
             while let Some(due) = end.links.trim_at() {
                 now = due;
@@ -296,7 +296,7 @@ fn the_checksum_covers_every_byte_of_every_kind_of_datagram() {
     let ping = near.transmit(late);
     far.links.keep(&ping[0].1, late);
     let acknowledgement = far.transmit(late);
-    far.links.stop_receiving(Name(0));
+    far.links.stop_receiving(ConnectionId(0));
     let closure = far.transmit(late);
     for (_, datagram) in [&data[0], &ping[0], &acknowledgement[0], &closure[0]] {
         for bit in 0..8 * datagram.len() {

@@ -118,6 +118,7 @@ pub struct ControlQueues {
 
 impl ControlPorts for ControlQueues {
     type Remote = Remote;
+    const ADVICE: &'static str = "check that the peer runs, and verbs.include and verbs.gid_index";
 
     fn locate(&self, peer: Identity, address: &[u8], path: PathId) -> Option<Remote> {
         self.local.ends(peer, address, path).map(|ends| Remote(ends.port, ends.control))

@@ -39,6 +39,7 @@ pub struct ControlSockets {
 
 impl ControlPorts for ControlSockets {
     type Remote = Remote;
+    const ADVICE: &'static str = "check net.include, and udp.ports against any firewall";
 
     fn locate(&self, peer: Identity, address: &[u8], path: PathId) -> Option<Remote> {
         let (socket, theirs) = self.local.ends(peer, address, path)?;

@@ -10,7 +10,8 @@ use tickwire_components::time::Time;
 use tickwire_systems::device::Rest;
 
 use super::*;
-use crate::devices::datagram::control::{Established, Name};
+use crate::cm::ConnectionId;
+use crate::devices::datagram::connections::Agreement;
 use crate::devices::datagram::ports::DataPorts;
 use crate::devices::datagram::reliable::{Terms, Token};
 use crate::heap;
@@ -83,7 +84,7 @@ fn a_peer_is_dialled_from_either_end_after_others_have_come_and_gone() {
 #[test]
 fn an_acknowledgement_counts_though_the_news_of_the_end_overtakes_it() {
     let (mut near, mut far) = linked(host, &[]);
-    let (link, name) = (near.rig.link(), Name(near.rig.links[0].1.name));
+    let link = near.rig.link();
     let deaf = far.rig.device.freeze();
     near.rig.send(0, b"delivered");
     near.rig.device.close(link, Closing::Linger);
@@ -95,7 +96,8 @@ fn an_acknowledgement_counts_though_the_news_of_the_end_overtakes_it() {
     let socket = context.ports.descriptors().next().unwrap();
     let timeout = Timespec { tv_sec: 60, tv_nsec: 0 };
     assert_eq!(poll(&mut [PollFd::new(&socket, PollFlags::IN)], Some(&timeout)), Ok(1));
-    context.link_down(name, Cause::Died.into());
+    let key = context.links.key_of(link).unwrap();
+    context.link_down(key, Cause::Died.into());
     drop(context);
     assert_eq!(near.rig.next(), Seen::Closed);
 }
@@ -312,7 +314,7 @@ fn no_time_out_comes_before_the_least() {
 }
 
 #[test]
-fn a_new_link_cannot_take_the_name_of_one_that_the_engine_has() {
+fn a_new_link_cannot_take_the_id_or_the_token_of_one_that_the_engine_has() {
     let (mut a, mut b) = (host(&[]), host(&[]));
     a.connect(&mut b);
     let info = b.rig.links[0].1.clone();
@@ -324,7 +326,13 @@ fn a_new_link_cannot_take_the_name_of_one_that_the_engine_has() {
         retransmit_timeout: Duration::from_millis(1),
         receive: [info.queues[0].receive; 2],
     };
-    b.rig.device.freeze().link_up(Established { info, terms, receive_token: Token(2) });
+    let mut context = b.rig.device.freeze();
+    let key = context.links.key_of(b.rig.links[0].0).unwrap();
+    let token = context.links.get(key).unwrap().receive_token;
+    for (key, receive_token) in [(key, Token(2)), (ConnectionId(key.0 + 1), token)] {
+        context.link_up(key, Agreement { info: info.clone(), terms: terms.clone(), receive_token });
+    }
+    drop(context);
     b.rig.tick();
     b.rig.device.close(b.rig.links[0].0, Closing::Abort);
     b.rig.tick_until(|rig| rig.seen.contains(&Seen::Closed));
