@@ -31,6 +31,12 @@ pub enum Next {
     Done,
 }
 
+impl From<Option<Instant>> for Next {
+    fn from(due: Option<Instant>) -> Self {
+        due.map_or(Self::Idle, Self::At)
+    }
+}
+
 /// A job of the housekeeping thread. It must never block.
 pub trait Service: Send + 'static {
     /// Does whatever is due. `ready` has the tokens of the descriptors that are ready, if any.

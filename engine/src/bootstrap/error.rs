@@ -189,7 +189,7 @@ impl MissingRanks {
     /// How many ranks a message names before it only counts.
     pub(super) const NAMED_MAX: usize = 16;
 
-    pub(super) fn new(named: Vec<u32>, count: u32) -> Self {
+    pub(crate) fn new(named: Vec<u32>, count: u32) -> Self {
         Self { named, count, unchecked: 0 }
     }
 

@@ -46,8 +46,7 @@ impl<C: Carrier, O: Clone + Serialize + DeserializeOwned> Manager<C, O> {
         }
         let id = self.next_id();
         let channel = open(&mut self.carrier, id)?;
-        let challenge = Challenge { salt: self.draw(), stamp: 0 };
-        self.insert(id, channel, State::Unauthenticated(self.now, challenge));
+        self.insert(id, channel, State::Unauthenticated(self.now, None));
         self.unauthenticated.insert((self.now, id));
         self.timers.set(Timer::Connection(id), self.now + self.options.timeout);
         Ok(id)
@@ -71,11 +70,12 @@ impl<C: Carrier, O: Clone + Serialize + DeserializeOwned> Manager<C, O> {
         proved.then_some(()).ok_or(Dismissal::WrongKey)
     }
 
-    /// Acts on a frame from a stream that has yet to prove the key over `ours`.
+    /// Acts on a frame from a stream that has yet to prove the key.
     pub(super) fn authenticate(
         &mut self,
         id: ConnectionId,
-        ours: Challenge,
+        since: Time,
+        ours: Option<Challenge>,
         frame: Result<Frame<'_>, Cause>,
     ) {
         let channel = self.connections[&id].channel.clone();
@@ -84,10 +84,12 @@ impl<C: Carrier, O: Clone + Serialize + DeserializeOwned> Manager<C, O> {
                 match (self.judge_caller(&message, proved), message.body) {
                     (Err(why), _) => return self.dismiss(id, why),
                     // A call can be a recording, so its proof alone admits nobody.
-                    (Ok(()), Body::Call(_)) => {
+                    (Ok(()), Body::Call(_)) if ours.is_none() => {
+                        let ours = Challenge { salt: self.draw(), stamp: 0 };
+                        self.connection(id).state = State::Unauthenticated(since, Some(ours));
                         return self.reply(&channel, &message, Body::Challenge(ours));
                     }
-                    (Ok(()), Body::Request { challenge, .. }) if challenge == ours => {
+                    (Ok(()), Body::Request { challenge, .. }) if Some(challenge) == ours => {
                         self.requested(Some(id), &channel, &message)
                     }
                     (Ok(()), Body::Request { .. }) => return self.dismiss(id, Dismissal::WrongKey),

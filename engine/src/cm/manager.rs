@@ -101,8 +101,9 @@ pub enum Event<O> {
 
 /// What a connection waits for.
 pub(super) enum State {
-    /// An accepted stream, since this time, for a request that proves the key over this challenge.
-    Unauthenticated(Time, Challenge),
+    /// An accepted stream, since this time, for a call, and then for a request that proves the key
+    /// over the challenge that the call got.
+    Unauthenticated(Time, Option<Challenge>),
     /// Our attempt, for a challenge.
     Calling,
     /// Our attempt, for the answer to its request.
@@ -259,8 +260,8 @@ impl<C: Carrier, O: Clone + Serialize + DeserializeOwned> Manager<C, O> {
     pub fn receive(&mut self, id: ConnectionId, bytes: &[u8]) {
         let Some(connection) = self.connections.get(&id) else { return };
         let frame = Frame::parse(bytes, &self.options.key);
-        if let State::Unauthenticated(_, challenge) = connection.state {
-            return self.authenticate(id, challenge, frame);
+        if let State::Unauthenticated(since, challenge) = connection.state {
+            return self.authenticate(id, since, challenge, frame);
         }
         let accepted = matches!(connection.state, State::SettingUp(_) | State::Established(_));
         let outcome = frame.and_then(|frame| match frame {

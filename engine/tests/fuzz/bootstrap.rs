@@ -12,15 +12,19 @@ use crate::bootstrap::nesting::Lineage;
 use crate::bootstrap::pmi1::Pmi1;
 use crate::bootstrap::store::share_key;
 use crate::bootstrap::tcp::Endpoint;
-use crate::bootstrap::tcp::wire::{Inbox, Message, one_of_each};
-use crate::bootstrap::{BootstrapError, Meeting, Place, RANKS_MAX};
+use crate::bootstrap::tcp::wire::Message;
+use crate::bootstrap::{
+    ADDRESS_MAX_BYTES, BootstrapError, Meeting, MissingRanks, Place, RANKS_MAX,
+};
+use crate::cm::MAX_MESSAGE_BYTES;
+use crate::cm::message::{decode, encode};
 use crate::fuzz::Target;
 
 pub const TARGETS: &[Target] = &[
     Target { name: "launcher-variables", seeds: environments, run: environment },
     Target { name: "host-port", seeds: endpoints, run: endpoint },
     Target { name: "pmi", seeds: pmi_sessions, run: pmi_session },
-    Target { name: "meeting", seeds: streams, run: stream },
+    Target { name: "meeting", seeds: messages, run: message },
 ];
 
 /// A made-up lineage, in which spaces separate variables.
@@ -114,24 +118,27 @@ fn pmi_session(input: &[u8]) -> bool {
     outcome.is_ok()
 }
 
-/// A stream follows a byte that says how much of it arrives at a time.
-fn streams() -> Vec<Vec<u8>> {
-    let stream = |message: &Message| [vec![2], message.encode(), message.encode()].concat();
-    one_of_each().iter().map(stream).collect()
+fn messages() -> Vec<Vec<u8>> {
+    let messages = [
+        Message::Join { rank: 1, size: 2, address: "a".repeat(ADDRESS_MAX_BYTES) },
+        Message::DuplicateRank,
+        Message::SizeMismatch { size: 3 },
+        Message::Address("b".into()),
+        Message::Expired,
+        Message::Missing { named: (5..21).collect(), count: 45 },
+        Message::Received,
+        Message::Abort { rank: 6, code: 7 },
+        Message::Failed { rank: 8, status: 9 },
+    ];
+    messages.iter().map(|message| encode(message).to_vec()).collect()
 }
 
-fn stream(input: &[u8]) -> bool {
-    let [step, stream @ ..] = input else { return false };
-    let (mut inbox, mut unread) = (Inbox::default(), stream);
-    for part in stream.chunks(usize::from(*step) + 1) {
-        inbox.extend(part);
-        while let Some(next) = inbox.next().transpose() {
-            let Ok(message) = next else { return false };
-            unread = unread.strip_prefix(&message.encode()[..]).expect("it writes back the same");
-            if let Message::Missing(missing) = message {
-                assert!(missing.to_string().contains("rank"));
-            }
-        }
+fn message(input: &[u8]) -> bool {
+    let input = &input[..input.len().min(MAX_MESSAGE_BYTES)];
+    let Ok(message) = decode::<Message>(input) else { return false };
+    assert_eq!(decode(&encode(&message)).as_ref(), Ok(&message));
+    if let Message::Missing { named, count } = message {
+        assert!(MissingRanks::new(named, count).to_string().contains("rank"));
     }
-    unread.is_empty()
+    true
 }

@@ -1,19 +1,24 @@
-//! The calling end of a TCP meeting. Every call blocks, until a deadline at most.
+//! The calling end of a `host:port`. Every call blocks, until a deadline at most.
 
-use std::io::{self, ErrorKind, Read};
-use std::net::{Shutdown, SocketAddr, TcpStream};
+use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
+use tickwire_components::error::{Cause, Fault, particulars};
+use tickwire_components::ids::Identity;
+use tickwire_components::link::{PathId, Ticket, WIRE_VERSION};
+
 use super::Endpoint;
-use super::wire::{CALLER_PROOF, GATE_PROOF, Inbox, Malformed, Message, Purpose, VERSION};
-use crate::bootstrap::socket::{send_all, wait_readable};
+use super::wire::{LISTENER, Message, Role};
+use crate::bootstrap::socket::wait_readable;
 use crate::bootstrap::{BootstrapError, deadline_after};
+use crate::cm::stream::{Streams, Target};
+use crate::cm::{ConnectionId, Dial, Event, Liveness, Options};
 use crate::key::{JobKey, random};
 use crate::shortage::SystemError;
 
 /// One address of a host that drops packets must not use up the time for its others.
-const CONNECT_TIME: Duration = Duration::from_secs(5);
+const TIME_PER_ADDRESS: Duration = Duration::from_secs(5);
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
@@ -30,6 +35,22 @@ impl From<io::Error> for Setback {
     }
 }
 
+/// Who is expected at a `host:port`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Purpose {
+    Root,
+    Server,
+}
+
+impl Purpose {
+    fn describe(self) -> &'static str {
+        match self {
+            Self::Root => "rank 0",
+            Self::Server => "a listening engine",
+        }
+    }
+}
+
 /// Whom to call.
 pub(super) struct Callee {
     pub(super) endpoint: Endpoint,
@@ -39,8 +60,7 @@ pub(super) struct Callee {
 }
 
 impl Callee {
-    /// Calls, proves the key and holds a conversation, all again after each passing setback until the
-    /// time is up. Only rank 0 is waited for when nothing listens: ranks start in any order.
+    /// Connects and holds a conversation, both again after each passing setback until the time is up.
     pub(super) fn call<T>(
         &self,
         mut converse: impl FnMut(Caller, Instant) -> Result<T, Setback>,
@@ -48,18 +68,9 @@ impl Callee {
         let deadline = deadline_after(self.timeout);
         let mut pause = FIRST_PAUSE;
         loop {
-            let attempt = match self.connect(deadline) {
-                Ok(mut caller) => {
-                    self.prove(&mut caller, deadline).and_then(|()| converse(caller, deadline))
-                }
-                Err(error) if self.purpose == Purpose::Root => Err(error.into()),
-                Err(error) => {
-                    return Err(
-                        self.unexpected(SystemError::os("cannot be reached", error).to_string())
-                    );
-                }
-            };
-            let source = match attempt {
+            // Even the last attempt gets the time to find out what is wrong.
+            let connected = self.connect(deadline.max(deadline_after(LONGEST_PAUSE)));
+            let source = match connected.and_then(|caller| converse(caller, deadline)) {
                 Ok(outcome) => return Ok(outcome),
                 Err(Setback::Final(error)) => return Err(error),
                 Err(Setback::Passing(error)) if error.kind() == ErrorKind::InvalidData => {
@@ -81,47 +92,76 @@ impl Callee {
         }
     }
 
-    /// Resolves the name afresh, since a container's may not exist yet.
-    fn connect(&self, deadline: Instant) -> io::Result<Caller> {
-        let mut outcome = Err(io::Error::other("the host has no address"));
-        for address in self.endpoint.resolve()? {
-            outcome = outcome.or_else(|_| Caller::connect(address, deadline));
-        }
-        outcome
-    }
-
-    fn prove(&self, caller: &mut Caller, deadline: Instant) -> Result<(), Setback> {
-        let Message::Challenge { version, purpose, nonce: theirs } = caller.expect(deadline)?
-        else {
-            return Err(out_of_turn());
+    fn connect(&self, deadline: Instant) -> Result<Caller, Setback> {
+        let mut streams = self.dial().map_err(|error| self.unreached(error))?;
+        let (id, role) = match next_event(&mut streams, deadline)? {
+            Some(Event::Accepted { id, theirs, .. }) => (id, theirs.offer),
+            Some(Event::DialFailed { fault, .. }) => return Err(self.setback(&fault)),
+            Some(_) => return Err(out_of_turn()),
+            None => return Err(silence().into()),
         };
-        if version != VERSION {
-            let problem = format!(
-                "speaks version {version} of Tickwire's start-up protocol, and this program version {VERSION}"
-            );
+        let found = match role {
+            Role::Root => Purpose::Root,
+            Role::Server(_) => Purpose::Server,
+            Role::Caller => return Err(out_of_turn()),
+        };
+        if found != self.purpose {
+            let problem = format!("is {}, not {}", found.describe(), self.purpose.describe());
             return Err(Setback::Final(self.unexpected(problem)));
         }
-        if purpose != self.purpose {
-            return Err(Setback::Final(self.unexpected(format!(
-                "is {}, not {}",
-                purpose.describe(),
-                self.purpose.describe()
-            ))));
-        }
-        let ours = random();
-        caller.send(&Message::Response {
-            nonce: ours,
-            proof: self.key.prove(&[CALLER_PROOF, &theirs, &ours]),
-        })?;
-        match caller.expect(deadline)? {
-            Message::Admitted { proof }
-                if self.key.verify(&[GATE_PROOF, &theirs, &ours], &proof) =>
-            {
-                Ok(())
+        streams.manager.establish(id);
+        Ok(Caller { streams, id, role })
+    }
+
+    /// Resolves the name afresh, since a container's may not exist yet.
+    fn dial(&self) -> io::Result<Streams<Role>> {
+        let addresses = self.endpoint.resolve()?;
+        let options = Options {
+            identity: Identity(u64::from_le_bytes(random())),
+            key: self.key.clone(),
+            timeout: match addresses.len() as u32 {
+                0 => return Err(io::Error::other("the host has no address")),
+                1 => self.timeout.max(LONGEST_PAUSE),
+                several => TIME_PER_ADDRESS * several,
+            },
+            liveness: Liveness::Kernel,
+            advice: "",
+        };
+        let mut streams = Streams::new(options, Vec::new())?;
+        streams.manager.dial(Dial {
+            peer: LISTENER,
+            path: PathId(0),
+            ticket: Ticket::default(),
+            targets: addresses.into_iter().map(|to| Target::Tcp { from: None, to }).collect(),
+            offer: Role::Caller,
+        });
+        Ok(streams)
+    }
+
+    fn setback(&self, fault: &Fault) -> Setback {
+        match fault.cause() {
+            Cause::WrongKey => Setback::Final(BootstrapError::WrongKey {
+                with: format!("{} at {}", self.purpose.describe(), self.endpoint),
+            }),
+            Cause::WireVersion { theirs, .. } => Setback::Final(self.unexpected(format!(
+                "speaks version {theirs} of Tickwire's protocol, and this program version {WIRE_VERSION}"
+            ))),
+            Cause::Protocol => out_of_turn(),
+            Cause::TimedOut => silence().into(),
+            Cause::Unreachable | Cause::Exhausted => {
+                self.unreached(io::Error::other(particulars(fault).unwrap_or_default()))
             }
-            _ => Err(Setback::Final(BootstrapError::WrongKey {
-                with: format!("{} at {}", purpose.describe(), self.endpoint),
-            })),
+            _ => hung_up().into(),
+        }
+    }
+
+    /// Only rank 0 is waited for when nothing listens: ranks start in any order.
+    fn unreached(&self, error: io::Error) -> Setback {
+        match self.purpose {
+            Purpose::Root => error.into(),
+            Purpose::Server => Setback::Final(
+                self.unexpected(SystemError::os("cannot be reached", error).to_string()),
+            ),
         }
     }
 
@@ -135,71 +175,62 @@ pub(super) fn out_of_turn() -> Setback {
     Setback::Passing(ErrorKind::InvalidData.into())
 }
 
-/// A connection to a gate.
+fn silence() -> io::Error {
+    let guess = "is it stopped, behind a firewall, or out of descriptors (`ulimit -n`)?";
+    io::Error::new(ErrorKind::TimedOut, format!("it never heard the call, or fell silent: {guess}"))
+}
+
+fn hung_up() -> io::Error {
+    io::Error::new(ErrorKind::UnexpectedEof, "it hung up")
+}
+
+/// Runs a manager on this thread until it has an event, or until the deadline.
+fn next_event(streams: &mut Streams<Role>, deadline: Instant) -> io::Result<Option<Event<Role>>> {
+    let mut late = false;
+    loop {
+        let event = streams.next_event();
+        if event.is_some() || late {
+            return Ok(event);
+        }
+        wait_readable(&*streams, streams.due().map_or(deadline, |due| due.min(deadline)))?;
+        streams.poll();
+        late = Instant::now() >= deadline;
+    }
+}
+
+/// A connection to a `host:port`, on which both ends have proved the key.
 pub(super) struct Caller {
-    stream: TcpStream,
-    inbox: Inbox,
+    streams: Streams<Role>,
+    id: ConnectionId,
+    /// What the other end is.
+    pub(super) role: Role,
 }
 
 impl Caller {
-    fn connect(address: SocketAddr, deadline: Instant) -> io::Result<Self> {
-        let patience =
-            deadline.saturating_duration_since(Instant::now()).clamp(LONGEST_PAUSE, CONNECT_TIME);
-        let stream = TcpStream::connect_timeout(&address, patience)?;
-        // A call to a free local port now and then gets that very port as its own, and connects to itself.
-        if stream.local_addr()? == stream.peer_addr()? {
-            rustix::net::sockopt::set_socket_linger(&stream, Some(Duration::ZERO))?;
-            return Err(ErrorKind::ConnectionRefused.into());
-        }
-        stream.set_nodelay(true)?;
-        Ok(Self { stream, inbox: Inbox::default() })
-    }
-
-    pub(super) fn send(&self, message: &Message) -> io::Result<()> {
-        send_all(&self.stream, &message.encode())
+    /// If the other end has gone, the next `receive` says so.
+    pub(super) fn send(&mut self, message: &Message) {
+        self.streams.send(self.id, message);
     }
 
     /// The next message, or `None` at the deadline.
     pub(super) fn receive(&mut self, deadline: Instant) -> io::Result<Option<Message>> {
-        loop {
-            if let Some(message) = self.inbox.next().map_err(|Malformed| ErrorKind::InvalidData)? {
-                return Ok(Some(message));
+        match next_event(&mut self.streams, deadline)? {
+            Some(Event::Data { data, .. }) => {
+                data.decode().map(Some).map_err(|_| ErrorKind::InvalidData.into())
             }
-            if !wait_readable(&self.stream, deadline)? {
-                return Ok(None);
-            }
-            let mut bytes = [0; Inbox::READ_BYTES];
-            match self.stream.read(&mut bytes)? {
-                0 => return Err(io::Error::new(ErrorKind::UnexpectedEof, "it hung up")),
-                count => self.inbox.extend(&bytes[..count]),
-            }
+            Some(_) => Err(hung_up()),
+            None => Ok(None),
         }
     }
 
     /// The next message, which is due.
     pub(super) fn expect(&mut self, deadline: Instant) -> io::Result<Message> {
-        self.receive(deadline)?.ok_or_else(|| {
-            let guess = "is it stopped, or out of descriptors (`ulimit -n`)?";
-            io::Error::new(
-                ErrorKind::TimedOut,
-                format!("it took the call but fell silent: {guess}"),
-            )
-        })
-    }
-
-    /// Ends the connection, even while a forked child has a copy of the socket.
-    pub(super) fn hang_up(&self) {
-        let _ = self.stream.shutdown(Shutdown::Both);
-    }
-
-    /// A second handle, for sending while another thread listens.
-    pub(super) fn sender(&self) -> io::Result<Self> {
-        Ok(Self { stream: self.stream.try_clone()?, inbox: Inbox::default() })
+        self.receive(deadline)?.ok_or_else(silence)
     }
 }
 
 impl AsFd for Caller {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.stream.as_fd()
+        self.streams.as_fd()
     }
 }

@@ -4,18 +4,18 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::time::{Duration, Instant};
 
 use super::Endpoint;
-use super::caller::{Callee, Caller, Setback, out_of_turn};
-use super::gate;
+use super::caller::{Callee, Caller, Purpose, Setback, out_of_turn};
+use super::listener::{Host, serve};
 use super::root::Root;
 use super::watch::{LAST_WORD_TIME, Watch, obey_abort};
-use super::wire::{Message, Purpose};
-use crate::bootstrap::{BootstrapError, Meeting, Place, deadline_after};
+use super::wire::Message;
+use crate::bootstrap::{BootstrapError, Meeting, MissingRanks, Place, deadline_after};
 use crate::housekeeping::Housekeeper;
 use crate::key::JobKey;
 use crate::shortage::descriptor_limit;
 
 /// The fewest descriptors that rank 0 has besides its callers': its engine's, and the meeting's own.
-const OTHER_DESCRIPTORS: u64 = 14;
+const OTHER_DESCRIPTORS: u64 = 16;
 
 pub(in crate::bootstrap) struct Member {
     place: Place,
@@ -50,7 +50,7 @@ impl Member {
         let listener = self.root.endpoint.listen_as_root()?;
         let cannot_listen = |source| self.root.endpoint.cannot_listen(source);
         let mut local = listener.local_addr().map_err(cannot_listen)?;
-        gate::open(housekeeper, listener, self.root.key.clone(), Root::new(self.place.size))
+        serve(housekeeper, listener, self.root.key.clone(), Host::Root(Root::new(size)))
             .map_err(cannot_listen)?;
         if local.ip().is_unspecified() {
             local.set_ip(IpAddr::V4(Ipv4Addr::LOCALHOST));
@@ -66,13 +66,13 @@ impl Member {
         mut deadline: Instant,
     ) -> Result<Vec<String>, Setback> {
         let Place { rank, size, .. } = self.place;
-        root.send(&Message::Join { rank, size, address: address.to_owned() })?;
+        root.send(&Message::Join { rank, size, address: address.to_owned() });
         let mut addresses = Vec::new();
         while addresses.len() < size as usize {
             let message = match root.receive(deadline)? {
                 Some(message) => message,
                 None => {
-                    root.send(&Message::Expired)?;
+                    root.send(&Message::Expired);
                     deadline = deadline_after(LAST_WORD_TIME);
                     root.expect(deadline)?
                 }
@@ -82,7 +82,9 @@ impl Member {
                     addresses.push(address);
                     continue;
                 }
-                Message::Missing(missing) => {
+                Message::Missing { mut named, count } => {
+                    named.truncate(MissingRanks::NAMED_MAX);
+                    let missing = MissingRanks::new(named, count);
                     BootstrapError::Timeout { timeout: self.root.timeout, missing }
                 }
                 Message::DuplicateRank => BootstrapError::DuplicateRank { rank },
@@ -96,8 +98,7 @@ impl Member {
             };
             return Err(Setback::Final(refusal));
         }
-        // If rank 0 has gone already, it no longer waits for this.
-        let _ = root.send(&Message::Received);
+        root.send(&Message::Received);
         Ok(addresses)
     }
 }

@@ -1,10 +1,10 @@
 //! Meeting over TCP, with no launcher: ranks at rank 0's `host:port`, or a client at its server's.
 //!
-//! Both ends prove the job key before anything else is said, and the key itself is never sent.
+//! The connection manager has both ends prove the job key before anything else is said.
 
 mod caller;
 mod endpoint;
-mod gate;
+mod listener;
 mod member;
 mod offer;
 mod root;

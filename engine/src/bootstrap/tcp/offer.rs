@@ -4,9 +4,9 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::Endpoint;
-use super::caller::{Callee, out_of_turn};
-use super::gate::{self, CallerId, Callers, Host, Visit};
-use super::wire::{Message, Purpose};
+use super::caller::{Callee, Purpose, out_of_turn};
+use super::listener::{Host, serve};
+use super::wire::Role;
 use crate::bootstrap::{BootstrapError, check_address};
 use crate::housekeeping::Housekeeper;
 use crate::key::JobKey;
@@ -26,12 +26,7 @@ impl Offer {
         let open = || {
             let offer =
                 Self { _housekeeper: Housekeeper::start()?, local_address: listener.local_addr()? };
-            gate::open(
-                &offer._housekeeper,
-                listener,
-                key.clone(),
-                Directory(Message::Address(address.to_owned())),
-            )?;
+            serve(&offer._housekeeper, listener, key.clone(), Host::Server(address.to_owned()))?;
             Ok(offer)
         };
         open().map_err(|source| endpoint.cannot_listen(source))
@@ -43,30 +38,17 @@ impl Offer {
     }
 }
 
-/// Has one answer for everyone.
-struct Directory(Message);
-
-impl Host for Directory {
-    const PURPOSE: Purpose = Purpose::Offer;
-
-    fn visit(&mut self, callers: &mut Callers, caller: CallerId, visit: Visit) {
-        if let Visit::Admitted = visit {
-            callers.dismiss(caller, &self.0);
-        }
-    }
-}
-
 /// Fetches the address offered on `endpoint`, a `host:port`. Fails at once if nothing listens there,
 /// and after `timeout` if something does but stays silent.
 pub fn look_up(endpoint: &str, key: &JobKey, timeout: Duration) -> Result<String, BootstrapError> {
     let server = Callee {
         endpoint: Endpoint::parse(endpoint)?,
-        purpose: Purpose::Offer,
+        purpose: Purpose::Server,
         key: key.clone(),
         timeout,
     };
-    server.call(|mut server, deadline| match server.expect(deadline)? {
-        Message::Address(address) => Ok(address),
+    server.call(|server, _| match server.role {
+        Role::Server(address) => Ok(address),
         _ => Err(out_of_turn()),
     })
 }

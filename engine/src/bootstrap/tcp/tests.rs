@@ -5,11 +5,12 @@ use std::net::{TcpListener, TcpStream};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use super::caller::{Callee, Caller};
-use super::gate::STRANGERS_MAX;
-use super::wire::{Message, Purpose, VERSION};
+use super::caller::{Callee, Caller, Purpose};
+use super::wire::{Message, Role};
 use super::*;
 use crate::bootstrap::{ADDRESS_MAX_BYTES, BootstrapError, Meeting, Place};
+use crate::cm::MAX_UNAUTHENTICATED;
+use crate::cm::message::{self as control, Body, Challenge, Dismissal, Frame, frame_len};
 use crate::key::JobKey;
 
 const PATIENT: Duration = Duration::from_secs(60);
@@ -64,8 +65,8 @@ fn hold_place(port: &ReservedPort, rank: u32, size: u32) -> Caller {
         key: key(),
         timeout: PATIENT,
     };
-    let holder = root.call(|root, _| Ok(root)).unwrap();
-    holder.send(&Message::Join { rank, size, address: "holder".into() }).unwrap();
+    let mut holder = root.call(|root, _| Ok(root)).unwrap();
+    holder.send(&Message::Join { rank, size, address: "holder".into() });
     assert!(
         failure(start(port, rank, size, KEY, PATIENT))
             .contains(&format!("already joined the job as rank {rank}"))
@@ -164,56 +165,112 @@ fn an_offer_answers_holders_of_the_key_until_it_is_dropped() {
 #[test]
 fn silent_strays_are_displaced_oldest_first_and_keep_nobody_out() {
     let offer = Offer::open("127.0.0.1:0", &key(), "here").unwrap();
-    let mut strays: Vec<_> = (0..STRANGERS_MAX + 10)
+    let mut strays: Vec<_> = (0..MAX_UNAUTHENTICATED + 10)
         .map(|_| TcpStream::connect(offer.local_address()).unwrap())
         .collect();
     assert_eq!(look_up(&offer.local_address().to_string(), &key(), PATIENT).unwrap(), "here");
     for stray in &mut strays[..10] {
-        // Far sooner than a stranger's time is up.
+        // Far sooner than its time to prove the key is up.
         stray.set_read_timeout(Some(BRIEF)).unwrap();
-        stray.read_to_end(&mut Vec::new()).unwrap();
+        assert_eq!(
+            last_words(stray),
+            [Body::Dismissed(Dismissal::Late)].map(|body| format!("{body:?}"))
+        );
     }
 }
 
-/// Runs a look-up against a listener that sends `script`, and returns the error and what the listener heard.
-fn look_up_scripted(script: Vec<u8>) -> (String, Vec<u8>) {
+fn control_message(frame: &[u8]) -> control::Message<'_> {
+    match Frame::parse(frame, &key()) {
+        Ok(Frame::Control { message, .. }) => message,
+        _ => panic!("not a control message: {frame:?}"),
+    }
+}
+
+/// All that a listener says until it hangs up.
+fn last_words(stream: &mut TcpStream) -> Vec<String> {
+    let (mut bytes, mut words) = (Vec::new(), Vec::new());
+    stream.read_to_end(&mut bytes).unwrap();
+    while let Some(len) = frame_len(&bytes).unwrap() {
+        words.push(format!("{:?}", control_message(&bytes[..len]).body));
+        bytes.drain(..len);
+    }
+    words
+}
+
+/// Runs a look-up against a listener that answers the call with what `script` makes of it. Returns
+/// the error and what the listener heard.
+fn look_up_scripted(
+    script: impl FnOnce(control::Message<'_>) -> Vec<u8>,
+    timeout: Duration,
+) -> (String, Vec<u8>) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let endpoint = listener.local_addr().unwrap().to_string();
-    let timeout = if script.is_empty() { BRIEF } else { PATIENT };
     let client =
         thread::spawn(move || look_up(&endpoint, &key(), timeout).unwrap_err().to_string());
-    let (mut stream, mut heard) = (listener.accept().unwrap().0, Vec::new());
-    stream.write_all(&script).unwrap();
-    stream.read_to_end(&mut heard).unwrap();
+    let (mut stream, mut heard) = (listener.accept().unwrap().0, vec![0; 8]);
+    stream.read_exact(&mut heard).unwrap();
+    heard.resize(frame_len(&heard).unwrap().unwrap(), 0);
+    stream.read_exact(&mut heard[8..]).unwrap();
+    // A byte at a time, as TCP is free to deliver it.
+    stream.set_nodelay(true).unwrap();
+    let _ = script(control_message(&heard)).chunks(1).try_for_each(|byte| stream.write_all(byte));
+    // The caller may hang up with some of that unread.
+    let _ = stream.read_to_end(&mut heard);
     (client.join().unwrap(), heard)
+}
+
+fn challenge(call: &control::Message<'_>) -> Vec<u8> {
+    call.reply(Body::Challenge(Challenge::default())).seal(&key()).to_vec()
 }
 
 #[test]
 fn a_listener_that_is_something_else_is_named_as_such() {
-    let challenge =
-        |version| Message::Challenge { version, purpose: Purpose::Offer, nonce: [0; 16] }.encode();
-    assert!(look_up_scripted(b"220 ready\r\n".to_vec()).0.contains("not as Tickwire does"));
-    assert!(look_up_scripted(challenge(9)).0.contains("speaks version 9"));
-    assert!(look_up_scripted(Vec::new()).0.contains("fell silent"));
+    let says = |words: &[u8], timeout| look_up_scripted(|_| words.to_vec(), timeout).0;
+    assert!(says(b"220 ready\r\n", PATIENT).contains("not as Tickwire does"));
+    assert!(says(b"tkwr\x09\0", PATIENT).contains("speaks version 9"));
+    assert!(says(b"", BRIEF).contains("fell silent"));
 
-    let unproved = [
-        challenge(VERSION),
-        Message::Admitted { proof: [0; 16] }.encode(),
-        Message::Address("x".into()).encode(),
-    ];
-    let (error, heard) = look_up_scripted(unproved.concat());
+    let unproved = |call: control::Message<'_>| {
+        let offer = control::encode(&Role::Server("x".into()));
+        [challenge(&call), call.reply(Body::Accept(&offer)).seal(&JobKey::new(b"")).to_vec()]
+            .concat()
+    };
+    let (error, heard) = look_up_scripted(unproved, PATIENT);
     assert!(error.contains("different job key"), "{error}");
-    assert!(!heard.is_empty() && !heard.windows(KEY.len()).any(|window| window == KEY.as_bytes()));
+    assert!(!heard.windows(KEY.len()).any(|window| window == KEY.as_bytes()));
+}
+
+/// What an offer says to a caller that sends `bytes`.
+fn answers_to(bytes: &[u8]) -> Vec<String> {
+    let offer = Offer::open("127.0.0.1:0", &key(), "here").unwrap();
+    let mut stream = TcpStream::connect(offer.local_address()).unwrap();
+    stream.write_all(bytes).unwrap();
+    last_words(&mut stream)
 }
 
 #[test]
 fn a_proof_made_for_another_call_is_refused() {
-    let challenge =
-        Message::Challenge { version: VERSION, purpose: Purpose::Offer, nonce: [0; 16] };
-    let (_, response) = look_up_scripted([challenge.encode(), Message::WrongKey.encode()].concat());
+    let refuse = |call: control::Message<'_>| {
+        let refusal = call.reply(Body::Dismissed(Dismissal::WrongKey));
+        [challenge(&call), refusal.seal(&key()).to_vec()].concat()
+    };
+    let answers = answers_to(&look_up_scripted(refuse, PATIENT).1);
+    assert!(answers[0].starts_with("Challenge"), "{answers:?}");
+    assert_eq!(answers[1..], ["Dismissed(WrongKey)"]);
+}
+
+#[test]
+fn a_caller_that_has_not_proved_the_key_gets_no_answer_to_a_ping_or_to_data() {
+    let ping = control::Message { from: 1, to: 0, name: 2, body: Body::Ping(1) };
+    assert_eq!(answers_to(&ping.seal(&key())), [""; 0]);
+    assert_eq!(answers_to(&crate::cm::Data::frame(&Message::Expired)), [""; 0]);
+}
+
+#[test]
+fn a_caller_of_another_version_is_told_ours() {
     let offer = Offer::open("127.0.0.1:0", &key(), "here").unwrap();
     let (mut stream, mut answer) = (TcpStream::connect(offer.local_address()).unwrap(), Vec::new());
-    stream.write_all(&response).unwrap();
+    stream.write_all(b"tkwr\x09\0 and more").unwrap();
     stream.read_to_end(&mut answer).unwrap();
-    assert_eq!(answer[challenge.encode().len()..], Message::WrongKey.encode());
+    assert_eq!(answer, crate::cm::PREAMBLE);
 }

@@ -25,7 +25,9 @@ const FAILURE_GRACE: Duration = Duration::from_secs(5);
 pub(super) struct Watch {
     /// On rank 0 it also runs the root's service.
     _housekeeper: Housekeeper,
-    root: Caller,
+    port: Port,
+    /// What that thread is to tell rank 0.
+    outbox: Sender<Message>,
     rank: u32,
     /// Disconnects once rank 0 has passed on a failure, or has gone.
     passed_on: Receiver<()>,
@@ -35,39 +37,38 @@ pub(super) struct Watch {
 
 impl Watch {
     pub(super) fn start(housekeeper: Housekeeper, root: Caller, rank: u32) -> io::Result<Self> {
-        let (port, sender) = (housekeeper.port(), root.sender()?);
+        let (port, (outbox, to_send)) = (housekeeper.port(), channel());
         let ((no_failure, passed_on), (root_present, root_gone)) = (channel(), channel());
         port.watch(&root, 0, EventFlags::IN)?;
-        port.serve(Listener {
+        port.serve(Watcher {
             port: port.clone(),
             own_rank: rank,
+            to_send,
             root: Some((root, root_present)),
             no_failure: Some(no_failure),
             failure: None,
         });
-        Ok(Self { _housekeeper: housekeeper, root: sender, rank, passed_on, root_gone })
+        Ok(Self { _housekeeper: housekeeper, port, outbox, rank, passed_on, root_gone })
     }
 
     /// Has every rank ended at once.
     pub(super) fn abort(&self, code: u8) {
-        if self.root.send(&Message::Abort { rank: self.rank, code }).is_ok() {
-            // Rank 0 must not exit before it has told the others. Its echo ends this wait, and the process.
-            let _ = self.root_gone.recv_timeout(LAST_WORD_TIME);
-        }
+        self.send(Message::Abort { rank: self.rank, code });
+        // Rank 0 must not exit before it has told the others. Its echo ends this wait, and the process.
+        let _ = self.root_gone.recv_timeout(LAST_WORD_TIME);
     }
 
     /// Has the other ranks ended, since this one is exiting with `status`.
     pub(super) fn fail(self, status: u8) {
-        if self.root.send(&Message::Failed { rank: self.rank, status }).is_ok() {
-            // Rank 0 hears last, so once it has, it may exit.
-            let _ = self.passed_on.recv_timeout(LAST_WORD_TIME);
-        }
+        self.send(Message::Failed { rank: self.rank, status });
+        // Rank 0 hears last, so once it has, it may exit.
+        let _ = self.passed_on.recv_timeout(LAST_WORD_TIME);
     }
-}
 
-impl Drop for Watch {
-    fn drop(&mut self) {
-        self.root.hang_up();
+    fn send(&self, message: Message) {
+        // The watcher ends only with the thread.
+        let _ = self.outbox.send(message);
+        self.port.nudge();
     }
 }
 
@@ -78,17 +79,19 @@ struct Failure {
     deadline: Instant,
 }
 
-struct Listener {
+struct Watcher {
     port: Port,
     own_rank: u32,
+    to_send: Receiver<Message>,
     root: Option<(Caller, Sender<()>)>,
     no_failure: Option<Sender<()>>,
     failure: Option<Failure>,
 }
 
-impl Listener {
+impl Watcher {
     fn listen(&mut self) {
         while let Some((root, _)) = &mut self.root {
+            self.to_send.try_iter().for_each(|message| root.send(&message));
             match root.receive(Instant::now()) {
                 Ok(None) => return,
                 Ok(Some(Message::Abort { rank, code })) if rank == self.own_rank => {
@@ -109,7 +112,7 @@ impl Listener {
     }
 }
 
-impl Service for Listener {
+impl Service for Watcher {
     fn run(&mut self, _: &[u32]) -> Next {
         self.listen();
         match self.failure {

@@ -60,6 +60,8 @@ pub(super) struct Stream {
     /// How much of the outbox's first entry has left.
     sent_bytes: usize,
     watches_room: bool,
+    /// Why the system would not send, which is what ended the stream.
+    refusal: Option<Errno>,
 }
 
 impl Stream {
@@ -80,7 +82,13 @@ impl Stream {
                 Err(Errno::AGAIN | Errno::INTR) => return,
                 Ok(len) if self.sent_bytes + len < first.len() => self.sent_bytes += len,
                 // If the other end has gone, reading shows that, after whatever it said last.
-                Ok(_) | Err(_) => (self.sent_bytes, _) = (0, self.outbox.pop_front()),
+                Ok(_) | Err(Errno::PIPE | Errno::CONNRESET) => {
+                    (self.sent_bytes, _) = (0, self.outbox.pop_front());
+                }
+                Err(errno) => {
+                    (self.refusal, self.outbox) = (Some(errno), VecDeque::new());
+                    self.socket.shut_down();
+                }
             }
         }
     }
@@ -140,6 +148,7 @@ impl Sockets {
             outbox: VecDeque::new(),
             sent_bytes: 0,
             watches_room: false,
+            refusal: None,
         };
         self.streams.insert(id, stream);
         Ok(id)
@@ -202,7 +211,7 @@ impl Sockets {
         let any = received.is_some();
         if let Some(received) = received {
             if received.len == 0 {
-                return Err(Cause::Died.into());
+                return Err(fault_of(stream.refusal.unwrap_or(Errno::PIPE), Whose::Ours));
             }
             stream.inbox.extend(&buffer[..received.len]);
             self.descriptors = received.descriptors;

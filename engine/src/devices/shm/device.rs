@@ -20,12 +20,12 @@ use tickwire_systems::device::{
     Activity, Attributes, Device, Frames, Registrar, RemoteAccess, Rest,
 };
 
-use super::greeting::Local;
+use super::handshake::Local;
 use super::job::CHUNK_BYTES;
 use super::layout::{self, Front, Page, Shared};
 use super::link::{Link, State};
 use super::row_set::RowSet;
-use super::service::{Command, Notice, Switchboard};
+use super::service::{Command, Connector, Notice};
 use super::transfers::Workshop;
 use super::windows::Exposures;
 use crate::devices::Setup;
@@ -98,9 +98,9 @@ impl Shm {
             let local = Arc::new(Local::new(setup, pool)?);
             let Front { doorbell, directory, visitors } = layout::map_front(&local.doorbell)?;
             let ((commands, inbox), (outbox, notices)) = (channel(), channel());
-            let (port, signal) = (setup.housekeeper.port(), setup.wake.signal(setup.index));
+            let port = setup.housekeeper.port();
             setup.wake.watch(&local.bell)?;
-            port.serve(Switchboard::new(local.clone(), port.clone(), signal, inbox, outbox)?);
+            port.serve(Connector::new(setup, local.clone(), port.clone(), inbox, outbox)?);
             std::io::Result::Ok(Self {
                 links: Links::default(),
                 hot: RowSet::default(),

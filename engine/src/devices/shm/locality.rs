@@ -7,12 +7,15 @@ use std::io;
 use std::os::fd::OwnedFd;
 
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SendFlags, Shutdown, SocketAddrUnix, SocketType};
+use rustix::net::{
+    self, AddressFamily, SendFlags, Shutdown, SocketAddrUnix, SocketFlags, SocketType,
+};
 use sha2::{Digest, Sha256};
 use tickwire_components::ids::Identity;
 
-use super::socket::FLAGS;
 use crate::key::random;
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 pub struct Locality {
     /// The device's section of the engine's address. Neighbours that can read `/proc` have the same,
@@ -23,8 +26,23 @@ pub struct Locality {
     marker: OwnedFd,
 }
 
-fn name(identity: Identity) -> Result<SocketAddrUnix, Errno> {
-    SocketAddrUnix::new_abstract_name(format!("tickwire-{:016x}-here", identity.0).as_bytes())
+/// Names are abstract: nothing is on disk.
+fn name(identity: Identity, suffix: &str) -> SocketAddrUnix {
+    let name = format!("tickwire-{:016x}{suffix}", identity.0);
+    SocketAddrUnix::new_abstract_name(name.as_bytes()).expect("the name is short")
+}
+
+/// Where an engine takes calls.
+pub fn listener_name(identity: Identity) -> SocketAddrUnix {
+    name(identity, "")
+}
+
+/// The socket on which an engine takes calls.
+pub fn listen(identity: Identity) -> io::Result<OwnedFd> {
+    let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?;
+    net::bind(&socket, &listener_name(identity))?;
+    net::listen(&socket, 4096)?;
+    Ok(socket)
 }
 
 fn host_id() -> Option<[u8; 8]> {
@@ -41,13 +59,13 @@ impl Locality {
         let marker = net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, FLAGS, None)?;
         // Probes then fail with `EPIPE`, and nothing can be queued.
         net::shutdown(&marker, Shutdown::Read)?;
-        net::bind(&marker, &name(identity)?)?;
+        net::bind(&marker, &name(identity, "-here"))?;
         Ok(Self { host, marker })
     }
 
     /// Whether the engine with this identity and address section is worth a dial.
     pub fn is_near(&self, peer: Identity, section: &[u8]) -> bool {
-        let probe = || net::sendto(&self.marker, &[], SendFlags::NOSIGNAL, &name(peer)?);
+        let probe = || net::sendto(&self.marker, &[], SendFlags::NOSIGNAL, &name(peer, "-here"));
         // Only this error says that there is no such name. After a denial, the dial says what is wrong.
         section == self.host || probe() != Err(Errno::CONNREFUSED)
     }

@@ -5,22 +5,19 @@
 
 mod copier;
 mod device;
-mod failure;
-pub(crate) mod greeting;
 mod guard;
+pub(crate) mod handshake;
 mod job;
 pub(crate) mod layout;
 pub(crate) mod link;
 mod locality;
 #[cfg(all(test, loom))]
 mod models;
-mod process;
 mod reach;
 mod ring;
 mod row_set;
 mod service;
 mod signals;
-mod socket;
 mod transfers;
 mod unseen;
 mod visits;

@@ -10,13 +10,14 @@ use tickwire_components::memory::{Carried, Payload};
 use tickwire_components::remote::{OperationId, Outcome, RemoteKey, Verb};
 
 use super::*;
+use crate::cm::message::{self as control, Body, Challenge};
+use crate::cm::stream::{Socket, Target};
 use crate::config::{Config, Resolve};
 use crate::devices::registry::IN_POOL;
-use crate::devices::shm::greeting::kind;
+use crate::devices::shm::handshake::SetUp;
 use crate::devices::shm::job::Order;
+use crate::devices::shm::locality::{listen, listener_name};
 use crate::devices::shm::ring::Storage;
-use crate::devices::shm::socket::{self, Socket};
-use crate::handshake::PREAMBLE;
 use crate::housekeeping::Housekeeper;
 use crate::key::{JobKey, random};
 use crate::memory::MemoryFile;
@@ -88,15 +89,6 @@ fn pair(parameters: &[(&str, &str)]) -> (Host, Host) {
     let (mut a, mut b) = (Host::new(parameters), Host::new(parameters));
     a.connect(&mut b);
     (a, b)
-}
-
-fn next_message(socket: &Socket) -> std::io::Result<socket::Message> {
-    loop {
-        poll(&mut [PollFd::new(socket, PollFlags::IN)], None).unwrap();
-        if let Some(message) = socket.receive()? {
-            return Ok(message);
-        }
-    }
 }
 
 #[test]
@@ -197,10 +189,10 @@ fn a_failed_dial_names_its_cause() {
     a.dial(mock);
     assert_eq!(a.rig.next(), Seen::DialFailed(Cause::Unreachable));
 
-    let listener = Socket::listen(mock).unwrap();
+    let listener = Socket::from(listen(mock).unwrap());
     a.dial(mock);
     poll(&mut [PollFd::new(&listener, PollFlags::IN)], None).unwrap();
-    listener.accept().unwrap().send(&[b"tkwr\x63\x00"], &[]).unwrap();
+    listener.accept().unwrap().send(b"tkwr\x63\x00", &[]).unwrap();
     assert_eq!(a.rig.next(), Seen::DialFailed(tickwire_components::error::wire_version(99)));
 
     let mut hasty = Host::new(&[("peer.timeout", "50ms")]);
@@ -218,18 +210,61 @@ fn a_neighbour_is_recognised_whatever_its_address_says_of_its_host() {
 #[test]
 fn a_caller_without_the_key_gets_no_descriptor() {
     let (mut host, mut random) = (Host::new(&[]), SmallRng::seed_from_u64(2));
+    let offer = &control::encode(&host.rig.device.local.offer());
+    let request =
+        Body::Request { challenge: Challenge::default(), path: 0, round: 0, resume: false, offer };
+    let (to, other_key) = (host.rig.identity.0, JobKey::new(b"another"));
+    let sealed = |body| control::Message { from: 1, to, name: 2, body }.seal(&other_key).to_vec();
+    let frames = [
+        sealed(Body::Call(Challenge::default())),
+        sealed(request),
+        crate::cm::Data::frame(&SetUp::Descriptors { slot: 0 }),
+    ];
     for _ in 0..200 {
-        let socket = Socket::connect(host.rig.identity).unwrap();
-        let mut junk = vec![0; random.random_range(0..200)];
-        random.fill_bytes(&mut junk);
-        let kind = [random.random_range(kind::CHALLENGE..=kind::CONFIRM)];
-        socket.send(&[&PREAMBLE, &kind, &[0; 16], &PREAMBLE, &junk], &[]).unwrap();
-        while let Ok(message) = next_message(&socket) {
-            assert!(message.descriptors.is_empty());
+        let socket = Socket::connect(&Target::Unix(listener_name(host.rig.identity))).unwrap();
+        let mut frame = frames[random.random_range(0..frames.len())].clone();
+        // Past the length, which would only make the host wait for more.
+        let at = random.random_range(8..frame.len());
+        frame[at] ^= random.random::<u8>() * u8::from(random.random_bool(0.5));
+        socket.send(&frame, &[]).unwrap();
+        loop {
+            poll(&mut [PollFd::new(&socket, PollFlags::IN)], None).unwrap();
+            let Some(received) = socket.receive(&mut [0; 2048]).unwrap() else { continue };
+            assert!(received.descriptors.unwrap().is_empty());
+            if received.len == 0 {
+                break;
+            }
         }
     }
     Host::new(&[]).connect(&mut host);
     assert_eq!(host.rig.links.len(), 1);
+}
+
+#[test]
+fn with_every_slot_taken_dials_and_callers_are_refused_and_told_the_limit() {
+    let (mut other, settings) = (Host::new(&[]), &Config::new().resolve().unwrap());
+    let (identity, key) =
+        (Identity(u64::from_ne_bytes(random())), &JobKey::from_settings(settings));
+    let (wake, housekeeper) = (&WakeSet::new().unwrap(), &Housekeeper::start().unwrap());
+    let setup = Setup { settings, identity, key, index: DeviceIndex(0), wake, housekeeper };
+    let local = Arc::new(Local::new(&setup, &other.pool).unwrap());
+    let ((commands, inbox), (outbox, notices), port) = (channel(), channel(), housekeeper.port());
+    let mut full = Connector::new(&setup, local, port.clone(), inbox, outbox).unwrap();
+    full.slots_made = Page::SLOTS;
+    let (peer, path, ticket) = (other.rig.identity, PathId(0), Default::default());
+    commands.send(Command::Dial { peer, path, ticket }).unwrap();
+    port.serve(full);
+    let dialling = notices.recv().unwrap();
+    other.dial(identity);
+    for (notice, who) in
+        [(dialling, "the process"), (other.rig.device.notices.recv().unwrap(), "the peer")]
+    {
+        let Notice::Failed(DeviceEvent::DialFailed { fault, .. }) = notice else {
+            panic!("the dial did not fail");
+        };
+        assert_eq!(fault.cause(), Cause::Exhausted);
+        assert!(["28672", who].iter().all(|words| fault.to_string().contains(words)), "{fault}");
+    }
 }
 
 #[test]

@@ -1,11 +1,10 @@
 //! What two engines tell each other when they meet, and the link that is made of it.
 //!
-//! 1. The acceptor sends a `Challenge`.
-//! 2. The dialler sends a `Dial`: its own challenge and its hello.
-//! 3. The acceptor answers `Accept`, with its hello, its descriptors and the link's file; or
-//!    `Again`, if the dial has crossed its own or was too long in coming.
-//! 4. The dialler sends `Confirm`, with its descriptors.
-//! 5. The acceptor answers `Ready`; or `Refused`, which it may say in place of any message.
+//! The connection manager exchanges their [`Offer`]s. Then:
+//!
+//! 1. The acceptor sends its descriptors and the link's file.
+//! 2. The dialler maps them, and sends its own.
+//! 3. The acceptor maps those, and answers `Ready`.
 //!
 //! So each end hands over descriptors only once the other has proved the job key, and by the time
 //! that either can write a frame, the other needs nothing more from it or from the system.
@@ -14,16 +13,13 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::time::Duration;
 
 use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::process::Pid;
+use serde::{Deserialize, Serialize};
 use tickwire_components::error::Cause;
-use tickwire_components::ids::Identity;
-use tickwire_components::link::{LinkInfo, QueueLimits, Ticket};
+use tickwire_components::link::{LinkInfo, QueueLimits};
 use tickwire_components::remote::{Atomics, Capabilities};
-use zerocopy::little_endian::{U32, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::layout::{FRONT_BYTES, Front, Layout, Page, Side, map_front};
 use super::link::{Knocker, Parts, Slot};
@@ -32,47 +28,39 @@ use super::reach::{Reach, probe};
 use super::ring::Shape;
 use super::unseen::Unseen;
 use super::visits::Visits;
+use crate::cm::{self, Hello};
 use crate::config::sections::shm::ShmSettings;
 use crate::devices::Setup;
-use crate::handshake::{Hello, Route};
-use crate::key::{JobKey, random};
+use crate::key::random;
 use crate::memory::{MemoryFile, Pool, file_size_limit};
 use crate::wake::Bell;
 
 /// Two rings of this length fit under any `ulimit -f` that the doorbell's file does.
 const SHORTEST_FITTED_RING: usize = 32 << 10;
 
-/// The byte that follows the preamble of each message.
-pub mod kind {
-    pub const CHALLENGE: u8 = 1;
-    pub const DIAL: u8 = 2;
-    pub const ACCEPT: u8 = 3;
-    pub const CONFIRM: u8 = 4;
-    pub const AGAIN: u8 = 5;
-    pub const WRONG_KEY: u8 = 6;
-    /// The number of the system's error follows, or zero if the engine has no slot left.
-    pub const REFUSED: u8 = 7;
-    pub const READY: u8 = 8;
+/// What an engine offers for a link.
+pub type Offer = cm::Offer<Extra>;
+
+/// The device's own part of an offer.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Extra {
+    cookie_address: u64,
+    cookie: u64,
+    ring_bytes: u32,
+    single_copy: bool,
 }
 
-pub type Challenge = [u8; 16];
-
-/// The device's own part of a hello.
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct Extra {
-    cookie_address: U64,
-    cookie: U64,
-    ring_bytes: U32,
-    slot: U32,
-    single_copy: u8,
+/// The messages that follow the offers.
+#[derive(Serialize, Deserialize)]
+pub enum SetUp {
+    /// It carries the speaker's descriptors, and gives the link's number on its doorbell.
+    Descriptors { slot: u32 },
+    /// The acceptor has the link.
+    Ready,
 }
 
 /// What this engine brings to every link.
 pub struct Local {
-    pub identity: Identity,
-    pub key: JobKey,
-    pub timeout: Duration,
     pub locality: Locality,
     pub doorbell: MemoryFile,
     pub bell: Bell,
@@ -86,9 +74,6 @@ pub struct Local {
 impl Local {
     pub fn new(setup: &Setup<'_>, pool: &Pool) -> io::Result<Self> {
         Ok(Self {
-            identity: setup.identity,
-            key: setup.key.clone(),
-            timeout: setup.settings.peer.timeout,
             locality: Locality::new(setup.identity)?,
             doorbell: MemoryFile::new("tickwire-doorbell", FRONT_BYTES)?,
             bell: Bell::new()?,
@@ -117,7 +102,7 @@ impl Local {
         (&raw const self.cookie).expose_provenance() as u64
     }
 
-    /// The descriptors that a peer needs of us, in the order that [`Meeting::link`] takes them.
+    /// The descriptors that a peer needs of us, in the order that [`Peer`] has them.
     pub fn descriptors(&self) -> [BorrowedFd<'_>; 3] {
         [self.doorbell.as_fd(), self.bell.as_fd(), self.pool.as_fd()]
     }
@@ -136,7 +121,7 @@ impl Local {
         (ring, frame_for(ring))
     }
 
-    pub fn hello(&self, route: Route, ticket: Ticket, name: u64, slot: Slot) -> Hello {
+    pub fn offer(&self) -> Offer {
         let settings = &self.settings;
         let (ring_bytes, frame_bytes) = self.ring_within(file_size_limit());
         let queue = QueueLimits {
@@ -146,75 +131,72 @@ impl Local {
             repost_batch: 1,
             reserve: 8,
         };
-        let extra = Extra {
-            cookie_address: self.cookie_address().into(),
-            cookie: self.cookie.into(),
-            ring_bytes: (ring_bytes as u32).into(),
-            slot: slot.0.into(),
-            single_copy: settings.single_copy.into(),
-        };
-        Hello {
-            from: self.identity,
-            to: route.peer,
-            ticket,
-            path: route.path,
-            name,
+        Offer {
             eager_limit: settings.eager_limit.bytes() as u32,
             queues: [queue].into_iter().collect(),
             address: self.locality.host.to_vec(),
-            extra: extra.as_bytes().to_vec(),
+            extra: Extra {
+                cookie_address: self.cookie_address(),
+                cookie: self.cookie,
+                ring_bytes: ring_bytes as u32,
+                single_copy: settings.single_copy,
+            },
         }
     }
 }
 
-/// Two hellos that make a link.
-pub struct Meeting {
-    hellos: [Hello; 2],
-    extras: [Extra; 2],
-    side: Side,
+/// What a peer has handed over, and what the system says of it.
+pub struct Peer {
+    /// The link's number on its doorbell.
+    pub slot: Slot,
+    /// Its doorbell's file, its eventfd and its pool's file.
+    pub descriptors: [OwnedFd; 3],
+    pub process: Option<Pid>,
+    /// Will be set when its connection ends.
+    pub gone: Arc<AtomicBool>,
+}
+
+/// Two offers that make a link.
+pub struct Terms {
+    ours: Offer,
+    theirs: Hello<Offer>,
+    pub side: Side,
     pub layout: Layout,
 }
 
-impl Meeting {
-    pub fn new(ours: Hello, theirs: Hello, side: Side) -> Result<Self, Cause> {
-        let read = |hello: &Hello| {
-            let (extra, [queue]) = (Extra::read_from_bytes(&hello.extra).ok()?, &*hello.queues)
-            else {
-                return None;
-            };
-            let shape = Shape::new(extra.ring_bytes.get() as usize, queue.frame_bytes as usize)?;
-            (extra.slot.get() < Page::SLOTS).then_some((extra, shape))
+impl Terms {
+    pub fn new(ours: Offer, theirs: Hello<Offer>, side: Side) -> Result<Self, Cause> {
+        let shape = |offer: &Offer| match *offer.queues {
+            [queue] => Shape::new(offer.extra.ring_bytes as usize, queue.frame_bytes as usize),
+            _ => None,
         };
-        let (our, their) = read(&ours).zip(read(&theirs)).ok_or(Cause::Protocol)?;
-        if (theirs.from, theirs.to, theirs.name) != (ours.to, ours.from, ours.name) {
-            return Err(Cause::Protocol);
-        }
-        let shapes = if side == Side::Acceptor { [our.1, their.1] } else { [their.1, our.1] };
-        Ok(Self { hellos: [ours, theirs], extras: [our.0, their.0], side, layout: Layout(shapes) })
+        let (our, their) = shape(&ours).zip(shape(&theirs.offer)).ok_or(Cause::Protocol)?;
+        let shapes = if side == Side::Acceptor { [our, their] } else { [their, our] };
+        Ok(Self { ours, theirs, side, layout: Layout(shapes) })
     }
 
-    /// Checks and maps what the peer has handed over.
+    /// Checks and maps what the peer has handed over, for the link that has our `slot`.
     pub fn link(
         &self,
         local: &Local,
+        slot: Slot,
         file: &MemoryFile,
-        [doorbell, bell, pool]: [OwnedFd; 3],
-        process: Option<Pid>,
-        gone: Arc<AtomicBool>,
+        peer: Peer,
     ) -> io::Result<(LinkInfo, Parts)> {
-        let ([ours, theirs], [our, their]) = (&self.hellos, &self.extras);
+        if peer.slot.0 >= Page::SLOTS {
+            return Err(io::Error::other("its doorbell has no such slot"));
+        }
+        let [doorbell, bell, pool] = peer.descriptors;
         let (producer, consumer) = self.layout.map(file, self.side)?;
         let Front { doorbell, directory, visitors } = map_front(&MemoryFile::adopt(doorbell)?)?;
         fcntl_setfl(&bell, OFlags::NONBLOCK)?;
-        let knocker = Knocker { doorbell, slot: Slot(their.slot.get()), bell: bell.into() };
-        let single_copy = our.single_copy != 0 && their.single_copy != 0;
-        let process = process.filter(|&process| {
-            single_copy && probe(process, their.cookie_address.get(), their.cookie.get())
-        });
-        let reach = Reach::new(MemoryFile::adopt(pool)?, process, gone);
+        let knocker = Knocker { doorbell, slot: peer.slot, bell: bell.into() };
+        let theirs = &self.theirs.offer.extra;
+        let single_copy = self.ours.extra.single_copy && theirs.single_copy;
+        let process = (peer.process)
+            .filter(|&process| single_copy && probe(process, theirs.cookie_address, theirs.cookie));
+        let reach = Reach::new(MemoryFile::adopt(pool)?, process, peer.gone);
         let info = LinkInfo {
-            path: ours.path,
-            ticket: ours.ticket,
             remote: Capabilities {
                 read: true,
                 write: true,
@@ -222,10 +204,9 @@ impl Meeting {
                 costly_registration: false,
             },
             megabits_per_second: 80_000,
-            ..theirs.link(&ours.queues, ours.eager_limit as usize)
+            ..self.theirs.link(&self.ours)
         };
-        let visits = Visits::new(directory, visitors, knocker.slot);
-        let slot = Slot(our.slot.get());
+        let visits = Visits::new(directory, visitors, peer.slot);
         let _unseen = local.unseen.list(slot, consumer.storage().reader.clone());
         Ok((info, Parts { slot, producer, consumer, knocker, reach, visits, _unseen }))
     }
