@@ -4,6 +4,7 @@
 //! `scripts/fuzz`, so that a target can feed a private parser.
 
 pub(crate) mod bootstrap;
+mod cm;
 mod datagram;
 mod keys;
 mod settings;
@@ -24,6 +25,7 @@ pub fn targets() -> Vec<Target> {
         keys::TARGETS,
         settings::TARGETS,
         bootstrap::TARGETS,
+        cm::TARGETS,
         shm::TARGETS,
         datagram::TARGETS,
         #[cfg(feature = "verbs")]

@@ -3,6 +3,7 @@
 //! `src/lib.rs` builds this folder into the crate's own tests, so that it can use private items.
 
 pub mod bottleneck;
+mod connections;
 pub mod datagram_trials;
 pub mod device;
 mod random_networks;

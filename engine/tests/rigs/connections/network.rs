@@ -156,15 +156,25 @@ impl Network {
         }
     }
 
-    pub fn carry(&mut self, host: usize, (to, act): (Remote, Act), now: Time, random: &mut SmallRng) {
+    pub fn carry(
+        &mut self,
+        host: usize,
+        (to, act): (Remote, Act),
+        now: Time,
+        random: &mut SmallRng,
+    ) {
         match (to.stream, act) {
             (Some(id), Act::Connect) => {
                 let number = self.connect(host, to);
                 self.name(number, id);
             }
-            (Some(id), Act::Send(bytes)) => self.write(self.by_id[&(host, id)], Some(bytes), now, random),
+            (Some(id), Act::Send(bytes)) => {
+                self.write(self.by_id[&(host, id)], Some(bytes), now, random)
+            }
             (Some(id), Act::HangUp) => self.write(self.by_id[&(host, id)], None, now, random),
-            (None, Act::Send(bytes)) if to.host != NOWHERE && self.whole_at(cable(host, to), now) == now => {
+            (None, Act::Send(bytes))
+                if to.host != NOWHERE && self.whole_at(cable(host, to), now) == now =>
+            {
                 let lost = random.random_bool(self.mishaps);
                 for _ in 0..usize::from(!lost) + usize::from(random.random_bool(self.mishaps)) {
                     let mut bytes = bytes.clone();

@@ -85,10 +85,17 @@ impl<const RELIABLE: bool> World<RELIABLE> {
     fn start(&mut self, index: usize) -> Host<RELIABLE> {
         let identity = Identity(self.random.random());
         let key = JobKey::new(if index == OUTSIDER { b"other" } else { b"right" });
-        let options = Options { identity, key, timeout: TIMEOUT, liveness: self.liveness, advice: "" };
+        let options =
+            Options { identity, key, timeout: TIMEOUT, liveness: self.liveness, advice: "" };
         let manager = Manager::new(Wire::default(), options, self.random.random());
         self.homes.insert(identity, index);
-        Host { manager, identity, links: BTreeMap::new(), dials: BTreeMap::new(), runs_at: self.now }
+        Host {
+            manager,
+            identity,
+            links: BTreeMap::new(),
+            dials: BTreeMap::new(),
+            runs_at: self.now,
+        }
     }
 
     pub fn play(mut self) {
@@ -107,7 +114,9 @@ impl<const RELIABLE: bool> World<RELIABLE> {
         for index in 0..HOSTS {
             self.hosts[index].runs_at = self.now;
             let links = self.hosts[index].links.iter().filter(|(_, link)| link.released);
-            Vec::from_iter(links.map(|(&id, _)| id)).into_iter().for_each(|id| self.close(index, id));
+            Vec::from_iter(links.map(|(&id, _)| id))
+                .into_iter()
+                .for_each(|id| self.close(index, id));
         }
         self.run_until(self.now + TIMEOUT / 5);
         let limit = self.now + 5 * TIMEOUT;
@@ -134,7 +143,10 @@ impl<const RELIABLE: bool> World<RELIABLE> {
         }
         self.run_until(self.now + 2 * TIMEOUT);
         for (index, host) in self.hosts.iter().enumerate() {
-            assert!(host.manager.is_empty() && self.network.open_streams(index) == 0, "state is left");
+            assert!(
+                host.manager.is_empty() && self.network.open_streams(index) == 0,
+                "state is left"
+            );
         }
     }
 
@@ -144,7 +156,8 @@ impl<const RELIABLE: bool> World<RELIABLE> {
         let other = (index + random.random_range(1..HOSTS)) % HOSTS;
         let (path, round) = (random.random_range(0..2), random.random_range(0..4) / 3);
         let link = self.hosts[index].links.keys().copied().choose(random);
-        let (choice, span) = (random.random_range(0..100), random.random_range(Duration::ZERO..2 * TIMEOUT));
+        let (choice, span) =
+            (random.random_range(0..100), random.random_range(Duration::ZERO..2 * TIMEOUT));
         if self.hosts[index].runs_at > self.now || self.hosts[other].runs_at > self.now {
             return;
         }
@@ -182,7 +195,8 @@ impl<const RELIABLE: bool> World<RELIABLE> {
 
     fn dial(&mut self, index: usize, route: Route, first_target_is_dead: bool) {
         let Route { peer, path, round } = route;
-        let hosts = [NOWHERE, self.homes[&peer]].into_iter().skip(usize::from(!first_target_is_dead));
+        let hosts =
+            [NOWHERE, self.homes[&peer]].into_iter().skip(usize::from(!first_target_is_dead));
         let targets = hosts.map(|host| Remote { host, path: path.0, stream: None }).collect();
         let (identity, ticket) = (self.hosts[index].identity, Ticket { round, resume: false });
         self.dialled.insert((identity, route));
@@ -190,7 +204,9 @@ impl<const RELIABLE: bool> World<RELIABLE> {
             Some(true) => {}
             _ => _ = self.hosts[index].dials.entry(route).or_insert(self.now + TIMEOUT),
         }
-        self.with(index, |manager| manager.dial(Dial { peer, path, ticket, targets, offer: identity.0 }));
+        self.with(index, |manager| {
+            manager.dial(Dial { peer, path, ticket, targets, offer: identity.0 })
+        });
     }
 
     fn close(&mut self, index: usize, id: ConnectionId) {
@@ -216,7 +232,9 @@ impl<const RELIABLE: bool> World<RELIABLE> {
         let (challenge, offer) = (Challenge::default(), &encode(&from));
         let request = Body::Request { challenge, path: 0, round: 0, resume: false, offer };
         let forged = [Body::Call(challenge), request, Body::Ping(1)].map(|body| {
-            Message { from, to, name: self.random.random(), body }.seal(&JobKey::new(b"guess")).to_vec()
+            Message { from, to, name: self.random.random(), body }
+                .seal(&JobKey::new(b"guess"))
+                .to_vec()
         });
         for count in 0..if RELIABLE { MAX_UNAUTHENTICATED + 60 } else { 12 } {
             // An empty frame stands for the connection alone.
@@ -230,7 +248,8 @@ impl<const RELIABLE: bool> World<RELIABLE> {
             return;
         };
         let (index, from, _) = self.recording[last];
-        let same = self.recording[..=last].iter().filter(|heard| (heard.0, heard.1) == (index, from));
+        let same =
+            self.recording[..=last].iter().filter(|heard| (heard.0, heard.1) == (index, from));
         let mut frames = Vec::from_iter(same.map(|heard| heard.2.clone()));
         if RELIABLE {
             return self.inject(index, frames);
@@ -244,13 +263,18 @@ impl<const RELIABLE: bool> World<RELIABLE> {
     /// Sends frames to a host from an address that takes no answer.
     fn inject(&mut self, index: usize, frames: Vec<Vec<u8>>) {
         if RELIABLE {
-            let number = self.network.connect(NOWHERE, Remote { host: index, path: 0, stream: None });
+            let number =
+                self.network.connect(NOWHERE, Remote { host: index, path: 0, stream: None });
             let inbox = &mut self.network.ends.get_mut(&(number + 1)).expect("its other end").inbox;
             return inbox.extend(frames.into_iter().map(|frame| (self.now, Some(frame))));
         }
         for bytes in frames {
             let from = Remote { host: NOWHERE, path: 0, stream: None };
-            self.network.post(Datagram { to: index, from, bytes, bounced: false }, self.now, &mut self.random);
+            self.network.post(
+                Datagram { to: index, from, bytes, bounced: false },
+                self.now,
+                &mut self.random,
+            );
         }
     }
 
@@ -269,9 +293,10 @@ impl<const RELIABLE: bool> World<RELIABLE> {
                 return;
             }
             let world_time = |time: Time| Time(0) + (time - (Time(0) + self.suspended));
-            let timers = self.hosts.iter().filter_map(|host| {
-                Some(world_time(host.manager.due()?).max(host.runs_at))
-            });
+            let timers = self
+                .hosts
+                .iter()
+                .filter_map(|host| Some(world_time(host.manager.due()?).max(host.runs_at)));
             let streams = self.network.ends.values().filter_map(|end| {
                 let host = self.hosts.get(end.host)?;
                 let vacancy = host.manager.next_vacancy().filter(|_| end.remote.stream.is_none());
@@ -287,7 +312,9 @@ impl<const RELIABLE: bool> World<RELIABLE> {
     }
 
     fn deliver_datagrams(&mut self) {
-        while let Some(next) = self.network.datagrams.first_entry().filter(|next| next.key().0 <= self.now) {
+        while let Some(next) =
+            self.network.datagrams.first_entry().filter(|next| next.key().0 <= self.now)
+        {
             let Datagram { to, from, bytes, bounced } = next.remove();
             if self.hosts[to].runs_at > self.now {
                 if !bounced && from.host != NOWHERE {
@@ -299,7 +326,8 @@ impl<const RELIABLE: bool> World<RELIABLE> {
             } else {
                 self.with(to, |manager| {
                     manager.receive_datagram(&from, &bytes);
-                    let to_nowhere = manager.carrier.acts.iter().filter(|(to, _)| to.host == NOWHERE);
+                    let to_nowhere =
+                        manager.carrier.acts.iter().filter(|(to, _)| to.host == NOWHERE);
                     let len = |act: &Act| if let Act::Send(sent) = act { sent.len() } else { 0 };
                     let answer: usize = to_nowhere.map(|(_, act)| len(act)).sum();
                     assert!(answer <= bytes.len(), "a forged source amplifies");
@@ -313,7 +341,8 @@ impl<const RELIABLE: bool> World<RELIABLE> {
         let due = |world: &Self, number: &u64| {
             let end = world.network.ends.get(number)?;
             let runs = world.hosts.get(end.host)?.runs_at <= world.now;
-            (runs && world.network.arrival(end, world.now)? <= world.now).then_some((end.host, end.remote))
+            (runs && world.network.arrival(end, world.now)? <= world.now)
+                .then_some((end.host, end.remote))
         };
         for number in Vec::from_iter(self.network.ends.keys().copied()) {
             while let Some((index, remote)) = due(self, &number) {
@@ -342,7 +371,8 @@ impl<const RELIABLE: bool> World<RELIABLE> {
 
     /// Runs a host's manager, answers its events and carries what it sends.
     fn with(&mut self, index: usize, call: impl FnOnce(&mut Manager<Wire<RELIABLE>, u64>)) {
-        let stopped = (0..HOSTS).filter(|&host| RELIABLE && self.hosts[host].runs_at > self.now).collect();
+        let stopped =
+            (0..HOSTS).filter(|&host| RELIABLE && self.hosts[host].runs_at > self.now).collect();
         let manager = &mut self.hosts[index].manager;
         manager.carrier.stopped_hosts = stopped;
         manager.set_time(self.now + self.suspended);
@@ -390,10 +420,16 @@ impl<const RELIABLE: bool> World<RELIABLE> {
             Event::DialFailed { route, fault, .. } => {
                 assert!(host.dials.remove(&route).is_some(), "a dial ended twice");
                 let keys_differ = index == OUTSIDER || self.homes[&route.peer] == OUTSIDER;
-                assert!(keys_differ || fault.cause() != Cause::WrongKey, "damage passed for a wrong key");
+                assert!(
+                    keys_differ || fault.cause() != Cause::WrongKey,
+                    "damage passed for a wrong key"
+                );
                 // Only a dead target is silent there: a peer that is stopped is waited for.
                 let silent = fault.cause() == Cause::TimedOut && self.liveness == Liveness::Kernel;
-                assert!(!silent || fault.to_string().contains(&format!("host: {NOWHERE}")), "{fault}");
+                assert!(
+                    !silent || fault.to_string().contains(&format!("host: {NOWHERE}")),
+                    "{fault}"
+                );
             }
         }
     }
@@ -407,7 +443,8 @@ impl<const RELIABLE: bool> World<RELIABLE> {
         let host = &mut self.hosts[index];
         let remote = Remote { host: home, path: theirs.path.0, stream: Some(id) };
         let set_up = Act::Send(Data::frame(&theirs.name));
-        host.links.insert(id, Link { theirs, established: false, released: false, last_whole: self.now });
+        host.links
+            .insert(id, Link { theirs, established: false, released: false, last_whole: self.now });
         match RELIABLE {
             true => host.manager.carrier.acts.push((remote, set_up)),
             false => self.establish(index, id),
@@ -470,14 +507,16 @@ impl<const RELIABLE: bool> World<RELIABLE> {
 
     fn check(&self) {
         for (index, host) in self.hosts.iter().enumerate() {
-            let allowance = if self.liveness == Liveness::Probes { TIMEOUT } else { Duration::ZERO };
+            let allowance =
+                if self.liveness == Liveness::Probes { TIMEOUT } else { Duration::ZERO };
             for link in host.links.values() {
                 let limit = link.last_whole + allowance + 4 * MAX_DELAY;
                 assert!(self.now <= limit, "a dead peer went unnoticed");
             }
             if self.liveness == Liveness::Probes {
                 // A dial that has given way to the peer's lasts as long as that one's set-up.
-                let late = |(&route, &limit)| self.now > limit && self.link_on(index, route).is_none();
+                let late =
+                    |(&route, &limit)| self.now > limit && self.link_on(index, route).is_none();
                 assert!(!host.dials.iter().any(late), "a dial outlasted the time-out");
             }
             let most = MAX_UNAUTHENTICATED + host.links.len() + host.dials.len();
