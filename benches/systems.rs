@@ -7,22 +7,42 @@ use std::time::{Duration, Instant};
 use criterion::{Criterion, Throughput};
 use tickwire::sim::Internals;
 use tickwire_engine::Core;
+use tickwire_engine::devices::AnyDevice;
+use tickwire_engine::memory::Pool;
+use tickwire_systems::protocol::slow_path;
+use tickwire_systems::world::World;
 use tickwire_systems::{coalesce, credit_update, matching, poll_cq, post_sends, refill_srq};
 
 const BATCH: usize = 64;
 
-type System = fn(&mut Core);
+type System = fn(&mut World, &mut [AnyDevice], &mut Pool);
 
 /// Each system's name, whether its work is at the sender, and how to run it.
 const SYSTEMS: [(&str, bool, System); 6] = [
-    ("poll_cq", false, |core| {
-        poll_cq::run(&mut core.world, &mut core.devices, core.wake.take_raised(), None)
+    ("poll_cq", false, |world, devices, _| {
+        poll_cq::run(devices, &mut world.batch, &mut world.work)
     }),
-    ("match", false, |core| matching::run(&mut core.world, &mut core.devices, &mut core.pool)),
-    ("credit_update", false, |core| credit_update::run(&mut core.world)),
-    ("coalesce", true, |core| coalesce::run(&mut core.world, &mut core.devices)),
-    ("post_sends", true, |core| post_sends::run(&mut core.world, &mut core.devices)),
-    ("refill_srq", false, |core| refill_srq::run(&mut core.world, &mut core.devices)),
+    ("match", false, |world, devices, pool| {
+        while let Some(frame) = matching::run(world.into()) {
+            slow_path::receive(world, devices, pool, frame);
+        }
+    }),
+    ("credit_update", false, |world, _, _| {
+        let World { batch, queue_pairs, endpoints, vbufs, work, .. } = world;
+        credit_update::run(batch, queue_pairs, endpoints, vbufs, work);
+    }),
+    ("coalesce", true, |world, devices, _| {
+        while let Some(peer) = coalesce::run(world.into(), devices) {
+            slow_path::send(world, devices, peer);
+        }
+    }),
+    ("post_sends", true, |world, devices, _| {
+        post_sends::run(devices, &mut world.work, &mut world.counters.post);
+    }),
+    ("refill_srq", false, |world, devices, _| {
+        let World { batch, queue_pairs, endpoints, work, counters, .. } = world;
+        refill_srq::run(devices, batch, queue_pairs, endpoints, work, counters);
+    }),
 ];
 
 fn main() {
@@ -39,7 +59,8 @@ fn main() {
                 for (name, _, system) in SYSTEMS {
                     let start = (name == timed && sends == at_sender).then(Instant::now);
                     // SAFETY: this runs the systems, in a tick's order.
-                    system(unsafe { end.engine.core_mut() });
+                    let Core { world, devices, pool, .. } = unsafe { end.engine.core_mut() };
+                    system(world, devices, pool);
                     spent += start.map_or(Duration::ZERO, |start| start.elapsed());
                 }
             }

@@ -281,7 +281,7 @@ fn flood(end: &mut End) {
 }
 
 fn ignore_admission(endpoints: &mut Endpoints, peer: Peer) {
-    endpoints.session(peer).admitted.0 = u64::MAX;
+    endpoints.session(peer).admission.admitted.serial = u64::MAX;
 }
 
 #[test]
@@ -310,7 +310,7 @@ fn a_peer_that_skips_an_ordered_frame_and_sends_on_is_failed() {
     let (mut sender, mut receiver) = pair(&[("shm.credits", "8")]);
     sender.tamper(ignore_admission);
     sender.tamper(|endpoints, peer| {
-        let sequence = &mut endpoints.outbox[peer.row()].sequence;
+        let sequence = &mut endpoints.send_sequence[peer.row()];
         *sequence = sequence.wrapping_add(1);
     });
     assert!(receiver.expels(&mut sender, flood).contains("admitted"));
@@ -327,8 +327,8 @@ fn a_peer_that_pulls_without_end_is_failed() {
     });
     receiver.tamper(|endpoints, peer| {
         let pull = Record::PullCopy { send, chunk: 0, offset: 0, len: MIB as u64, link: 0 };
-        endpoints.session(peer).records.extend([pull].repeat(10_000));
-        endpoints.outbox[peer.row()].extras = true;
+        endpoints.session(peer).control.records.extend([pull].repeat(10_000));
+        endpoints.has_control[peer.row()] = true;
     });
     flood(&mut receiver);
     assert!(sender.expels(&mut receiver, |_| ()).contains("pulls"));

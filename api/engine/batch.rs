@@ -58,7 +58,7 @@ impl Engine {
             && let Some((options, buffer, token)) = stop.next(&mut sends)
         {
             if overlaps && full {
-                self.core.coalesce_now();
+                self.core.send_now();
                 (begun, stride) = (true, LAST_STRIDE.min(2 * stride));
             }
             result = self.post_send(peer, options, buffer, Report::Queue, token).map(drop);

@@ -81,7 +81,7 @@ impl Engine {
         self.core.check_origin()?;
         let options = options.into();
         if let Some((_, context, tag)) = options.plain_envelope(peer)
-            && self.core.send_lone(peer, context, tag, data.as_bytes())
+            && self.core.inject(peer, context, tag, data.as_bytes())
         {
             return Ok(());
         }

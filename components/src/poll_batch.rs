@@ -7,6 +7,7 @@ use crate::ids::{DeviceIndex, Identity, LinkId, QueuePairId, Slots};
 use crate::link::{DeviceKind, LinkInfo, PathId, Ticket};
 use crate::memory::Incoming;
 use crate::remote::{OperationId, Outcome};
+use crate::wire::{FrameHeader, HEADER_BYTES};
 
 /// The most frames that one tick takes in.
 pub const BATCH_FRAMES: usize = 64;
@@ -18,6 +19,16 @@ pub struct Arrival {
     pub queue_pair: QueuePairId,
     /// Its bytes, valid until the device's next `repost` or `refill`, both later in this tick.
     pub frame: Incoming<'static>,
+}
+
+impl Arrival {
+    /// What follows the header.
+    #[inline]
+    pub fn records(&self) -> Incoming<'static> {
+        let mut frame = self.frame;
+        frame.split(HEADER_BYTES.min(frame.len()));
+        frame
+    }
 }
 
 /// Something that happened in a device, other than a frame's arrival.
@@ -54,15 +65,31 @@ pub enum DeviceEvent {
     Finished(OperationId, Outcome),
 }
 
-/// The engine's completion queue.
-#[derive(Default)]
+/// What one tick has taken from the devices.
 pub struct PollBatch {
     /// This tick's frames, in each queue pair's order.
     pub arrivals: ArrayVec<Arrival, BATCH_FRAMES>,
+    /// Each frame's header, by its position among the arrivals. It is copied out of the device's memory
+    /// once, so every system sees the same even if the peer rewrites the frame.
+    pub headers: [FrameHeader; BATCH_FRAMES],
+    /// How many of the frames the match system has dealt with.
+    pub matched: usize,
     /// This tick's events, in order.
     pub events: Vec<DeviceEvent>,
     /// The ids of all devices' links. They are dense, so a device can index a `Vec` by their rows.
     pub links: Slots<LinkId>,
+}
+
+impl Default for PollBatch {
+    fn default() -> Self {
+        Self {
+            arrivals: ArrayVec::new(),
+            headers: [FrameHeader::MISSING; BATCH_FRAMES],
+            matched: 0,
+            events: Vec::new(),
+            links: Slots::default(),
+        }
+    }
 }
 
 impl PollBatch {
@@ -75,7 +102,15 @@ impl PollBatch {
     /// Reports a frame, for which there must be [room](Self::room).
     #[inline]
     pub fn frame(&mut self, queue_pair: QueuePairId, frame: Incoming<'static>) {
+        self.headers[self.arrivals.len()] = { frame }.read().unwrap_or(FrameHeader::MISSING);
         self.arrivals.push(Arrival { queue_pair, frame });
+    }
+
+    /// Forgets this tick's frames, whose memory goes back to the devices.
+    #[inline]
+    pub fn clear_frames(&mut self) {
+        self.arrivals.clear();
+        self.matched = 0;
     }
 
     /// Reports a new link and gives it its id. Its frames may follow at once.

@@ -43,20 +43,14 @@ pub struct FrameHeader {
 pub const HEADER_BYTES: usize = size_of::<FrameHeader>();
 
 impl FrameHeader {
-    /// Steps over the header of the ordered frame numbered `sequence`, and of no other.
-    #[inline(always)]
-    pub fn skip_if_next(frame: &mut Incoming<'_>, sequence: u32) -> bool {
-        let mut rest = *frame;
-        let Some(mut header) = rest.split(HEADER_BYTES) else { return false };
-        // Two whole words compile to two loads, where the struct would be put together in memory.
-        let is_next = header.read::<u32>() == Some(sequence.to_le())
-            && header.read::<u64>().map(|word| u64::from_le(word) >> 56)
-                == Some(FrameClass::Ordered as u64);
-        if is_next {
-            *frame = rest;
-        }
-        is_next
-    }
+    /// Stands for the header of a frame that is too short to have one. It has no class.
+    pub const MISSING: Self = Self {
+        sequence: U32::ZERO,
+        credits: U32::ZERO,
+        reserve: U16::ZERO,
+        queue: 0,
+        class: u8::MAX,
+    };
 
     /// The class, if it is one.
     #[inline]
@@ -86,6 +80,12 @@ impl Run {
     pub const BYTES: usize = 16;
     /// Where in the record the count is, so that a run can grow in place.
     pub const COUNT_OFFSET: usize = 1;
+
+    /// The length of all the payloads.
+    #[inline]
+    pub fn bytes(self) -> usize {
+        usize::from(self.count) * usize::from(self.len)
+    }
 
     /// Appends the record.
     #[inline]

@@ -31,6 +31,7 @@ pub mod shortage;
 mod signals;
 pub mod stats;
 pub mod sync;
+mod tick;
 mod trim;
 pub mod wake;
 

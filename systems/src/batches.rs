@@ -48,15 +48,16 @@ pub fn send<O>(
     items: &mut impl Iterator<Item = Item<O>>,
     plain: impl Fn(&O) -> Option<(Peer, Context, Tag)>,
 ) -> Stop<O> {
-    if world.endpoints.state_of(peer) != EndpointState::Connected {
+    let mut endpoints = world.endpoints.view();
+    if !endpoints.is_connected(peer) {
         return Stop::Full;
     }
-    let outbox = &mut world.endpoints.outbox[peer.row()];
     // This comes first, since the iterator may panic.
-    world.work.schedule(outbox);
-    let most = most.min(world.tuning.max_queued.saturating_sub(outbox.queue.len()));
+    world.work.schedule(&mut endpoints, peer);
+    let queue = &mut endpoints.send_queue[peer.row()];
+    let most = most.min(world.tuning.max_queued.saturating_sub(queue.len()));
     let vet = move |(options, ..): &Item<O>| plain(options);
-    post(&mut world.requests, (&mut outbox.queue, most), || (Kind::Send, Phase::Queued), items, vet)
+    post(&mut world.requests, (queue, most), || (Kind::Send, Phase::Queued), items, vet)
 }
 
 /// Posts receives from `source` likewise, unless a message is kept that one of them could match.

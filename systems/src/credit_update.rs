@@ -1,65 +1,68 @@
 //! System 3: applies the credits that have arrived, and decides which to return.
-//!
-//! Walks `completions.arrivals` and `work.owing`. Writes `queue_pairs` and `work.ready`, and frees
-//! the `vbufs` of frames that were kept for failover.
 
 use tickwire_components::ids::{Id, MAX_QUEUES, Peer};
-use tickwire_components::wire::FrameHeader;
+use tickwire_components::memory::Vbufs;
+use tickwire_components::poll_batch::PollBatch;
+use tickwire_components::tables::endpoints::Endpoints;
+use tickwire_components::tables::queue_pairs::{QueuePairs, Retained};
 
-use crate::world::World;
+use crate::world::Work;
 
-/// Credits are cumulative, so a count that was overtaken by a later one is simply ignored.
+/// Walks the batch's headers and `work.owing`. It schedules the peers that can now send, or must.
 #[inline(always)]
-pub fn run(world: &mut World) {
-    let mut next = 0;
-    while let Some(arrival) = world.batch.arrivals.get(next) {
-        next += 1;
-        let Some(header) = { arrival.frame }.read::<FrameHeader>() else { continue };
+pub fn run(
+    batch: &PollBatch,
+    queue_pairs: &mut QueuePairs,
+    endpoints: &mut Endpoints,
+    vbufs: &mut Vbufs,
+    work: &mut Work,
+) {
+    for (arrival, header) in batch.arrivals.iter().zip(&batch.headers) {
         let link = arrival.queue_pair.link();
-
-        let reserve = &mut world.queue_pairs.reserve[link.row()];
+        // Credits are cumulative, so a count that a later one has overtaken is out of range, and ignored.
+        let reserve = &mut queue_pairs.reserve[link.row()];
         let consumed = header.reserve.get().wrapping_sub(reserve.regained);
         if consumed <= reserve.sent.wrapping_sub(reserve.regained) {
             reserve.regained = header.reserve.get();
         }
 
+        // A frame can return the credits of any queue pair of its link.
         let row = link.queue_pair(usize::from(header.queue) % MAX_QUEUES).row();
-        let flow = &mut world.queue_pairs.flow[row];
-        let (peer, gained) = (flow.peer, header.credits.get().wrapping_sub(flow.regained));
-        if peer == Peer::NONE {
-            continue;
-        }
-        if gained <= flow.in_flight() {
-            flow.regained = header.credits.get();
-            if flow.retain {
-                release_frames(world, row, gained);
+        let queue_pairs = queue_pairs.view();
+        let (peer, credits) = (queue_pairs.peer[row], &mut queue_pairs.send[row]);
+        let mut endpoints = endpoints.view();
+        let Some(&is_stalled) = endpoints.stalled.get(peer.row()) else { continue };
+        let gained = header.credits.get().wrapping_sub(credits.regained);
+        if gained <= credits.in_flight() {
+            credits.regained = header.credits.get();
+            if queue_pairs.retains[row] {
+                release_frames(&mut queue_pairs.retained[row], vbufs, gained);
             }
         }
-        if world.endpoints.outbox[peer.row()].stalled {
-            world.schedule(peer);
+        if is_stalled {
+            work.schedule(&mut endpoints, peer);
         }
     }
-    if !world.work.owing.is_empty() {
-        return_credits(world);
+    if !work.owing.is_empty() {
+        return_credits(queue_pairs, endpoints, work);
     }
 }
 
-/// A credit also says that the peer's engine has the frame.
+/// A credit also says that the peer's engine has the frame, so its copy for failover can go.
 #[inline(never)]
-fn release_frames(world: &mut World, row: usize, count: u32) {
-    for frame in world.queue_pairs.retained[row].frames.drain(..count as usize) {
-        world.vbufs.unstage(frame);
-    }
+fn release_frames(retained: &mut Retained, vbufs: &mut Vbufs, count: u32) {
+    retained.frames.drain(..count as usize).for_each(|frame| vbufs.unstage(frame));
 }
 
 #[inline(never)]
-fn return_credits(world: &mut World) {
-    while let Some(queue_pair) = world.work.owing.pop() {
-        let flow = &mut world.queue_pairs.flow[queue_pair.row()];
-        flow.owing = false;
-        if flow.peer != Peer::NONE && flow.owed() >= flow.window {
-            let peer = flow.peer;
-            world.schedule_extras(peer);
+fn return_credits(queue_pairs: &mut QueuePairs, endpoints: &mut Endpoints, work: &mut Work) {
+    while let Some(queue_pair) = work.owing.pop() {
+        let (row, peer) = (queue_pair.row(), queue_pairs.peer[queue_pair.row()]);
+        queue_pairs.owing[row] = false;
+        // A reply may have carried them since they were listed.
+        if peer != Peer::NONE && queue_pairs.receive[row].owes_window() {
+            endpoints.has_control[peer.row()] = true;
+            work.schedule(&mut endpoints.view(), peer);
         }
     }
 }

@@ -1,10 +1,12 @@
-//! Tickwire's six systems, its protocol and the device trait.
+//! Tickwire's six systems, its protocols and the device traits.
 //!
 //! Internal to the `tickwire` crate: nothing here is a stable API.
 //!
 //! A tick runs [`poll_cq`], [`matching`], [`credit_update`], [`coalesce`], [`post_sends`] and
-//! [`refill_srq`], in that order. Each walks a work list, never a table. [`operations`] is what the
-//! application does between ticks, and [`protocol`] has the state machines that span systems.
+//! [`refill_srq`], in that order. Each walks a work list, never a table, and is given only the tables
+//! that it uses. Together they carry eager messages to posted receives. Whatever else a system meets,
+//! it hands to the [slow path](protocol::slow_path), which has all the tables and runs the state
+//! machines in [`protocol`]. [`operations`] is what the application does between ticks.
 
 #![forbid(unsafe_code)]
 

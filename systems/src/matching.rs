@@ -1,171 +1,236 @@
-//! System 2: pairs arrived messages with posted receives, and keeps the unexpected ones.
+//! System 2: pairs the messages that have arrived with posted receives.
 //!
-//! Walks `completions.arrivals`. Reads `queue_pairs.flow`; writes `endpoints.inbox`, `posted`,
-//! `unexpected`, `requests` and `cq`. Records that are not whole messages go to the protocol.
+//! It copies each whole eager message from its frame into its receive's buffer. At anything else, such
+//! as an unexpected message or a control record, it stops and hands the frame to the slow path.
 
+use tickwire_components::counters::MatchCounters;
 use tickwire_components::envelope::{ANY_SOURCE, Ordinal, Status};
 use tickwire_components::ids::{Id, Peer};
-use tickwire_components::memory::{BufferSource, Carried, Incoming};
-use tickwire_components::poll_batch::{Arrival, BATCH_FRAMES};
+use tickwire_components::memory::{Carried, Incoming};
+use tickwire_components::poll_batch::PollBatch;
 use tickwire_components::tables::completion_queue::CompletionQueue;
-use tickwire_components::tables::requests::{Hot, Kind, Report, Requests};
-use tickwire_components::wire::{FrameHeader, Run};
+use tickwire_components::tables::endpoints::{EndpointColumns, Endpoints};
+use tickwire_components::tables::posted::Posted;
+use tickwire_components::tables::queue_pairs::QueuePairs;
+use tickwire_components::tables::requests::{Hot, Kind, Phase, Report, Requests};
+use tickwire_components::wire::{FrameClass, FrameHeader, Run};
 
-use crate::device::Device;
-use crate::protocol::{Violation, complete, deliver, ordering, records, slow_path, teardown};
 use crate::world::World;
 
-/// `pool` gives buffers to receives that size themselves.
-#[inline(always)]
-pub fn run<D: Device>(world: &mut World, devices: &mut [D], pool: &mut dyn BufferSource) {
-    if !world.batch.arrivals.is_empty() {
-        take_frames(world, devices, pool);
-    }
-    if world.work.slow_path || !world.work.starved.is_empty() {
-        slow_path::run(world, devices, pool);
-    }
+/// The tables that matching uses.
+pub struct Tables<'a> {
+    batch: &'a mut PollBatch,
+    queue_pairs: &'a QueuePairs,
+    endpoints: &'a mut Endpoints,
+    posted: &'a mut Posted,
+    requests: &'a mut Requests,
+    cq: &'a mut CompletionQueue,
+    counters: &'a mut MatchCounters,
 }
 
-#[inline(never)]
-fn take_frames<D: Device>(world: &mut World, devices: &mut [D], pool: &mut dyn BufferSource) {
-    let mut next = 0;
-    while let Some(&Arrival { queue_pair, frame }) = world.batch.arrivals.get(next) {
-        next += 1;
-        let peer = world.queue_pairs.flow[queue_pair.row()].peer;
-        if peer != Peer::NONE
-            && let Err(violation) = take_frame(world, devices, pool, peer, frame)
-        {
-            teardown::violation(world, devices, peer, violation);
+impl<'a> From<&'a mut World> for Tables<'a> {
+    #[inline(always)]
+    fn from(world: &'a mut World) -> Self {
+        let World { batch, queue_pairs, endpoints, posted, requests, cq, counters, .. } = world;
+        Self {
+            batch,
+            queue_pairs,
+            endpoints,
+            posted,
+            requests,
+            cq,
+            counters: &mut counters.matching,
         }
     }
-    if let Some(last) = world.batch.arrivals.get(BATCH_FRAMES - 1) {
-        world.work.hog = Some(world.queue_pairs.flow[last.queue_pair.row()].device);
-        // Only a tick that has the time looks at that, which keeps the others to one test.
-        world.timers.ask_the_time();
+}
+
+/// A frame that the slow path has to finish before matching goes on.
+pub struct Handover<'a> {
+    pub(crate) peer: Peer,
+    pub(crate) stop: Stop<'a>,
+    /// What has not been read of the frame.
+    pub(crate) records: Incoming<'a>,
+}
+
+/// What matching has stopped at.
+pub(crate) enum Stop<'a> {
+    /// A frame that is not simply its peer's next ordered one.
+    Frame(FrameHeader),
+    /// A record that is no sound run of whole messages.
+    Record,
+    /// The first of these messages. Its receive, if it has one, is no longer posted.
+    Message(Messages<'a>, Option<usize>),
+}
+
+/// What is left of a run of messages with one envelope and length.
+#[derive(Clone, Copy)]
+pub(crate) struct Messages<'a> {
+    pub(crate) status: Status,
+    /// The first one's place among its sender's messages.
+    pub(crate) ordinal: Ordinal,
+    count: usize,
+    payloads: Incoming<'a>,
+}
+
+impl<'a> Messages<'a> {
+    /// The first one's payload.
+    #[inline(always)]
+    pub(crate) fn payload(&self) -> Option<Incoming<'a>> {
+        { self.payloads }.split(self.status.len)
+    }
+
+    /// Moves on by `count` messages.
+    #[inline(always)]
+    pub(crate) fn skip(&mut self, count: usize) {
+        self.payloads.split(count * self.status.len);
+        self.ordinal.0 += count as u64;
+        self.count -= count;
     }
 }
 
+/// Walks the batch's frames, until it has had them all or has to hand one over.
 #[inline(always)]
-fn take_frame<D: Device>(
-    world: &mut World,
-    devices: &mut [D],
-    pool: &mut dyn BufferSource,
-    peer: Peer,
-    mut frame: Incoming<'_>,
-) -> Result<(), Violation> {
-    let inbox = &mut world.endpoints.inbox[peer.row()];
-    if inbox.holding || !FrameHeader::skip_if_next(&mut frame, inbox.sequence) {
-        return ordering::take_frame(world, devices, pool, peer, frame);
+pub fn run(mut tables: Tables<'_>) -> Option<Handover<'static>> {
+    while let Some(arrival) = tables.batch.arrivals.get(tables.batch.matched) {
+        let (header, records) = (&tables.batch.headers[tables.batch.matched], arrival.records());
+        let peer = tables.queue_pairs.peer[arrival.queue_pair.row()];
+        tables.batch.matched += 1;
+        // A link that has been closed has no peer, and its last frames are dropped.
+        let endpoints = tables.endpoints.view();
+        let Some(sequence) = endpoints.receive_sequence.get_mut(peer.row()) else { continue };
+        if header.class != FrameClass::Ordered as u8
+            || header.sequence.get() != *sequence
+            || endpoints.diverted[peer.row()]
+        {
+            return Some(Handover { peer, stop: Stop::Frame(*header), records });
+        }
+        *sequence = sequence.wrapping_add(1);
+        if let Some(handover) = match_records(&mut tables, peer, records) {
+            return Some(handover);
+        }
     }
-    inbox.sequence = inbox.sequence.wrapping_add(1);
-    take_ordered(world, devices, pool, peer, frame)
+    None
 }
 
-/// Acts on the records of the ordered frame whose turn it is.
+/// Matches the messages of an ordered frame whose turn it is.
 #[inline(always)]
-pub(crate) fn take_ordered<D: Device>(
-    world: &mut World,
-    devices: &mut [D],
-    pool: &mut dyn BufferSource,
+pub(crate) fn match_records<'a>(
+    tables: &mut Tables<'_>,
     peer: Peer,
-    mut frame: Incoming<'_>,
-) -> Result<(), Violation> {
-    while !frame.is_empty() {
-        let Some(run) = Run::read(&mut frame) else {
-            frame = records::take_ordered(world, devices, pool, peer, frame)?;
-            continue;
+    mut records: Incoming<'a>,
+) -> Option<Handover<'a>> {
+    while !records.is_empty() {
+        let (mut rest, mut endpoints) = (records, tables.endpoints.view());
+        let run = Run::read(&mut rest).filter(|_| !endpoints.assembling[peer.row()]);
+        let Some((run, payloads)) = run.and_then(|run| Some((run, rest.split(run.bytes())?)))
+        else {
+            return Some(Handover { peer, stop: Stop::Record, records });
         };
-        let status = Status::new(peer, run.context, run.tag, usize::from(run.len));
-        let ordinal = deliver::count(world, &status, run.count)?;
-        let count = usize::from(run.count);
-        let payloads =
-            frame.split(count * status.len).ok_or(Violation("a message past its frame's end"))?;
-        if count != 1 {
-            deliver_run(world, pool, (&status, ordinal), count, payloads)?;
-        } else if let Some(&row) = world.posted.in_order().first()
-            && let mut requests = world.requests.hot()
-            && fill(&mut requests, row, (&status, ordinal), payloads)
-        {
-            complete::plainly(&mut requests.state[row as usize], row, &mut world.cq);
-            world.posted.skip(1);
-        } else {
-            deliver::eager(world, pool, (&status, ordinal), payloads)?;
+        records = rest;
+        let status = Status::new(peer, run.context, run.tag, run.len.into());
+        let ordinal = count(&mut endpoints, tables.counters, &status, run.count);
+        let mut messages = Messages { status, ordinal, count: run.count.into(), payloads };
+        if let Err(receive) = match_messages(tables, &mut messages) {
+            return Some(Handover { peer, stop: Stop::Message(messages, receive), records });
         }
+    }
+    None
+}
+
+/// Counts messages that have begun to arrive, and returns the place of the first.
+#[inline(always)]
+pub(crate) fn count(
+    endpoints: &mut EndpointColumns<'_>,
+    counters: &mut MatchCounters,
+    status: &Status,
+    messages: u8,
+) -> Ordinal {
+    let (messages, received) = (u64::from(messages), &mut endpoints.received[status.source.row()]);
+    let (first, bytes) = (Ordinal(received.messages), messages.wrapping_mul(status.len as u64));
+    received.add(messages, bytes);
+    counters.messages += messages;
+    counters.bytes = counters.bytes.wrapping_add(bytes);
+    first
+}
+
+/// Gives each message to its receive. It stops at one that has none, or one that needs more than a
+/// copy, and returns that receive.
+#[inline(always)]
+pub(crate) fn match_messages(
+    Tables { posted, requests, cq, .. }: &mut Tables<'_>,
+    messages: &mut Messages<'_>,
+) -> Result<(), Option<usize>> {
+    if messages.count > 1 {
+        // The copy keeps the cursor of a single message in registers.
+        let filled = fill_in_order(requests, cq, posted.in_order(), &{ *messages });
+        posted.skip(filled);
+        messages.skip(filled);
+    }
+    while messages.count > 0 {
+        // A program that receives in order never searches, and so never hashes.
+        let row = match posted.in_order().first() {
+            Some(&row) if asks_for(&requests.hot(), row as usize, &messages.status) => {
+                posted.skip(1);
+                row as usize
+            }
+            _ => search(posted, requests, &{ messages.status }).ok_or(None)?,
+        };
+        let mut requests = requests.hot();
+        if requests.state[row].kind != Kind::Receive || !fill(&mut requests, row, messages) {
+            return Err(Some(row));
+        }
+        requests.state[row].phase = Phase::Done;
+        cq.report(&mut requests.state[row], row);
+        messages.skip(1);
     }
     Ok(())
 }
 
-/// Delivers `count` like messages: in one walk for as long as the oldest receives take them.
 #[inline(never)]
-fn deliver_run(
-    world: &mut World,
-    pool: &mut dyn BufferSource,
-    (message, mut ordinal): (&Status, Ordinal),
-    mut count: usize,
-    mut payloads: Incoming<'_>,
-) -> Result<(), Violation> {
-    loop {
-        let receives = world.posted.in_order();
-        let receives = &receives[..count.min(receives.len())];
-        let (requests, cq) = (&mut world.requests, &mut world.cq);
-        let delivered = walk(requests, cq, receives, (message, ordinal), payloads);
-        ordinal.0 += delivered as u64;
-        world.posted.skip(delivered);
-        payloads.split(delivered * message.len);
-        let Some(bytes) = payloads.split(message.len).filter(|_| delivered < count) else {
-            return Ok(());
-        };
-        deliver::eager(world, pool, (message, ordinal), bytes)?;
-        ordinal.0 += 1;
-        count -= delivered + 1;
-    }
+fn search(posted: &mut Posted, requests: &Requests, message: &Status) -> Option<usize> {
+    posted.take(requests, message)
 }
 
-/// A function of its own, so that the loop has the registers to itself.
+/// Fills the oldest receives for as long as they ask for these messages, and returns how many that
+/// was. It is a function of its own so that the loop has the registers to itself.
 #[inline(never)]
-fn walk(
+fn fill_in_order(
     requests: &mut Requests,
     cq: &mut CompletionQueue,
     receives: &[u32],
-    (message, mut next): (&Status, Ordinal),
-    mut payloads: Incoming<'_>,
+    messages: &Messages<'_>,
 ) -> usize {
-    let mut requests = requests.hot();
+    let (mut requests, mut messages) = (requests.hot(), *messages);
     cq.push_while(
-        receives,
+        &receives[..messages.count.min(receives.len())],
         #[inline(always)]
         |&row| {
-            let bytes = payloads.split(message.len)?;
-            let ordinal = next;
-            next.0 += 1;
-            (requests.state[row as usize].report == Report::Queue
-                && fill(&mut requests, row, (message, ordinal), bytes))
-            .then(|| complete::for_queue(&mut requests.state[row as usize], row))
+            let at = row as usize;
+            let is_filled = requests.state[at].report == Report::Queue
+                && asks_for(&requests, at, &messages.status)
+                && fill(&mut requests, at, &messages);
+            messages.skip(1);
+            is_filled.then(|| requests.state[at].complete(row))
         },
     )
 }
 
-/// Gives a message to the receive in `row`, if that is a plain one that matches it and has room.
+/// Whether a posted receive has a buffer and no mask, and matches a message.
 #[inline(always)]
-fn fill(
-    requests: &mut Hot<'_>,
-    row: u32,
-    (message, ordinal): (&Status, Ordinal),
-    bytes: Incoming<'_>,
-) -> bool {
-    let at = row as usize;
-    let (state, wanted) = (&requests.state[at], &mut requests.status[at]);
-    if state.kind != Kind::Receive
-        || state.marked
-        || (wanted.tag, wanted.context) != (message.tag, message.context)
-    {
-        return false;
+fn asks_for(requests: &Hot<'_>, row: usize, message: &Status) -> bool {
+    let (state, wanted) = (&requests.state[row], &requests.status[row]);
+    state.kind == Kind::Receive
+        && state.uses.is_empty()
+        && (wanted.tag, wanted.context) == (message.tag, message.context)
+        && (wanted.source == message.source || wanted.source == ANY_SOURCE)
+}
+
+/// Copies the first message into the receive that it has matched, if that has room in one piece.
+#[inline(always)]
+fn fill(requests: &mut Hot<'_>, row: usize, messages: &Messages<'_>) -> bool {
+    let fits = messages.payload().is_some_and(|bytes| requests.payload[row].try_fill(bytes));
+    if fits {
+        (requests.status[row], requests.ordinal[row]) = (messages.status, messages.ordinal);
     }
-    let any_source = wanted.source != message.source;
-    if any_source && wanted.source != ANY_SOURCE || !requests.payload[at].try_fill(bytes) {
-        return false;
-    }
-    (wanted.source, wanted.len) = (message.source, message.len);
-    requests.ordinal[at] = ordinal;
-    true
+    fits
 }

@@ -4,8 +4,7 @@ use tickwire_components::envelope::{ANY_SOURCE, Context, Ordinal, Pattern, Statu
 use tickwire_components::error::Error;
 use tickwire_components::ids::{Id, Peer, Request};
 use tickwire_components::memory::Payload;
-use tickwire_components::tables::endpoints::EndpointState;
-use tickwire_components::tables::requests::{Kind, Phase, Report};
+use tickwire_components::tables::requests::{Kind, Phase, Report, Uses};
 
 pub use crate::completion::Completion;
 use crate::protocol::one_sided::initiator;
@@ -15,16 +14,16 @@ use crate::world::World;
 /// Checks that a send or flush to `peer` can be accepted now.
 #[inline(always)]
 pub fn admit_send(world: &mut World, peer: Peer) -> Result<(), Error> {
-    let open = world.endpoints.outbox_of(peer).is_some_and(|outbox| {
-        outbox.state == EndpointState::Connected && outbox.queue.len() < world.tuning.max_queued
-    });
+    let endpoints = world.endpoints.view();
+    let open = endpoints.is_connected(peer)
+        && endpoints.send_queue[peer.row()].len() < world.tuning.max_queued;
     if open && world.requests.has_free_row() { Ok(()) } else { admit_slowly(world, peer) }
 }
 
 #[cold]
 fn admit_slowly(world: &mut World, peer: Peer) -> Result<(), Error> {
     connect::want(world, peer)?;
-    if world.queued(peer) >= world.tuning.max_queued {
+    if world.endpoints.queued(peer) >= world.tuning.max_queued {
         return Err(refuse(world, peer));
     }
     world.requests.make_room()
@@ -33,10 +32,10 @@ fn admit_slowly(world: &mut World, peer: Peer) -> Result<(), Error> {
 /// Refuses a send for whichever limit it has met, and owes an event once there is room under that.
 #[cold]
 pub fn refuse(world: &mut World, peer: Peer) -> Error {
-    world.endpoints.outbox[peer.row()].refused = true;
-    match world.queued(peer) >= world.tuning.max_queued {
-        true => world.endpoints.session(peer).awaits_queue = true,
-        false => world.endpoints.session(peer).awaits_copies = true,
+    world.endpoints.refused[peer.row()] = true;
+    match world.endpoints.queued(peer) >= world.tuning.max_queued {
+        true => world.endpoints.session(peer).queueing.awaits_queue = true,
+        false => world.endpoints.session(peer).queueing.awaits_copies = true,
     }
     Error::TryAgain(peer)
 }
@@ -52,9 +51,9 @@ pub fn send(
 ) -> Request {
     let status = Status::new(peer, context, tag, payload.len());
     let request = world.requests.insert((kind, Phase::Queued, report), status, payload, token);
-    let outbox = &mut world.endpoints.outbox[peer.row()];
-    outbox.queue.push_back(request.row() as u32);
-    world.work.schedule(outbox);
+    let mut endpoints = world.endpoints.view();
+    endpoints.send_queue[peer.row()].push_back(request.row() as u32);
+    world.work.schedule(&mut endpoints, peer);
     request
 }
 
@@ -62,7 +61,7 @@ pub fn send(
 #[inline(always)]
 pub fn admit_copy(world: &mut World, peer: Peer) -> Result<(), Error> {
     admit_send(world, peer)?;
-    if world.endpoints.outbox[peer.row()].copied >= world.tuning.max_copied {
+    if world.endpoints.copied[peer.row()] >= world.tuning.max_copied {
         return Err(refuse(world, peer));
     }
     Ok(())
@@ -72,11 +71,11 @@ pub fn admit_copy(world: &mut World, peer: Peer) -> Result<(), Error> {
 #[inline(always)]
 pub fn send_copy(world: &mut World, to: (Peer, Context, Tag), bytes: &[u8]) -> Result<(), Error> {
     admit_copy(world, to.0)?;
-    let outbox = &mut world.endpoints.outbox[to.0.row()];
-    let Some(copy) = world.vbufs.stage(&mut outbox.staging, bytes.into()) else {
+    let (row, endpoints) = (to.0.row(), world.endpoints.view());
+    let Some(copy) = world.vbufs.stage(&mut endpoints.staging[row], bytes.into()) else {
         return Err(world.vbufs.refusal(bytes.len()));
     };
-    outbox.copied += bytes.len();
+    endpoints.copied[row] += bytes.len();
     send(world, to, (Kind::SendCopy, Report::Nobody), copy, 0);
     Ok(())
 }
@@ -115,8 +114,7 @@ pub(crate) fn wait_on(
 /// Checks that a receive can be accepted now, and finds the message that it would take.
 #[inline(always)]
 pub fn admit_receive(world: &mut World, pattern: &Pattern) -> Result<Option<u32>, Error> {
-    let open = pattern.source == ANY_SOURCE
-        || world.endpoints.state_of(pattern.source) == EndpointState::Connected;
+    let open = pattern.source == ANY_SOURCE || world.endpoints.view().is_connected(pattern.source);
     if open && world.unexpected.is_empty() && world.requests.has_free_row() {
         return Ok(None);
     }
@@ -169,7 +167,7 @@ pub fn receive(
     let request = world.requests.insert((kind, Phase::Posted, report), status, payload, token);
     let row = request.row();
     if pattern.mask != u64::MAX {
-        world.requests.state[row].marked = true;
+        world.requests.state[row].uses = Uses::MASK;
         world.requests.mask[row] = pattern.mask;
     }
     if kind == Kind::ReceiveMany {
@@ -244,11 +242,7 @@ pub fn is_settled(world: &World, request: Request) -> bool {
 /// Whether a send to `peer` would be told to try again.
 #[inline(always)]
 pub fn is_full(world: &World, peer: Peer) -> bool {
-    world
-        .endpoints
-        .outbox_of(peer)
-        .is_some_and(|outbox| outbox.queue.len() >= world.tuning.max_queued)
-        && world.queued(peer) >= world.tuning.max_queued
+    world.endpoints.slots.contains(peer) && world.endpoints.queued(peer) >= world.tuning.max_queued
 }
 
 /// Takes the oldest queued completion's place in the queue, for [`take`].

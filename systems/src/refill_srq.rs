@@ -1,70 +1,65 @@
 //! System 6: reposts the receive buffers of this tick's frames, in batches, and so earns their
 //! senders' credits.
-//!
-//! Drains `batch.arrivals`. Writes `queue_pairs` and `work.owing`.
 
+use tickwire_components::counters::Counters;
 use tickwire_components::ids::{DeviceSet, Id, Peer};
-use tickwire_components::wire::{FrameClass, FrameHeader};
+use tickwire_components::poll_batch::PollBatch;
+use tickwire_components::tables::endpoints::Endpoints;
+use tickwire_components::tables::queue_pairs::QueuePairs;
+use tickwire_components::wire::FrameClass;
 
-use crate::device::Device;
-use crate::world::World;
+use crate::device::Frames;
+use crate::world::Work;
 
-/// A queue pair's own buffers go back once it is down to its low-water mark; shared queues and
-/// rings are topped up by their device's `refill`.
+/// Empties the batch. A queue pair's own buffers go back once it is down to its low-water mark; shared
+/// queues and rings are topped up by their device's `refill`.
 #[inline(always)]
-pub fn run<D: Device>(world: &mut World, devices: &mut [D]) {
-    if !world.batch.arrivals.is_empty() {
-        repost(world, devices);
+pub fn run(
+    devices: &mut [impl Frames],
+    batch: &mut PollBatch,
+    queue_pairs: &mut QueuePairs,
+    endpoints: &mut Endpoints,
+    work: &mut Work,
+    counters: &mut Counters,
+) {
+    if batch.arrivals.is_empty() {
+        return;
     }
-}
-
-#[inline(never)]
-fn repost<D: Device>(world: &mut World, devices: &mut [D]) {
-    let World { batch, endpoints, queue_pairs, work, counters, .. } = world;
     counters.poll.frames += batch.arrivals.len() as u64;
     counters.poll.batches += 1;
-
-    // The first repost may overwrite any frame, so all the headers are read before it.
-    let mut credit_only = 0u64;
-    for (index, arrival) in batch.arrivals.iter().enumerate() {
-        let header = { arrival.frame }.read::<FrameHeader>();
-        credit_only |=
-            u64::from(header.is_some_and(|header| header.class == FrameClass::Credit as u8))
-                << index;
-    }
-
     let mut delivered = DeviceSet::default();
-    for (index, arrival) in batch.arrivals.iter().enumerate() {
-        let queue_pair = arrival.queue_pair;
-        let flow = &mut queue_pairs.flow[queue_pair.row()];
-        delivered.insert(flow.device);
-        let count = if flow.peer == Peer::NONE {
+    for (arrival, header) in batch.arrivals.iter().zip(&batch.headers) {
+        let (id, row, columns) = (arrival.queue_pair, arrival.queue_pair.row(), queue_pairs.view());
+        let (peer, device) = (columns.peer[row], columns.device[row]);
+        delivered.insert(device);
+        let count = if peer == Peer::NONE {
+            // The link is closed, and its buffers are the device's affair.
             continue;
-        } else if credit_only >> index & 1 == 1 {
-            let reserve = &mut queue_pairs.reserve[queue_pair.link().row()];
+        } else if header.class == FrameClass::Credit as u8 {
+            let reserve = &mut queue_pairs.reserve[id.link().row()];
             reserve.earned = reserve.earned.wrapping_add(1);
             // A stalled sender must say that the reserve is free, or its credits may never come.
-            let outbox = &mut endpoints.outbox[flow.peer.row()];
-            if outbox.stalled {
-                work.schedule(outbox);
+            if endpoints.stalled[peer.row()] {
+                work.schedule(&mut endpoints.view(), peer);
             }
             1
         } else {
-            flow.spent += 1;
-            if flow.spent < flow.repost_batch {
+            let credits = &mut columns.receive[row];
+            credits.spent += 1;
+            if credits.spent < credits.repost_batch {
                 continue;
             }
-            flow.earned = flow.earned.wrapping_add(flow.spent);
-            if flow.owed() >= flow.window && !std::mem::replace(&mut flow.owing, true) {
-                work.owing.push(queue_pair);
+            credits.earned = credits.earned.wrapping_add(credits.spent);
+            if credits.owes_window() && !std::mem::replace(&mut columns.owing[row], true) {
+                work.owing.push(id);
             }
-            std::mem::take(&mut flow.spent)
+            std::mem::take(&mut credits.spent)
         };
-        devices[usize::from(flow.device.0)].repost(queue_pair, count);
+        devices[usize::from(device.0)].repost(id, count);
         counters.refill.batches += 1;
         counters.refill.buffers += u64::from(count);
     }
-    batch.arrivals.clear();
+    batch.clear_frames();
     for device in delivered {
         devices[usize::from(device.0)].refill();
     }

@@ -10,7 +10,9 @@ use tickwire_components::poll_batch::PollBatch;
 use tickwire_components::remote::Operation;
 use tickwire_components::tables::chunks::Chunks;
 use tickwire_components::tables::completion_queue::{CompletionQueue, Notice};
-use tickwire_components::tables::endpoints::{Admission, EndpointState, Endpoints, Outbox};
+use tickwire_components::tables::endpoints::{
+    Admission, EndpointColumns, EndpointState, Endpoints,
+};
 use tickwire_components::tables::posted::Posted;
 use tickwire_components::tables::queue_pairs::QueuePairs;
 use tickwire_components::tables::requests::Requests;
@@ -21,21 +23,24 @@ use tickwire_components::tables::windows::Windows;
 use tickwire_components::time::Time;
 use tickwire_components::wire::Record;
 
-use crate::protocol::detour::Detours;
-use crate::protocol::timers::Timers;
 use crate::settings::Tuning;
+use tickwire_components::link::DeviceKind;
+use tickwire_components::tables::fifo::Fifo;
+use tickwire_components::tables::timers::Timers;
 
 /// What is active. A tick costs what is on these lists, whatever the size of the tables.
 #[derive(Default)]
 pub struct Work {
     /// Devices to poll.
     pub awake: DeviceSet,
-    /// The device whose frames filled the last batch, if it was full. It is polled last.
-    pub hog: Option<DeviceIndex>,
+    /// Where the next poll begins among them.
+    pub first_polled: DeviceIndex,
     /// Devices that have frames or operations to submit.
     pub submit: DeviceSet,
-    /// Endpoint rows with something to pack.
-    pub ready: Vec<u32>,
+    /// Endpoint rows with something to send.
+    pub ready: Fifo<u32>,
+    /// Those that have used their budget in this tick, and go on in the next.
+    pub cut_short: Vec<u32>,
     /// Queue pairs that owe a window of credits.
     pub owing: Vec<QueuePairId>,
     /// Remote operations to post.
@@ -55,14 +60,23 @@ pub struct Work {
 }
 
 impl Work {
-    /// Puts an outbox's peer on the list of those with something to pack.
+    /// Puts a peer on the list of those with something to send.
     #[inline(always)]
-    pub(crate) fn schedule(&mut self, outbox: &mut Outbox) {
-        if !outbox.scheduled {
-            outbox.scheduled = true;
-            self.ready.push(outbox.peer.row() as u32);
+    pub fn schedule(&mut self, endpoints: &mut EndpointColumns<'_>, peer: Peer) {
+        if !endpoints.scheduled[peer.row()] {
+            endpoints.scheduled[peer.row()] = true;
+            self.ready.push_back(peer.row() as u32);
         }
     }
+}
+
+/// What an engine knows of the devices that it goes without.
+#[derive(Default)]
+pub struct Detours {
+    /// The devices that the host has and that could not be opened, each with the cause and remedy.
+    pub unopened: Vec<(DeviceKind, String)>,
+    /// The devices that have been reported. One report stands for all peers.
+    pub(crate) reported: Vec<DeviceKind>,
 }
 
 /// The state of one engine.
@@ -138,28 +152,27 @@ impl World {
         *slow_path || !ready.is_empty() || !owing.is_empty() || !submit.is_empty()
     }
 
-    /// Puts a peer on the list of those with something to pack.
-    #[inline(always)]
+    /// Puts a peer on the list of those with something to send.
     pub(crate) fn schedule(&mut self, peer: Peer) {
-        self.work.schedule(&mut self.endpoints.outbox[peer.row()]);
+        self.work.schedule(&mut self.endpoints.view(), peer);
     }
 
     /// Schedules a peer whose session has something to say.
-    pub(crate) fn schedule_extras(&mut self, peer: Peer) {
-        self.endpoints.outbox[peer.row()].extras = true;
+    pub(crate) fn schedule_control(&mut self, peer: Peer) {
+        self.endpoints.has_control[peer.row()] = true;
         self.schedule(peer);
     }
 
     /// Queues a record, in order with the messages that have left.
     pub(crate) fn say(&mut self, peer: Peer, record: Record) {
-        self.endpoints.session(peer).records.push_back(record);
-        self.schedule_extras(peer);
+        self.endpoints.session(peer).control.records.push_back(record);
+        self.schedule_control(peer);
     }
 
     /// Queues a record that a lost or late frame must not hold up.
     pub(crate) fn say_urgently(&mut self, peer: Peer, record: Record) {
-        self.endpoints.session(peer).urgent.push_back(record);
-        self.schedule_extras(peer);
+        self.endpoints.session(peer).control.urgent.push_back(record);
+        self.schedule_control(peer);
     }
 
     /// Has a transfer take its next step, in this tick's match system or the next one's.
@@ -171,25 +184,32 @@ impl World {
     /// Has the slow path look at a peer whose state has changed, if anything waits for that.
     #[inline]
     pub(crate) fn review_later(&mut self, peer: Peer) {
-        let is_draining = self.endpoints.outbox[peer.row()].state == EndpointState::Draining;
+        let is_draining = self.endpoints.state[peer.row()] == EndpointState::Draining;
         let session = self.endpoints.session(peer);
-        let is_watched =
-            is_draining || self.is_finishing || session.admitting.1 != Admission::Payloads;
-        if is_watched && !std::mem::replace(&mut session.listed, true) {
+        let is_watched = is_draining
+            || self.is_finishing
+            || session.admission.admitting.level != Admission::Payloads;
+        if is_watched && !std::mem::replace(&mut session.control.listed, true) {
             self.work.peers.push(peer);
             self.work.slow_path = true;
         }
     }
 
-    /// How many sends and flushes wait to leave for a peer.
-    pub(crate) fn queued(&self, peer: Peer) -> usize {
-        let withdrawn = self.endpoints.session_of(peer).map_or(0, |session| session.withdrawn);
-        self.endpoints.outbox[peer.row()].queue.len() - withdrawn
-    }
-
     /// Tells the application about a peer.
     pub(crate) fn notify(&mut self, peer: Peer, notice: Notice) {
-        let limit = 1024 + 4 * self.endpoints.slots.rows();
-        self.counters.poll.events_dropped += u64::from(!self.cq.notify(peer, notice, limit));
+        notify(&mut self.cq, &self.endpoints, &mut self.counters, peer, notice);
     }
+}
+
+/// [`World::notify`], for a system that has only these tables.
+pub(crate) fn notify(
+    cq: &mut CompletionQueue,
+    endpoints: &Endpoints,
+    counters: &mut Counters,
+    peer: Peer,
+    notice: Notice,
+) {
+    // A program that never looks at events must not pay for them without bound.
+    let limit = 1024 + 4 * endpoints.slots.rows();
+    counters.poll.events_dropped += u64::from(!cq.notify(peer, notice, limit));
 }

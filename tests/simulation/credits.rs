@@ -13,10 +13,10 @@ use tickwire_systems::world::World;
 pub fn check<'a>(worlds: impl Iterator<Item = &'a World>) {
     let mut ends: BTreeMap<(u64, u64, u64), (&World, LinkId)> = BTreeMap::new();
     for world in worlds {
-        let sessions = world.endpoints.session.iter().zip(&world.endpoints.identity);
+        let sessions = world.endpoints.session.iter().zip(world.endpoints.identity.iter());
         let mut kept = 0;
         for (session, &Identity(other)) in sessions {
-            for &link in session.iter().flat_map(|session| &session.rails) {
+            for &link in session.iter().flat_map(|session| &session.connection.rails) {
                 let name = world.queue_pairs.link(link).name;
                 ends.insert((world.identity.0, other, name), (world, link));
                 kept += kept_frames(world, link);
@@ -34,9 +34,12 @@ pub fn check<'a>(worlds: impl Iterator<Item = &'a World>) {
 /// How many frames a link keeps for failover: one for each credit that is out.
 fn kept_frames(world: &World, link: LinkId) -> usize {
     let kept = world.queue_pairs.rows(link).map(|row| {
-        let (flow, kept) = (world.queue_pairs.flow[row], &world.queue_pairs.retained[row].frames);
-        let out = if flow.retain { flow.in_flight() as usize } else { 0 };
-        assert!(flow.peer != Peer::NONE && kept.len() == out, "credits and kept frames differ");
+        let (table, kept) = (&world.queue_pairs, &world.queue_pairs.retained[row].frames);
+        let out = if table.retains[row] { table.send[row].in_flight() as usize } else { 0 };
+        assert!(
+            table.peer[row] != Peer::NONE && kept.len() == out,
+            "credits and kept frames differ"
+        );
         out
     });
     kept.sum()
@@ -44,9 +47,9 @@ fn kept_frames(world: &World, link: LinkId) -> usize {
 
 fn check_direction((sender, there): (&World, LinkId), (receiver, back): (&World, LinkId)) {
     for (from, to) in sender.queue_pairs.rows(there).zip(receiver.queue_pairs.rows(back)) {
-        let (from, to) = (sender.queue_pairs.flow[from], receiver.queue_pairs.flow[to]);
+        let (from, to) = (sender.queue_pairs.send[from], receiver.queue_pairs.receive[to]);
         assert!(
-            from.in_flight() <= from.credits
+            from.in_flight() <= from.limit
                 && from.in_flight() == to.spent + to.owed()
                 && from.regained == to.returned,
             "credits are not conserved: {from:?} to {to:?}"

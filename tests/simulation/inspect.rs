@@ -14,7 +14,7 @@ pub trait Inspect {
         let endpoints = &self.core().world.endpoints;
         let rows = endpoints.slots.iter().map(Id::row);
         let theirs = rows.filter(|&row| endpoints.identity[row] == sender);
-        theirs.map(|row| endpoints.inbox[row].messages).sum()
+        theirs.map(|row| endpoints.received[row].messages).sum()
     }
 }
 

@@ -90,26 +90,24 @@ impl Visit {
     fn tamper_with_session(&mut self, change: impl FnOnce(&mut Session)) {
         self.tamper(|world, row| {
             change(world.endpoints.session[row].as_mut().unwrap());
-            let outbox = &mut world.endpoints.outbox[row];
-            outbox.extras = true;
-            if !std::mem::replace(&mut outbox.scheduled, true) {
-                world.work.ready.push(row as u32);
-            }
+            let peer = world.endpoints.occupant[row];
+            world.endpoints.has_control[row] = true;
+            world.work.schedule(&mut world.endpoints.view(), peer);
         });
     }
 
     fn ignore_admission(&mut self) {
-        self.tamper_with_session(|session| session.admitted.0 = u64::MAX);
+        self.tamper_with_session(|session| session.admission.admitted.serial = u64::MAX);
     }
 
     fn say(&mut self, record: Record) {
-        self.tamper_with_session(|session| session.records.push_back(record));
+        self.tamper_with_session(|session| session.control.records.push_back(record));
     }
 
     /// Has the guest keep the credits of the host's frames from now on.
     fn withhold_credits(&mut self) {
         self.tamper(|world, _| {
-            world.queue_pairs.flow.iter_mut().for_each(|flow| flow.repost_batch = u32::MAX)
+            world.queue_pairs.receive.iter_mut().for_each(|credits| credits.repost_batch = u32::MAX)
         });
     }
 
@@ -121,7 +119,7 @@ impl Visit {
 
     fn skip_an_ordered_frame(&mut self) {
         self.tamper(|world, row| {
-            let sequence = &mut world.endpoints.outbox[row].sequence;
+            let sequence = &mut world.endpoints.send_sequence[row];
             *sequence = sequence.wrapping_add(1);
         });
     }
@@ -184,7 +182,7 @@ fn a_peer_that_sends_on_after_a_missing_frame_is_silenced_or_else_failed() {
         };
         if heeds {
             assert_eq!(visit.run(ROUNDS, talk), None);
-            assert!(visit.host_session().early_bytes < 4 * BOUNDS.early_bytes);
+            assert!(visit.host_session().ordering.early_bytes < 4 * BOUNDS.early_bytes);
         } else {
             visit.ignore_admission();
             visit.expels("admitted", talk);
@@ -198,13 +196,13 @@ fn one_missing_unordered_frame_costs_nothing_and_a_peer_that_skips_many_is_faile
     let nothing_new = Record::Admit { serial: 0, level: 0 };
     let say = |visit: &mut Visit, skipped| {
         visit.tamper_with_session(|session| {
-            session.unordered_sent += skipped;
-            session.urgent.push_back(nothing_new);
+            session.ordering.unordered_sent += skipped;
+            session.control.urgent.push_back(nothing_new);
         })
     };
     say(&mut visit, 1);
     assert_eq!(visit.run(ROUNDS, |visit| say(visit, 0)), None);
-    assert_eq!(visit.host_session().unordered_arrived.gaps(), 1);
+    assert_eq!(visit.host_session().ordering.gaps(), 1);
     visit.expels("skipped", |visit| say(visit, 1));
 }
 
@@ -267,7 +265,8 @@ fn a_peer_that_asks_for_writes_without_end_is_failed() {
         let mut visit = Visit::on(1, &model, [&direct, &[("coalesce.budget", "1M")]]);
         let window = visit.guest.open_window(Region::new(64).into_buffer(), Allow::PUT).unwrap();
         let world = &visit.guest.core().world;
-        let rail = world.endpoints.session[visit.to_host.row()].as_ref().unwrap().rails[0];
+        let rail =
+            world.endpoints.session[visit.to_host.row()].as_ref().unwrap().connection.rails[0];
         let (link, domain) =
             (world.queue_pairs.link(rail).name, world.queue_pairs.link(rail).local_domain);
         let entrance = window.key().remote_key(kinds::SIM, domain, Verb::Write).unwrap();

@@ -26,7 +26,7 @@ pub fn held(engine: &Engine, parted: bool) -> [(&'static str, usize); 9] {
         ("pieces", world.chunks.count()),
         ("unexpected messages", usage.unexpected as usize),
         ("unexpected bytes", usage.unexpected_bytes as usize),
-        ("copied bytes", world.endpoints.outbox.iter().map(|outbox| outbox.copied).sum()),
+        ("copied bytes", world.endpoints.copied.iter().sum()),
         ("pool bytes", usage.pool_bytes as usize),
         ("vbufs", world.vbufs.in_use().saturating_sub(kept)),
         ("links", if parted { world.batch.links.live() } else { 0 }),

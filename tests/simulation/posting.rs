@@ -26,7 +26,7 @@ impl Actor {
         let (number, peer) = (ledger.messages.len(), message.conversation.1);
         let bytes = contents(number, message.len);
         let accepted = match mode {
-            Mode::Lone if self.send_lone(peer, message.envelope, &bytes) => true,
+            Mode::Lone if self.inject(peer, message.envelope, &bytes) => true,
             Mode::Buffered | Mode::Lone => {
                 let options = options(message.envelope, None);
                 let result = match self.route(false, bytes.len()) {
@@ -68,10 +68,10 @@ impl Actor {
         }
     }
 
-    fn send_lone(&mut self, peer: Peer, Envelope { context, tag }: Envelope, bytes: &[u8]) -> bool {
+    fn inject(&mut self, peer: Peer, Envelope { context, tag }: Envelope, bytes: &[u8]) -> bool {
         // SAFETY: this runs the systems as a blocking send does.
         let core = unsafe { self.engine.core_mut() };
-        self.clients.is_none() && core.send_lone(peer, Context(context), Tag(tag), bytes)
+        self.clients.is_none() && core.inject(peer, Context(context), Tag(tag), bytes)
     }
 
     /// Says whether the receive was posted.

@@ -388,7 +388,7 @@ impl Run {
                 if standing != EndpointState::Gone {
                     text += &format!(
                         " {:?} {:?} {session:?}",
-                        endpoints.outbox[row], endpoints.inbox[row]
+                        endpoints.send_queue[row], endpoints.received[row]
                     );
                 }
             }

@@ -253,7 +253,7 @@ impl<'a> Outgoing<'a> {
     /// Lets a function that is not inlined write. It works on a copy of the cursor, so that the
     /// original can stay in registers.
     #[inline(always)]
-    pub fn lend<T>(&mut self, write: impl FnOnce(&mut Outgoing<'_>) -> T) -> T {
+    pub fn detached<T>(&mut self, write: impl FnOnce(&mut Outgoing<'_>) -> T) -> T {
         let mut copy = self.reborrow();
         let result = write(&mut copy);
         self.len = copy.len.min(self.capacity);

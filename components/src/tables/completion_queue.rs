@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::fifo::Fifo;
-use super::requests::{Hot, Kind, Report, Requests, State};
+use super::requests::{Hot, Kind, Report, Requests, State, Uses};
 use crate::envelope::Status;
 use crate::error::Fault;
 use crate::ids::{Id, Peer, Request};
@@ -46,6 +46,20 @@ impl CompletionQueue {
         self.queue.push_back(request);
     }
 
+    /// Tells whoever is to hear of a request's end, and says whether anyone was.
+    #[inline]
+    pub fn report(&mut self, state: &mut State, row: usize) -> bool {
+        match state.report {
+            Report::Queue => {
+                state.report = Report::Queued;
+                self.push(Request::new(row as u32, state.generation));
+            }
+            Report::Private => state.report = Report::Ready,
+            _ => return false,
+        }
+        true
+    }
+
     /// Queues a completion for each of `rows` until `complete` gives none. Returns how many that was.
     #[inline(always)]
     pub fn push_while(
@@ -65,8 +79,9 @@ impl CompletionQueue {
         each: impl FnMut(Request, (Status, Payload, u64)),
     ) -> usize {
         let succeeded = |hot: &Hot<'_>, row: usize| {
-            let State { report, marked, kind, .. } = hot.state[row];
-            (report, marked) == (Report::Queued, false)
+            let State { report, uses, kind, .. } = hot.state[row];
+            report == Report::Queued
+                && !uses.contains(Uses::FAILURE)
                 && kind != Kind::OneOfMany
                 && hot.status[row].len <= hot.payload[row].len()
         };

@@ -5,13 +5,13 @@ use std::collections::VecDeque;
 use hashbrown::{HashMap, HashSet, HashTable};
 use smallvec::SmallVec;
 
+use super::columns::table;
 use super::fifo::Fifo;
 use super::losses::Forgotten;
 use super::session::Session;
-use super::set;
 use crate::envelope::fold;
 use crate::error::{self, Cause, Error, Fault};
-use crate::ids::{Id, Identity, Peer, QueuePairId, Slots};
+use crate::ids::{Id, Identity, LinkId, Peer, QueuePairId, Slots};
 use crate::link::{DeviceKind, PathId};
 use crate::memory::Staging;
 use crate::wire::FIRST_COUNT;
@@ -58,95 +58,110 @@ impl Admission {
     pub const ALL: [Self; 4] = [Self::Payloads, Self::Envelopes, Self::Nothing, Self::Silence];
 }
 
-/// The sending side of a peer.
-#[derive(Debug)]
-pub struct Outbox {
-    /// Rows of the sends and flushes that have yet to leave, oldest first.
-    pub queue: Fifo<u32>,
-    /// The row's latest occupant, so that one column can vet an id.
-    pub peer: Peer,
-    /// The bytes of the copied sends among them, and what the announced ones cost until they are fetched.
-    pub copied: usize,
-    /// The vbuf that copies go to.
-    pub staging: Staging,
-    /// The peer's only queue pair, if it has just one; else `QueuePairId::NONE`.
-    pub only: QueuePairId,
-    /// Messages that have left.
+/// A count of messages, and of their payloads' bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Volume {
+    /// How many messages.
     pub messages: u64,
-    /// Their payload bytes.
+    /// Their bytes. A peer can announce any length, so this wraps.
     pub bytes: u64,
-    /// The number of the next ordered frame.
-    pub sequence: u32,
-    /// Messages shorter than this go eagerly: one past the peer's limit, or zero if it wants envelopes.
-    pub eager_below: u32,
-    /// Where the peer stands.
-    pub state: EndpointState,
-    /// Whether the row is on the list of peers with something to pack.
-    pub scheduled: bool,
-    /// Whether the session has more to say than plain messages: records, data or credits.
-    pub extras: bool,
-    /// Whether frames wait for a credit or for room in the device.
-    pub stalled: bool,
-    /// Whether a send was refused, so that an event is owed once there is room.
-    pub refused: bool,
 }
 
-/// The receiving side of a peer.
-#[derive(Clone, Copy, Debug)]
-pub struct Inbox {
-    /// Messages that have arrived.
-    pub messages: u64,
-    /// Their payload bytes.
-    pub bytes: u64,
-    /// The number of the next ordered frame.
-    pub sequence: u32,
-    /// How many of its messages the unexpected table holds.
-    pub unexpected: u32,
-    /// Whether the session holds frames that came early.
-    pub holding: bool,
-    /// Whether an eager message is part-way in.
-    pub assembling: bool,
+impl Volume {
+    /// Counts more.
+    #[inline]
+    pub fn add(&mut self, messages: u64, bytes: u64) {
+        self.messages += messages;
+        self.bytes = self.bytes.wrapping_add(bytes);
+    }
 }
 
-/// The columns.
-#[derive(Default)]
-pub struct Endpoints {
-    /// The live rows.
-    pub slots: Slots<Peer>,
-    /// The sending sides.
-    pub outbox: Vec<Outbox>,
-    /// The receiving sides.
-    pub inbox: Vec<Inbox>,
-    /// Each peer's lasting name.
-    pub identity: Vec<Identity>,
-    /// The device sections of its address: a kind, a length and that many bytes, repeated.
-    pub address: Vec<Box<[u8]>>,
-    /// The round of its tickets.
-    pub round: Vec<u64>,
-    /// Its rank, or [`NO_RANK`].
-    rank: Vec<u32>,
-    /// Whether the application has asked for it by address.
-    pub named: Vec<bool>,
-    /// Everything that only a peer in use needs.
-    pub session: Vec<Option<Box<Session>>>,
-    /// What the peers that have been forgotten did not get.
-    pub forgotten: Forgotten,
-    /// The highest round of any conversation that has been forgotten.
-    pub forgotten_round: Option<u64>,
-    /// The dials under way, with their rounds, that no conversation wants any more.
-    pub abandoned: HashSet<(Identity, u64, PathId)>,
-    /// How many peers have payloads in the unexpected table.
-    pub holders: usize,
-    /// How many peers are `Draining`.
-    pub draining: usize,
-    /// How many links of peers the engine has closed and the devices have not.
-    pub closing: usize,
-    /// How many departed peers keep their rows.
-    pub departed_kept: usize,
-    latest: HashTable<u32>,
-    /// Peers that had not left when a later one took their identity's place in `latest`.
-    superseded: HashMap<Identity, SmallVec<[Peer; 1]>>,
-    departed: VecDeque<Peer>,
+table! {
+    /// The table. What an eager message needs is a column, and the rest is in the peer's [`Session`].
+    pub struct Endpoints, viewed as EndpointColumns {
+        /// The row's latest occupant, by which an id is seen to be stale.
+        occupant: Peer = Peer::NONE,
+        /// Where the peer stands.
+        state: EndpointState = EndpointState::Known,
+
+        /// The rows of the sends and flushes that have yet to leave, oldest first.
+        send_queue: Fifo<u32> = Fifo::default(),
+        /// Whether the row is on the list of peers with something to send.
+        scheduled: bool = false,
+        /// Whether the session has control records, pulled data or credits to send.
+        has_control: bool = false,
+        /// Whether frames wait for a credit, or for room in the device.
+        stalled: bool = false,
+        /// Whether a send was refused, so that an event is owed once there is room.
+        refused: bool = false,
+        /// What the peer's copied sends count against `peer.max_copied`.
+        copied: usize = 0,
+        /// The vbuf that the next copy goes to.
+        staging: Staging = Staging::default(),
+        /// The peer's only queue pair, or `QueuePairId::NONE` if each frame has to choose.
+        route: QueuePairId = QueuePairId::NONE,
+        /// Messages shorter than this go eagerly. It is zero while the peer wants envelopes only.
+        eager_below: u32 = 0,
+        /// The number of the next ordered frame to send.
+        send_sequence: u32 = FIRST_COUNT,
+        /// The messages that have left.
+        sent: Volume = Volume::default(),
+
+        /// The number of the next ordered frame to act on.
+        receive_sequence: u32 = FIRST_COUNT,
+        /// Whether the slow path has to see every ordered frame, even the one whose turn it is.
+        diverted: bool = false,
+        /// Whether an eager message of several frames is part-way in.
+        assembling: bool = false,
+        /// The messages that have begun to arrive.
+        received: Volume = Volume::default(),
+        /// How many of them the unexpected table holds.
+        unexpected: u32 = 0,
+
+        /// The peer's lasting name.
+        identity: Identity = Identity(0),
+        /// The device sections of its address: a kind, a length and that many bytes, repeated.
+        address: Box<[u8]> = Box::default(),
+        /// The round of its tickets.
+        round: u64 = 0,
+        /// Its rank in the job, or `u32::MAX`.
+        rank: u32 = NO_RANK,
+        /// Whether the application has asked for it by address.
+        named: bool = false,
+        /// Everything that only a peer in use needs.
+        session: Option<Box<Session>> = None,
+    }
+    beside {
+        /// The live rows.
+        pub slots: Slots<Peer>,
+        /// What the peers that have been forgotten did not get.
+        pub forgotten: Forgotten,
+        /// The highest round of any conversation that has been forgotten.
+        pub forgotten_round: Option<u64>,
+        /// The dials under way, with their rounds, that no conversation wants any more.
+        pub abandoned: HashSet<(Identity, u64, PathId)>,
+        /// How many peers have payloads in the unexpected table.
+        pub holders: usize,
+        /// How many peers are `Draining`.
+        pub draining: usize,
+        /// How many links of peers the engine has closed and the devices have not.
+        pub closing: usize,
+        /// How many departed peers keep their rows.
+        pub departed_kept: usize,
+        latest: HashTable<u32>,
+        /// Peers that had not left when a later one took their identity's place in `latest`.
+        superseded: HashMap<Identity, SmallVec<[Peer; 1]>>,
+        departed: VecDeque<Peer>,
+    }
+}
+
+impl EndpointColumns<'_> {
+    /// Whether an id is current, and its peer connected.
+    #[inline]
+    pub fn is_connected(&self, peer: Peer) -> bool {
+        self.occupant.get(peer.row()) == Some(&peer)
+            && self.state[peer.row()] == EndpointState::Connected
+    }
 }
 
 impl Endpoints {
@@ -165,36 +180,11 @@ impl Endpoints {
         }
         let peer = self.slots.take();
         let row = peer.row();
-        let outbox = Outbox {
-            queue: Fifo::default(),
-            peer,
-            copied: 0,
-            staging: Staging::default(),
-            only: QueuePairId::NONE,
-            messages: 0,
-            bytes: 0,
-            sequence: FIRST_COUNT,
-            eager_below: 0,
-            state: EndpointState::Known,
-            // The row's last occupant may still be on that list.
-            scheduled: self.outbox.get(row).is_some_and(|outbox| outbox.scheduled),
-            extras: false,
-            stalled: false,
-            refused: false,
-        };
-        let (sequence, holding, assembling) = (FIRST_COUNT, false, false);
-        set(&mut self.outbox, row, outbox);
-        set(
-            &mut self.inbox,
-            row,
-            Inbox { messages: 0, bytes: 0, sequence, unexpected: 0, holding, assembling },
-        );
-        set(&mut self.identity, row, identity);
-        set(&mut self.address, row, address);
-        set(&mut self.round, row, round);
-        set(&mut self.rank, row, NO_RANK);
-        set(&mut self.named, row, false);
-        set(&mut self.session, row, None);
+        // The row's last occupant may still be on the list of peers with something to send.
+        let scheduled = self.scheduled.get(row) == Some(&true);
+        self.reset(row);
+        (self.occupant[row], self.scheduled[row]) = (peer, scheduled);
+        (self.identity[row], self.address[row], self.round[row]) = (identity, address, round);
         let of = |row: &u32| self.identity[*row as usize];
         self.latest
             .entry(fold(identity.0), |row| of(row) == identity, |row| fold(of(row).0))
@@ -213,7 +203,7 @@ impl Endpoints {
     /// conversation may still be draining when the next begins.
     pub fn conversation(&self, identity: Identity, round: u64) -> Option<Peer> {
         self.find(identity).into_iter().chain(self.superseded(identity)).find(|&peer| {
-            let alias = self.session_of(peer).and_then(|session| session.alias);
+            let alias = self.session_of(peer).and_then(|session| session.rounds.alias);
             self.state_of(peer) != EndpointState::Gone
                 && (self.round[peer.row()] == round || alias == Some(round))
         })
@@ -226,7 +216,9 @@ impl Endpoints {
 
     /// Whether an earlier conversation with a peer's engine is still waiting for its first link.
     pub fn has_unjoined_predecessor(&self, peer: Peer) -> bool {
-        let joined = |row: usize| self.session[row].as_ref().is_some_and(|session| session.joined);
+        let joined = |row: usize| {
+            self.session[row].as_ref().is_some_and(|session| session.connection.joined)
+        };
         self.superseded(self.identity[peer.row()]).any(|other| {
             self.state_of(other) == EndpointState::Draining
                 && self.round[other.row()] < self.round[peer.row()]
@@ -237,13 +229,27 @@ impl Endpoints {
     /// Where a peer stands. An id that is stale, or not of this engine, is `Gone`.
     #[inline(always)]
     pub fn state_of(&self, peer: Peer) -> EndpointState {
-        self.outbox_of(peer).map_or(EndpointState::Gone, |outbox| outbox.state)
+        let is_current = self.occupant.get(peer.row()) == Some(&peer);
+        if is_current { self.state[peer.row()] } else { EndpointState::Gone }
     }
 
-    /// A peer's outbox, unless its row has gone to another.
-    #[inline(always)]
-    pub fn outbox_of(&self, peer: Peer) -> Option<&Outbox> {
-        self.outbox.get(peer.row()).filter(|outbox| outbox.peer == peer)
+    /// How many sends and flushes wait to leave for a peer.
+    pub fn queued(&self, peer: Peer) -> usize {
+        let withdrawn = self.session_of(peer).map_or(0, |session| session.queueing.withdrawn);
+        self.send_queue[peer.row()].len() - withdrawn
+    }
+
+    /// A peer's rails, best first.
+    #[inline]
+    pub fn rails(&self, peer: Peer) -> &[LinkId] {
+        self.session[peer.row()].as_ref().map_or(&[], |session| &session.connection.rails)
+    }
+
+    /// Those of them that carry traffic. The others stand by.
+    #[inline]
+    pub fn active_rails(&self, peer: Peer) -> &[LinkId] {
+        let connection = self.session[peer.row()].as_ref().map(|session| &session.connection);
+        connection.map_or(&[], |connection| &connection.rails[..connection.active])
     }
 
     /// A peer's session, made on first use.
@@ -294,7 +300,9 @@ impl Endpoints {
     pub fn fault(&self, peer: Peer) -> Fault {
         let Some(session) = self.session_of(peer) else { return Cause::Forgotten.into() };
         match self.state_of(peer) {
-            EndpointState::Gone => session.fault.clone().unwrap_or(Cause::Disconnected.into()),
+            EndpointState::Gone => {
+                session.connection.fault.clone().unwrap_or(Cause::Disconnected.into())
+            }
             EndpointState::Draining => Cause::Disconnected.into(),
             EndpointState::Finished => error::finished(),
             _ => Cause::Closed.into(),
@@ -309,7 +317,7 @@ impl Endpoints {
 
     /// The error for what a peer did not get, if there is any such thing.
     pub fn loss(&self, peer: Peer) -> Option<Error> {
-        let loss = &self.session_of(peer)?.loss;
+        let loss = &self.session_of(peer)?.delivery.loss;
         if loss.tally.is_empty() {
             return loss.refusal.clone();
         }
@@ -343,7 +351,7 @@ impl Endpoints {
 
     /// Notes that a peer has gone and that its links are closed, so that its row can be reused.
     pub fn retire(&mut self, peer: Peer) {
-        self.outbox[peer.row()].queue = Fifo::default();
+        self.send_queue[peer.row()] = Fifo::default();
         self.address[peer.row()] = Box::default();
         self.departed.push_back(peer);
         if let Some(peers) = self.superseded.get_mut(&self.identity[peer.row()]) {
@@ -357,7 +365,7 @@ impl Endpoints {
     fn forget_departed(&mut self) {
         for _ in 0..self.departed.len().saturating_sub(self.departed_kept).min(2) {
             let Some(peer) = self.departed.pop_front() else { return };
-            if self.inbox[peer.row()].unexpected > 0 {
+            if self.unexpected[peer.row()] > 0 {
                 self.departed.push_back(peer);
                 continue;
             }
@@ -367,10 +375,13 @@ impl Endpoints {
             }
             let error = self.loss(peer);
             if let Some(session) = self.session[peer.row()].take() {
-                let spent = session.spent_round.then_some(self.round[peer.row()]);
-                self.forgotten_round =
-                    self.forgotten_round.max(spent).max(session.alias).max(session.met);
-                self.forgotten.add(error, &session.loss);
+                let spent = session.rounds.spent_round.then_some(self.round[peer.row()]);
+                self.forgotten_round = self
+                    .forgotten_round
+                    .max(spent)
+                    .max(session.rounds.alias)
+                    .max(session.rounds.met);
+                self.forgotten.add(error, &session.delivery.loss);
             }
             self.slots.release(peer);
         }

@@ -2,6 +2,7 @@
 
 mod chain;
 pub mod chunks;
+pub mod columns;
 pub mod completion_queue;
 pub mod endpoints;
 pub mod fifo;
@@ -11,9 +12,9 @@ pub mod posted;
 pub mod queue_pairs;
 pub mod requests;
 pub mod returns;
-pub mod runs;
 pub mod session;
 pub mod streams;
+pub mod timers;
 pub mod unexpected;
 pub mod windows;
 

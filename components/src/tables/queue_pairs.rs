@@ -3,37 +3,40 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use super::columns::table;
 use crate::ids::{DeviceIndex, Id, LinkId, MAX_QUEUES, Peer, QueuePairId};
-use crate::link::{LinkInfo, PathId};
+use crate::link::{LinkInfo, PathId, QueueLimits};
 use crate::memory::{Payload, Staging};
 use crate::remote::{Capabilities, Domain};
 use crate::time::Time;
 use crate::wire::FIRST_COUNT;
 
-/// Both directions of a queue pair's credits. All counts are cumulative, and wrap.
+/// The credits for the frames that we send on a queue pair. The counts are cumulative, and wrap.
 #[derive(Clone, Copy, Debug)]
-#[repr(align(64))]
-pub struct Flow {
-    /// The peer at the other end, or `Peer::NONE` once the engine has closed the link.
-    pub peer: Peer,
-    /// The device.
-    pub device: DeviceIndex,
-    /// Whether frames may be sent on it now.
-    pub open: bool,
-    /// Whether sent frames are kept until their credits are back.
-    pub retain: bool,
-    /// Whether it is on the list of queue pairs that owe a window of credits.
-    pub owing: bool,
-    /// The longest frame that the peer takes.
-    pub frame_bytes: u32,
-    /// The longest frame for a message that is alone in the outbox, and no longer than that.
-    pub fragment_bytes: u32,
+pub struct SendCredits {
     /// How many frames the peer lets us have in flight.
-    pub credits: u32,
+    pub limit: u32,
     /// Frames sent.
     pub sent: u32,
     /// Credits that the peer has returned.
     pub regained: u32,
+}
+
+impl SendCredits {
+    const fn new(limit: u32) -> Self {
+        Self { limit, sent: FIRST_COUNT, regained: FIRST_COUNT }
+    }
+
+    /// Frames whose credits are not back yet.
+    #[inline]
+    pub fn in_flight(&self) -> u32 {
+        self.sent.wrapping_sub(self.regained)
+    }
+}
+
+/// The credits for the frames that we receive on a queue pair. The counts are cumulative, and wrap.
+#[derive(Clone, Copy, Debug)]
+pub struct ReceiveCredits {
     /// Frames consumed whose buffers are yet to be reposted.
     pub spent: u32,
     /// Credits that the peer has earned, by their buffers being reposted.
@@ -46,41 +49,25 @@ pub struct Flow {
     pub repost_batch: u32,
 }
 
-impl Flow {
-    const UNUSED: Flow = Flow {
-        peer: Peer::NONE,
-        device: DeviceIndex(0),
-        open: false,
-        retain: false,
-        owing: false,
-        frame_bytes: 0,
-        fragment_bytes: 0,
-        credits: 0,
-        sent: FIRST_COUNT,
-        regained: FIRST_COUNT,
-        spent: 0,
-        earned: FIRST_COUNT,
-        returned: FIRST_COUNT,
-        window: 1,
-        repost_batch: 1,
-    };
-
-    /// Frames whose credits are not back yet.
-    #[inline]
-    pub fn in_flight(&self) -> u32 {
-        self.sent.wrapping_sub(self.regained)
-    }
-
-    /// Whether a frame may be sent.
-    #[inline]
-    pub fn can_send(&self) -> bool {
-        self.open && self.in_flight() < self.credits
+impl ReceiveCredits {
+    fn new(queue: QueueLimits) -> Self {
+        // A sender that has used every credit must be owed a window, whatever is left unposted.
+        let credits = queue.credits.max(1);
+        let repost_batch = queue.repost_batch.clamp(1, credits);
+        let window = queue.window.clamp(1, credits - repost_batch + 1);
+        Self { spent: 0, earned: FIRST_COUNT, returned: FIRST_COUNT, window, repost_batch }
     }
 
     /// Credits earned and not yet returned.
     #[inline]
     pub fn owed(&self) -> u32 {
         self.earned.wrapping_sub(self.returned)
+    }
+
+    /// Whether they are worth a frame of their own.
+    #[inline]
+    pub fn owes_window(&self) -> bool {
+        self.owed() >= self.window
     }
 }
 
@@ -140,53 +127,81 @@ pub struct Retained {
     pub staging: Staging,
 }
 
-/// The columns. A link's queue pairs are adjacent rows.
-#[derive(Default)]
-pub struct QueuePairs {
-    /// By queue pair.
-    pub flow: Vec<Flow>,
-    /// By queue pair.
-    pub retained: Vec<Retained>,
-    /// By link.
-    pub reserve: Vec<Reserve>,
-    /// By link; present from `Up` until `Closed`.
-    pub link: Vec<Option<Link>>,
-    /// How many frames can be on their way here, on all links.
-    pub receive_credits: usize,
+table! {
+    /// The table. A link's queue pairs are adjacent rows.
+    pub struct QueuePairs, viewed as QueuePairColumns {
+        /// The peer at the other end, or `Peer::NONE` once the engine has closed the link.
+        peer: Peer = Peer::NONE,
+        /// Its device.
+        device: DeviceIndex = DeviceIndex(0),
+        /// Whether frames may be sent on it now.
+        open: bool = false,
+        /// The longest frame that the peer takes.
+        frame_bytes: u32 = 0,
+        /// The longest frame for a message with none behind it, which is no longer than that.
+        fragment_bytes: u32 = 0,
+        /// Its credits for sending.
+        send: SendCredits = SendCredits::new(0),
+        /// The peer's credits.
+        receive: ReceiveCredits = ReceiveCredits::new(QueueLimits::default()),
+        /// Whether it is on the list of queue pairs that owe a window of credits.
+        owing: bool = false,
+        /// Whether sent frames are kept for failover until their credits are back.
+        retains: bool = false,
+        /// Those frames.
+        retained: Retained = Retained::default(),
+    }
+    beside {
+        /// By link.
+        pub reserve: Vec<Reserve>,
+        /// By link; present from `Up` until `Closed`.
+        pub link: Vec<Option<Link>>,
+        /// How many frames can be on their way here, on all links.
+        pub receive_credits: usize,
+    }
+}
+
+impl QueuePairColumns<'_> {
+    /// Whether a frame may be sent on a queue pair now.
+    #[inline]
+    pub fn can_send(&self, row: usize) -> bool {
+        self.open[row] && self.send[row].in_flight() < self.send[row].limit
+    }
+}
+
+/// What the engine has decided about a new link.
+#[derive(Clone, Copy)]
+pub struct Admitted {
+    /// Its peer, or `Peer::NONE` if it is refused.
+    pub peer: Peer,
+    /// Its device.
+    pub device: DeviceIndex,
+    /// That device's length for the fragments of a long message.
+    pub fragment_bytes: u32,
+    /// Whether its frames are kept for failover.
+    pub retains: bool,
 }
 
 impl QueuePairs {
     /// Fills the rows of a new link.
-    pub fn insert(
-        &mut self,
-        id: LinkId,
-        peer: Peer,
-        (device, fragment_bytes): (DeviceIndex, u32),
-        info: &LinkInfo,
-        retain: bool,
-    ) {
+    pub fn insert(&mut self, id: LinkId, info: &LinkInfo, admitted: Admitted) {
+        let Admitted { peer, device, fragment_bytes, retains } = admitted;
         let links = self.link.len().max(id.row() + 1);
         self.link.resize(links, None);
         self.reserve.resize(links, Reserve::default());
-        self.flow.resize(links * MAX_QUEUES, Flow::UNUSED);
-        self.retained.resize_with(links * MAX_QUEUES, Retained::default);
-        self.flow[id.row() * MAX_QUEUES..][..MAX_QUEUES].fill(Flow::UNUSED);
-        for (queue, layout) in info.queues.iter().enumerate() {
-            // A sender that has used every credit must be owed a window, whatever is left unposted.
-            let credits = layout.receive.credits.max(1);
-            let repost_batch = layout.receive.repost_batch.clamp(1, credits);
-            self.flow[id.queue_pair(queue).row()] = Flow {
-                peer,
-                device,
-                open: !layout.gated,
-                retain,
-                frame_bytes: layout.send.frame_bytes,
-                fragment_bytes: layout.send.frame_bytes.min(fragment_bytes),
-                credits: layout.send.credits,
-                window: layout.receive.window.clamp(1, credits - repost_batch + 1),
-                repost_batch,
-                ..Flow::UNUSED
-            };
+        for queue in 0..MAX_QUEUES {
+            let row = id.queue_pair(queue).row();
+            // The vbuf that was being filled stays with the row, or it would never be freed.
+            let retained = self.retained.get_mut(row).map(std::mem::take).unwrap_or_default();
+            self.reset(row);
+            self.retained[row] = retained;
+            let Some(layout) = info.queues.get(queue) else { continue };
+            (self.peer[row], self.device[row]) = (peer, device);
+            (self.open[row], self.retains[row]) = (!layout.gated, retains);
+            self.frame_bytes[row] = layout.send.frame_bytes;
+            self.fragment_bytes[row] = layout.send.frame_bytes.min(fragment_bytes);
+            self.send[row] = SendCredits::new(layout.send.credits);
+            self.receive[row] = ReceiveCredits::new(layout.receive);
         }
         let queue = info.queues.iter().position(|layout| layout.send.reserve > 0).unwrap_or(0);
         let first = FIRST_COUNT as u16;

@@ -1,13 +1,13 @@
 //! The request table: one row for each operation, from its acceptance until its completion is taken.
 
 use std::mem::{self, ManuallyDrop};
-use std::ops::{Deref, DerefMut};
 
 use crate::envelope::{Context, Ordinal, Pattern, Status, Tag};
 use crate::error::{Error, out_of_memory};
 use crate::ids::{Id, Identity, Peer, Request};
 use crate::memory::{Payload, PoolLimits, fallible};
 use crate::tables::chunks::Transfer;
+use crate::tables::columns::Column;
 use crate::tables::fifo::Fifo;
 
 /// What the columns take for each row, roughly.
@@ -72,11 +72,11 @@ pub enum Phase {
     Assembling,
     /// A `ReceiveMany` has ended, but some of its messages are still on their way.
     Ending,
-    /// A send or flush waits in its peer's outbox.
+    /// A send or flush waits in its peer's send queue.
     Queued,
     /// A send waits there too, ready to be announced.
     Prepared,
-    /// A send or flush was given up in the middle of a long outbox, and its entry is still there.
+    /// A send or flush was given up in the middle of a long send queue, and its entry is still there.
     Withdrawn,
     /// A send is part-way into frames.
     Sending,
@@ -117,8 +117,28 @@ pub struct State {
     pub phase: Phase,
     /// Who hears of its end.
     pub report: Report,
-    /// For a posted receive: its `mask` is in use. Afterwards: its `failure` is.
-    pub marked: bool,
+    /// Which of the row's colder columns are in use, so that the hot paths need not load them.
+    pub uses: Uses,
+}
+
+impl State {
+    /// Ends a request that is to go on the completion queue, and gives the id for the caller to queue.
+    #[inline]
+    pub fn complete(&mut self, row: u32) -> Request {
+        (self.phase, self.report) = (Phase::Done, Report::Queued);
+        Request::new(row, self.generation)
+    }
+}
+
+bitflags::bitflags! {
+    /// The colder columns of a request's row.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Uses: u8 {
+        /// A receive's `mask`.
+        const MASK = 1;
+        /// Its `failure`.
+        const FAILURE = 2;
+    }
 }
 
 /// Why an operation failed.
@@ -128,25 +148,6 @@ pub struct Failure {
     pub error: Error,
     /// What to give back in place of the row's payload, which the engine still needs.
     pub buffer: Option<Payload>,
-}
-
-/// A column of the request table. Only the table can resize it, so all have the same length.
-pub struct Column<T>(Vec<T>);
-
-impl<T> Deref for Column<T> {
-    type Target = [T];
-
-    #[inline(always)]
-    fn deref(&self) -> &[T] {
-        &self.0
-    }
-}
-
-impl<T> DerefMut for Column<T> {
-    #[inline(always)]
-    fn deref_mut(&mut self) -> &mut [T] {
-        &mut self.0
-    }
 }
 
 /// The columns that every message touches, as slices that the compiler knows to be equally long:
@@ -171,7 +172,7 @@ impl Hot<'_> {
         // A payload that a panic would drop has to be kept on the stack, and not in registers.
         let (payload, at) = (ManuallyDrop::new(payload), row as usize);
         let generation = self.state[at].generation;
-        self.state[at] = State { generation, kind, phase, report, marked: false };
+        self.state[at] = State { generation, kind, phase, report, uses: Uses::empty() };
         (self.status[at], self.token[at]) = (status, token);
         // A free row's payload is empty, so there is nothing to drop.
         mem::forget(mem::replace(&mut self.payload[at], ManuallyDrop::into_inner(payload)));
@@ -212,8 +213,7 @@ impl<L, F: Fn(&mut L, usize)> Drop for Moved<L, F> {
 pub struct Requests {
     /// Where each operation stands.
     pub state: Column<State>,
-    /// A send's destination, envelope and length. A receive's pattern and capacity until it
-    /// matches, and its message's status from then on.
+    /// The peer, envelope and length: those that a receive asks for, until a message settles them.
     pub status: Column<Status>,
     /// The buffer.
     pub payload: Column<Payload>,
@@ -221,13 +221,15 @@ pub struct Requests {
     pub token: Column<u64>,
     /// The place of an announced send's message, or of a receive's, among its sender's messages.
     pub ordinal: Column<Ordinal>,
-    /// A receive's mask, where its state is `marked`.
+    /// The bits of the tag that a receive compares.
     pub mask: Vec<u64>,
+    /// The longest message that a sized receive takes.
+    pub capacity: Vec<usize>,
     /// The `ReceiveMany` that a `OneOfMany` belongs to.
     pub parent: Vec<Request>,
     /// The row in the unexpected table of a message that is claimed, or whose receive has to wait.
     pub message: Vec<u32>,
-    /// The failure, where the state is `marked`.
+    /// Why it has failed.
     pub failure: Vec<Option<Box<Failure>>>,
     /// The state of a rendezvous.
     pub transfer: Vec<Option<Box<Transfer>>>,
@@ -239,7 +241,7 @@ pub struct Requests {
 impl Requests {
     /// A table of the initial size, or an empty one if there is no memory for that.
     pub fn new(limits: PoolLimits, engine: Identity) -> Self {
-        let (mask, parent, message, failure, transfer, free) = Default::default();
+        let (mask, capacity, parent, message, failure, transfer, free) = Default::default();
         let mut table = Self {
             state: Column(Vec::new()),
             status: Column(Vec::new()),
@@ -247,6 +249,7 @@ impl Requests {
             token: Column(Vec::new()),
             ordinal: Column(Vec::new()),
             mask,
+            capacity,
             parent,
             message,
             failure,
@@ -396,7 +399,8 @@ impl Requests {
     /// The pattern of a posted receive.
     #[inline(always)]
     pub fn pattern(&self, row: usize) -> Pattern {
-        let mask = if self.state[row].marked { self.mask[row] } else { u64::MAX };
+        let mask =
+            if self.state[row].uses.contains(Uses::MASK) { self.mask[row] } else { u64::MAX };
         // SAFETY: as in `hot`, and `state` has this row.
         let Status { source, context, tag, .. } = *unsafe { self.status.get_unchecked(row) };
         Pattern { source, context, tag, mask }
@@ -456,6 +460,7 @@ impl Requests {
             & fit(&mut self.payload.0, rows)
             & fit(&mut self.token.0, rows)
             & fit(&mut self.mask, rows)
+            & fit(&mut self.capacity, rows)
             & fit(&mut self.ordinal.0, rows)
             & fit(&mut self.parent, rows)
             & fit(&mut self.message, rows)
@@ -473,13 +478,14 @@ impl Requests {
         self.payload.0.resize_with(rows, Payload::default);
         self.token.0.resize(rows, 0);
         self.mask.resize(rows, 0);
+        self.capacity.resize(rows, 0);
         self.ordinal.0.resize(rows, Ordinal(0));
         self.parent.resize(rows, Request::NONE);
         self.message.resize(rows, 0);
         self.failure.resize_with(rows, || None);
         self.transfer.resize_with(rows, || None);
         let generation = self.first_generation;
-        self.state.0.resize(rows, State { generation, kind, phase, report, marked: false });
+        self.state.0.resize(rows, State { generation, kind, phase, report, uses: Uses::empty() });
         self.free.reserve(rows);
         self.free.extend((first..rows).rev().map(|row| row as u32));
     }

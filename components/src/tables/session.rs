@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::time::Duration;
 
+use rangemap::RangeSet;
 use smallvec::SmallVec;
 
 use super::endpoints::Admission;
 use super::losses::{Doubt, Loss};
-use super::runs::Runs;
 use super::windows::Traffic;
 use crate::envelope::Status;
 use crate::error::Fault;
@@ -88,19 +88,64 @@ pub enum CloseState {
     Speaking,
 }
 
-/// The state of a conversation with one peer.
+/// One word of a receiver's on what its peer may send.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Grant {
+    /// Counts the receiver's words, which can overtake each other.
+    pub serial: u64,
+    /// What the peer may send.
+    pub level: Admission,
+}
+
+/// The state of a conversation with one peer, grouped by the protocol that owns it.
 #[derive(Debug, Default)]
+#[allow(missing_docs, reason = "each field is described by its type")]
 pub struct Session {
+    pub connection: Connection,
+    pub rounds: Rounds,
+    pub control: Control,
+    pub queueing: Queueing,
+    pub eager: Eager,
+    pub ordering: Ordering,
+    pub rendezvous: Rendezvous,
+    pub admission: Throttle,
+    pub flushes: Flushes,
+    pub delivery: Delivery,
+    pub parting: Parting,
+    /// The one-sided accesses to and from the peer, once there has been one.
+    pub traffic: Option<Box<Traffic>>,
+}
+
+/// The links to the peer, and the paths that may give it more.
+#[derive(Debug, Default)]
+pub struct Connection {
     /// The device that is being dialled, or that reached the peer.
     pub device: Option<DeviceIndex>,
     /// That device's paths, best first.
     pub paths: SmallVec<[Path; 1]>,
     /// The links that are up, best first.
     pub rails: SmallVec<[LinkId; 2]>,
+    /// How many of them carry traffic.
+    pub active: usize,
     /// The links that the engine has closed and the device has not.
     pub closing: SmallVec<[LinkId; 2]>,
     /// Whether a link was ever up.
     pub joined: bool,
+    /// The first device that both ends have and that could not be used, and why.
+    pub passed_over: Option<(DeviceKind, Fault)>,
+    /// The longest frame that every rail so far can carry.
+    pub frame_bytes: usize,
+    /// Frames to send again.
+    pub resend: VecDeque<Payload>,
+    /// How many last rails in a row have failed with frames to resend and nothing heard on them.
+    pub futile_links: u32,
+    /// Why the peer left, or why the last dial or rail failed.
+    pub fault: Option<Fault>,
+}
+
+/// What tells this conversation from others with the same engine.
+#[derive(Debug, Default)]
+pub struct Rounds {
     /// Whether this end dialled before any link was up.
     pub opened: bool,
     /// Whether it did so, and then a link came up. Unlike `opened`, this outlasts the conversation.
@@ -109,79 +154,118 @@ pub struct Session {
     pub follows_unheard: bool,
     /// The conversation's other round, if both ends dialled it under different ones.
     pub alias: Option<u64>,
-    /// The first device that both ends have and that could not be used, and why.
-    pub passed_over: Option<(DeviceKind, Fault)>,
-    /// Whether it is on the list of peers for the slow path.
-    pub listed: bool,
     /// The highest round of any link with this identity, even one that was refused.
     pub met: Option<u64>,
     /// Whether the next conversation with this identity needs a new round.
     pub spent_round: bool,
-    /// The longest frame that every rail so far can carry.
-    pub frame_bytes: usize,
-    /// The peer's eager limit.
-    pub send_eager_limit: usize,
-    /// Ours.
-    pub receive_eager_limit: usize,
+}
+
+/// The control records that wait to go to the peer.
+#[derive(Debug, Default)]
+pub struct Control {
     /// Records to send in order.
     pub records: VecDeque<Record>,
     /// Records to send that nothing may hold up.
     pub urgent: VecDeque<Record>,
-    /// The peer's chunks that have been written, each with its rail, until the peer has been told.
-    pub written: VecDeque<(ChunkId, LinkId)>,
-    /// Ranges to send.
-    pub pulls: VecDeque<Pull>,
-    /// Frames to send again.
-    pub resend: VecDeque<Payload>,
-    /// How much of the outbox's first message is in frames.
-    pub packed: usize,
-    /// Unordered frames sent.
-    pub unordered_sent: u64,
-    /// Unordered frames that have arrived.
-    pub unordered_arrived: Runs,
-    /// Ordered frames that came early, by sequence number and without their headers.
-    pub early: BTreeMap<u32, Vec<u8>>,
-    /// The bytes in `early`.
-    pub early_bytes: usize,
-    /// The eager message that is part-way in.
-    pub assembly: Option<Assembly>,
+    /// Whether it is on the list of peers for the slow path.
+    pub listed: bool,
+}
+
+/// What the peer's send queue needs only when it is full, stalled or given up on.
+#[derive(Debug, Default)]
+pub struct Queueing {
     /// Whether a send was refused for the length of the queue, and no event has said since that
     /// there is room.
     pub awaits_queue: bool,
     /// The same for a copy that was refused for the bytes of the copies.
     pub awaits_copies: bool,
-    /// How many of the outbox's entries are withdrawn.
+    /// How many of the send queue's entries are withdrawn.
     pub withdrawn: usize,
+    /// Times that frames had to wait for a credit.
+    pub credit_stalls: u64,
+}
+
+/// Eager messages, as far as they take several frames.
+#[derive(Debug, Default)]
+pub struct Eager {
+    /// The peer's eager limit.
+    pub send_eager_limit: usize,
+    /// Ours.
+    pub receive_eager_limit: usize,
+    /// How much of the send queue's first message is in frames.
+    pub packed: usize,
+    /// The eager message that is part-way in.
+    pub assembly: Option<Assembly>,
+}
+
+/// The frames that do not simply come in turn.
+#[derive(Debug, Default)]
+pub struct Ordering {
+    /// Unordered frames sent.
+    pub unordered_sent: u64,
+    /// Unordered frames that have arrived.
+    pub unordered_arrived: RangeSet<u64>,
+    /// Ordered frames that came early, by sequence number and without their headers.
+    pub early: BTreeMap<u32, Vec<u8>>,
+    /// The bytes in `early`.
+    pub early_bytes: usize,
+}
+
+impl Ordering {
+    /// How many stretches of unordered frames are missing before the last that has arrived.
+    pub fn gaps(&self) -> usize {
+        self.unordered_arrived.len() - usize::from(self.unordered_arrived.contains(&0))
+    }
+}
+
+/// The long messages that are moving, in both directions.
+#[derive(Debug, Default)]
+pub struct Rendezvous {
     /// The rows of the requests that are in a rendezvous with the peer, in no order.
     pub transfers: Vec<usize>,
-    /// What the peer's unexpected payloads cost against the budget.
-    pub unexpected_bytes: usize,
     /// How many of the peer's messages are moving by rendezvous.
     pub receiving: u32,
-    /// What the peer lets us send, and the serial of its saying so.
-    pub admitted: (u64, Admission),
-    /// What we let the peer send, likewise.
-    pub admitting: (u64, Admission),
+    /// Ranges to send.
+    pub pulls: VecDeque<Pull>,
+    /// The peer's chunks that have been written, each with its rail, until the peer has been told.
+    pub written: VecDeque<(ChunkId, LinkId)>,
+}
+
+/// What each end lets the other send.
+#[derive(Debug, Default)]
+pub struct Throttle {
+    /// What the peer lets us send.
+    pub admitted: Grant,
+    /// What we let the peer send.
+    pub admitting: Grant,
     /// The queue pairs that must tell the peer so before they carry anything new.
     pub untold: Vec<QueuePairId>,
     /// How the peer has heeded each level after the first, since that was imposed.
     pub overruns: [Overrun; 3],
     /// The records that may need an answer, since the answers were last counted.
     pub questions: usize,
-    /// How many of our flushes the peer has yet to answer.
-    pub unanswered_flushes: usize,
     /// The most frames that one of its links lets the peer have in flight.
     pub receive_credits: u32,
+    /// What the peer's unexpected payloads cost against the budget.
+    pub unexpected_bytes: usize,
+}
+
+/// Our flushes, and the sends that each waits for.
+#[derive(Debug, Default)]
+pub struct Flushes {
     /// The epochs that have yet to end. The last, if it has no flush, is the current one.
     pub epochs: VecDeque<Epoch>,
-    /// How many of those the peer has answered.
-    pub answered_epochs: usize,
-    /// The number of the first of those.
+    /// The number of the first of them.
     pub first_epoch: u64,
-    /// How many last rails in a row have failed with frames to resend and nothing heard on them.
-    pub futile_links: u32,
-    /// Times that frames had to wait for a credit.
-    pub credit_stalls: u64,
+    /// How many of them the peer has answered.
+    pub answered_epochs: usize,
+    /// How many of our flushes the peer has yet to answer.
+    pub unanswered_flushes: usize,
+}
+
+/// What is known of the fate of our messages.
+#[derive(Debug, Default)]
+pub struct Delivery {
     /// How many of our messages the peer is known to have had.
     pub confirmed: u64,
     /// The frames that were left on closed links, until they have been sent again.
@@ -192,14 +276,15 @@ pub struct Session {
     pub loss: Loss,
     /// Once this end's program has finished: how many messages it has for the peer in all.
     pub program_messages: u64,
-    /// Whether the peer has been told that this end's program has finished.
-    pub knows_finished: bool,
-    /// Why the peer left, or why the last dial or rail failed.
-    pub fault: Option<Fault>,
-    /// The disconnects that wait for the links to close.
-    pub disconnects: Vec<Request>,
-    /// The one-sided accesses to and from the peer, once there has been one.
-    pub traffic: Option<Box<Traffic>>,
+}
+
+/// The end of the conversation.
+#[derive(Debug, Default)]
+pub struct Parting {
     /// How far draining has come.
     pub close_state: CloseState,
+    /// The disconnects that wait for the links to close.
+    pub disconnects: Vec<Request>,
+    /// Whether the peer has been told that this end's program has finished.
+    pub knows_finished: bool,
 }

@@ -17,7 +17,6 @@ use crate::config::Settings;
 use crate::devices::{AnyDevice, DRIVERS, Opened, Setup, loopback};
 use crate::housekeeping::Housekeeper;
 use crate::key::{JobKey, random};
-use crate::kinds;
 use crate::memory::Pool;
 use crate::process::Origin;
 use crate::shortage::{Shortage, refusal};
@@ -141,12 +140,10 @@ impl Core {
                 .map_err(|error| refusal("making the engine's descriptors", error))?,
             clock,
             armed: false,
-            interrupted: false,
             poisoned: false,
             is_closed: false,
             ticked_unasked: Duration::ZERO,
             origin: Origin::current(),
-            shared_memory: DeviceSet::default(),
             reported: None,
             address: Address::new(identity, std::iter::empty()),
             settings: Box::new(settings),
@@ -161,8 +158,6 @@ impl Core {
         let sections = outward.map(|device| (device.kind(), device.address()));
         let unopened = self.world.detours.unopened.iter().map(|(kind, _)| *kind);
         self.address = Address::new(self.world.identity, sections).lacking(unopened);
-        let shm = self.devices.iter().position(|device| device.kind() == kinds::SHM);
-        self.shared_memory = DeviceSet(shm.map_or(0, |index| 1 << index));
         self.wake_devices();
         self
     }

@@ -12,16 +12,16 @@ impl Drop for Guard<'_> {
     #[cold]
     fn drop(&mut self) {
         let core = &mut *self.0;
-        core.world.batch.arrivals.clear();
-        // These two send every way into a tick through `disarm`, which looks at the third.
-        (core.armed, core.interrupted, core.poisoned) = (true, true, true);
+        core.world.batch.clear_frames();
+        // Every way into a system goes through `disarm` if the engine is armed, and that sees the poison.
+        (core.armed, core.poisoned) = (true, true);
     }
 }
 
 impl Core {
     /// Runs systems, at no cost unless they panic.
     #[inline(always)]
-    pub(super) fn guarded<T>(&mut self, systems: impl FnOnce(&mut Self) -> T) -> T {
+    pub(crate) fn guarded<T>(&mut self, systems: impl FnOnce(&mut Self) -> T) -> T {
         let guard = Guard(self);
         let value = systems(guard.0);
         std::mem::forget(guard);
@@ -70,9 +70,7 @@ mod tests {
             *panic.downcast::<&str>().unwrap()
         };
         assert_eq!(panic_of(|core| (0..100).for_each(|_| core.tick())), "the owner's drop");
-        for call in
-            [Core::tick, Core::send_now, Core::coalesce_now, |core: &mut Core| _ = core.arm()]
-        {
+        for call in [Core::tick, Core::send_now, |core: &mut Core| _ = core.arm()] {
             assert!(panic_of(call).contains("earlier panic"));
         }
     }

@@ -100,7 +100,9 @@ impl Core {
         let endpoints = &self.world.endpoints;
         let in_use = |&peer: &Peer| match (endpoints.state_of(peer), endpoints.session_of(peer)) {
             (EndpointState::Known, _) => false,
-            (EndpointState::Gone, session) => session.is_some_and(|it| !it.closing.is_empty()),
+            (EndpointState::Gone, session) => {
+                session.is_some_and(|it| !it.connection.closing.is_empty())
+            }
             _ => true,
         };
         endpoints.slots.iter().filter(in_use).collect()

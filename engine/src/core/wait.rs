@@ -40,7 +40,10 @@ impl Core {
         if operations::is_settled(&self.world, request) {
             self.tick_now_and_then();
         } else {
-            self.tick_until(None, |core| core.tick_for(request).then_some(()));
+            self.tick_until(None, |core| {
+                core.tick();
+                operations::is_settled(&core.world, request).then_some(())
+            });
         }
     }
 
@@ -119,14 +122,14 @@ impl Core {
 
     /// Prepares to wait on [`Core::wake`], and says for how long. The next tick undoes it.
     pub fn arm(&mut self) -> Rest {
-        if self.interrupted {
-            self.send_now();
+        if self.armed {
+            self.disarm();
         }
         // Nobody sleeps by a virtual clock, and this system call would be most of a simulation's cost.
         if self.world.has_work() || matches!(self.clock, Clock::Real(_)) && self.wake.quiet() {
             return Rest::Busy;
         }
-        (self.armed, self.interrupted) = (true, true);
+        self.armed = true;
         let timer = self.world.timers.next().map(|due| due - self.clock.now());
         let pool = (!self.world.work.starved.is_empty()).then_some(POOL_RETRY);
         let own = timer
@@ -137,7 +140,7 @@ impl Core {
     }
 
     #[cold]
-    pub(super) fn disarm(&mut self) {
+    pub(crate) fn disarm(&mut self) {
         assert!(!self.poisoned, "an earlier panic cut a tick of this engine short");
         self.armed = false;
         self.devices.iter_mut().for_each(Device::disarm);

@@ -24,7 +24,7 @@ impl Core {
         bytes: Vec<u8>,
         awaits_room: bool,
     ) -> Request {
-        self.world.endpoints.outbox[to.0.row()].copied += bytes.len();
+        self.world.endpoints.copied[to.0.row()] += bytes.len();
         if awaits_room {
             operations::refuse(&mut self.world, to.0);
         }

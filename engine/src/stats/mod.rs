@@ -184,21 +184,21 @@ impl Core {
 
     fn peer_stats(&self, peer: Peer) -> Option<PeerStats> {
         let (endpoints, row) = (&self.world.endpoints, peer.row());
-        let (outbox, inbox) = (&endpoints.outbox[row], &endpoints.inbox[row]);
-        let session =
-            endpoints.session[row].as_ref().filter(|_| outbox.state != EndpointState::Gone)?;
+        let session = endpoints.session[row]
+            .as_ref()
+            .filter(|_| endpoints.state[row] != EndpointState::Gone)?;
         Some(PeerStats {
             peer,
             engine: format!("{:016x}", endpoints.identity[row].0),
             device: self.device_of(peer).map(|kind| kind.name),
-            messages_sent: outbox.messages,
-            bytes_sent: outbox.bytes,
-            messages_received: inbox.messages,
-            bytes_received: inbox.bytes,
-            credit_stalls: session.credit_stalls,
-            queued: outbox.queue.len() as u64,
-            unexpected: inbox.unexpected.into(),
-            rails: session.rails.len() as u64,
+            messages_sent: endpoints.sent[row].messages,
+            bytes_sent: endpoints.sent[row].bytes,
+            messages_received: endpoints.received[row].messages,
+            bytes_received: endpoints.received[row].bytes,
+            credit_stalls: session.queueing.credit_stalls,
+            queued: endpoints.send_queue[row].len() as u64,
+            unexpected: endpoints.unexpected[row].into(),
+            rails: session.connection.rails.len() as u64,
         })
     }
 }

@@ -5,7 +5,7 @@ use std::fmt;
 use tickwire_components::envelope::{ANY_SOURCE, Status};
 use tickwire_components::ids::{Id, Peer, Request};
 use tickwire_components::tables::endpoints::Admission;
-use tickwire_components::tables::requests::{Kind, Phase, Report};
+use tickwire_components::tables::requests::{Kind, Phase, Report, Uses};
 use tickwire_systems::world::World;
 
 use crate::Core;
@@ -81,7 +81,7 @@ fn operation(world: &World, row: usize) -> Option<Pending> {
         Kind::Access => format!("an access to {} bytes of a window of {whom}", status.len),
         Kind::CloseWindow => "the closing of a window".into(),
         Kind::Claim => format!("a claimed message of {} from {whom}", describe(&status)),
-        _ if state.phase == Phase::Posted && state.marked => {
+        _ if state.phase == Phase::Posted && state.uses.contains(Uses::MASK) => {
             format!(
                 "a receive of {} under mask {:#x} from {whom}",
                 describe(&status),
@@ -101,10 +101,11 @@ fn operation(world: &World, row: usize) -> Option<Pending> {
 fn waits_for(world: &World, row: usize, peer: Option<Peer>) -> &'static str {
     let state = world.requests.state[row];
     let session = peer.and_then(|peer| world.endpoints.session_of(peer));
-    let stalled = || peer.is_some_and(|peer| world.endpoints.outbox[peer.row()].stalled);
+    let stalled = || peer.is_some_and(|peer| world.endpoints.stalled[peer.row()]);
     let connected = peer.is_none_or(|peer| !world.endpoints.slots.contains(peer))
-        || session.is_some_and(|session| !session.rails.is_empty());
-    let paused = session.is_some_and(|session| session.admitted.1 >= Admission::Nothing);
+        || session.is_some_and(|session| !session.connection.rails.is_empty());
+    let paused =
+        session.is_some_and(|session| session.admission.admitted.level >= Admission::Nothing);
     match (state.kind, state.phase) {
         (Kind::Claim, _) => "`recv_claimed`",
         (Kind::CloseWindow, _) => {
@@ -120,7 +121,9 @@ fn waits_for(world: &World, row: usize, peer: Option<Peer>) -> &'static str {
             "its completions to be taken: it holds further messages back until then"
         }
         (_, Phase::Ending) => "the messages that it has matched",
-        _ if session.is_some_and(|session| !session.closing.is_empty()) && !connected => {
+        _ if session.is_some_and(|session| !session.connection.closing.is_empty())
+            && !connected =>
+        {
             "the link to the peer to close"
         }
         _ if !connected => "the connection to the peer",

@@ -1,62 +1,64 @@
-//! Opening and sealing one frame.
+//! Sending one frame: its header, its credit and its copy for failover.
 
 use tickwire_components::ids::{Id, LinkId, QueuePairId};
-use tickwire_components::memory::{Incoming, Outgoing};
-use tickwire_components::tables::queue_pairs::QueuePairs;
+use tickwire_components::memory::{Incoming, Outgoing, Vbufs};
+use tickwire_components::tables::queue_pairs::{QueuePairs, Retained};
 use tickwire_components::wire::{FrameClass, FrameHeader};
 
-use super::Stall;
-use crate::device::Device;
-use crate::world::World;
+use super::{HasTables, Stall};
+use crate::device::Frames;
 
-/// Sends a frame of at most `len` bytes, which `fill` writes after the header. Returns its length.
-/// The header returns credits too.
-#[inline(always)]
-pub(super) fn send<D: Device>(
-    world: &mut World,
-    devices: &mut [D],
-    queue_pair: QueuePairId,
-    number: (FrameClass, u32),
-    len: usize,
-    fill: impl FnOnce(&mut World, &mut Outgoing<'_>),
-) -> Result<usize, Stall> {
-    let device = &mut devices[usize::from(world.queue_pairs.flow[queue_pair.row()].device.0)];
-    send_on(world, device, queue_pair, number, len, fill)
+/// A frame that is about to be written.
+#[derive(Clone, Copy)]
+pub(crate) struct Frame {
+    pub(crate) queue_pair: QueuePairId,
+    pub(crate) class: FrameClass,
+    /// Its number within its class.
+    pub(crate) sequence: u32,
+    /// The most bytes that it may take, with its header.
+    pub(crate) len: usize,
 }
 
-/// The same, given the queue pair's device.
+/// Sends a frame whose records `fill` writes, straight into the device's memory. Returns its length.
 #[inline(always)]
-pub(super) fn send_on<D: Device>(
-    world: &mut World,
-    device: &mut D,
-    queue_pair: QueuePairId,
-    (class, sequence): (FrameClass, u32),
-    len: usize,
-    fill: impl FnOnce(&mut World, &mut Outgoing<'_>),
+pub(crate) fn send<T: HasTables>(
+    context: &mut T,
+    devices: &mut [impl Frames],
+    Frame { queue_pair, class, sequence, len }: Frame,
+    fill: impl FnOnce(&mut T, &mut Outgoing<'_>),
 ) -> Result<usize, Stall> {
-    let flow = &world.queue_pairs.flow[queue_pair.row()];
-    let (index, retain) = (flow.device, flow.retain && class != FrameClass::Credit);
-    let Some(mut frame) = device.reserve(queue_pair, len) else {
-        world.work.awake.insert(index);
+    let row = queue_pair.row();
+    let device = context.tables().queue_pairs.view().device[row];
+    let written = devices[usize::from(device.0)].send(
+        queue_pair,
+        len,
+        #[inline(always)]
+        |frame| {
+            frame.write(header(context.tables().queue_pairs, queue_pair.link(), class, sequence));
+            fill(context, frame);
+            let tables = context.tables();
+            let queue_pairs = tables.queue_pairs.view();
+            // A credit-only frame takes no credit, and what it says is said again by the next frame.
+            if class != FrameClass::Credit {
+                queue_pairs.send[row].sent = queue_pairs.send[row].sent.wrapping_add(1);
+                tables.counters.coalesce.frames += 1;
+                if queue_pairs.retains[row] {
+                    keep(&mut queue_pairs.retained[row], tables.vbufs, frame.view());
+                }
+            }
+        },
+    );
+    let work = context.tables().work;
+    let Some(written) = written else {
+        // Only a device that is polled can say that it has room again.
+        work.awake.insert(device);
         return Err(Stall::Room);
     };
-    frame.write(header(&mut world.queue_pairs, queue_pair.link(), class, sequence));
-    fill(world, &mut frame);
-    if retain {
-        keep(world, queue_pair, frame.view());
-    }
-    let written = frame.written();
-    device.commit(queue_pair, written);
-
-    world.work.submit.insert(index);
-    if class != FrameClass::Credit {
-        let flow = &mut world.queue_pairs.flow[queue_pair.row()];
-        flow.sent = flow.sent.wrapping_add(1);
-        world.counters.coalesce.frames += 1;
-    }
+    work.submit.insert(device);
     Ok(written)
 }
 
+/// A header that returns all that is owed on one of the link's queue pairs, and on its reserve.
 #[inline(always)]
 fn header(
     queue_pairs: &mut QueuePairs,
@@ -68,11 +70,11 @@ fn header(
     reserve.returned = reserve.earned;
     let consumed = reserve.earned;
     let queue = if reserve.queues == 1 { 0 } else { most_owed(queue_pairs, link) };
-    let flow = &mut queue_pairs.flow[link.queue_pair(queue).row()];
-    flow.returned = flow.earned;
+    let credits = &mut queue_pairs.receive[link.queue_pair(queue).row()];
+    credits.returned = credits.earned;
     FrameHeader {
         sequence: sequence.into(),
-        credits: flow.earned.into(),
+        credits: credits.earned.into(),
         reserve: consumed.into(),
         queue: queue as u8,
         class: class as u8,
@@ -83,20 +85,19 @@ fn header(
 #[cold]
 #[inline(never)]
 fn most_owed(queue_pairs: &QueuePairs, link: LinkId) -> usize {
-    let flows = &queue_pairs.flow[queue_pairs.rows(link)];
+    let queues = &queue_pairs.receive[queue_pairs.rows(link)];
     let turn = usize::from(queue_pairs.reserve[link.row()].sent);
-    let urgency = |&queue: &usize| match flows[queue].owed() {
-        owed if owed >= flows[queue].window => u32::MAX,
-        owed => owed,
+    let urgency = |&queue: &usize| match queues[queue] {
+        credits if credits.owes_window() => u32::MAX,
+        credits => credits.owed(),
     };
-    (0..flows.len()).map(|step| (turn + step) % flows.len()).max_by_key(urgency).unwrap_or(0)
+    (0..queues.len()).map(|step| (turn + step) % queues.len()).max_by_key(urgency).unwrap_or(0)
 }
 
 /// Copies a frame for failover. Credits bound these copies, so a full pool does not refuse them.
 #[cold]
 #[inline(never)]
-fn keep(world: &mut World, queue_pair: QueuePairId, frame: Incoming<'_>) {
-    let retained = &mut world.queue_pairs.retained[queue_pair.row()];
-    let copy = world.vbufs.stage(&mut retained.staging, frame);
+fn keep(retained: &mut Retained, vbufs: &mut Vbufs, frame: Incoming<'_>) {
+    let copy = vbufs.stage(&mut retained.staging, frame);
     retained.frames.push_back(copy.unwrap_or_else(|| frame.to_vec().into()));
 }

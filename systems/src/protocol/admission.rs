@@ -11,7 +11,7 @@
 
 use tickwire_components::ids::{Id, LinkId, Peer};
 use tickwire_components::tables::endpoints::Admission;
-use tickwire_components::tables::session::{Overrun, Session};
+use tickwire_components::tables::session::{Grant, Overrun, Session};
 use tickwire_components::wire::Record;
 
 use super::{Violation, teardown};
@@ -30,21 +30,21 @@ const ROUNDS_PER_PATH: usize = 16;
 /// Far more frames than a peer can have on their way.
 pub(crate) fn allowance(world: &mut World, peer: Peer) -> usize {
     let session = world.endpoints.session(peer);
-    ROUNDS_PER_PATH * session.paths.len() * session.receive_credits as usize
+    ROUNDS_PER_PATH * session.connection.paths.len() * session.admission.receive_credits as usize
         + world.tuning.bounds.spare_frames
 }
 
 /// What the peer's announcements can pile up, once they are not in the unexpected table.
 fn backlog(session: &Session) -> usize {
-    session.receiving as usize + session.records.len()
+    session.rendezvous.receiving as usize + session.control.records.len()
 }
 
 /// What a peer should be allowed, with every limit divided by `divisor`.
 fn deserved(world: &mut World, peer: Peer, divisor: usize) -> Admission {
     let bounds = world.tuning.bounds;
-    let envelopes = world.endpoints.inbox[peer.row()].unexpected as usize;
+    let envelopes = world.endpoints.unexpected[peer.row()] as usize;
     let session = world.endpoints.session(peer);
-    if session.early_bytes > bounds.early_bytes / divisor {
+    if session.ordering.early_bytes > bounds.early_bytes / divisor {
         Admission::Silence
     } else if envelopes >= (world.tuning.max_envelopes as usize).div_ceil(divisor)
         || backlog(session) > bounds.backlog / divisor
@@ -64,22 +64,23 @@ fn is_over_budget(world: &mut World, peer: Peer, divisor: usize) -> bool {
     let limit = (budget - HEADROOM_BYTES.min(budget / 2)) / divisor;
     let shares = (2 * world.endpoints.holders).clamp(1, LEAST_SHARE);
     world.unexpected.bytes() > limit
-        && world.endpoints.session(peer).unexpected_bytes > limit / shares
+        && world.endpoints.session(peer).admission.unexpected_bytes > limit / shares
 }
 
 /// Throttles a peer, if what it has just made us keep calls for that.
 pub(crate) fn tighten(world: &mut World, peer: Peer) {
-    let (level, current) = (deserved(world, peer, 1), world.endpoints.session(peer).admitting.1);
+    let (level, current) =
+        (deserved(world, peer, 1), world.endpoints.session(peer).admission.admitting.level);
     if level <= current {
         return;
     }
     world.counters.credit.throttles += 1;
     let session = world.endpoints.session(peer);
-    let fresh = Overrun { frames: -(session.early.len() as i32), last: 0 };
-    session.overruns[current as usize..level as usize].fill(fresh);
+    let fresh = Overrun { frames: -(session.ordering.early.len() as i32), last: 0 };
+    session.admission.overruns[current as usize..level as usize].fill(fresh);
     set_level(session, level);
-    session.untold.clear();
-    for link in session.rails.clone() {
+    session.admission.untold.clear();
+    for link in session.connection.rails.clone() {
         tell_on(world, peer, link);
     }
 }
@@ -87,10 +88,10 @@ pub(crate) fn tighten(world: &mut World, peer: Peer) {
 /// Has each queue pair of a link tell the peer that it is throttled, if it is.
 pub(crate) fn tell_on(world: &mut World, peer: Peer, link: LinkId) {
     let (session, queue_pairs) = (world.endpoints.session(peer), &world.queue_pairs);
-    if session.admitting.1 != Admission::Payloads {
-        let sending = queue_pairs.ids(link).filter(|id| queue_pairs.flow[id.row()].credits > 0);
-        session.untold.extend(sending);
-        world.schedule_extras(peer);
+    if session.admission.admitting.level != Admission::Payloads {
+        let sending = queue_pairs.ids(link).filter(|id| queue_pairs.send[id.row()].limit > 0);
+        session.admission.untold.extend(sending);
+        world.schedule_control(peer);
     }
 }
 
@@ -99,14 +100,14 @@ pub(crate) fn tell_on(world: &mut World, peer: Peer, link: LinkId) {
 pub(crate) fn is_at_ease(world: &mut World, peer: Peer) -> bool {
     world.unexpected.bytes() <= world.tuning.unexpected_budget / 2
         && !world.unexpected.is_short_of_memory()
-        && world.endpoints.inbox[peer.row()].unexpected < world.tuning.max_envelopes
-        && world.endpoints.session(peer).admitting.1 == Admission::Payloads
+        && world.endpoints.unexpected[peer.row()] < world.tuning.max_envelopes
+        && world.endpoints.session(peer).admission.admitting.level == Admission::Payloads
 }
 
 /// Notes a message that has been kept.
 pub(crate) fn kept_message(world: &mut World, peer: Peer, has_payload: bool) {
-    if world.endpoints.session(peer).admitting.1 != Admission::Payloads {
-        let sequence = world.endpoints.inbox[peer.row()].sequence;
+    if world.endpoints.session(peer).admission.admitting.level != Admission::Payloads {
+        let sequence = world.endpoints.receive_sequence[peer.row()];
         if has_payload {
             watch(world, peer, Admission::Envelopes, sequence);
         }
@@ -132,8 +133,8 @@ pub(crate) fn held_frame(world: &mut World, peer: Peer, sequence: u32) {
 /// Counts a frame against the peer, if it was told of the level that forbids the frame.
 fn watch(world: &mut World, peer: Peer, forbidding: Admission, sequence: u32) {
     let session = world.endpoints.session(peer);
-    if session.admitting.1 >= forbidding {
-        let Overrun { frames, last } = &mut session.overruns[forbidding as usize - 1];
+    if session.admission.admitting.level >= forbidding {
+        let Overrun { frames, last } = &mut session.admission.overruns[forbidding as usize - 1];
         *frames = frames.saturating_add((std::mem::replace(last, sequence) != sequence).into());
         world.review_later(peer);
     }
@@ -142,14 +143,14 @@ fn watch(world: &mut World, peer: Peer, forbidding: Admission, sequence: u32) {
 fn is_heedless(world: &mut World, peer: Peer) -> bool {
     let allowance = allowance(world, peer) as i64;
     let session = world.endpoints.session(peer);
-    let imposed = &session.overruns[..session.admitting.1 as usize];
+    let imposed = &session.admission.overruns[..session.admission.admitting.level as usize];
     imposed.iter().any(|overrun| i64::from(overrun.frames) > allowance)
 }
 
 /// Fails a throttled peer that has sent more than it could have without hearing of it, and relaxes
 /// one once what it was throttled for has halved.
 pub(crate) fn review<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) {
-    let current = world.endpoints.session(peer).admitting.1;
+    let current = world.endpoints.session(peer).admission.admitting.level;
     if current == Admission::Payloads {
         return;
     }
@@ -168,7 +169,7 @@ pub(crate) fn review<D: Device>(world: &mut World, devices: &mut [D], peer: Peer
     }
     if level < current {
         let session = world.endpoints.session(peer);
-        session.untold.retain(|_| level != Admission::Payloads);
+        session.admission.untold.retain(|_| level != Admission::Payloads);
         if !set_level(session, level) {
             let news = news(session);
             world.say_urgently(peer, news);
@@ -179,15 +180,19 @@ pub(crate) fn review<D: Device>(world: &mut World, devices: &mut [D], peer: Peer
 /// Returns whether news of the last level was still waiting. That may have let the peer go on, so it
 /// is brought up to date and not dropped.
 fn set_level(session: &mut Session, level: Admission) -> bool {
-    session.admitting = (session.admitting.0 + 1, level);
+    session.admission.admitting = Grant { serial: session.admission.admitting.serial + 1, level };
     let news = news(session);
-    let waiting = session.urgent.iter_mut().find(|record| matches!(record, Record::Admit { .. }));
+    let waiting =
+        session.control.urgent.iter_mut().find(|record| matches!(record, Record::Admit { .. }));
     waiting.map(|record| *record = news).is_some()
 }
 
 /// The record that says what the peer may send now.
 pub(crate) fn news(session: &Session) -> Record {
-    Record::Admit { serial: session.admitting.0, level: session.admitting.1 as u64 }
+    Record::Admit {
+        serial: session.admission.admitting.serial,
+        level: session.admission.admitting.level as u64,
+    }
 }
 
 /// Obeys a peer's `Admit`.
@@ -200,18 +205,18 @@ pub(crate) fn obey(
     let level =
         *Admission::ALL.get(level as usize).ok_or(Violation("an unknown level of admission"))?;
     let session = world.endpoints.session(peer);
-    if serial > session.admitted.0 {
-        session.admitted = (serial, level);
+    if serial > session.admission.admitted.serial {
+        session.admission.admitted = Grant { serial, level };
         set_eager_limit(world, peer);
         world.schedule(peer);
     }
     Ok(())
 }
 
-/// Derives the outbox's one test for an eager message from the session.
+/// Derives the send queue's one test for an eager message from the session.
 pub(crate) fn set_eager_limit(world: &mut World, peer: Peer) {
     let session = world.endpoints.session(peer);
-    let below = u32::try_from(session.send_eager_limit + 1).unwrap_or(u32::MAX);
-    let eager = session.admitted.1 == Admission::Payloads;
-    world.endpoints.outbox[peer.row()].eager_below = if eager { below } else { 0 };
+    let below = u32::try_from(session.eager.send_eager_limit + 1).unwrap_or(u32::MAX);
+    let eager = session.admission.admitted.level == Admission::Payloads;
+    world.endpoints.eager_below[peer.row()] = if eager { below } else { 0 };
 }

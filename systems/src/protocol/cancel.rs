@@ -7,14 +7,15 @@ use tickwire_components::tables::requests::{Kind, Phase, Report};
 use tickwire_components::wire::Record;
 
 use super::one_sided::initiator;
-use super::timers::Timer;
-use super::{complete, give_back, sender, streams, transfer};
+use super::{complete, give_back, streams, transfer};
+use crate::coalesce::eager::offer_room;
 use crate::world::World;
+use tickwire_components::tables::timers::Timer;
 
 /// The longest abandoned send that is copied so that its buffer can go back.
 const COPY_LIMIT: usize = 16 << 20;
 
-/// How many entries at each end of an outbox are searched for one that is given up.
+/// How many entries at each end of a send queue are searched for one that is given up.
 const SEARCHED: usize = 64;
 
 /// Asks for a request to end soon. Its completion says whether it took effect.
@@ -64,12 +65,12 @@ pub(crate) fn abandon_later(world: &mut World, row: usize) {
     world.timers.after(world.tuning.cancel_timeout, Timer::Abandon(world.requests.id(row)));
 }
 
-/// Takes a request out of its peer's outbox. Far from either end, its entry stays and keeps the row,
+/// Takes a request out of its peer's send queue. Far from either end, its entry stays and keeps the row,
 /// since finding it would take a scan.
 fn dequeue(world: &mut World, row: usize, error: Error) {
     let peer = world.requests.status[row].source;
     let is_prepared = world.requests.state[row].phase == Phase::Prepared;
-    let queue = &mut world.endpoints.outbox[peer.row()].queue;
+    let queue = &mut world.endpoints.send_queue[peer.row()];
     // Deadlines take the oldest, and cancels mostly the newest. A prepared send is near the front.
     let front = if is_prepared { queue.len() } else { queue.len().min(SEARCHED) };
     let back = queue.len().saturating_sub(SEARCHED)..queue.len();
@@ -84,20 +85,20 @@ fn dequeue(world: &mut World, row: usize, error: Error) {
         }
         None => {
             world.requests.state[row].phase = Phase::Withdrawn;
-            world.endpoints.session(peer).withdrawn += 1;
+            world.endpoints.session(peer).queueing.withdrawn += 1;
             let buffer = std::mem::take(&mut world.requests.payload[row]);
             complete::early(world, row, error, buffer);
         }
     }
-    if world.endpoints.session(peer).withdrawn > world.queued(peer) {
+    if world.endpoints.session(peer).queueing.withdrawn > world.endpoints.queued(peer) {
         compact(world, peer);
     }
-    sender::offer_room(world, peer);
+    offer_room(world.into(), peer);
     world.schedule(peer);
 }
 
 fn compact(world: &mut World, peer: Peer) {
-    let mut queue = std::mem::take(&mut world.endpoints.outbox[peer.row()].queue);
+    let mut queue = std::mem::take(&mut world.endpoints.send_queue[peer.row()]);
     queue.retain(|&row| {
         let is_withdrawn = world.requests.state[row as usize].phase == Phase::Withdrawn;
         if is_withdrawn {
@@ -105,20 +106,19 @@ fn compact(world: &mut World, peer: Peer) {
         }
         !is_withdrawn
     });
-    world.endpoints.outbox[peer.row()].queue = queue;
+    world.endpoints.send_queue[peer.row()] = queue;
 }
 
-/// Frees the row of a withdrawn request whose entry has left the outbox.
+/// Frees the row of a withdrawn request whose entry has left the send queue.
 #[cold]
 pub(crate) fn bury(world: &mut World, peer: Peer, row: usize) {
-    world.endpoints.session(peer).withdrawn -= 1;
+    world.endpoints.session(peer).queueing.withdrawn -= 1;
     complete::succeed(world, row);
 }
 
-/// Drops the withdrawn entries at the front of a peer's outbox.
+/// Drops the withdrawn entries at the front of a peer's send queue.
 pub(crate) fn bury_first(world: &mut World, peer: Peer) {
-    while let Some(row) = world.endpoints.outbox[peer.row()]
-        .queue
+    while let Some(row) = world.endpoints.send_queue[peer.row()]
         .pop_front_if(|&row| world.requests.state[row as usize].phase == Phase::Withdrawn)
     {
         bury(world, peer, row as usize);

@@ -1,31 +1,13 @@
-//! Ending requests. Every accepted request passes through here exactly once.
+//! Ending requests. Every one that no system completes by itself passes through here exactly once.
 
 use tickwire_components::error::{Error, at_gap};
 use tickwire_components::ids::{Id, Request};
 use tickwire_components::memory::Payload;
-use tickwire_components::tables::completion_queue::CompletionQueue;
-use tickwire_components::tables::requests::{Failure, Kind, Phase, Report, State};
+use tickwire_components::tables::requests::{Failure, Kind, Phase, Report, Uses};
 
 use super::streams;
 use crate::operations::Completion;
 use crate::world::World;
-
-/// Ends a send or plain receive that went straight from its queue to success, and has a completion.
-#[inline(always)]
-pub(crate) fn plainly(state: &mut State, row: u32, cq: &mut CompletionQueue) {
-    if state.report == Report::Queue {
-        cq.push(for_queue(state, row));
-    } else {
-        (state.phase, state.report) = (Phase::Done, Report::Ready);
-    }
-}
-
-/// The same, for one whose report is `Queue`. The caller queues its id.
-#[inline(always)]
-pub(crate) fn for_queue(state: &mut State, row: u32) -> Request {
-    (state.phase, state.report) = (Phase::Done, Report::Queued);
-    Request::new(row, state.generation)
-}
 
 /// Ends a request. It reports success unless a failure was recorded before.
 pub(crate) fn succeed(world: &mut World, row: usize) {
@@ -70,22 +52,14 @@ pub(crate) fn is_owed(world: &World, row: usize) -> bool {
 /// Notes why a request will fail when it ends.
 pub(crate) fn record(world: &mut World, row: usize, failure: Failure) {
     if is_owed(world, row) {
-        world.requests.state[row].marked = true;
+        world.requests.state[row].uses.insert(Uses::FAILURE);
         world.requests.failure[row] = Some(Box::new(failure));
     }
 }
 
 fn report(world: &mut World, row: usize) {
     let state = &mut world.requests.state[row];
-    match state.report {
-        Report::Queue => {
-            state.report = Report::Queued;
-            world.cq.push(Request::new(row as u32, state.generation));
-        }
-        Report::Private => state.report = Report::Ready,
-        _ => return,
-    }
-    if state.kind == Kind::OneOfMany {
+    if world.cq.report(state, row) && state.kind == Kind::OneOfMany {
         streams::completed(world, row);
     }
 }
@@ -95,8 +69,10 @@ fn report(world: &mut World, row: usize) {
 pub(crate) fn take(world: &mut World, request: Request) -> Completion {
     let (hot, row) = (world.requests.hot(), request.row());
     let (state, status, token) = (&hot.state[row], hot.status[row], hot.token[row]);
-    let (failed, more) =
-        (state.marked || status.len > hot.payload[row].len(), state.kind == Kind::OneOfMany);
+    let (failed, more) = (
+        state.uses.contains(Uses::FAILURE) || status.len > hot.payload[row].len(),
+        state.kind == Kind::OneOfMany,
+    );
     let request = if more { streams::taken(world, row) } else { request };
     if failed {
         let Failure { error, buffer } = *take_failure(world, row);
@@ -118,7 +94,8 @@ fn take_failure(world: &mut World, row: usize) -> Box<Failure> {
     let truncated = Failure { error: Error::Truncated(world.requests.status[row]), buffer: None };
     let mut failure = world.requests.failure[row].take().unwrap_or_else(|| Box::new(truncated));
     let state = &mut world.requests.state[row];
-    (state.report, state.marked) = (Report::Nobody, false);
+    state.report = Report::Nobody;
+    state.uses.remove(Uses::FAILURE);
     let own = (state.phase == Phase::Done).then(|| world.requests.remove(row));
     // A buffer that had to be kept at first goes back after all, if the engine has done with it.
     failure.buffer = failure.buffer.take().filter(|buffer| !buffer.is_empty()).or(own);

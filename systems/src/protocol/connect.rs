@@ -7,12 +7,13 @@ use tickwire_components::ids::{DeviceIndex, Id, Identity, LinkId, Peer};
 use tickwire_components::link::{Closing, Dial, LinkInfo, PathId, Ticket};
 use tickwire_components::tables::completion_queue::Notice;
 use tickwire_components::tables::endpoints::EndpointState;
+use tickwire_components::tables::queue_pairs::Admitted;
 use tickwire_components::tables::session::Path;
 
-use super::timers::Timer;
 use super::{admission, detour, failover, rounds, teardown};
 use crate::device::Device;
 use crate::world::World;
+use tickwire_components::tables::timers::Timer;
 
 /// The most paths to one peer that are dialled.
 const MAX_PATHS: usize = 16;
@@ -44,7 +45,7 @@ pub fn want(world: &mut World, peer: Peer) -> Result<(), Error> {
     match world.endpoints.state_of(peer) {
         EndpointState::Connected | EndpointState::Finished | EndpointState::Connecting => {}
         EndpointState::Known => {
-            world.endpoints.outbox[peer.row()].state = EndpointState::Connecting;
+            world.endpoints.state[peer.row()] = EndpointState::Connecting;
             world.work.dials.push(peer);
             world.work.slow_path = true;
         }
@@ -55,24 +56,26 @@ pub fn want(world: &mut World, peer: Peer) -> Result<(), Error> {
 
 /// Dials every path of the next device that may reach the peer.
 pub(crate) fn dial<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) {
-    if world.endpoints.state_of(peer) == EndpointState::Gone || world.endpoints.session(peer).joined
+    if world.endpoints.state_of(peer) == EndpointState::Gone
+        || world.endpoints.session(peer).connection.joined
     {
         return;
     }
-    let next = world.endpoints.session(peer).device.map_or(0, |tried| usize::from(tried.0) + 1);
+    let next =
+        world.endpoints.session(peer).connection.device.map_or(0, |tried| usize::from(tried.0) + 1);
     let mut reasons = Vec::new();
     for index in next..devices.len() {
         let kind = devices[index].kind();
         match find_paths(world, devices, peer, DeviceIndex(index as u8)) {
             Ok(()) => {
-                let paths = world.endpoints.session(peer).paths.clone();
+                let paths = world.endpoints.session(peer).connection.paths.clone();
                 return paths.iter().for_each(|path| redial(world, devices, peer, path.id));
             }
             Err(_) if devices[index].attributes().is_loopback => {}
             Err(fault) => reasons.push(format!("{}: {fault}", kind.name)),
         }
     }
-    let failed = world.endpoints.session(peer).fault.take();
+    let failed = world.endpoints.session(peer).connection.fault.take();
     teardown::fail(
         world,
         devices,
@@ -101,8 +104,8 @@ fn find_paths<D: Device>(
         return Err(Cause::Unreachable.into());
     }
     let session = world.endpoints.session(peer);
-    session.device = Some(index);
-    session.paths = paths.into_iter().take(MAX_PATHS).map(new_path).collect();
+    session.connection.device = Some(index);
+    session.connection.paths = paths.into_iter().take(MAX_PATHS).map(new_path).collect();
     Ok(())
 }
 
@@ -113,14 +116,15 @@ fn new_path(id: PathId) -> Path {
 /// Dials one path, unless it is up or being dialled.
 pub(crate) fn redial<D: Device>(world: &mut World, devices: &mut [D], peer: Peer, path: PathId) {
     let session = world.endpoints.session(peer);
-    let (Some(index), resume, rails) = (session.device, session.joined, session.rails.clone())
+    let (Some(index), resume, rails) =
+        (session.connection.device, session.connection.joined, session.connection.rails.clone())
     else {
         return;
     };
     if rails.iter().any(|&link| world.queue_pairs.link(link).path == path) {
         return;
     }
-    let paths = &mut world.endpoints.session(peer).paths;
+    let paths = &mut world.endpoints.session(peer).connection.paths;
     let Some(idle) = paths.iter_mut().find(|known| known.id == path && !known.dialling) else {
         return;
     };
@@ -138,7 +142,7 @@ pub(crate) fn redial<D: Device>(world: &mut World, devices: &mut [D], peer: Peer
 /// Sets the timer for the next dial of a path.
 pub(crate) fn redial_later(world: &mut World, peer: Peer, path: PathId) {
     if let Some(path) =
-        world.endpoints.session(peer).paths.iter_mut().find(|known| known.id == path)
+        world.endpoints.session(peer).connection.paths.iter_mut().find(|known| known.id == path)
     {
         world.timers.after(path.backoff, Timer::Redial(peer, path.id));
         path.backoff =
@@ -156,7 +160,8 @@ pub(crate) fn dial_failed<D: Device>(
     world.endpoints.abandoned.remove(&(identity, ticket.round, path));
     let Some(peer) = world.endpoints.conversation(identity, ticket.round) else { return };
     let session = world.endpoints.session(peer);
-    let Some(failed) = session.paths.iter_mut().find(|known| known.id == path && known.dialling)
+    let Some(failed) =
+        session.connection.paths.iter_mut().find(|known| known.id == path && known.dialling)
     else {
         return;
     };
@@ -166,18 +171,19 @@ pub(crate) fn dial_failed<D: Device>(
     let conclusive = |fault: &Fault| {
         matches!(fault.cause(), Cause::WrongKey | Cause::WireVersion { .. } | Cause::Died)
     };
-    let fault = session.fault.take().filter(conclusive).unwrap_or(fault);
-    if !session.rails.is_empty() {
+    let fault = session.connection.fault.take().filter(conclusive).unwrap_or(fault);
+    if !session.connection.rails.is_empty() {
         redial_later(world, peer, path);
-    } else if session.paths.iter().any(|known| known.dialling) {
-        session.fault = Some(fault);
+    } else if session.connection.paths.iter().any(|known| known.dialling) {
+        session.connection.fault = Some(fault);
         redial_later(world, peer, path);
-    } else if session.joined || conclusive(&fault) {
+    } else if session.connection.joined || conclusive(&fault) {
         teardown::fail(world, devices, peer, fault);
     } else {
-        let tried = session.device.map(|index| devices[usize::from(index.0)].kind());
-        session.passed_over = session.passed_over.take().or(tried.zip(Some(fault.clone())));
-        session.fault = Some(fault);
+        let tried = session.connection.device.map(|index| devices[usize::from(index.0)].kind());
+        session.connection.passed_over =
+            session.connection.passed_over.take().or(tried.zip(Some(fault.clone())));
+        session.connection.fault = Some(fault);
         dial(world, devices, peer);
     }
 }
@@ -191,27 +197,36 @@ pub(crate) fn link_up<D: Device>(
     info: &LinkInfo,
 ) {
     let device = &mut devices[usize::from(index.0)];
-    let Some(peer) = rounds::owner(world, device.kind(), info) else {
-        world.queue_pairs.insert(link, Peer::NONE, (index, 0), info, false);
+    let owner = rounds::owner(world, device.kind(), info);
+    let admitted = Admitted {
+        peer: owner.unwrap_or(Peer::NONE),
+        device: index,
+        fragment_bytes: device.attributes().fragment_bytes,
+        retains: info.replaceable && world.tuning.failover,
+    };
+    world.queue_pairs.insert(link, info, admitted);
+    let Some(peer) = owner else {
         device.close(link, Closing::Abort);
         return world.work.awake.insert(index);
     };
-    let retain = info.replaceable && world.tuning.failover;
-    world.queue_pairs.insert(link, peer, (index, device.attributes().fragment_bytes), info, retain);
     let frame_bytes = world.queue_pairs.link(link).frame_bytes;
 
     let session = world.endpoints.session(peer);
-    if !std::mem::replace(&mut session.joined, true) {
-        (session.spent_round, session.fault, session.frame_bytes) = (true, None, frame_bytes);
-        (session.send_eager_limit, session.receive_eager_limit) =
+    if !std::mem::replace(&mut session.connection.joined, true) {
+        (session.rounds.spent_round, session.connection.fault, session.connection.frame_bytes) =
+            (true, None, frame_bytes);
+        (session.eager.send_eager_limit, session.eager.receive_eager_limit) =
             (info.send_eager_limit, info.receive_eager_limit);
-        if session.device != Some(index) && find_paths(world, devices, peer, index).is_err() {
+        if session.connection.device != Some(index)
+            && find_paths(world, devices, peer, index).is_err()
+        {
             let session = world.endpoints.session(peer);
-            (session.device, session.paths) = (Some(index), Default::default());
+            (session.connection.device, session.connection.paths) =
+                (Some(index), Default::default());
         }
         rounds::first_link(world, peer);
         admission::set_eager_limit(world, peer);
-        let state = &mut world.endpoints.outbox[peer.row()].state;
+        let state = &mut world.endpoints.state[peer.row()];
         if *state != EndpointState::Draining {
             *state = EndpointState::Connected;
         }
@@ -221,16 +236,19 @@ pub(crate) fn link_up<D: Device>(
     }
 
     let session = world.endpoints.session(peer);
-    session.frame_bytes = session.frame_bytes.min(frame_bytes);
-    session.receive_eager_limit = session.receive_eager_limit.max(info.receive_eager_limit);
+    session.connection.frame_bytes = session.connection.frame_bytes.min(frame_bytes);
+    session.eager.receive_eager_limit =
+        session.eager.receive_eager_limit.max(info.receive_eager_limit);
     let credits = info.queues.iter().map(|queue| queue.receive.credits).sum();
-    session.receive_credits = session.receive_credits.max(credits);
+    session.admission.receive_credits = session.admission.receive_credits.max(credits);
     let position =
-        session.paths.iter().position(|known| known.id == info.path).unwrap_or_else(|| {
-            session.paths.push(new_path(info.path));
-            session.paths.len() - 1
-        });
-    if std::mem::replace(&mut session.paths[position], new_path(info.path)).failed {
+        session.connection.paths.iter().position(|known| known.id == info.path).unwrap_or_else(
+            || {
+                session.connection.paths.push(new_path(info.path));
+                session.connection.paths.len() - 1
+            },
+        );
+    if std::mem::replace(&mut session.connection.paths[position], new_path(info.path)).failed {
         world.notify(peer, Notice::RailUp);
     }
     failover::add(world, peer, link);

@@ -29,55 +29,14 @@ enum Found {
     Nothing,
 }
 
-/// Counts messages that have begun to arrive, and returns the place of the first.
-#[inline(always)]
-pub(crate) fn count(
-    world: &mut World,
-    status: &Status,
-    messages: u8,
-) -> Result<Ordinal, Violation> {
-    let (messages, inbox) = (u64::from(messages), &mut world.endpoints.inbox[status.source.row()]);
-    if inbox.assembling {
-        return Err(Violation("a message inside another"));
-    }
-    let (first, bytes) = (Ordinal(inbox.messages), messages.wrapping_mul(status.len as u64));
-    inbox.messages += messages;
-    inbox.bytes = inbox.bytes.wrapping_add(bytes);
-    world.counters.matching.messages += messages;
-    world.counters.matching.bytes = world.counters.matching.bytes.wrapping_add(bytes);
-    Ok(first)
-}
-
 /// How many of a peer's messages have arrived whole, or been announced.
 pub(crate) fn arrived(world: &World, peer: Peer) -> u64 {
-    let inbox = &world.endpoints.inbox[peer.row()];
-    inbox.messages - u64::from(inbox.assembling)
+    world.endpoints.received[peer.row()].messages
+        - u64::from(world.endpoints.assembling[peer.row()])
 }
 
-/// Delivers or keeps a whole eager message.
-#[inline(never)]
+/// Keeps a whole eager message that has no receive, or delivers it to one that needs more than a copy.
 pub(crate) fn eager(
-    world: &mut World,
-    pool: &mut dyn BufferSource,
-    (status, ordinal): Message<'_>,
-    bytes: Incoming<'_>,
-) -> Result<(), Violation> {
-    let posted = world.posted.take(&world.requests, status);
-    if let Some(row) = posted {
-        let requests = world.requests.hot();
-        let state = &mut requests.state[row];
-        if state.kind == Kind::Receive && requests.payload[row].try_fill(bytes) {
-            (state.marked, requests.status[row], requests.ordinal[row]) = (false, *status, ordinal);
-            complete::plainly(state, row as u32, &mut world.cq);
-            return Ok(());
-        }
-    }
-    eager_otherwise(world, pool, posted, (status, ordinal), bytes)
-}
-
-/// The same, where no receive matches or the one that does is not plain.
-#[inline(never)]
-fn eager_otherwise(
     world: &mut World,
     pool: &mut dyn BufferSource,
     posted: Option<usize>,
@@ -128,8 +87,8 @@ pub(crate) fn begin(
     message @ (status, _): Message<'_>,
 ) -> Result<(), Violation> {
     // It counts as arrived only once it is whole, also if it is refused here.
-    world.endpoints.inbox[status.source.row()].assembling = true;
-    if status.len > world.endpoints.session(status.source).receive_eager_limit {
+    world.endpoints.assembling[status.source.row()] = true;
+    if status.len > world.endpoints.session(status.source).eager.receive_eager_limit {
         return Err(Violation("an eager message over the limit"));
     }
     let found = find(world, pool, message);
@@ -146,7 +105,7 @@ fn assemble(world: &mut World, status: Status, receive: Option<usize>, bytes: Op
     if let Some(row) = receive {
         await_payload(world, row, Phase::Assembling);
     }
-    world.endpoints.session(status.source).assembly =
+    world.endpoints.session(status.source).eager.assembly =
         Some(Assembly { status, filled: 0, receive, bytes });
 }
 
@@ -157,7 +116,7 @@ pub(crate) fn extend(
     peer: Peer,
     fragment: Incoming<'_>,
 ) -> Result<(), Violation> {
-    let slot = &mut world.endpoints.session(peer).assembly;
+    let slot = &mut world.endpoints.session(peer).eager.assembly;
     let fits = |assembly: &&mut Assembly| fragment.len() <= assembly.status.len - assembly.filled;
     let assembly = slot.as_mut().filter(fits).ok_or(Violation("a part of no message"))?;
     match (&mut assembly.bytes, assembly.receive) {
@@ -172,9 +131,8 @@ pub(crate) fn extend(
     else {
         return Ok(());
     };
-    let inbox = &mut world.endpoints.inbox[peer.row()];
-    inbox.assembling = false;
-    let message = (&status, Ordinal(inbox.messages - 1));
+    world.endpoints.assembling[peer.row()] = false;
+    let message = (&status, Ordinal(world.endpoints.received[peer.row()].messages - 1));
     match (receive, bytes) {
         (Some(row), None) => complete::succeed(world, row),
         (Some(row), Some(bytes)) => {
@@ -268,8 +226,7 @@ fn engage(
     }
 }
 
-/// Records a match, and returns the row that takes the message. From here on, `mask` holds the
-/// capacity of a sized receive.
+/// Records a match, and returns the row that takes the message.
 #[inline(always)]
 fn bind(world: &mut World, posted: usize, (status, ordinal): Message<'_>) -> usize {
     let requests = &mut world.requests;
@@ -281,9 +238,9 @@ fn bind(world: &mut World, posted: usize, (status, ordinal): Message<'_>) -> usi
         requests.parent[row] = requests.id(posted);
     }
     let hot = requests.hot();
-    (hot.state[row].marked, hot.status[row], hot.ordinal[row]) = (false, *status, ordinal);
+    (hot.status[row], hot.ordinal[row]) = (*status, ordinal);
     if kind != Kind::Receive {
-        requests.mask[row] = capacity as u64;
+        requests.capacity[row] = capacity;
     }
     row
 }
@@ -302,7 +259,7 @@ fn give_buffer(world: &mut World, pool: &mut dyn BufferSource, row: usize) -> bo
     if !complete::is_owed(world, row) || world.is_finishing {
         return true;
     }
-    let len = world.requests.status[row].len.min(world.requests.mask[row] as usize);
+    let len = world.requests.status[row].len.min(world.requests.capacity[row]);
     match pool.take(len) {
         Some(buffer) => world.requests.payload[row] = buffer.into(),
         None => match pool.could_hold(len) {

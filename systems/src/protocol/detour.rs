@@ -1,24 +1,14 @@
 //! Telling the user when a peer is reached by a slower device than both ends have.
 
 use tickwire_components::ids::{DeviceIndex, Peer};
-use tickwire_components::link::DeviceKind;
 
 use crate::device::Device;
 use crate::world::World;
 
-/// What an engine knows of the devices that it goes without.
-#[derive(Default)]
-pub struct Detours {
-    /// The devices that the host has and that could not be opened, each with the cause and remedy.
-    pub unopened: Vec<(DeviceKind, String)>,
-    /// The devices that have been reported. One report stands for all peers.
-    reported: Vec<DeviceKind>,
-}
-
 /// Reports a peer that has just joined by the device at `index`, if a better one might have served.
 pub(crate) fn check<D: Device>(world: &mut World, devices: &[D], peer: Peer, index: DeviceIndex) {
     let used = devices[usize::from(index.0)].kind();
-    let failed = world.endpoints.session(peer).passed_over.take();
+    let failed = world.endpoints.session(peer).connection.passed_over.take();
     let endpoints = &world.endpoints;
     let is_there = |kind| endpoints.section(peer, kind).is_some() || endpoints.lacks(peer, kind);
     let here = world.detours.unopened.iter().filter(|(kind, _)| is_there(*kind)).cloned();

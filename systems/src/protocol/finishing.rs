@@ -43,18 +43,20 @@ pub fn begin(world: &mut World) {
     world.work.slow_path = true;
     for peer in world.endpoints.slots.iter().collect::<Vec<_>>() {
         if !matches!(world.endpoints.state_of(peer), EndpointState::Known | EndpointState::Gone) {
-            world.endpoints.session(peer).program_messages = program_messages(world, peer);
-            world.schedule_extras(peer);
+            world.endpoints.session(peer).delivery.program_messages = program_messages(world, peer);
+            world.schedule_control(peer);
         }
     }
 }
 
 /// How many messages a peer will have had once all that is accepted for it has left.
 fn program_messages(world: &mut World, peer: Peer) -> u64 {
-    let outbox = &world.endpoints.outbox[peer.row()];
-    let queued = outbox.queue.iter().map(|&row| world.requests.state[row as usize]);
+    let queued = world.endpoints.send_queue[peer.row()]
+        .iter()
+        .map(|&row| world.requests.state[row as usize]);
     let sends = queued.filter(|state| state.kind.is_send() && state.phase != Phase::Withdrawn);
-    outbox.messages + (sends.count() + one_sided::notifications(world, peer)) as u64
+    world.endpoints.sent[peer.row()].messages
+        + (sends.count() + one_sided::notifications(world, peer)) as u64
 }
 
 /// Whether a message that matches no receive is thrown away.
@@ -76,15 +78,17 @@ pub(crate) fn spurn(world: &mut World, peer: Peer, body: Body) {
 /// Tells a peer that no message of the program's will follow, once the last has left.
 pub(crate) fn tell(world: &mut World, peer: Peer) {
     // An access may still have a notification to send.
-    let is_done = world.queued(peer) == 0 && one_sided::has_no_access(world, peer);
-    if is_done && !std::mem::replace(&mut world.endpoints.session(peer).knows_finished, true) {
+    let is_done = world.endpoints.queued(peer) == 0 && one_sided::has_no_access(world, peer);
+    if is_done
+        && !std::mem::replace(&mut world.endpoints.session(peer).parting.knows_finished, true)
+    {
         world.say(peer, Record::Finished {});
     }
 }
 
 /// Takes that word from a peer, and fails the receives that wait for it.
 pub(crate) fn heard(world: &mut World, peer: Peer) {
-    let state = &mut world.endpoints.outbox[peer.row()].state;
+    let state = &mut world.endpoints.state[peer.row()];
     if *state != EndpointState::Connected {
         return;
     }
@@ -115,13 +119,14 @@ pub fn flush(world: &mut World, peer: Peer) -> Request {
 /// The peers that are not known to have all that was accepted for them, and may yet get it.
 pub fn unconfirmed(world: &World) -> Vec<Peer> {
     let is_unconfirmed = |&peer: &Peer| {
-        let outbox = &world.endpoints.outbox[peer.row()];
         let session = world.endpoints.session_of(peer);
-        let is_owed = !outbox.queue.is_empty()
-            || session
-                .is_some_and(|it| it.program_messages > it.confirmed || !it.transfers.is_empty())
+        let is_owed = !world.endpoints.send_queue[peer.row()].is_empty()
+            || session.is_some_and(|it| {
+                it.delivery.program_messages > it.delivery.confirmed
+                    || !it.rendezvous.transfers.is_empty()
+            })
             || initiator::holds_flush(world, peer);
-        is_owed && outbox.state < EndpointState::Draining
+        is_owed && world.endpoints.state[peer.row()] < EndpointState::Draining
     };
     world.endpoints.slots.iter().filter(is_unconfirmed).collect()
 }

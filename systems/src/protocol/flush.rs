@@ -9,15 +9,15 @@ use super::{losses, receipts};
 use crate::world::World;
 
 fn current(session: &mut Session) -> &mut Epoch {
-    if session.epochs.back().is_none_or(|epoch| epoch.flush.is_some()) {
-        session.epochs.push_back(Epoch::default());
+    if session.flushes.epochs.back().is_none_or(|epoch| epoch.flush.is_some()) {
+        session.flushes.epochs.push_back(Epoch::default());
     }
-    session.epochs.back_mut().expect("there is a current epoch")
+    session.flushes.epochs.back_mut().expect("there is a current epoch")
 }
 
 /// Whether the peer may be asked for another flush. If not, its next answer changes that.
 pub(crate) fn may_begin(world: &mut World, peer: Peer) -> bool {
-    world.endpoints.session(peer).unanswered_flushes < world.tuning.bounds.questions
+    world.endpoints.session(peer).flushes.unanswered_flushes < world.tuning.bounds.questions
 }
 
 /// Ends the current epoch with a flush, and gives the record for it.
@@ -26,7 +26,7 @@ pub(crate) fn begin(world: &mut World, row: usize) -> Record {
     world.requests.state[row].phase = Phase::Waiting;
     let session = world.endpoints.session(peer);
     current(session).flush = Some(request);
-    session.unanswered_flushes += 1;
+    session.flushes.unanswered_flushes += 1;
     Record::Flush { flush: request.to_bits() }
 }
 
@@ -34,13 +34,13 @@ pub(crate) fn begin(world: &mut World, row: usize) -> Record {
 pub(crate) fn send_began(world: &mut World, peer: Peer) -> u64 {
     let session = world.endpoints.session(peer);
     current(session).open += 1;
-    session.first_epoch + session.epochs.len() as u64 - 1
+    session.flushes.first_epoch + session.flushes.epochs.len() as u64 - 1
 }
 
 /// Counts it out again.
 pub(crate) fn send_ended(world: &mut World, peer: Peer, epoch: u64) {
     let session = world.endpoints.session(peer);
-    session.epochs[(epoch - session.first_epoch) as usize].open -= 1;
+    session.flushes.epochs[(epoch - session.flushes.first_epoch) as usize].open -= 1;
     settle(world, peer);
 }
 
@@ -49,9 +49,14 @@ pub(crate) fn answered(world: &mut World, peer: Peer, flush: Request, messages: 
     receipts::confirm(world, peer, messages);
     // Answers come in the order of the questions.
     let session = world.endpoints.session(peer);
-    if session.epochs.get(session.answered_epochs).is_some_and(|next| next.flush == Some(flush)) {
-        session.answered_epochs += 1;
-        session.unanswered_flushes -= 1;
+    if session
+        .flushes
+        .epochs
+        .get(session.flushes.answered_epochs)
+        .is_some_and(|next| next.flush == Some(flush))
+    {
+        session.flushes.answered_epochs += 1;
+        session.flushes.unanswered_flushes -= 1;
         settle(world, peer);
     }
 }
@@ -59,13 +64,14 @@ pub(crate) fn answered(world: &mut World, peer: Peer, flush: Request, messages: 
 fn settle(world: &mut World, peer: Peer) {
     loop {
         let session = world.endpoints.session(peer);
-        let is_answered = session.answered_epochs > 0;
-        let Some(epoch) = session.epochs.pop_front_if(|epoch| epoch.open == 0 && is_answered)
+        let is_answered = session.flushes.answered_epochs > 0;
+        let Some(epoch) =
+            session.flushes.epochs.pop_front_if(|epoch| epoch.open == 0 && is_answered)
         else {
             return;
         };
-        session.answered_epochs -= 1;
-        session.first_epoch += 1;
+        session.flushes.answered_epochs -= 1;
+        session.flushes.first_epoch += 1;
         let waiting = |flush: &Request| {
             world.requests.get(*flush).is_some_and(|state| state.phase == Phase::Waiting)
         };

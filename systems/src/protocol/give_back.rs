@@ -118,7 +118,7 @@ impl Forsaken {
                 self.messages.push(message);
             }
             Phase::Assembling => {
-                let assembly = world.endpoints.session(status.source).assembly.as_mut();
+                let assembly = world.endpoints.session(status.source).eager.assembly.as_mut();
                 let assembly = assembly.expect("the receive's message is part-way in");
                 assembly.receive = None;
                 if assembly.bytes.is_none() {

@@ -12,7 +12,7 @@ use crate::world::World;
 pub(crate) fn insert(world: &mut World, status: Status, ordinal: Ordinal, body: Body) -> u32 {
     // A message that is given back may have outlived its sender's row. A kept one pins that row.
     if world.endpoints.slots.contains(status.source) {
-        world.endpoints.inbox[status.source.row()].unexpected += 1;
+        world.endpoints.unexpected[status.source.row()] += 1;
         charge(world, status.source, 0, body.cost());
     }
     world.unexpected.insert(status, ordinal, body)
@@ -23,7 +23,7 @@ pub(crate) fn insert(world: &mut World, status: Status, ordinal: Ordinal, body: 
 pub(crate) fn remove(world: &mut World, message: u32) -> Body {
     let (Status { source, .. }, body) = world.unexpected.remove(message);
     if world.endpoints.slots.contains(source) {
-        world.endpoints.inbox[source.row()].unexpected -= 1;
+        world.endpoints.unexpected[source.row()] -= 1;
         charge(world, source, body.cost(), 0);
         world.review_later(source);
     }
@@ -39,7 +39,7 @@ pub(crate) fn replace(world: &mut World, message: u32, body: Body) {
 
 #[inline]
 fn charge(world: &mut World, peer: Peer, old: usize, new: usize) {
-    let held = &mut world.endpoints.session(peer).unexpected_bytes;
+    let held = &mut world.endpoints.session(peer).admission.unexpected_bytes;
     let was_holder = *held > 0;
     *held = *held + new - old;
     let is_holder = *held > 0;
@@ -49,7 +49,7 @@ fn charge(world: &mut World, peer: Peer, old: usize, new: usize) {
 
 /// A peer's messages that receives can match, oldest first.
 fn listed_of(world: &mut World, peer: Peer) -> Vec<u32> {
-    match world.endpoints.inbox[peer.row()].unexpected {
+    match world.endpoints.unexpected[peer.row()] {
         0 => Vec::new(),
         _ => world.unexpected.listed_of(peer),
     }

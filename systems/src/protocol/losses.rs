@@ -15,7 +15,7 @@ const PEERS_NAMED: usize = 8;
 
 /// Adds to what a peer did not get. It `is_untold` unless completions report all of it.
 pub(crate) fn note(world: &mut World, peer: Peer, fault: &Fault, tally: Tally, is_untold: bool) {
-    let loss = &mut world.endpoints.session(peer).loss;
+    let loss = &mut world.endpoints.session(peer).delivery.loss;
     if !tally.is_empty() {
         loss.tally += tally;
         loss.fault.get_or_insert_with(|| fault.clone());
@@ -53,11 +53,11 @@ pub fn unsent(world: &mut World, peer: Peer, tally: Tally, fault: Fault) {
 /// What a peer would not get if it left now, and whether completions would report all of that.
 /// `missing` counts the last messages that left and may not have arrived. It is reduced to the eager ones.
 pub(crate) fn outstanding(world: &World, peer: Peer, missing: &mut u64) -> (Tally, bool) {
-    let (requests, outbox) = (&world.requests, &world.endpoints.outbox[peer.row()]);
+    let requests = &world.requests;
     let (mut tally, mut is_untold) = (Tally::default(), false);
     let is_of_finish =
         |row: usize| world.is_finishing && requests.status[row].context >= Context::FIRST_RESERVED;
-    for row in outbox.queue.iter().map(|&row| row as usize) {
+    for row in world.endpoints.send_queue[peer.row()].iter().map(|&row| row as usize) {
         let state = requests.state[row];
         if state.kind.is_send() && state.phase != Phase::Withdrawn && !is_of_finish(row) {
             tally.undelivered += 1;
@@ -65,12 +65,16 @@ pub(crate) fn outstanding(world: &World, peer: Peer, missing: &mut u64) -> (Tall
         }
     }
     let Some(session) = world.endpoints.session_of(peer) else { return (tally, is_untold) };
-    let arrived = outbox.messages - *missing;
+    let arrived = world.endpoints.sent[peer.row()].messages - *missing;
     if world.is_finishing {
         // The messages by which the ranks agree to finish are not the application's.
-        *missing = session.program_messages.min(outbox.messages).saturating_sub(arrived);
+        *missing = session
+            .delivery
+            .program_messages
+            .min(world.endpoints.sent[peer.row()].messages)
+            .saturating_sub(arrived);
     }
-    for &row in &session.transfers {
+    for &row in &session.rendezvous.transfers {
         let Some(transfer) = &requests.transfer[row] else { continue };
         if transfer.epoch.is_none() || transfer.ending.is_some() || is_of_finish(row) {
             continue;
@@ -94,7 +98,7 @@ pub(crate) fn outstanding(world: &World, peer: Peer, missing: &mut u64) -> (Tall
 /// The error for what a peer did not get, which the caller passes on to the application.
 pub(crate) fn tell(world: &mut World, peer: Peer) -> Option<Error> {
     let error = world.endpoints.loss(peer)?;
-    let loss = &mut world.endpoints.session(peer).loss;
+    let loss = &mut world.endpoints.session(peer).delivery.loss;
     (loss.untold, loss.told) = (false, loss.tally);
     Some(error)
 }
@@ -108,9 +112,9 @@ pub(crate) fn end(world: &mut World, row: usize, otherwise: Result<(), Error>) {
 
 /// Notes that a completion which may have told of a peer's loss was dropped unread.
 pub(crate) fn untell(world: &mut World, peer: Peer, fault: &Fault) {
-    let loss = world.endpoints.session_of(peer).map(|session| &session.loss);
+    let loss = world.endpoints.session_of(peer).map(|session| &session.delivery.loss);
     if loss.is_some_and(|loss| loss.tally != loss.told) {
-        world.endpoints.session(peer).loss.untold = true;
+        world.endpoints.session(peer).delivery.loss.untold = true;
     } else if fault.cause() == Cause::Disconnected && fault.undelivered() > 0 {
         // A send that came after a disconnect, of which nothing else keeps a count.
         let tally = Tally { undelivered: fault.undelivered(), ..Tally::default() };
@@ -159,7 +163,7 @@ pub fn report_untold(world: &mut World) -> Result<(), Error> {
 fn summarise(world: &mut World, is_wanted: impl Fn(bool) -> bool) -> Result<(), Error> {
     let endpoints = &world.endpoints;
     let has_loss = |&peer: &Peer| {
-        let loss = endpoints.session_of(peer).map(|session| &session.loss);
+        let loss = endpoints.session_of(peer).map(|session| &session.delivery.loss);
         // Messages to the engine itself have nobody left to receive them, but a rank's are as any other's.
         (endpoints.identity[peer.row()] != world.identity || world.is_finishing)
             && loss.is_some_and(|loss| !loss.is_empty() && is_wanted(loss.untold))
@@ -170,7 +174,7 @@ fn summarise(world: &mut World, is_wanted: impl Fn(bool) -> bool) -> Result<(), 
     for peer in peers {
         match tell(world, peer) {
             Some(error) if errors.len() < PEERS_NAMED => errors.push(error),
-            _ => rest += world.endpoints.session(peer).loss.tally,
+            _ => rest += world.endpoints.session(peer).delivery.loss.tally,
         }
     }
     let forgotten = &mut world.endpoints.forgotten;

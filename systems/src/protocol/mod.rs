@@ -5,7 +5,7 @@ pub mod cancel;
 pub(crate) mod complete;
 pub mod connect;
 pub(crate) mod deliver;
-pub mod detour;
+pub(crate) mod detour;
 pub(crate) mod failover;
 pub mod finishing;
 pub(crate) mod flush;
@@ -21,11 +21,12 @@ pub(crate) mod receiver;
 pub(crate) mod records;
 pub(crate) mod rounds;
 pub(crate) mod sender;
-pub(crate) mod slow_path;
+pub mod slow_path;
 pub mod streams;
 pub mod teardown;
-pub mod timers;
+pub(crate) mod timers;
 pub(crate) mod transfer;
+pub(crate) mod transmit;
 
 /// Something that a peer sent and the protocol forbids. It fails that peer, and nothing else.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

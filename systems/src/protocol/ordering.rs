@@ -21,18 +21,18 @@ pub(crate) fn take_frame<D: Device>(
     devices: &mut [D],
     pool: &mut dyn BufferSource,
     peer: Peer,
+    header: FrameHeader,
     mut frame: Incoming<'_>,
 ) -> Result<(), Violation> {
-    let header: FrameHeader = frame.read().ok_or(Violation("a frame without a header"))?;
     let sequence = header.sequence.get();
-    match header.class().ok_or(Violation("an unknown class"))? {
+    match header.class().ok_or(Violation("a frame without a sound header"))? {
         FrameClass::Credit if frame.is_empty() => Ok(()),
         FrameClass::Credit => match Record::read(&mut frame) {
             Some(Record::Admit { serial, level }) => admission::obey(world, peer, serial, level),
             _ => Err(Violation("a record in a credit-only frame")),
         },
         FrameClass::Unordered if is_new_unordered(world, peer, sequence) => {
-            let gaps = world.endpoints.session(peer).unordered_arrived.gaps();
+            let gaps = world.endpoints.session(peer).ordering.gaps();
             if gaps > 0 && gaps > admission::allowance(world, peer) {
                 return Err(Violation("frames after many that it skipped"));
             }
@@ -42,7 +42,7 @@ pub(crate) fn take_frame<D: Device>(
             world.counters.matching.duplicates += 1;
             Ok(())
         }
-        FrameClass::Ordered if sequence == world.endpoints.inbox[peer.row()].sequence => {
+        FrameClass::Ordered if sequence == world.endpoints.receive_sequence[peer.row()] => {
             take_in_turn(world, devices, pool, peer, frame)
         }
         FrameClass::Ordered => {
@@ -53,22 +53,26 @@ pub(crate) fn take_frame<D: Device>(
 }
 
 fn is_new_unordered(world: &mut World, peer: Peer, sequence: u32) -> bool {
-    let arrived = &mut world.endpoints.session(peer).unordered_arrived;
-    let next = arrived.first_missing();
+    let arrived = &mut world.endpoints.session(peer).ordering.unordered_arrived;
+    let next = arrived.get(&0).map_or(0, |first| first.end);
+    // Numbers on the wire wrap, so each is taken as the nearest to the first that is missing.
     let ahead = sequence.wrapping_sub(FIRST_COUNT.wrapping_add(next as u32)) as i32;
-    ahead >= 0 && arrived.insert(next + ahead as u64)
+    let Ok(number) = u64::try_from(ahead).map(|ahead| next + ahead) else { return false };
+    let is_new = !arrived.contains(&number);
+    arrived.insert(number..number + 1);
+    is_new
 }
 
 fn hold(world: &mut World, peer: Peer, sequence: u32, frame: Incoming<'_>) {
-    let ahead = sequence.wrapping_sub(world.endpoints.inbox[peer.row()].sequence) as i32 > 0;
+    let ahead = sequence.wrapping_sub(world.endpoints.receive_sequence[peer.row()]) as i32 > 0;
     let session = world.endpoints.session(peer);
-    if !ahead || session.early.contains_key(&sequence) {
+    if !ahead || session.ordering.early.contains_key(&sequence) {
         world.counters.matching.duplicates += 1;
         return;
     }
-    session.early.insert(sequence, frame.to_vec());
-    session.early_bytes += frame.len() + HELD_OVERHEAD;
-    world.endpoints.inbox[peer.row()].holding = true;
+    session.ordering.early.insert(sequence, frame.to_vec());
+    session.ordering.early_bytes += frame.len() + HELD_OVERHEAD;
+    world.endpoints.diverted[peer.row()] = true;
     world.counters.matching.reordered += 1;
     admission::held_frame(world, peer, sequence);
 }
@@ -85,23 +89,24 @@ fn take_in_turn<D: Device>(
     let mut held: Option<Vec<u8>> = None;
     loop {
         let frame = held.as_deref().map_or(first, Incoming::from);
-        let inbox = &mut world.endpoints.inbox[peer.row()];
-        inbox.sequence = inbox.sequence.wrapping_add(1);
-        let next = inbox.sequence;
-        let has_said_bye = world.endpoints.session(peer).close_state == CloseState::Speaking;
+        let next = world.endpoints.receive_sequence[peer.row()].wrapping_add(1);
+        world.endpoints.receive_sequence[peer.row()] = next;
+        let has_said_bye =
+            world.endpoints.session(peer).parting.close_state == CloseState::Speaking;
         if has_said_bye {
             records::take_after_bye(world, devices, peer, frame)?;
         } else {
-            matching::take_ordered(world, devices, pool, peer, frame)?;
+            let handover = matching::match_records(&mut world.into(), peer, frame);
+            records::finish_frame(world, devices, pool, handover)?;
         }
 
         let session = world.endpoints.session(peer);
-        held = session.early.remove(&next);
+        held = session.ordering.early.remove(&next);
         match &held {
-            Some(frame) => session.early_bytes -= frame.len() + HELD_OVERHEAD,
+            Some(frame) => session.ordering.early_bytes -= frame.len() + HELD_OVERHEAD,
             None => {
-                world.endpoints.inbox[peer.row()].holding =
-                    has_said_bye || !session.early.is_empty();
+                world.endpoints.diverted[peer.row()] =
+                    has_said_bye || !session.ordering.early.is_empty();
                 return Ok(());
             }
         }

@@ -16,11 +16,11 @@ pub(crate) fn note(world: &mut World, peer: Peer) -> Result<(), Violation> {
     // A draining disconnect has a flush of its own.
     let limit = 2 * world.tuning.bounds.questions + 1;
     let session = world.endpoints.session(peer);
-    session.questions += 1;
-    if session.questions <= limit {
+    session.admission.questions += 1;
+    if session.admission.questions <= limit {
         return Ok(());
     }
-    session.questions = 0;
+    session.admission.questions = 0;
     let within = answers(world, peer) <= limit;
     within.then_some(()).ok_or(Violation("more flushes and accesses than may await an answer"))
 }
@@ -33,5 +33,5 @@ fn answers(world: &mut World, peer: Peer) -> usize {
     });
     let is_answer =
         |record: &&Record| matches!(record, Record::Flushed { .. } | Record::Accessed { .. });
-    pending + world.endpoints.session(peer).records.iter().filter(is_answer).count()
+    pending + world.endpoints.session(peer).control.records.iter().filter(is_answer).count()
 }

@@ -3,44 +3,32 @@
 use tickwire_components::ids::{Id, LinkId, Peer};
 use tickwire_components::tables::chunks::Chunk;
 
-use crate::settings::RailPolicy;
+use crate::coalesce::route;
 use crate::world::World;
 
 /// How much of a rail's speed estimate survives each new measurement.
 const SPEED_MEMORY: f64 = 0.9;
 
-/// The rails that carry traffic, best first. The others stand by.
-pub(crate) fn active(world: &World, peer: Peer) -> &[LinkId] {
-    let rails =
-        world.endpoints.session[peer.row()].as_ref().map_or(&[][..], |session| &session.rails);
-    &rails[..rails.len().min(world.tuning.max_rails)]
-}
-
 /// The rail for the next frame or unstriped transfer.
 pub(crate) fn for_frame(world: &mut World, peer: Peer) -> Option<LinkId> {
-    let turn = match world.tuning.rail_policy {
-        RailPolicy::First => 0,
-        RailPolicy::Binding => world.identity.0 as usize,
-        RailPolicy::RoundRobin => world.endpoints.outbox[peer.row()].sequence as usize,
-    };
-    let rails = active(world, peer);
-    rails.get(turn.checked_rem(rails.len())?).copied()
+    route::rail(&world.into(), peer)
 }
 
 /// The rail that both ends know by `name`, if it is up.
 pub(crate) fn named(world: &World, peer: Peer, name: u64) -> Option<LinkId> {
-    let rails = &world.endpoints.session[peer.row()].as_ref()?.rails;
+    let rails = &world.endpoints.session[peer.row()].as_ref()?.connection.rails;
     rails.iter().copied().find(|&link| world.queue_pairs.link(link).name == name)
 }
 
 /// Whether a message of `len` bytes is split over several rails.
 pub(crate) fn is_striped(world: &World, peer: Peer, len: usize) -> bool {
-    len >= world.tuning.stripe_threshold && active(world, peer).len() > 1
+    len >= world.tuning.stripe_threshold && world.endpoints.active_rails(peer).len() > 1
 }
 
 /// The rail that would finish a stripe soonest, and the stripe's size: the rail's share by speed.
 pub(crate) fn next_stripe(world: &World, peer: Peer, len: usize) -> (Option<LinkId>, usize) {
-    let rails = active(world, peer).iter().map(|&id| (id, world.queue_pairs.link(id)));
+    let rails =
+        world.endpoints.active_rails(peer).iter().map(|&id| (id, world.queue_pairs.link(id)));
     let total: f64 = rails.clone().map(|(_, link)| link.speed).sum();
     let stripes = rails.map(|(id, link)| {
         let share =

@@ -12,18 +12,18 @@ use crate::world::World;
 
 /// Takes a peer's word that it has had this many messages.
 pub(crate) fn confirm(world: &mut World, peer: Peer, messages: u64) {
-    let messages = messages.min(world.endpoints.outbox[peer.row()].messages);
-    let confirmed = &mut world.endpoints.session(peer).confirmed;
+    let messages = messages.min(world.endpoints.sent[peer.row()].messages);
+    let confirmed = &mut world.endpoints.session(peer).delivery.confirmed;
     *confirmed = messages.max(*confirmed);
 }
 
 /// Remembers the frames that a failed link leaves undelivered.
 pub(crate) fn note_failed<D: Device>(world: &mut World, devices: &mut [D], link: LinkId) {
     let (peer, rows) = (world.queue_pairs.link(link).peer, world.queue_pairs.rows(link));
-    if world.queue_pairs.flow[rows].iter().any(|flow| flow.in_flight() > 0) {
-        let mut doubt = std::mem::take(&mut world.endpoints.session(peer).doubt);
+    if world.queue_pairs.send[rows].iter().any(|credits| credits.in_flight() > 0) {
+        let mut doubt = std::mem::take(&mut world.endpoints.session(peer).delivery.doubt);
         survey(world, devices, link, &mut doubt);
-        world.endpoints.session(peer).doubt = doubt;
+        world.endpoints.session(peer).delivery.doubt = doubt;
     }
 }
 
@@ -33,20 +33,20 @@ pub(crate) fn missing<D: Device>(
     devices: &mut [D],
     peer: Peer,
 ) -> (u64, Receipts) {
-    let sent = world.endpoints.outbox[peer.row()].messages;
+    let sent = world.endpoints.sent[peer.row()].messages;
     let session = world.endpoints.session(peer);
-    let (unconfirmed, mut receipts) = (sent - session.confirmed, Receipts::None);
+    let (unconfirmed, mut receipts) = (sent - session.delivery.confirmed, Receipts::None);
     if unconfirmed == 0 {
         return (0, receipts);
     }
-    let mut doubt = session.doubt.clone();
-    for link in session.rails.clone() {
+    let mut doubt = session.delivery.doubt.clone();
+    for link in session.connection.rails.clone() {
         receipts = survey(world, devices, link, &mut doubt);
     }
     (count(world, peer, &doubt).map_or(unconfirmed, |count| count.min(unconfirmed)), receipts)
 }
 
-/// The same, for a peer whose outbox is empty. If the peer's engine has had everything, that is
+/// The same, for a peer whose send queue is empty. If the peer's engine has had everything, that is
 /// remembered: once a later frame is in flight, credits can no longer show it.
 pub(crate) fn take_stock<D: Device>(
     world: &mut World,
@@ -61,10 +61,10 @@ pub(crate) fn take_stock<D: Device>(
     (missing, receipts)
 }
 
-/// Whether the engine of a peer whose outbox is empty is known to have had everything.
+/// Whether the engine of a peer whose send queue is empty is known to have had everything.
 pub(crate) fn is_confirmed<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> bool {
     take_stock(world, devices, peer);
-    world.endpoints.session(peer).confirmed == world.endpoints.outbox[peer.row()].messages
+    world.endpoints.session(peer).delivery.confirmed == world.endpoints.sent[peer.row()].messages
 }
 
 /// Adds a link's frames that are in doubt.
@@ -78,8 +78,8 @@ fn survey<D: Device>(
     let receipts = devices[usize::from(device.0)].undelivered(link, &mut |frame| add(doubt, frame));
     for row in rows.filter(|_| receipts == Receipts::None) {
         // Without the device's word, only a credit says that a frame has arrived.
-        let (flow, kept) = (&world.queue_pairs.flow[row], &world.queue_pairs.retained[row].frames);
-        doubt.is_partial |= !flow.retain && flow.in_flight() > 0;
+        let (queue_pairs, kept) = (&world.queue_pairs, &world.queue_pairs.retained[row].frames);
+        doubt.is_partial |= !queue_pairs.retains[row] && queue_pairs.send[row].in_flight() > 0;
         kept.iter().filter_map(Carried::view).for_each(|frame| add(doubt, frame));
     }
     receipts
@@ -94,7 +94,7 @@ fn add(doubt: &mut Doubt, mut frame: Incoming<'_>) {
     while !frame.is_empty() {
         let payload = if let Some(run) = Run::read(&mut frame) {
             starts += u64::from(run.count);
-            usize::from(run.count) * usize::from(run.len)
+            run.bytes()
         } else if let Some(record) = Record::read(&mut frame) {
             use Record::{Announce, First, More, Offer};
             starts += u64::from(matches!(record, First { .. } | Announce { .. } | Offer { .. }));
@@ -115,15 +115,18 @@ fn add(doubt: &mut Doubt, mut frame: Incoming<'_>) {
 /// How many messages the frames in doubt cost. That is known only if they are the last that left:
 /// a frame that arrived after a missing one was never acted on, and is not here to be counted.
 fn count(world: &World, peer: Peer, doubt: &Doubt) -> Option<u64> {
-    let outbox = &world.endpoints.outbox[peer.row()];
     let (mut messages, mut cuts_one) = (0, false);
     for back in 1..=doubt.frames.len() {
-        let (starts, continues) = doubt.frames.get(&outbox.sequence.wrapping_sub(back as u32))?;
+        let (starts, continues) = doubt
+            .frames
+            .get(&world.endpoints.send_sequence[peer.row()].wrapping_sub(back as u32))?;
         messages += starts;
         cuts_one = *continues || cuts_one && *starts == 0;
     }
-    // A message that is part-way into frames is still in the outbox, and is counted there.
-    let first = outbox.queue.first().map(|&row| world.requests.state[row as usize].phase);
+    // A message that is part-way into frames is still in the send queue, and is counted there.
+    let first = world.endpoints.send_queue[peer.row()]
+        .first()
+        .map(|&row| world.requests.state[row as usize].phase);
     let is_sending = first == Some(Phase::Sending);
     (!doubt.is_partial).then(|| (messages + u64::from(cuts_one)).saturating_sub(is_sending.into()))
 }

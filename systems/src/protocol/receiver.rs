@@ -33,7 +33,7 @@ pub(crate) fn start(world: &mut World, row: usize, send: Request, offer: Option<
         row,
         Transfer { send: Some(send), offer, wanted, ..Transfer::default() },
     );
-    world.endpoints.session(status.source).receiving += 1;
+    world.endpoints.session(status.source).rendezvous.receiving += 1;
     world.advance_later(row);
 }
 
@@ -43,7 +43,7 @@ pub(crate) fn advance<D: Device>(world: &mut World, devices: &mut [D], row: usiz
     while let Some(range) = transfer::of(world, row).again.pop() {
         ask(world, transfer::chunk((row, range), Motion::AwaitingCopy, LinkId::NONE, None));
     }
-    let depth = CHUNKS_PER_RAIL * rails::active(world, peer).len().max(1);
+    let depth = CHUNKS_PER_RAIL * world.endpoints.active_rails(peer).len().max(1);
     while transfer::of(world, row).chunks.len() < depth
         && !transfer::of(world, row).wanted.is_empty()
     {

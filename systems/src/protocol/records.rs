@@ -13,23 +13,58 @@ use tickwire_components::tables::unexpected::{Body, Offer};
 use tickwire_components::wire::{Record, Run};
 
 use super::{
-    Violation, admission, deliver, failover, finishing, flush, kept, one_sided, questions, rails,
-    receipts, receiver, rounds, sender, teardown,
+    Violation, admission, deliver, failover, finishing, flush, kept, one_sided, ordering,
+    questions, rails, receipts, receiver, rounds, sender, teardown,
 };
 use crate::device::Device;
+use crate::matching::{self, Handover, Stop};
 use crate::world::World;
 
 const MALFORMED: Violation = Violation("a malformed record");
+const INSIDE: Violation = Violation("a message inside another");
+
+/// Acts on what the match system has stopped at, and has it go on, until the frame ends.
+#[inline]
+pub(crate) fn finish_frame<D: Device>(
+    world: &mut World,
+    devices: &mut [D],
+    pool: &mut dyn BufferSource,
+    mut handover: Option<Handover<'_>>,
+) -> Result<(), Violation> {
+    while let Some(Handover { peer, stop, mut records }) = handover {
+        match stop {
+            Stop::Frame(header) => {
+                return ordering::take_frame(world, devices, pool, peer, header, records);
+            }
+            Stop::Record => records = take_ordered(world, devices, pool, peer, records)?,
+            Stop::Message(mut messages, mut receive) => loop {
+                let bytes = messages.payload().ok_or(MALFORMED)?;
+                deliver::eager(world, pool, receive, (&messages.status, messages.ordinal), bytes)?;
+                messages.skip(1);
+                match matching::match_messages(&mut world.into(), &mut messages) {
+                    Ok(()) => break,
+                    Err(next) => receive = next,
+                }
+            },
+        }
+        handover = matching::match_records(&mut world.into(), peer, records);
+    }
+    Ok(())
+}
 
 /// Acts on the next record of an ordered frame, and returns what is left to read of the frame.
 #[inline(never)]
-pub(crate) fn take_ordered<'a, D: Device>(
+fn take_ordered<'a, D: Device>(
     world: &mut World,
     devices: &mut [D],
     pool: &mut dyn BufferSource,
     peer: Peer,
     mut frame: Incoming<'a>,
 ) -> Result<Incoming<'a>, Violation> {
+    if Run::read(&mut { frame }).is_some() {
+        let is_inside = world.endpoints.assembling[peer.row()];
+        return Err(if is_inside { INSIDE } else { Violation("a message past its frame's end") });
+    }
     world.review_later(peer);
     match Record::read(&mut frame).ok_or(MALFORMED)? {
         Record::First { context, tag, len, fragment } => {
@@ -133,7 +168,7 @@ pub(crate) fn take_after_bye<D: Device>(
 ) -> Result<(), Violation> {
     while !frame.is_empty() {
         let payload = match Run::read(&mut frame) {
-            Some(run) => usize::from(run.count) * usize::from(run.len),
+            Some(run) => run.bytes(),
             None => match Record::read(&mut frame).ok_or(MALFORMED)? {
                 Record::Bye { messages } => {
                     teardown::take_bye(world, devices, peer, messages);
@@ -200,7 +235,13 @@ fn arrive(
 ) -> Result<(Status, Ordinal), Violation> {
     let context = Context(context.try_into().map_err(|_| MALFORMED)?);
     let status = Status::new(peer, context, Tag(tag), range(0, len)?.end);
-    Ok((status, deliver::count(world, &status, 1)?))
+    if world.endpoints.assembling[peer.row()] {
+        return Err(INSIDE);
+    }
+    Ok((
+        status,
+        matching::count(&mut world.endpoints.view(), &mut world.counters.matching, &status, 1),
+    ))
 }
 
 fn range(offset: u64, len: u64) -> Result<Range<usize>, Violation> {

@@ -39,8 +39,8 @@ pub(crate) fn begin(world: &mut World, identity: Identity, address: Box<[u8]>) -
     let next = |earlier: Peer| {
         let (round, session) = (endpoints.round[earlier.row()], endpoints.session_of(earlier));
         let is_live = endpoints.state_of(earlier) != EndpointState::Gone;
-        let is_spent = is_live || session.is_some_and(|it| it.spent_round);
-        let used = session.and_then(|it| it.met).max(is_spent.then_some(round));
+        let is_spent = is_live || session.is_some_and(|it| it.rounds.spent_round);
+        let used = session.and_then(|it| it.rounds.met).max(is_spent.then_some(round));
         used.map_or(round, |used| successor(used).max(round))
     };
     // The latest peer need not have the highest round, if the other end opened it.
@@ -52,18 +52,18 @@ pub(crate) fn begin(world: &mut World, identity: Identity, address: Box<[u8]>) -
 /// Settles the round of a conversation whose first link this engine is about to dial.
 pub(crate) fn open(world: &mut World, peer: Peer) {
     let endpoints = &mut world.endpoints;
-    if std::mem::replace(&mut endpoints.session(peer).opened, true) {
+    if std::mem::replace(&mut endpoints.session(peer).rounds.opened, true) {
         return;
     }
     // A link may have come since the peer was made. Its round is used, and this dial does not cross
     // it, so it must not look blind. The conversations that wait behind this one stay above it.
-    let Some(mut used) = endpoints.session(peer).met else { return };
+    let Some(mut used) = endpoints.session(peer).rounds.met else { return };
     let identity = endpoints.identity[peer.row()];
     let all = endpoints.superseded(identity).chain(endpoints.find(identity));
     for next in all.skip_while(|&other| other != peer).collect::<Vec<_>>() {
         let is_gone = endpoints.state_of(next) == EndpointState::Gone;
         let session = endpoints.session(next);
-        if next == peer || !(is_gone || session.opened || session.joined) {
+        if next == peer || !(is_gone || session.rounds.opened || session.connection.joined) {
             let round = &mut endpoints.round[next.row()];
             if *round <= used || is_blind(*round) {
                 *round = successor(used.max(*round));
@@ -79,13 +79,16 @@ pub(crate) fn abandon_dials(world: &mut World, peer: Peer) {
         (world.endpoints.identity[peer.row()], world.endpoints.round[peer.row()]);
     let session = world.endpoints.session(peer);
     // A link of a conversation that has had one is refused for its round.
-    if session.joined {
+    if session.connection.joined {
         return;
     }
-    let dialling =
-        session.paths.iter_mut().filter_map(|path| take(&mut path.dialling).then_some(path.id));
+    let dialling = session
+        .connection
+        .paths
+        .iter_mut()
+        .filter_map(|path| take(&mut path.dialling).then_some(path.id));
     let paths: Vec<_> = dialling.collect();
-    session.spent_round |= !paths.is_empty();
+    session.rounds.spent_round |= !paths.is_empty();
     world.endpoints.abandoned.extend(paths.into_iter().map(|path| (identity, round, path)));
 }
 
@@ -96,25 +99,25 @@ fn note_used(world: &mut World, identity: Identity, round: u64) {
         return endpoints.forgotten_round = endpoints.forgotten_round.max(Some(round));
     };
     for peer in endpoints.superseded(identity).chain([latest]).collect::<Vec<_>>() {
-        let met = &mut endpoints.session(peer).met;
+        let met = &mut endpoints.session(peer).rounds.met;
         *met = (*met).max(Some(round));
     }
 }
 
 fn insert(world: &mut World, identity: Identity, address: Box<[u8]>, round: u64) -> Peer {
     let earlier = world.endpoints.find(identity);
-    let met = earlier.and_then(|earlier| world.endpoints.session_of(earlier)?.met);
+    let met = earlier.and_then(|earlier| world.endpoints.session_of(earlier)?.rounds.met);
     let follows_unheard = earlier.is_some_and(|earlier| may_be_crossed(world, earlier));
     let peer = world.endpoints.insert(identity, address, round);
     if met.is_some() || follows_unheard {
         let session = world.endpoints.session(peer);
-        (session.met, session.follows_unheard) = (met, follows_unheard);
+        (session.rounds.met, session.rounds.follows_unheard) = (met, follows_unheard);
     }
     peer
 }
 
 fn has_heard(world: &World, peer: Peer) -> bool {
-    world.endpoints.inbox[peer.row()].sequence != FIRST_COUNT
+    world.endpoints.receive_sequence[peer.row()] != FIRST_COUNT
 }
 
 /// Whether the other end may have joined this conversation, or an earlier one, to a dial of its own
@@ -122,9 +125,10 @@ fn has_heard(world: &World, peer: Peer) -> bool {
 fn may_be_crossed(world: &World, peer: Peer) -> bool {
     let Some(session) = world.endpoints.session_of(peer) else { return false };
     // A dial that is still under way may come up at the other end first.
-    let is_dialling = !session.joined && world.endpoints.state_of(peer) == EndpointState::Draining;
-    let is_open = (session.was_dialled || is_dialling) && session.alias.is_none();
-    (is_open || session.follows_unheard) && !has_heard(world, peer)
+    let is_dialling =
+        !session.connection.joined && world.endpoints.state_of(peer) == EndpointState::Draining;
+    let is_open = (session.rounds.was_dialled || is_dialling) && session.rounds.alias.is_none();
+    (is_open || session.rounds.follows_unheard) && !has_heard(world, peer)
 }
 
 /// The peer whose conversation a link belongs to, which is new if the link starts one.
@@ -158,7 +162,7 @@ fn find_owner(world: &mut World, kind: DeviceKind, info: &LinkInfo) -> Option<Pe
         }
         // The other end has never heard of a round that was dialled in vain, so it may be below that.
         let own = world.endpoints.round[known.row()];
-        if Some(round) <= world.endpoints.session(known).met || is_live && round < own {
+        if Some(round) <= world.endpoints.session(known).rounds.met || is_live && round < own {
             return None;
         }
     }
@@ -170,22 +174,22 @@ fn find_owner(world: &mut World, kind: DeviceKind, info: &LinkInfo) -> Option<Pe
 fn has_crossed(world: &World, peer: Peer, round: u64) -> bool {
     let Some(session) = world.endpoints.session_of(peer) else { return false };
     // An end that has spoken on our link has named its other round first, if it had one.
-    session.opened
-        && session.alias.is_none()
+    session.rounds.opened
+        && session.rounds.alias.is_none()
         && !has_heard(world, peer)
         && is_blind(round.max(world.endpoints.round[peer.row()]))
-        && (session.joined || Some(round) > session.met)
+        && (session.connection.joined || Some(round) > session.rounds.met)
 }
 
 /// Has a conversation go by both rounds, unless the other end may have joined an earlier one instead.
 fn join(world: &mut World, peer: Peer, round: u64) -> Option<Peer> {
     let own = world.endpoints.round[peer.row()];
     let session = world.endpoints.session(peer);
-    if session.follows_unheard {
+    if session.rounds.follows_unheard {
         return None;
     }
-    let is_first = !session.joined;
-    session.alias = Some(if is_first { own } else { round });
+    let is_first = !session.connection.joined;
+    session.rounds.alias = Some(if is_first { own } else { round });
     if is_first {
         world.endpoints.round[peer.row()] = round;
     }
@@ -199,9 +203,11 @@ fn join(world: &mut World, peer: Peer, round: u64) -> Option<Peer> {
 fn adopts(world: &mut World, peer: Peer, round: u64) -> bool {
     let own = world.endpoints.round[peer.row()];
     let session = world.endpoints.session(peer);
-    let adopts = !session.joined && Some(round) > session.met && (round > own || !session.opened);
+    let adopts = !session.connection.joined
+        && Some(round) > session.rounds.met
+        && (round > own || !session.rounds.opened);
     if adopts {
-        session.opened = false;
+        session.rounds.opened = false;
         abandon_dials(world, peer);
         world.endpoints.round[peer.row()] = round;
     }
@@ -212,15 +218,15 @@ fn adopts(world: &mut World, peer: Peer, round: u64) -> bool {
 pub(crate) fn first_link(world: &mut World, peer: Peer) {
     let round = world.endpoints.round[peer.row()];
     let session = world.endpoints.session(peer);
-    session.was_dialled = session.opened;
+    session.rounds.was_dialled = session.rounds.opened;
     // Round zero follows no conversation, so it is never in doubt.
-    if !is_blind(round) || round == 0 || session.alias.is_some() {
+    if !is_blind(round) || round == 0 || session.rounds.alias.is_some() {
         return;
     }
-    if session.opened {
+    if session.rounds.opened {
         world.say(peer, Record::Rounds { dialled: round, joined: round });
-    } else if session.follows_unheard {
-        session.admitted.1 = Admission::Silence;
+    } else if session.rounds.follows_unheard {
+        session.admission.admitted.level = Admission::Silence;
     }
 }
 
@@ -228,21 +234,23 @@ pub(crate) fn first_link(world: &mut World, peer: Peer) {
 pub(crate) fn heard(world: &mut World, peer: Peer, dialled: u64, joined: u64) -> Result<(), Fault> {
     let own = world.endpoints.round[peer.row()];
     let session = world.endpoints.session(peer);
-    let is_ours = |round| round == own || session.alias == Some(round);
-    if !is_ours(joined) || session.alias.is_some() && !is_ours(dialled) {
+    let is_ours = |round| round == own || session.rounds.alias == Some(round);
+    if !is_ours(joined) || session.rounds.alias.is_some() && !is_ours(dialled) {
         let reason = "its dial crossed a conversation that has ended: connect again";
         return Err(Fault::new(Cause::Disconnected, reason));
     }
     if !is_ours(dialled) {
-        session.alias = Some(dialled);
+        session.rounds.alias = Some(dialled);
         note_used(world, world.endpoints.identity[peer.row()], dialled);
     }
     let session = world.endpoints.session(peer);
     // The peer's own levels of admission have serials above zero.
-    if session.admitted == (0, Admission::Silence) {
-        session.admitted.1 = Admission::Payloads;
+    if session.admission.admitted.serial == 0
+        && session.admission.admitted.level == Admission::Silence
+    {
+        session.admission.admitted.level = Admission::Payloads;
         admission::set_eager_limit(world, peer);
-        world.schedule_extras(peer);
+        world.schedule_control(peer);
     }
     Ok(())
 }
@@ -251,6 +259,6 @@ pub(crate) fn heard(world: &mut World, peer: Peer, dialled: u64, joined: u64) ->
 pub(crate) fn link_down(world: &mut World, link: LinkId) {
     let peer = world.queue_pairs.link(link).peer;
     if peer != Peer::NONE {
-        world.endpoints.session(peer).opened = false;
+        world.endpoints.session(peer).rounds.opened = false;
     }
 }

@@ -6,7 +6,6 @@ use tickwire_components::ids::{Id, Peer, Request};
 use tickwire_components::memory::Carried;
 use tickwire_components::remote::{RemoteKey, Rights, Verb};
 use tickwire_components::tables::chunks::{Motion, Transfer};
-use tickwire_components::tables::completion_queue::Notice;
 use tickwire_components::tables::losses::Tally;
 use tickwire_components::tables::requests::{Kind, Phase, ROW_BYTES, Report};
 use tickwire_components::tables::session::Pull;
@@ -48,7 +47,7 @@ pub(crate) fn prepare<D: Device>(world: &mut World, devices: &mut [D], row: usiz
         None => treatment == Treatment::Whole && !rails::is_striped(world, peer, len),
     };
     // A receiver that is over its budget has no room for offers either.
-    let welcome = world.endpoints.outbox[peer.row()].eager_below > 0;
+    let welcome = world.endpoints.eager_below[peer.row()] > 0;
     if readable
         && welcome
         && world.queue_pairs.link(link).remote.read
@@ -72,7 +71,7 @@ pub(crate) fn announce(world: &mut World, row: usize, ordinal: Ordinal) -> Recor
     let (context, tag, len) = (status.context.0.into(), status.tag.0, status.len as u64);
     world.requests.state[row].phase = Phase::Announced;
     world.counters.coalesce.announced += 1;
-    world.endpoints.outbox[status.source.row()].copied += announced_copy(world, row);
+    world.endpoints.copied[status.source.row()] += announced_copy(world, row);
     let epoch = flush::send_began(world, status.source);
     let transfer = transfer::of(world, row);
     transfer.epoch = Some(epoch);
@@ -88,7 +87,7 @@ pub(crate) fn announce(world: &mut World, row: usize, ordinal: Ordinal) -> Recor
 fn is_short(world: &mut World, row: usize) -> bool {
     let status = world.requests.status[row];
     world.requests.state[row].kind != Kind::SendSynchronous
-        && status.len <= world.endpoints.session(status.source).send_eager_limit
+        && status.len <= world.endpoints.session(status.source).eager.send_eager_limit
 }
 
 /// Makes a copy to announce in place of a short send, which then completes as if it had gone eagerly.
@@ -98,7 +97,7 @@ fn stand_in(world: &mut World, row: usize) -> Option<usize> {
     let is_wanted = world.requests.state[row].kind == Kind::Send
         && is_short(world, row)
         && transfer::of(world, row).chunks.is_empty()
-        && world.endpoints.outbox[status.source.row()].copied < world.tuning.max_copied;
+        && world.endpoints.copied[status.source.row()] < world.tuning.max_copied;
     let copy = is_wanted.then(|| world.requests.payload[row].duplicate())?;
     let state = (Kind::SendCopy, Phase::Prepared, Report::Nobody);
     let stand_in = world.requests.insert(state, status, copy, 0).row();
@@ -168,24 +167,24 @@ fn limit_pulls(world: &mut World, peer: Peer, row: usize) -> Result<(), Violatio
     const EXCESS: Violation = Violation("more pulls than its messages have chunks");
     let limit = PULLS_PER_SEND * (world.requests.in_use() + SPARE_SENDS);
     if transfer::of(world, row).chunks.len() > PULLS_PER_SEND * SPARE_SENDS
-        || world.endpoints.session(peer).written.len() > limit
+        || world.endpoints.session(peer).rendezvous.written.len() > limit
     {
         return Err(EXCESS);
     }
-    if world.endpoints.session(peer).pulls.len() <= 2 * limit {
+    if world.endpoints.session(peer).rendezvous.pulls.len() <= 2 * limit {
         return Ok(());
     }
-    let mut pulls = std::mem::take(&mut world.endpoints.session(peer).pulls);
+    let mut pulls = std::mem::take(&mut world.endpoints.session(peer).rendezvous.pulls);
     pulls.retain(|pull| !pull.range.is_empty() && is_moving(world, pull.send));
     let within = pulls.len() <= limit;
-    world.endpoints.session(peer).pulls = pulls;
+    world.endpoints.session(peer).rendezvous.pulls = pulls;
     within.then_some(()).ok_or(EXCESS)
 }
 
 /// Queues a range to go through frames.
 pub(crate) fn copy(world: &mut World, peer: Peer, pull: Pull) {
-    world.endpoints.session(peer).pulls.push_back(pull);
-    world.schedule_extras(peer);
+    world.endpoints.session(peer).rendezvous.pulls.push_back(pull);
+    world.schedule_control(peer);
 }
 
 /// Ends a send on the receiver's word.
@@ -215,22 +214,4 @@ pub(crate) fn answered(
     };
     transfer::conclude(world, row, result);
     Ok(())
-}
-
-/// Tells the application that a peer's queue, which refused a send, is down to half.
-#[cold]
-pub(crate) fn offer_room(world: &mut World, peer: Peer) {
-    let (outbox, tuning) = (&world.endpoints.outbox[peer.row()], &world.tuning);
-    if !outbox.refused || world.queued(peer) > tuning.max_queued / 2 {
-        return;
-    }
-    // Announced copies wait for receives, which may wait for the send that the queue refused.
-    let has_room_for_copies = outbox.copied <= tuning.max_copied / 2;
-    let session = world.endpoints.session(peer);
-    let is_news = std::mem::take(&mut session.awaits_queue) || has_room_for_copies;
-    session.awaits_copies &= !has_room_for_copies;
-    world.endpoints.outbox[peer.row()].refused = session.awaits_copies;
-    if is_news {
-        world.notify(peer, Notice::Room);
-    }
 }

@@ -1,20 +1,94 @@
-//! The rarer work that follows a tick's matching, behind one flag.
+//! The slow path: the steps of a tick that have all the tables. A tick of expected eager traffic takes
+//! none of them.
 
-use tickwire_components::ids::{Id, Peer, QueuePairId};
+use tickwire_components::ids::{DeviceSet, Id, Peer, QueuePairId};
 use tickwire_components::memory::BufferSource;
 use tickwire_components::poll_batch::DeviceEvent;
 use tickwire_components::tables::endpoints::EndpointState;
 
 use super::{
-    admission, connect, deliver, failover, finishing, one_sided, streams, teardown, timers,
-    transfer,
+    admission, connect, deliver, failover, finishing, one_sided, records, rounds, streams,
+    teardown, timers, transfer, transmit,
 };
 use crate::device::Device;
 use crate::world::World;
+use crate::{coalesce, matching};
 
-/// Acts on device events, and moves every waiting state machine on.
+/// Takes what the housekeeping thread has handed to the devices whose signals are `raised`.
+#[cold]
+pub fn attend<D: Device>(world: &mut World, devices: &mut [D], raised: DeviceSet) {
+    for device in raised {
+        devices[usize::from(device.0)].attend(&mut world.batch);
+        world.work.awake.insert(device);
+    }
+    // A link that is refused must be closed before it is polled: its sender takes that for delivery.
+    admit_links(world, devices);
+}
+
+/// Follows the poll. It enters new links in the tables, since their frames may be in this very batch,
+/// and sees whether a timer is due.
 #[inline(never)]
-pub(crate) fn run<D: Device>(world: &mut World, devices: &mut [D], pool: &mut dyn BufferSource) {
+pub fn after_poll<D: Device>(world: &mut World, devices: &mut [D]) {
+    admit_links(world, devices);
+    if let Some(now) = world.now {
+        timers::look(world, now);
+    }
+}
+
+fn admit_links<D: Device>(world: &mut World, devices: &mut [D]) {
+    if world.batch.events.is_empty() {
+        return;
+    }
+    let mut events = std::mem::take(&mut world.batch.events);
+    events.retain(|event| match event {
+        DeviceEvent::Up(link, device, info) => {
+            connect::link_up(world, devices, *link, *device, info);
+            world.timers.expect_frames();
+            world.counters.poll.events += 1;
+            false
+        }
+        DeviceEvent::Down(link, fault) => {
+            teardown::linger_failed(world, *link, fault);
+            rounds::link_down(world, *link);
+            true
+        }
+        DeviceEvent::Closed(link) => {
+            // A timer that fires before the event's turn must not abort a link that has ended.
+            if let Some(link) = &mut world.queue_pairs.link[link.row()] {
+                link.lingering = false;
+            }
+            true
+        }
+        _ => true,
+    });
+    world.batch.events = events;
+    world.work.slow_path = true;
+}
+
+/// Finishes a frame that the match system has handed over.
+#[inline(never)]
+pub fn receive<D: Device>(
+    world: &mut World,
+    devices: &mut [D],
+    pool: &mut dyn BufferSource,
+    handover: matching::Handover<'_>,
+) {
+    let peer = handover.peer;
+    if let Err(violation) = records::finish_frame(world, devices, pool, Some(handover)) {
+        teardown::violation(world, devices, peer, violation);
+    }
+}
+
+/// Serves a peer that the coalesce system has handed over.
+#[inline(never)]
+pub fn send<D: Device>(world: &mut World, devices: &mut [D], handover: coalesce::Handover) {
+    transmit::serve(world, devices, handover);
+}
+
+/// Follows matching. It acts on the devices' other events and on timers, and moves every waiting state
+/// machine on. Any sooner, a link's failure or a deadline could overtake a message that came before it.
+#[inline(never)]
+pub fn after_match<D: Device>(world: &mut World, devices: &mut [D], pool: &mut dyn BufferSource) {
     let mut events = std::mem::take(&mut world.batch.events);
     world.counters.poll.events += events.len() as u64;
     for event in events.drain(..) {
@@ -27,7 +101,7 @@ pub(crate) fn run<D: Device>(world: &mut World, devices: &mut [D], pool: &mut dy
             DeviceEvent::Closed(link) => teardown::link_closed(world, devices, link),
             DeviceEvent::Room(queue_pair) => retry(world, queue_pair),
             DeviceEvent::Gate(queue_pair, open) => {
-                world.queue_pairs.flow[queue_pair.row()].open = open;
+                world.queue_pairs.open[queue_pair.row()] = open;
                 retry(world, queue_pair);
             }
             DeviceEvent::Finished(operation, outcome) if operation.is_access() => {
@@ -72,7 +146,7 @@ fn review<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) {
     if world.endpoints.state_of(peer) == EndpointState::Gone {
         return;
     }
-    world.endpoints.session(peer).listed = false;
+    world.endpoints.session(peer).control.listed = false;
     admission::review(world, devices, peer);
     match world.endpoints.state_of(peer) {
         EndpointState::Draining => teardown::drain(world, devices, peer),
@@ -84,7 +158,7 @@ fn review<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) {
 }
 
 fn retry(world: &mut World, queue_pair: QueuePairId) {
-    let peer = world.queue_pairs.flow[queue_pair.row()].peer;
+    let peer = world.queue_pairs.peer[queue_pair.row()];
     if peer != Peer::NONE {
         world.schedule(peer);
     }

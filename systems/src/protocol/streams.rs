@@ -5,7 +5,7 @@
 
 use tickwire_components::error::Error;
 use tickwire_components::ids::{Id, Peer, Request};
-use tickwire_components::tables::requests::{Failure, Phase};
+use tickwire_components::tables::requests::{Failure, Phase, Uses};
 use tickwire_components::tables::streams::Stream;
 
 use super::{cancel, complete, deliver, give_back};
@@ -102,7 +102,7 @@ pub(crate) fn release(world: &mut World, request: Request) {
 /// Counts a message that has matched and cannot complete yet.
 pub(crate) fn arriving(world: &mut World, row: usize) {
     let (status, request) = (world.requests.status[row], world.requests.id(row));
-    let cost = cost(status.len.min(world.requests.mask[row] as usize).min(u32::MAX as usize));
+    let cost = cost(status.len.min(world.requests.capacity[row]).min(u32::MAX as usize));
     let stream = of(world, world.requests.parent[row].row());
     if stream.arriving.insert(request, cost).is_none() {
         stream.flows.entry(status.source).or_default().arriving += cost;
@@ -110,7 +110,7 @@ pub(crate) fn arriving(world: &mut World, row: usize) {
 }
 
 fn cost_of_completion(world: &World, row: usize) -> usize {
-    let has_failed = world.requests.state[row].marked;
+    let has_failed = world.requests.state[row].uses.contains(Uses::FAILURE);
     cost(if has_failed { 0 } else { world.requests.payload[row].len() })
 }
 

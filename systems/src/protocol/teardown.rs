@@ -9,10 +9,9 @@ use tickwire_components::tables::completion_queue::Notice;
 use tickwire_components::tables::endpoints::EndpointState;
 use tickwire_components::tables::losses::Tally;
 use tickwire_components::tables::requests::{Kind, Phase, Report};
-use tickwire_components::tables::session::{CloseState, Session};
+use tickwire_components::tables::session::{CloseState, Rounds, Session};
 use tickwire_components::wire::Record;
 
-use super::timers::Timer;
 use super::{
     Violation, cancel, complete, deliver, failover, kept, losses, one_sided, receipts, rounds,
     transfer,
@@ -20,6 +19,7 @@ use super::{
 use crate::device::Device;
 use crate::operations;
 use crate::world::World;
+use tickwire_components::tables::timers::Timer;
 
 /// How long a disconnect waits for the peer to confirm its last messages, before it asks the device.
 const CONFIRMATION_GRACE: Duration = Duration::from_millis(10);
@@ -50,15 +50,15 @@ pub fn disconnect<D: Device>(
         return Err(loss.unwrap_or_else(|| world.endpoints.gone(peer)));
     }
     let request = operations::wait_on(world, peer, (Kind::Disconnect, report), token)?;
-    world.endpoints.session(peer).disconnects.push(request);
+    world.endpoints.session(peer).parting.disconnects.push(request);
     if how == Closing::Abort || state == EndpointState::Known {
         world.timers.after(world.tuning.cancel_timeout, Timer::Close(peer));
         part(world, devices, peer, Cause::Disconnected.into(), Parting::Abrupt);
     } else if state != EndpointState::Draining {
-        world.endpoints.outbox[peer.row()].state = EndpointState::Draining;
+        world.endpoints.state[peer.row()] = EndpointState::Draining;
         world.endpoints.draining += 1;
         world.timers.after(world.tuning.close_timeout, Timer::Close(peer));
-        world.schedule_extras(peer);
+        world.schedule_control(peer);
         fail_receives(world, peer);
         kept::decline_announcements(world, peer);
     }
@@ -67,13 +67,14 @@ pub fn disconnect<D: Device>(
 
 /// Takes a draining peer as far towards its end as it can go now.
 pub(crate) fn drain<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) {
-    let sent = world.endpoints.outbox[peer.row()].messages;
-    let Session { close_state, confirmed, .. } = *world.endpoints.session(peer);
+    let sent = world.endpoints.sent[peer.row()].messages;
+    let session = world.endpoints.session(peer);
+    let (close_state, confirmed) = (session.parting.close_state, session.delivery.confirmed);
     match close_state {
-        _ if world.queued(peer) > 0 || !one_sided::has_no_access(world, peer) => {}
+        _ if world.endpoints.queued(peer) > 0 || !one_sided::has_no_access(world, peer) => {}
         // This does not wait for the transfers, so that a time-out blames only those that are stuck.
         CloseState::Working if !receipts::is_confirmed(world, devices, peer) => {
-            world.endpoints.session(peer).close_state = CloseState::Confirming;
+            world.endpoints.session(peer).parting.close_state = CloseState::Confirming;
             world.say(peer, Record::Flush { flush: Request::NONE.to_bits() });
             world.timers.after(CONFIRMATION_GRACE, Timer::Confirm(peer));
         }
@@ -83,9 +84,9 @@ pub(crate) fn drain<D: Device>(world: &mut World, devices: &mut [D], peer: Peer)
             part(world, devices, peer, Cause::Disconnected.into(), Parting::Ours)
         }
         _ => {
-            world.endpoints.session(peer).close_state = CloseState::Speaking;
+            world.endpoints.session(peer).parting.close_state = CloseState::Speaking;
             // That count must stay true, so later frames take the way that ignores their messages.
-            world.endpoints.inbox[peer.row()].holding = true;
+            world.endpoints.diverted[peer.row()] = true;
             world.say(peer, Record::Bye { messages: deliver::arrived(world, peer) });
         }
     }
@@ -93,13 +94,13 @@ pub(crate) fn drain<D: Device>(world: &mut World, devices: &mut [D], peer: Peer)
 
 fn is_quiet(world: &mut World, peer: Peer) -> bool {
     let session = world.endpoints.session(peer);
-    let is_flushing = session.epochs.front().is_some_and(|epoch| epoch.flush.is_some());
-    let is_assembling = session.assembly.as_ref().is_some_and(|part| part.receive.is_some());
+    let is_flushing = session.flushes.epochs.front().is_some_and(|epoch| epoch.flush.is_some());
+    let is_assembling = session.eager.assembly.as_ref().is_some_and(|part| part.receive.is_some());
     !(is_flushing || is_assembling)
-        && session.transfers.is_empty()
-        && !session.rails.is_empty()
-        && session.records.is_empty()
-        && session.resend.is_empty()
+        && session.rendezvous.transfers.is_empty()
+        && !session.connection.rails.is_empty()
+        && session.control.records.is_empty()
+        && session.connection.resend.is_empty()
         && one_sided::is_quiet(world, peer)
 }
 
@@ -113,11 +114,11 @@ pub(crate) fn confirm_by_device<D: Device>(world: &mut World, devices: &mut [D],
         // A lingering link delivers them or reports its failure, and in shared memory they outlast
         // this process. But it cannot answer for frames that were lost on another path.
         Receipts::None | Receipts::FromEngine => {
-            session.paths.len() == 1 && !session.rails.is_empty()
+            session.connection.paths.len() == 1 && !session.connection.rails.is_empty()
         }
     };
     if is_settled {
-        session.close_state = CloseState::Settled;
+        session.parting.close_state = CloseState::Settled;
         world.review_later(peer);
     } else {
         world.timers.after(CONFIRMATION_GRACE, Timer::Confirm(peer));
@@ -133,13 +134,13 @@ pub(crate) fn take_bye<D: Device>(world: &mut World, devices: &mut [D], peer: Pe
 /// Whether a peer closed in good order after receiving every message that was accepted for it.
 pub(crate) fn left_with_everything(world: &World, peer: Peer) -> bool {
     let closed = |session: &Session| {
-        session.fault.as_ref().is_some_and(|fault| fault.cause() == Cause::Closed)
+        session.connection.fault.as_ref().is_some_and(|fault| fault.cause() == Cause::Closed)
     };
     world.endpoints.state_of(peer) == EndpointState::Gone
         && world
             .endpoints
             .session_of(peer)
-            .is_some_and(|session| closed(session) && session.loss.is_empty())
+            .is_some_and(|session| closed(session) && session.delivery.loss.is_empty())
 }
 
 /// Fails a peer that has broken the protocol.
@@ -161,7 +162,7 @@ pub(crate) fn violation<D: Device>(
 
 /// Fails a peer for the loss of a rail whose frames were not kept.
 pub(crate) fn fail_after_grace<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) {
-    let fault = world.endpoints.session(peer).fault.take();
+    let fault = world.endpoints.session(peer).connection.fault.take();
     fail(world, devices, peer, fault.unwrap_or(Cause::LinkFailed.into()));
 }
 
@@ -172,8 +173,8 @@ pub(crate) fn fail<D: Device>(world: &mut World, devices: &mut [D], peer: Peer, 
     }
     // A quick peer hangs up on our `Bye` before our next tick does.
     let session = world.endpoints.session(peer);
-    let answered = session.close_state == CloseState::Speaking
-        && session.records.is_empty()
+    let answered = session.parting.close_state == CloseState::Speaking
+        && session.control.records.is_empty()
         && fault.cause() == Cause::Died;
     let fault = if answered { Cause::Disconnected.into() } else { fault };
     tracing::info!(?peer, %fault, "a peer is gone");
@@ -187,9 +188,9 @@ fn count_losses<D: Device>(
     (peer, fault): (Peer, &Fault),
     parting: Parting,
 ) -> u64 {
-    let sent = world.endpoints.outbox[peer.row()].messages;
+    let sent = world.endpoints.sent[peer.row()].messages;
     let mut missing = match parting {
-        Parting::Theirs => sent - world.endpoints.session(peer).confirmed,
+        Parting::Theirs => sent - world.endpoints.session(peer).delivery.confirmed,
         _ => receipts::missing(world, devices, peer).0,
     };
     let (mut tally, is_untold) = losses::outstanding(world, peer, &mut missing);
@@ -201,7 +202,7 @@ fn count_losses<D: Device>(
     // The sends of those that left have completed with success.
     losses::note(world, peer, fault, tally, is_untold || missing > 0);
     if let Some(refusal) = one_sided::take_failure(world, peer) {
-        let loss = &mut world.endpoints.session(peer).loss;
+        let loss = &mut world.endpoints.session(peer).delivery.loss;
         (loss.refusal, loss.untold) = (Some(refusal), true);
     }
     lingering
@@ -218,36 +219,30 @@ fn part<D: Device>(world: &mut World, devices: &mut [D], peer: Peer, fault: Faul
     let lingering = count_losses(world, devices, (peer, &fault), how);
     rounds::abandon_dials(world, peer);
     let closing = if how == Parting::Ours { Closing::Linger } else { Closing::Abort };
-    for link in world.endpoints.session(peer).rails.clone() {
+    for link in world.endpoints.session(peer).connection.rails.clone() {
         failover::close(world, devices, link, closing);
     }
-    let outbox = &mut world.endpoints.outbox[peer.row()];
-    let was = std::mem::replace(&mut outbox.state, EndpointState::Gone);
-    (outbox.copied, outbox.eager_below) = (0, 0);
-    let queue = std::mem::take(&mut outbox.queue);
+    let was = std::mem::replace(&mut world.endpoints.state[peer.row()], EndpointState::Gone);
+    (world.endpoints.copied[peer.row()], world.endpoints.eager_below[peer.row()]) = (0, 0);
+    let queue = std::mem::take(&mut world.endpoints.send_queue[peer.row()]);
     world.endpoints.draining -= usize::from(was == EndpointState::Draining);
 
+    // Only what outlasts the links stays in the session.
     let old = std::mem::take(world.endpoints.session(peer));
-    old.resend.into_iter().for_each(|frame| world.vbufs.unstage(frame));
-    *world.endpoints.session(peer) = Session {
-        paths: old.paths,
-        closing: old.closing,
-        disconnects: old.disconnects,
-        spent_round: old.spent_round,
-        alias: old.alias,
-        met: old.met,
-        was_dialled: old.was_dialled,
-        follows_unheard: old.follows_unheard,
-        transfers: old.transfers,
-        unexpected_bytes: old.unexpected_bytes,
-        loss: old.loss,
-        lingering,
-        fault: Some(fault.clone()),
-        ..Session::default()
-    };
+    old.connection.resend.into_iter().for_each(|frame| world.vbufs.unstage(frame));
+    let session = world.endpoints.session(peer);
+    (session.connection.paths, session.connection.closing) =
+        (old.connection.paths, old.connection.closing);
+    session.connection.fault = Some(fault.clone());
+    session.rounds = Rounds { opened: false, ..old.rounds };
+    session.rendezvous.transfers = old.rendezvous.transfers;
+    session.admission.unexpected_bytes = old.admission.unexpected_bytes;
+    (session.delivery.loss, session.delivery.lingering) = (old.delivery.loss, lingering);
+    session.parting.disconnects = old.parting.disconnects;
 
     let error = world.endpoints.gone(peer);
-    let mut flushes: Vec<Request> = old.epochs.iter().filter_map(|epoch| epoch.flush).collect();
+    let mut flushes: Vec<Request> =
+        old.flushes.epochs.iter().filter_map(|epoch| epoch.flush).collect();
     for row in queue.iter().map(|&row| row as usize) {
         match world.requests.state[row] {
             state if state.phase == Phase::Withdrawn => complete::succeed(world, row),
@@ -259,7 +254,7 @@ fn part<D: Device>(world: &mut World, devices: &mut [D], peer: Peer, fault: Faul
     if let Some(traffic) = old.traffic {
         flushes.extend(one_sided::peer_left(world, *traffic, &error));
     }
-    if let Some(row) = old.assembly.and_then(|assembly| assembly.receive) {
+    if let Some(row) = old.eager.assembly.and_then(|assembly| assembly.receive) {
         complete::fail(world, row, error.clone());
     }
     transfer::peer_left(world, devices, peer, &error);
@@ -292,7 +287,7 @@ pub(crate) fn linger_failed(world: &mut World, link: LinkId, fault: &Fault) {
     let link = world.queue_pairs.link(link);
     if link.lingering {
         let peer = link.peer;
-        let unconfirmed = std::mem::take(&mut world.endpoints.session(peer).lingering);
+        let unconfirmed = std::mem::take(&mut world.endpoints.session(peer).delivery.lingering);
         losses::note(world, peer, fault, Tally { unconfirmed, ..Tally::default() }, true);
     }
 }
@@ -306,7 +301,7 @@ pub(crate) fn link_closed<D: Device>(world: &mut World, devices: &mut [D], link:
     world.queue_pairs.remove(link);
     world.batch.links.release(link);
     if peer != Peer::NONE {
-        world.endpoints.session(peer).closing.retain(|closing| *closing != link);
+        world.endpoints.session(peer).connection.closing.retain(|closing| *closing != link);
         world.endpoints.closing -= 1;
         // The peer may have been the last who could reach a closing window.
         world.windows.due = true;
@@ -317,14 +312,14 @@ pub(crate) fn link_closed<D: Device>(world: &mut World, devices: &mut [D], link:
 }
 
 fn retire_if_closed(world: &mut World, peer: Peer) {
-    if world.endpoints.session(peer).closing.is_empty() {
+    if world.endpoints.session(peer).connection.closing.is_empty() {
         end_disconnects(world, peer);
         world.endpoints.retire(peer);
     }
 }
 
 fn end_disconnects(world: &mut World, peer: Peer) {
-    for request in std::mem::take(&mut world.endpoints.session(peer).disconnects) {
+    for request in std::mem::take(&mut world.endpoints.session(peer).parting.disconnects) {
         if world.requests.get(request).is_some_and(|state| state.phase == Phase::Waiting) {
             losses::end(world, request.row(), Ok(()));
         }
@@ -337,7 +332,7 @@ pub fn stop_waiting<D: Device>(world: &mut World, devices: &mut [D], peer: Peer)
     if world.endpoints.state_of(peer) != EndpointState::Gone {
         part(world, devices, peer, fault.clone(), Parting::Abrupt);
     }
-    for link in world.endpoints.session(peer).closing.clone() {
+    for link in world.endpoints.session(peer).connection.closing.clone() {
         linger_failed(world, link, &fault);
         if let Some(state) = &mut world.queue_pairs.link[link.row()]
             && std::mem::take(&mut state.lingering)

@@ -16,6 +16,7 @@ use tickwire_components::tables::endpoints::EndpointState;
 use tickwire_components::tables::session::Pull;
 
 use super::{cancel, complete, failover, flush, give_back, rails, receiver, sender};
+use crate::coalesce::eager::offer_room;
 use crate::device::{Device, registrar};
 use crate::settings::Protocol;
 use crate::world::World;
@@ -27,7 +28,8 @@ pub(crate) fn of(world: &mut World, row: usize) -> &mut Transfer {
 
 /// Gives a request a transfer, and lists it among its peer's.
 pub(crate) fn begin(world: &mut World, row: usize, transfer: Transfer) {
-    let transfers = &mut world.endpoints.session(world.requests.status[row].source).transfers;
+    let transfers =
+        &mut world.endpoints.session(world.requests.status[row].source).rendezvous.transfers;
     world.requests.transfer[row] =
         Some(Box::new(Transfer { position: transfers.len(), ..transfer }));
     transfers.push(row);
@@ -39,7 +41,7 @@ pub(crate) fn take(world: &mut World, row: usize) -> Transfer {
     let peer = world.requests.status[row].source;
     // A peer's last transfers end in the tick after its links, when its row may have gone to another.
     if world.endpoints.slots.contains(peer) {
-        let transfers = &mut world.endpoints.session(peer).transfers;
+        let transfers = &mut world.endpoints.session(peer).rendezvous.transfers;
         transfers.swap_remove(transfer.position);
         if let Some(&moved) = transfers.get(transfer.position) {
             of(world, moved).position = transfer.position;
@@ -66,7 +68,7 @@ pub(crate) fn treatment(world: &World, row: usize, link: LinkId, len: usize) -> 
     let small = len < tuning.copy_threshold || costly && len < tuning.unregistered_threshold;
     let copied = tuning.protocol.map_or(small, |protocol| protocol == Protocol::Copy);
     let session = world.endpoints.session[world.queue_pairs.link(link).peer.row()].as_ref();
-    let eager_limit = session.map_or(0, |session| session.receive_eager_limit);
+    let eager_limit = session.map_or(0, |session| session.eager.receive_eager_limit);
     // Of a shorter message, the first copy would leave nothing worth a pipeline.
     let pipeline_from = tuning.pipeline_threshold.max(eager_limit + tuning.pipeline_copy);
     if copied || len == 0 || payload.span(0, 0).is_none() {
@@ -191,11 +193,11 @@ pub(crate) fn advance<D: Device>(world: &mut World, devices: &mut [D], request: 
     if let Some(epoch) = transfer.epoch {
         flush::send_ended(world, peer, epoch);
         if copied > 0 {
-            world.endpoints.outbox[peer.row()].copied -= copied;
-            sender::offer_room(world, peer);
+            world.endpoints.copied[peer.row()] -= copied;
+            offer_room(world.into(), peer);
         }
     }
-    world.endpoints.session(peer).receiving -= u32::from(!sending);
+    world.endpoints.session(peer).rendezvous.receiving -= u32::from(!sending);
     world.review_later(peer);
 }
 
@@ -225,8 +227,8 @@ pub(crate) fn finished<D: Device>(
     }
     match (chunk.motion, outcome) {
         (Motion::Writing(theirs), Outcome::Done) => {
-            world.endpoints.session(peer).written.push_back((theirs, chunk.link));
-            world.schedule_extras(peer);
+            world.endpoints.session(peer).rendezvous.written.push_back((theirs, chunk.link));
+            world.schedule_control(peer);
         }
         // The receiver asks again once its end of the link is closed, and no late write can land.
         (Motion::Writing(_), Outcome::Lost) | (_, Outcome::Done) => {}
@@ -245,7 +247,7 @@ pub(crate) fn finished<D: Device>(
 
 /// The chunks of a peer's transfers that pass a test.
 fn chunks_of(world: &mut World, peer: Peer, test: impl Fn(&Chunk) -> bool) -> Vec<ChunkId> {
-    let transfers = world.endpoints.session(peer).transfers.iter();
+    let transfers = world.endpoints.session(peer).rendezvous.transfers.iter();
     let transfers = transfers.filter_map(|&row| world.requests.transfer[row].as_ref());
     let chunks = transfers.flat_map(|transfer| transfer.chunks.iter().copied());
     chunks.filter(|&id| world.chunks.get(id).is_some_and(|chunk| test(chunk))).collect()
@@ -274,7 +276,7 @@ pub(crate) fn peer_left<D: Device>(
     peer: Peer,
     error: &Error,
 ) {
-    for row in world.endpoints.session(peer).transfers.clone() {
+    for row in world.endpoints.session(peer).rendezvous.transfers.clone() {
         conclude(world, row, Err(error.clone()));
         cancel::abandon_later(world, row);
     }

@@ -175,7 +175,7 @@ fn release_flush(world: &mut World, flush: Request, messages: bool) {
         Some(error) => complete::fail(world, row, error),
         None if messages => {
             world.requests.state[row].phase = Phase::Queued;
-            world.endpoints.outbox[peer.row()].queue.push_back(row as u32);
+            world.endpoints.send_queue[peer.row()].push_back(row as u32);
             world.schedule(peer);
         }
         None => complete::succeed(world, row),
@@ -195,7 +195,7 @@ fn start<D: Device>(
     let closed = access.window.closed.load(Relaxed);
     let bound =
         access.verb.is_atomic() && access.window.key.allows().contains(Allow::ADAPTER_ATOMIC);
-    if world.endpoints.session(peer).rails.is_empty() {
+    if world.endpoints.session(peer).connection.rails.is_empty() {
         return false;
     }
     if closed {
@@ -209,8 +209,8 @@ fn start<D: Device>(
         let traffic = traffic(world, peer);
         traffic.active += 1;
         traffic.outbound.push_back(Outbound::Access(request));
-        world.schedule_extras(peer);
-    } else if world.endpoints.session(peer).paths.iter().any(|path| path.dialling) {
+        world.schedule_control(peer);
+    } else if world.endpoints.session(peer).connection.paths.iter().any(|path| path.dialling) {
         return false;
     } else {
         deny(world, row, Denial::Route);
@@ -270,9 +270,9 @@ pub(super) fn end(world: &mut World, row: usize, mut result: Result<(), Error>) 
 /// The put was accepted with its notification, so no limit refuses that now.
 fn notify(world: &mut World, to: (Peer, Context, Tag), words: [u64; 2]) {
     let bytes = words.map(u64::to_le_bytes);
-    let (bytes, outbox) = (bytes.as_flattened(), &mut world.endpoints.outbox[to.0.row()]);
-    outbox.copied += bytes.len();
-    let copy = world.vbufs.stage(&mut outbox.staging, bytes.into());
+    let (bytes, peer) = (bytes.as_flattened(), to.0);
+    world.endpoints.copied[peer.row()] += bytes.len();
+    let copy = world.vbufs.stage(&mut world.endpoints.staging[peer.row()], bytes.into());
     let copy = copy.unwrap_or_else(|| bytes.to_vec().into());
     operations::send(world, to, (Kind::SendCopy, Report::Nobody), copy, 0);
 }

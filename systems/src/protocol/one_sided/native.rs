@@ -54,7 +54,7 @@ pub(super) fn start<D: Device>(
     }
     let (window, verb, offset) = (access.window.clone(), access.verb, access.offset);
     let preferred = preferred_rail(world, peer, len);
-    let rails = world.endpoints.session(peer).rails.clone();
+    let rails = world.endpoints.session(peer).connection.rails.clone();
     let Some((link, remote)) = preferred.into_iter().chain(rails).find_map(|link| {
         Some((link, remote_key(world, devices, link, &window.key, (verb, len))?.at(offset)))
     }) else {
@@ -92,7 +92,7 @@ fn preferred_rail(world: &mut World, peer: Peer, len: usize) -> Option<LinkId> {
         return rails::for_frame(world, peer);
     }
     traffic(world, peer).turn += 1;
-    let (turn, rails) = (traffic(world, peer).turn, rails::active(world, peer));
+    let (turn, rails) = (traffic(world, peer).turn, world.endpoints.active_rails(peer));
     Some(rails[turn % rails.len()])
 }
 

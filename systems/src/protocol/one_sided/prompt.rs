@@ -40,7 +40,7 @@ fn way<'a, D: Device>(
     }
     let session = world.endpoints.session[peer.row()].as_ref()?;
     let free = session.traffic.as_ref().is_none_or(|traffic| traffic.waiting.is_empty());
-    let &link = session.rails.first().filter(|_| free)?;
+    let &link = session.connection.rails.first().filter(|_| free)?;
     let remote = native::remote_key(world, devices, link, key, (verb, len))?;
     let device = world.queue_pairs.link(link).device;
     Some((devices[usize::from(device.0)].remote_access()?, link, remote.at(offset)))

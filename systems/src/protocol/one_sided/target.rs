@@ -76,7 +76,7 @@ pub(crate) fn take<'a, D: Device>(
                 }
                 visit => {
                     traffic(world, peer).outbound.push_back(Outbound::Reply(visit));
-                    world.schedule_extras(peer);
+                    world.schedule_control(peer);
                 }
             }
         }
@@ -184,7 +184,7 @@ fn atomic(world: &mut World, peer: Peer, (access, window, offset): (u64, u64, u6
 pub(super) fn seal(world: &mut World, peer: Peer) -> bool {
     let mut seals = std::mem::take(&mut traffic(world, peer).seals);
     seals.retain(|&(access, name)| {
-        let closing = &world.endpoints.session(peer).closing;
+        let closing = &world.endpoints.session(peer).connection.closing;
         let open = closing.iter().any(|&link| world.queue_pairs.link(link).name == name);
         if !open {
             answer(world, peer, access, (Answer::Sealed, 0));

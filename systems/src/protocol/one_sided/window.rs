@@ -14,8 +14,8 @@ use tickwire_components::window::{Allow, KeyEntry, MAX_KEY_ENTRIES, WindowKey};
 
 use crate::device::{Device, registrar};
 use crate::protocol::complete;
-use crate::protocol::timers::Timer;
 use crate::world::World;
+use tickwire_components::tables::timers::Timer;
 
 /// How often a closing window looks whether peers have left it, which no device reports.
 const CLOSING_POLL: Duration = Duration::from_micros(200);

@@ -1,5 +1,9 @@
-//! Everything that a peer is sent besides messages: resent frames, urgent records, pulled data and
-//! credits of their own.
+//! The slow path of sending: everything that the coalesce system hands over. That is ordered frames
+//! with more than whole eager messages, resent frames, urgent records, pulled data, and credits of
+//! their own.
+
+mod accesses;
+mod messages;
 
 use tickwire_components::error::{Cause, Fault};
 use tickwire_components::ids::{Id, LinkId, Peer, QueuePairId};
@@ -7,7 +11,8 @@ use tickwire_components::memory::{Carried, Incoming, Outgoing};
 use tickwire_components::tables::endpoints::{Admission, EndpointState};
 use tickwire_components::wire::{FIRST_COUNT, FrameClass, FrameHeader, HEADER_BYTES, Record};
 
-use super::{Stall, accesses, frame, messages, route};
+use crate::coalesce::frame::{self, Frame};
+use crate::coalesce::{self, Handover, HasTables, Stall, route};
 use crate::device::Device;
 use crate::protocol::{admission, rails, sender, teardown};
 use crate::world::World;
@@ -15,11 +20,24 @@ use crate::world::World;
 /// How many pulls are tried in turn, so that one rail's stall leaves the others busy.
 const PULLS_IN_VIEW: usize = 32;
 
+/// Serves a peer that the coalesce system has handed over.
+pub(crate) fn serve<D: Device>(world: &mut World, devices: &mut [D], handover: Handover) {
+    let peer = handover.peer;
+    let outcome = match handover.stall {
+        Some(stall) => Err(stall),
+        None if world.endpoints.has_control[peer.row()] => Ok(send_all(world, devices, peer)),
+        None => messages::send(world, devices, peer),
+    };
+    if let Err(cause) = outcome {
+        stall(world, devices, peer, cause);
+    }
+    coalesce::end_turn(&mut world.tables(), peer, outcome == Ok(true));
+}
+
 /// Serves a peer whose session has something to say. Returns whether the budget cut it short.
-#[inline(never)]
-pub(super) fn serve<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> bool {
-    world.endpoints.outbox[peer.row()].stalled = false;
-    if world.endpoints.session(peer).rails.is_empty() {
+fn send_all<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> bool {
+    world.endpoints.stalled[peer.row()] = false;
+    if world.endpoints.session(peer).connection.rails.is_empty() {
         return false;
     }
     // What leaves now may be what it was throttled for, or the last that its parting waits for.
@@ -30,7 +48,7 @@ pub(super) fn serve<D: Device>(world: &mut World, devices: &mut [D], peer: Peer)
     let outcome = resend(world, devices, peer).and_then(|()| {
         let urgent = send_urgent(world, devices, peer).and(send_written(world, devices, peer));
         // Each class has a budget of its own, so that neither starves the other.
-        let ordered = send_ordered(world, devices, peer).map(|cut| more |= cut);
+        let ordered = messages::send(world, devices, peer).map(|cut| more |= cut);
         let pulled = send_pulled(world, devices, peer).map(|cut| more |= cut);
         let accessed = accesses::send(world, devices, peer).map(|cut| more |= cut);
         [urgent, ordered, pulled, accessed]
@@ -45,28 +63,29 @@ pub(super) fn serve<D: Device>(world: &mut World, devices: &mut [D], peer: Peer)
     }
     let accessed = accesses::is_empty(world, peer);
     let session = world.endpoints.session(peer);
-    let told = session.urgent.is_empty() && session.untold.is_empty();
-    let said = accessed && told && session.records.is_empty();
-    let moved = session.pulls.is_empty() && session.written.is_empty();
-    let done = credited && said && moved && session.resend.is_empty();
-    let outbox = &mut world.endpoints.outbox[peer.row()];
-    outbox.extras = !done || outbox.state == EndpointState::Draining || world.is_finishing;
-    outbox.stalled |= !credited;
+    let told = session.control.urgent.is_empty() && session.admission.untold.is_empty();
+    let said = accessed && told && session.control.records.is_empty();
+    let moved = session.rendezvous.pulls.is_empty() && session.rendezvous.written.is_empty();
+    let done = credited && said && moved && session.connection.resend.is_empty();
+    // A peer that is parting or finishing has to be looked at again whenever something leaves.
+    world.endpoints.has_control[peer.row()] =
+        !done || world.endpoints.state[peer.row()] == EndpointState::Draining || world.is_finishing;
+    world.endpoints.stalled[peer.row()] |= !credited;
     more
 }
 
 /// Parks a peer until a frame or an event from it changes something.
 #[cold]
-pub(super) fn stall<D: Device>(world: &mut World, devices: &mut [D], peer: Peer, stall: Stall) {
-    world.endpoints.outbox[peer.row()].stalled = true;
+fn stall<D: Device>(world: &mut World, devices: &mut [D], peer: Peer, stall: Stall) {
+    world.endpoints.stalled[peer.row()] = true;
     world.counters.coalesce.refusals += u64::from(stall == Stall::Room);
     if stall != Stall::Credit {
         return;
     }
     world.counters.credit.stalls += 1;
-    world.endpoints.session(peer).credit_stalls += 1;
+    world.endpoints.session(peer).queueing.credit_stalls += 1;
     // The peer may be unable to return the credits that we need until it hears that its reserve is free.
-    for link in world.endpoints.session(peer).rails.clone() {
+    for link in world.endpoints.session(peer).connection.rails.clone() {
         let reserve = world.queue_pairs.reserve[link.row()];
         if reserve.earned != reserve.returned {
             let _ = send_credit(world, devices, peer, link);
@@ -74,39 +93,21 @@ pub(super) fn stall<D: Device>(world: &mut World, devices: &mut [D], peer: Peer,
     }
 }
 
-fn send_ordered<D: Device>(
-    world: &mut World,
-    devices: &mut [D],
-    peer: Peer,
-) -> Result<bool, Stall> {
-    let mut budget = world.tuning.coalesce_budget;
-    loop {
-        let records = !world.endpoints.session(peer).records.is_empty();
-        let waiting = records || !world.endpoints.outbox[peer.row()].queue.is_empty();
-        if !waiting || budget == 0 {
-            return Ok(waiting);
-        }
-        if world.endpoints.session(peer).admitted.1 == Admission::Silence {
-            return Err(Stall::Shut);
-        }
-        budget = budget.saturating_sub(messages::send_frame(world, devices, peer, records)?);
-    }
-}
-
 /// Sends the frames of a dead rail again, under new headers, before anything new.
 fn resend<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> Result<(), Stall> {
-    while let Some(kept) = world.endpoints.session(peer).resend.pop_front() {
+    while let Some(kept) = world.endpoints.session(peer).connection.resend.pop_front() {
         let mut bytes = Incoming::from(kept.bytes().expect("a kept frame is contiguous"));
         let len = bytes.len();
         let header: FrameHeader = bytes.read().expect("a kept frame has a header");
-        let number = (header.class().expect("a kept frame has a class"), header.sequence.get());
-        let sent = route::any(world, peer, len).and_then(|queue_pair| {
-            frame::send(world, devices, queue_pair, number, len, |_, frame| frame.append(bytes))
+        let (class, sequence) = (header.class().expect("it has a class"), header.sequence.get());
+        let sent = route::any(world.tables(), peer, len).and_then(|queue_pair| {
+            let again = Frame { queue_pair, class, sequence, len };
+            frame::send(world, devices, again, |_, frame| frame.append(bytes))
         });
         if let Err(stall) = sent {
             let session = world.endpoints.session(peer);
-            session.resend.push_front(kept);
-            let rails = session.rails.clone();
+            session.connection.resend.push_front(kept);
+            let rails = session.connection.rails.clone();
             if rails.iter().all(|&link| world.queue_pairs.link(link).frame_bytes < len) {
                 let fault =
                     Fault::new(Cause::LinkFailed, "the remaining rails' frames are too short");
@@ -118,8 +119,8 @@ fn resend<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> Result
         world.counters.coalesce.resent += 1;
         // From here on, the links that they took again answer for them.
         let session = world.endpoints.session(peer);
-        if session.resend.is_empty() {
-            session.doubt = Default::default();
+        if session.connection.resend.is_empty() {
+            session.delivery.doubt = Default::default();
         }
     }
     Ok(())
@@ -128,27 +129,27 @@ fn resend<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> Result
 /// Tells a throttled peer so on each queue pair that has yet to, and can. One that cannot can carry
 /// nothing else either, so the peer does not wait for it.
 fn send_throttles<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) {
-    for position in (0..world.endpoints.session(peer).untold.len()).rev() {
+    for position in (0..world.endpoints.session(peer).admission.untold.len()).rev() {
         let session = world.endpoints.session(peer);
-        let (queue_pair, record) = (session.untold[position], admission::news(session));
+        let (queue_pair, record) = (session.admission.untold[position], admission::news(session));
         let (len, fill) =
             (HEADER_BYTES + record.size(), |_: &mut World, frame: &mut Outgoing<'_>| {
                 record.write(frame)
             });
-        if world.queue_pairs.flow[queue_pair.row()].can_send()
+        if world.queue_pairs.view().can_send(queue_pair.row())
             && send_unordered(world, devices, peer, queue_pair, len, fill).is_ok()
         {
-            world.endpoints.session(peer).untold.swap_remove(position);
+            world.endpoints.session(peer).admission.untold.swap_remove(position);
         }
     }
 }
 
 fn send_urgent<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> Result<(), Stall> {
-    while let Some(&record) = world.endpoints.session(peer).urgent.front() {
+    while let Some(&record) = world.endpoints.session(peer).control.urgent.front() {
         let len = HEADER_BYTES + record.size();
-        let queue_pair = route::any(world, peer, len)?;
+        let queue_pair = route::any(world.tables(), peer, len)?;
         send_unordered(world, devices, peer, queue_pair, len, |_, frame| record.write(frame))?;
-        world.endpoints.session(peer).urgent.pop_front();
+        world.endpoints.session(peer).control.urgent.pop_front();
     }
     Ok(())
 }
@@ -156,14 +157,14 @@ fn send_urgent<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> R
 /// Tells of each written chunk on its own rail. The peer times rails by this news, so it must not
 /// queue behind a slower rail's stripes.
 fn send_written<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> Result<(), Stall> {
-    while let Some(&(chunk, link)) = world.endpoints.session(peer).written.front() {
+    while let Some(&(chunk, link)) = world.endpoints.session(peer).rendezvous.written.front() {
         let record = Record::Written { chunk: chunk.to_bits() };
         let len = HEADER_BYTES + record.size();
-        let is_up = world.endpoints.session(peer).rails.contains(&link);
-        let own = is_up.then(|| route::holding(world, link, len).ok()).flatten();
-        let queue_pair = own.map_or_else(|| route::any(world, peer, len), Ok)?;
+        let is_up = world.endpoints.session(peer).connection.rails.contains(&link);
+        let own = is_up.then(|| route::holding(&mut world.queue_pairs, link, len).ok()).flatten();
+        let queue_pair = own.map_or_else(|| route::any(world.tables(), peer, len), Ok)?;
         send_unordered(world, devices, peer, queue_pair, len, |_, frame| record.write(frame))?;
-        world.endpoints.session(peer).written.pop_front();
+        world.endpoints.session(peer).rendezvous.written.pop_front();
     }
     Ok(())
 }
@@ -171,16 +172,20 @@ fn send_written<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> 
 /// Copies pulled ranges into frames, oldest first on each rail.
 fn send_pulled<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> Result<bool, Stall> {
     let (mut budget, mut position, mut outcome) = (world.tuning.coalesce_budget, 0, Ok(false));
-    while let Some(pull) = world.endpoints.session(peer).pulls.get(position).cloned() {
+    while let Some(pull) = world.endpoints.session(peer).rendezvous.pulls.get(position).cloned() {
         if pull.range.is_empty() || !sender::is_moving(world, pull.send) {
-            world.endpoints.session(peer).pulls.remove(position);
+            world.endpoints.session(peer).rendezvous.pulls.remove(position);
             continue;
         }
         if budget == 0 {
             return Ok(true);
         }
         let session = world.endpoints.session(peer);
-        let (longest, first, rails) = (session.frame_bytes, session.rails[0], session.rails.len());
+        let (longest, first, rails) = (
+            session.connection.frame_bytes,
+            session.connection.rails[0],
+            session.connection.rails.len(),
+        );
         let link = rails::named(world, peer, pull.link).unwrap_or(first);
         let record = |fragment| Record::Data {
             chunk: pull.chunk.to_bits(),
@@ -189,16 +194,29 @@ fn send_pulled<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> R
         };
         let overhead = HEADER_BYTES + record(0).size();
         let fragment = pull.range.len().min(longest - overhead);
-        let sent = route::holding(world, link, overhead + fragment).and_then(|queue_pair| {
-            send_unordered(world, devices, peer, queue_pair, overhead + fragment, |world, frame| {
-                record(fragment as u64).write(frame);
-                world.requests.payload[pull.send.row()].gather(pull.range.start, fragment, frame);
-            })
-        });
+        let sent = route::holding(&mut world.queue_pairs, link, overhead + fragment).and_then(
+            |queue_pair| {
+                send_unordered(
+                    world,
+                    devices,
+                    peer,
+                    queue_pair,
+                    overhead + fragment,
+                    |world, frame| {
+                        record(fragment as u64).write(frame);
+                        world.requests.payload[pull.send.row()].gather(
+                            pull.range.start,
+                            fragment,
+                            frame,
+                        );
+                    },
+                )
+            },
+        );
         match sent {
             Ok(bytes) => {
                 budget = budget.saturating_sub(bytes);
-                world.endpoints.session(peer).pulls[position].range.start += fragment;
+                world.endpoints.session(peer).rendezvous.pulls[position].range.start += fragment;
                 world.bytes_pulled += fragment as u64;
             }
             Err(stall) if rails == 1 || position == PULLS_IN_VIEW => return Err(stall),
@@ -216,19 +234,24 @@ fn send_unordered<D: Device>(
     len: usize,
     fill: impl FnOnce(&mut World, &mut Outgoing<'_>),
 ) -> Result<usize, Stall> {
-    let sequence = FIRST_COUNT.wrapping_add(world.endpoints.session(peer).unordered_sent as u32);
-    let written =
-        frame::send(world, devices, queue_pair, (FrameClass::Unordered, sequence), len, fill)?;
-    world.endpoints.session(peer).unordered_sent += 1;
+    let sequence =
+        FIRST_COUNT.wrapping_add(world.endpoints.session(peer).ordering.unordered_sent as u32);
+    let written = frame::send(
+        world,
+        devices,
+        Frame { queue_pair, class: FrameClass::Unordered, sequence, len },
+        fill,
+    )?;
+    world.endpoints.session(peer).ordering.unordered_sent += 1;
     Ok(written)
 }
 
 /// Returns each window of credits that no other frame has carried. Says whether all could go.
 fn send_credits<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> bool {
     let mut all = true;
-    for link in world.endpoints.session(peer).rails.clone() {
+    for link in world.endpoints.session(peer).connection.rails.clone() {
         let rows = world.queue_pairs.rows(link);
-        while world.queue_pairs.flow[rows.clone()].iter().any(|flow| flow.owed() >= flow.window) {
+        while world.queue_pairs.receive[rows.clone()].iter().any(|credits| credits.owes_window()) {
             if send_credit(world, devices, peer, link).is_err() {
                 all = false;
                 break;
@@ -253,12 +276,13 @@ fn send_credit<D: Device>(
     }
     let queue_pair = link.queue_pair(reserve.queue.into());
     let session = world.endpoints.session(peer);
-    let throttle = (session.admitting.1 != Admission::Payloads).then(|| admission::news(session));
+    let throttle = (session.admission.admitting.level != Admission::Payloads)
+        .then(|| admission::news(session));
     let len = HEADER_BYTES + throttle.map_or(0, |record| record.size());
-    let written =
-        frame::send(world, devices, queue_pair, (FrameClass::Credit, 0), len, |_, frame| {
-            throttle.into_iter().for_each(|record| record.write(frame))
-        })?;
+    let credit = Frame { queue_pair, class: FrameClass::Credit, sequence: 0, len };
+    let written = frame::send(world, devices, credit, |_, frame| {
+        throttle.into_iter().for_each(|record| record.write(frame))
+    })?;
     world.queue_pairs.reserve[link.row()].sent = reserve.sent.wrapping_add(1);
     world.counters.credit.frames += 1;
     Ok(written)

@@ -7,7 +7,8 @@ use tickwire_components::tables::endpoints::Admission;
 use tickwire_components::tables::windows::{Outbound, RemoteAccess, Stage};
 use tickwire_components::wire::{FrameClass, HEADER_BYTES, Record};
 
-use super::{Stall, frame, route};
+use crate::coalesce::frame::{self, Frame};
+use crate::coalesce::{Stall, route};
 use crate::device::Device;
 use crate::protocol::one_sided::{self, target, traffic};
 use crate::protocol::rails;
@@ -26,17 +27,21 @@ pub(super) fn send<D: Device>(
 ) -> Result<bool, Stall> {
     let mut budget = world.tuning.coalesce_budget;
     while budget > 0 && !is_empty(world, peer) {
-        if world.endpoints.session(peer).admitted.1 == Admission::Silence {
+        if world.endpoints.session(peer).admission.admitted.level == Admission::Silence {
             return Err(Stall::Shut);
         }
         let link = rails::for_frame(world, peer).ok_or(Stall::Shut)?;
         let len = wanted(world, peer);
-        let queue_pair = route::holding(world, link, len)?;
-        let sequence = world.endpoints.outbox[peer.row()].sequence;
+        let queue_pair = route::holding(&mut world.queue_pairs, link, len)?;
+        let sequence = world.endpoints.send_sequence[peer.row()];
         let fill = |world: &mut World, frame: &mut Outgoing<'_>| pack(world, peer, frame);
-        let written =
-            frame::send(world, devices, queue_pair, (FrameClass::Ordered, sequence), len, fill)?;
-        world.endpoints.outbox[peer.row()].sequence = sequence.wrapping_add(1);
+        let written = frame::send(
+            world,
+            devices,
+            Frame { queue_pair, class: FrameClass::Ordered, sequence, len },
+            fill,
+        )?;
+        world.endpoints.send_sequence[peer.row()] = sequence.wrapping_add(1);
         budget = budget.saturating_sub(written);
     }
     Ok(!is_empty(world, peer))
@@ -44,7 +49,8 @@ pub(super) fn send<D: Device>(
 
 /// The length of a frame that holds all that is waiting, or the longest that there is.
 fn wanted(world: &mut World, peer: Peer) -> usize {
-    let (longest, mut wanted) = (world.endpoints.session(peer).frame_bytes, HEADER_BYTES);
+    let (longest, mut wanted) =
+        (world.endpoints.session(peer).connection.frame_bytes, HEADER_BYTES);
     for position in 0..traffic(world, peer).outbound.len().min(world.tuning.coalesce_messages) {
         wanted += Record::MAX_BYTES;
         wanted += match traffic(world, peer).outbound[position].clone() {

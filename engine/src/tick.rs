@@ -1,0 +1,126 @@
+//! The tick, and the two ways to send without waiting for the next one.
+
+use tickwire_components::envelope::{Context, Tag};
+use tickwire_components::ids::{DeviceSet, Peer};
+use tickwire_systems::protocol::{give_back, slow_path};
+use tickwire_systems::{coalesce, credit_update, matching, poll_cq, post_sends, refill_srq};
+
+use crate::core::{Core, RETURNS};
+use crate::stats::Reporter;
+
+impl Core {
+    /// Runs the six systems once.
+    #[inline(never)]
+    pub fn tick(&mut self) {
+        if self.origin.is_forked() {
+            return;
+        }
+        self.world.now = None;
+        let raised = self.wake.take_raised();
+        if self.armed || !raised.is_empty() || self.world.needs_time() {
+            self.catch_up(raised);
+        }
+        self.guarded(Self::run_systems);
+    }
+
+    /// Each system is given the tables that it uses. Only the slow path has the whole world.
+    #[inline(always)]
+    fn run_systems(&mut self) {
+        let (world, devices, pool) = (&mut self.world, &mut self.devices[..], &mut self.pool);
+        world.counters.ticks += 1;
+
+        // 1. Poll CQ.
+        poll_cq::run(devices, &mut world.batch, &mut world.work);
+        if !world.batch.events.is_empty() || world.now.is_some() {
+            slow_path::after_poll(world, devices);
+        }
+
+        // 2. Match.
+        while let Some(frame) = matching::run(matching::Tables::from(&mut *world)) {
+            slow_path::receive(world, devices, pool, frame);
+        }
+        if world.work.slow_path || !world.work.starved.is_empty() {
+            slow_path::after_match(world, devices, pool);
+        }
+
+        // 3. Credit update.
+        credit_update::run(
+            &world.batch,
+            &mut world.queue_pairs,
+            &mut world.endpoints,
+            &mut world.vbufs,
+            &mut world.work,
+        );
+
+        // 4. Coalesce.
+        while let Some(peer) = coalesce::run(coalesce::Tables::from(&mut *world), devices) {
+            slow_path::send(world, devices, peer);
+        }
+
+        // 5. Post sends.
+        post_sends::run(devices, &mut world.work, &mut world.counters.post);
+
+        // 6. Refill SRQ.
+        refill_srq::run(
+            devices,
+            &mut world.batch,
+            &mut world.queue_pairs,
+            &mut world.endpoints,
+            &mut world.work,
+            &mut world.counters,
+        );
+    }
+
+    /// What few ticks need before they start: waking from sleep, other threads' signals, and the time,
+    /// which costs as much to read as the rest of an idle tick.
+    #[inline(never)]
+    fn catch_up(&mut self, mut raised: DeviceSet) {
+        if self.armed {
+            self.disarm();
+        }
+        if raised.remove(Reporter::SIGNAL) {
+            self.report();
+        }
+        if raised.remove(RETURNS) {
+            self.guarded(|core| give_back::collect(&mut core.world));
+        }
+        self.world.now = self.world.needs_time().then(|| self.clock.now());
+        if !raised.is_empty() {
+            self.guarded(|core| slow_path::attend(&mut core.world, &mut core.devices, raised));
+        }
+    }
+
+    /// Sends a message that has nothing ahead of it within the call, on any device. If it would have to
+    /// queue, this does nothing and says so.
+    #[inline(never)]
+    pub fn inject(&mut self, peer: Peer, context: Context, tag: Tag, bytes: &[u8]) -> bool {
+        if self.armed {
+            self.disarm();
+        }
+        let (world, devices) = (&mut self.world, &mut self.devices[..]);
+        if !coalesce::inject(world.into(), devices, (peer, context, tag), bytes) {
+            return false;
+        }
+        post_sends::run(devices, &mut world.work, &mut world.counters.post);
+        // The caller may stay away for long, and its sends to other peers should not wait for that.
+        if !world.work.ready.is_empty() {
+            self.send_now();
+        }
+        true
+    }
+
+    /// Sends what is queued without polling first: a tick's fourth and fifth systems.
+    #[inline(never)]
+    pub fn send_now(&mut self) {
+        debug_assert!(!self.origin.is_forked());
+        if self.armed {
+            self.disarm();
+        }
+        self.guarded(|Self { world, devices, .. }| {
+            while let Some(peer) = coalesce::run(world.into(), devices) {
+                slow_path::send(world, devices, peer);
+            }
+            post_sends::run(devices, &mut world.work, &mut world.counters.post);
+        });
+    }
+}
