@@ -1,7 +1,7 @@
 //! Fuzz targets of the connection manager: its frames, a device's offer, and a whole conversation
 //! with a peer that holds the key and says anything.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tickwire_components::error::Cause;
@@ -142,7 +142,7 @@ fn converse<const RELIABLE: bool>(input: &[u8]) -> bool {
         advice: "",
     };
     let mut manager = Manager::<_, u8>::new(Echo::<RELIABLE>::default(), options, [0; 16]);
-    let (mut script, mut now, mut up, mut made) = (Script(input), Time(1), BTreeSet::new(), 0);
+    let (mut script, mut now, mut up, mut made) = (Script(input), Time(1), BTreeMap::new(), 0);
     while let Some([step, route, which, more]) = script.step() {
         let (id, name) =
             pick(&manager.carrier.seen, which).copied().unwrap_or((ConnectionId(0), 0));
@@ -197,14 +197,22 @@ fn converse<const RELIABLE: bool>(input: &[u8]) -> bool {
         }
         while let Some(event) = manager.next_event() {
             match event {
-                Event::Request { id, .. } | Event::Accepted { id, .. } => {
-                    assert!(up.insert(id), "two connections have one id");
+                Event::Request { id, theirs } | Event::Accepted { id, theirs, .. } => {
+                    let is_new = RELIABLE || up.values().all(|&name| name != theirs.name);
+                    assert!(
+                        is_new && up.insert(id, theirs.name).is_none(),
+                        "two links have one name"
+                    );
                     manager.accept(id, &7);
                     manager.establish(id);
                     made += 1;
                 }
-                Event::Data { id, .. } => assert!(up.contains(&id), "data came before the hellos"),
-                Event::Ended { id, .. } => assert!(up.remove(&id), "a connection ended twice"),
+                Event::Data { id, .. } => {
+                    assert!(up.contains_key(&id), "data came before the hellos")
+                }
+                Event::Ended { id, .. } => {
+                    assert!(up.remove(&id).is_some(), "a connection ended twice")
+                }
                 Event::DialFailed { .. } => {}
             }
         }

@@ -47,14 +47,14 @@ fn set_up(input: &[u8]) -> bool {
         local.descriptors().map(|own| own.try_clone_to_owned().expect("a descriptor"));
     let peer = Peer { slot: Slot(1), descriptors, process: None, gone: Arc::default() };
     let (info, mut parts) = terms.link(local, Slot(0), &file, peer).expect("a link");
-    parts.knocker.knock();
+    parts.peer_bell.ring();
 
     // Whatever ring the peer asked for, frames up to its limit get through it.
     let (_, mut peer) = terms.layout.map(&file, Side::Dialler).expect("a mapping");
     let longest = info.queues[0].send.frame_bytes as usize;
     for len in [longest, 1, longest, longest / 2, longest, longest] {
         parts.producer.refresh().expect("the cursor is sound");
-        parts.producer.lend(len).expect("there is room").write(7u8);
+        parts.producer.reserve_frame(len).expect("there is room").write(7u8);
         parts.producer.commit(len);
         let claim = peer.peek().expect("the frame has come");
         assert_eq!(peer.take(claim).map(|(_, len)| len), Ok(len));

@@ -1,4 +1,4 @@
-//! The device that the engine sees: it polls the rings, and sees to the links' chores.
+//! The device that the engine sees: it polls the rings, and sees to the links' slow-path work.
 
 #[cfg(all(test, not(loom)))]
 mod tests;
@@ -27,7 +27,7 @@ use super::link::{Link, State};
 use super::row_set::RowSet;
 use super::service::{Command, Connector, Notice};
 use super::transfers::Workshop;
-use super::windows::Exposures;
+use super::windows::Windows;
 use crate::devices::Setup;
 use crate::housekeeping::Port;
 use crate::kinds;
@@ -36,7 +36,7 @@ use crate::shortage::SystemError;
 
 /// While others are polled too, a link is left to the doorbell after this many empty polls, divided
 /// by the square of their number: the longer the list, the more each poll costs.
-const PATIENCE: u32 = 16_384;
+const IDLE_POLLS: u32 = 16_384;
 /// Shorter fragments of a lone message would cost more in frames than they gain by overlapping.
 const FRAGMENT_BYTES: u32 = (8 << 10) + 128;
 /// Once a poll has copied this much, the other links wait for the next, so that a tick stays short
@@ -70,10 +70,10 @@ pub struct Shm {
     /// The rows of the links whose rings have a release due.
     unreleased: Vec<usize>,
     /// The rows of the links with copying to do, or on their way down, next turn first.
-    chores: VecDeque<usize>,
-    /// The rows of the links whose peers may be in a window of ours without having rung `visitors`.
-    visiting: RowSet,
-    visitors: Shared<Page>,
+    slow_rows: VecDeque<usize>,
+    /// The rows of the links whose peers may be in a window of ours without having rung `initiators`.
+    accessing: RowSet,
+    initiators: Shared<Page>,
     /// The next poll has more to do than to look at rings.
     eventful: bool,
     doorbell: Shared<Page>,
@@ -82,7 +82,7 @@ pub struct Shm {
     doorbells: u64,
     ring_stalls: u64,
     shop: Workshop,
-    windows: Exposures,
+    windows: Windows,
     index: DeviceIndex,
     pool: u64,
     local: Arc<Local>,
@@ -96,7 +96,7 @@ impl Shm {
     pub fn open(setup: &Setup<'_>, pool: &Pool) -> Result<Self, SystemError> {
         let open = || {
             let local = Arc::new(Local::new(setup, pool)?);
-            let Front { doorbell, directory, visitors } = layout::map_front(&local.doorbell)?;
+            let Front { doorbell, directory, initiators } = layout::map_front(&local.doorbell)?;
             let ((commands, inbox), (outbox, notices)) = (channel(), channel());
             let port = setup.housekeeper.port();
             setup.wake.watch(&local.bell)?;
@@ -106,9 +106,9 @@ impl Shm {
                 hot: RowSet::default(),
                 unsubmitted: Vec::new(),
                 unreleased: Vec::new(),
-                chores: VecDeque::new(),
-                visiting: RowSet::default(),
-                visitors,
+                slow_rows: VecDeque::new(),
+                accessing: RowSet::default(),
+                initiators,
                 eventful: false,
                 doorbell,
                 row_of_slot: Vec::new(),
@@ -116,7 +116,7 @@ impl Shm {
                 doorbells: 0,
                 ring_stalls: 0,
                 shop: Workshop::default(),
-                windows: Exposures::new(directory),
+                windows: Windows::new(directory),
                 index: setup.index,
                 pool: pool.id(),
                 local,
@@ -143,9 +143,9 @@ impl Shm {
         self.port.nudge();
     }
 
-    /// Has the next poll see to a link's chores.
+    /// Has the next poll see to a link's slow-path work.
     fn list(&mut self, row: usize) {
-        self.links.at(row).list_in(&mut self.chores);
+        self.links.at(row).list_in(&mut self.slow_rows);
         self.eventful = true;
     }
 
@@ -162,7 +162,7 @@ impl Shm {
 
     /// The part of a poll that steady traffic through the rings does not need.
     #[cold]
-    fn see_to_chores(&mut self, batch: &mut PollBatch) {
+    fn slow_path(&mut self, batch: &mut PollBatch) {
         if self.doorbell.is_rung() {
             let mut rung = smallvec::SmallVec::<[usize; 64]>::new();
             let row_of = |slot| self.row_of_slot.get(slot as usize).copied().flatten();
@@ -172,16 +172,16 @@ impl Shm {
         }
         let copied = |shop: &Workshop| shop.bytes_copied + shop.bytes_helped;
         let (enough, open_links) = (copied(&self.shop) + POLL_BYTES, self.open_links);
-        for _ in 0..self.chores.len() {
-            let Some(row) = self.chores.pop_front() else { break };
-            if self.chore(row) {
-                self.chores.push_back(row);
+        for _ in 0..self.slow_rows.len() {
+            let Some(row) = self.slow_rows.pop_front() else { break };
+            if self.slow_step(row) {
+                self.slow_rows.push_back(row);
             }
             if copied(&self.shop) >= enough {
                 break;
             }
         }
-        self.eventful = !self.chores.is_empty();
+        self.eventful = !self.slow_rows.is_empty();
         batch.events.append(&mut self.shop.events);
         if self.open_links < open_links {
             self.forget_finished_links();
@@ -199,15 +199,15 @@ impl Shm {
             let rows = KEPT_ROWS.max(2 * links.len());
             links.shrink_to(rows);
             self.hot.shrink_to(rows);
-            self.visiting.shrink_to(rows);
-            self.chores.shrink_to(rows);
+            self.accessing.shrink_to(rows);
+            self.slow_rows.shrink_to(rows);
         }
         // It has held the outcome of every operation that they had queued.
         self.shop.events.shrink_to(KEPT_ROWS);
     }
 
     /// Takes one step with a listed link, and says whether it stays listed.
-    fn chore(&mut self, row: usize) -> bool {
+    fn slow_step(&mut self, row: usize) -> bool {
         let link = self.links.at(row);
         let id = link.queue_pair.link();
         if link.state == State::Open {
@@ -216,7 +216,7 @@ impl Shm {
         let fault = match link.state {
             State::Open => {
                 link.listed =
-                    link.may_help || !link.transfers.is_empty() || !link.visits.is_empty();
+                    link.may_help || !link.transfers.is_empty() || !link.accesses.is_empty();
                 return link.listed;
             }
             State::Draining if link.consumer.peek().is_some() => {
@@ -233,11 +233,11 @@ impl Shm {
             State::Closing if !link.is_fenced() => return true,
             State::Closing => {
                 link.transfers.abandon(&mut self.shop);
-                link.visits.abandon(&mut self.shop);
+                link.accesses.abandon(&mut self.shop);
                 self.shop.events.push(DeviceEvent::Closed(id));
                 let slot = link.slot;
                 (self.links.0[row], self.row_of_slot[slot.0 as usize]) = (None, None);
-                self.visiting.remove(row);
+                self.accessing.remove(row);
                 self.open_links -= 1;
                 self.command(Command::Forget(slot));
                 return false;
@@ -273,7 +273,7 @@ impl Shm {
     #[inline(never)]
     fn poll_rings(&mut self, batch: &mut PollBatch) {
         let count = self.hot.rows().len();
-        let patience = (PATIENCE as usize / count.pow(2)).max(4) as u32;
+        let limit = (IDLE_POLLS as usize / count.pow(2)).max(4) as u32;
         for _ in 0..count {
             if batch.room() == 0 {
                 return;
@@ -282,7 +282,7 @@ impl Shm {
             let empty = self.poll_ring(row, batch);
             let link = self.links.at(row);
             link.empty_polls = if empty { link.empty_polls + 1 } else { 0 };
-            if link.empty_polls > patience && link.stop_polling() {
+            if link.empty_polls > limit && link.stop_polling() {
                 self.hot.remove(row);
             }
         }
@@ -341,7 +341,7 @@ impl Device for Shm {
                     self.row_of_slot.resize(self.row_of_slot.len().max(slot + 1), None);
                     self.row_of_slot[slot] = Some(id.row());
                     self.open_links += 1;
-                    self.visiting.insert(id.row());
+                    self.accessing.insert(id.row());
                     self.rouse(id.row());
                 }
                 Notice::Gone(slot) => {
@@ -368,10 +368,10 @@ impl Device for Shm {
         let busy = !self.doorbell.fall_asleep()
             || !self.hot.rows().is_empty()
             || !self.shop.events.is_empty()
-            || self.chores.iter().any(|&row| self.links.at(row).can_advance());
+            || self.slow_rows.iter().any(|&row| self.links.at(row).can_advance());
         if busy {
             Rest::Busy
-        } else if self.chores.iter().any(|&row| self.links.at(row).state == State::Closing) {
+        } else if self.slow_rows.iter().any(|&row| self.links.at(row).state == State::Closing) {
             Rest::For(CLOSING_POLL)
         } else {
             Rest::UntilWoken
@@ -410,7 +410,7 @@ impl Frames for Shm {
     fn undelivered(&mut self, link: LinkId, each: &mut dyn FnMut(Incoming<'_>)) -> Receipts {
         let link = self.links.at(link.row());
         let has_left = link.state != State::Open
-            || link.producer.storage().reader.gate.0.is_closed()
+            || link.producer.storage().reader.copy_guard.0.is_closed()
             || link.transfers.reach.has_exited();
         match link.producer.untaken(each) {
             Err(_) => Receipts::None,
@@ -423,7 +423,7 @@ impl Frames for Shm {
     #[inline(always)]
     fn poll(&mut self, batch: &mut PollBatch) -> Activity {
         if self.eventful | self.doorbell.is_rung() {
-            self.see_to_chores(batch);
+            self.slow_path(batch);
         }
         match *self.hot.rows() {
             [row] => _ = self.poll_ring(row, batch),
@@ -443,11 +443,11 @@ impl Frames for Shm {
             (link.stalled, self.ring_stalls) = (Some(len), self.ring_stalls + 1);
             if link.state == State::Corrupt {
                 self.eventful = true;
-                link.list_in(&mut self.chores);
+                link.list_in(&mut self.slow_rows);
             }
             return None;
         }
-        Some(link.producer.lend(len)?.copied_by(&mut link.copier))
+        Some(link.producer.reserve_frame(len)?.copied_by(&mut link.copier))
     }
 
     #[inline(always)]
@@ -483,8 +483,8 @@ impl RemoteAccess for Shm {
         let row = operation.link.row();
         if operation.id.is_access() {
             let link = self.links.at(row);
-            if link.visits.post(operation) && link.state == State::Open {
-                link.visit(&mut self.shop);
+            if link.accesses.post(operation) && link.state == State::Open {
+                link.access(&mut self.shop);
             }
             return self.list(row);
         }
@@ -492,7 +492,7 @@ impl RemoteAccess for Shm {
         let link = self.links.at(row);
         link.transfers.post(operation, to);
         if link.transfers.publish(&link.consumer.storage().reader) {
-            link.knocker.knock();
+            link.peer_bell.ring();
         }
         self.list(row);
     }
@@ -537,14 +537,14 @@ impl Registrar for Shm {
 
     fn deregister_window(&mut self, registration: Registration) -> bool {
         self.windows.close(registration, |key| {
-            self.visitors.answer(|slot| {
+            self.initiators.answer(|slot| {
                 if let Some(&Some(row)) = self.row_of_slot.get(slot as usize) {
-                    self.visiting.insert(row);
+                    self.accessing.insert(row);
                 }
             });
-            self.visiting.retain(|row| !self.links.at(row).stop_watching_visits());
-            self.visiting.rows().iter().any(|&row| self.links.at(row).is_visiting(key))
-                || self.local.unseen.is_visiting(key)
+            self.accessing.retain(|row| !self.links.at(row).stop_watching_accesses());
+            self.accessing.rows().iter().any(|&row| self.links.at(row).is_accessing(key))
+                || self.local.unseen.is_accessing(key)
         })
     }
 }

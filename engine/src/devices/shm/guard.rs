@@ -1,11 +1,11 @@
 //! The guard that lets a window close while peers use it without its owner's help.
 //!
-//! A visitor names the window on its link, makes a full fence, and looks the window up. The owner
-//! strikes the window out, makes a full fence, and looks at every link. So either the visitor stays
-//! out or the owner waits. There is no count for a killed visitor to leave wrong: its link ends.
+//! An initiator names the window on its link, makes a full fence, and looks the window up. The owner
+//! strikes the window out, makes a full fence, and looks at every link. So either the initiator stays
+//! out or the owner waits. There is no count for a killed initiator to leave wrong: its link ends.
 //!
-//! "Every link" is only those that may have a visitor, or closing would cost more with each peer. The
-//! owner stops looking at a link that it finds empty, and the next visitor there rings first.
+//! "Every link" is only those that may have an initiator, or closing would cost more with each peer. The
+//! owner stops looking at a link that it finds empty, and the next initiator there rings first.
 
 use tickwire_components::remote::{RemoteKey, Rights, Verb};
 
@@ -16,7 +16,7 @@ const READ: u64 = 1;
 const WRITE: u64 = 2;
 const ATOMIC: u64 = 4;
 
-/// One window. Its key publishes the rest, which stays as it is while any visitor is in.
+/// One window. Its key publishes the rest, which stays as it is while any initiator is in.
 #[derive(Default)]
 #[repr(C)]
 pub struct Row {
@@ -36,7 +36,7 @@ impl<const ROWS: usize> Directory<ROWS> {
         &self.0[key as usize % ROWS]
     }
 
-    /// Lets visitors in. The key is not zero, and its row is free.
+    /// Lets initiators in. The key is not zero, and its row is free.
     pub fn open(&self, remote: RemoteKey, len: usize, rights: Rights) {
         let row = self.row(remote.key);
         let rights = (u64::from(rights.read) * READ)
@@ -48,13 +48,13 @@ impl<const ROWS: usize> Directory<ROWS> {
         row.key.store(remote.key, Ordering::Release);
     }
 
-    /// Lets no further visit begin.
+    /// Lets no further access begin.
     pub fn shut(&self, key: u64) {
         self.row(key).key.store(0, Ordering::Relaxed);
         fence(Ordering::SeqCst);
     }
 
-    /// Whether a visitor may do `verb` to the `len` bytes that an untrusted key names. It has
+    /// Whether an initiator may do `verb` to the `len` bytes that an untrusted key names. It has
     /// [announced](Presence::announce) itself, and made a full fence since. The key is not zero.
     #[inline]
     pub fn admits(&self, remote: RemoteKey, len: usize, verb: Verb) -> bool {
@@ -84,7 +84,7 @@ pub struct Presence {
 }
 
 impl Presence {
-    /// Names the window that is about to be visited.
+    /// Names the window that is about to be accessed.
     #[inline]
     pub fn announce(&self, key: u64) {
         self.key.store(key, Ordering::Release);
@@ -93,27 +93,27 @@ impl Presence {
     /// Makes sure that the owner looks here. It comes after `announce` and a full fence, and before
     /// the window is looked up.
     #[inline]
-    pub fn be_seen<const WORDS: usize>(&self, visitors: &Doorbell<WORDS>, slot: u32) {
+    pub fn be_seen<const WORDS: usize>(&self, initiators: &Doorbell<WORDS>, slot: u32) {
         if self.unwatched.is_set() {
             std::hint::cold_path();
             self.unwatched.clear();
             // Ringing ends in a full fence: the owner hears it, or we see the window struck out.
-            let _ = visitors.ring(slot);
+            let _ = initiators.ring(slot);
         }
     }
 
-    /// Ends the visit.
+    /// Ends the access.
     #[inline]
     pub fn leave(&self) {
         self.key.store(0, Ordering::Release);
     }
 
-    /// Whether the visitor may still be in a window that has been shut.
+    /// Whether the initiator may still be in a window that has been shut.
     pub fn is_in(&self, key: u64) -> bool {
         self.key.load(Ordering::Acquire) == key
     }
 
-    /// Has the next visitor ring, unless one is in. Says whether the owner may stop looking here.
+    /// Has the next initiator ring, unless one is in. Says whether the owner may stop looking here.
     pub fn stop_watching(&self) -> bool {
         self.unwatched.set();
         self.key.load(Ordering::Acquire) == 0

@@ -21,13 +21,13 @@ use tickwire_components::error::Cause;
 use tickwire_components::link::{LinkInfo, QueueLimits};
 use tickwire_components::remote::{Atomics, Capabilities};
 
+use super::accesses::Accesses;
 use super::layout::{FRONT_BYTES, Front, Layout, Page, Side, map_front};
-use super::link::{Knocker, Parts, Slot};
+use super::link::{Parts, PeerBell, Slot};
 use super::locality::Locality;
 use super::reach::{Reach, probe};
 use super::ring::Shape;
 use super::unseen::Unseen;
-use super::visits::Visits;
 use crate::cm::{self, Hello};
 use crate::config::sections::shm::ShmSettings;
 use crate::devices::Setup;
@@ -188,9 +188,9 @@ impl Terms {
         }
         let [doorbell, bell, pool] = peer.descriptors;
         let (producer, consumer) = self.layout.map(file, self.side)?;
-        let Front { doorbell, directory, visitors } = map_front(&MemoryFile::adopt(doorbell)?)?;
+        let Front { doorbell, directory, initiators } = map_front(&MemoryFile::adopt(doorbell)?)?;
         fcntl_setfl(&bell, OFlags::NONBLOCK)?;
-        let knocker = Knocker { doorbell, slot: peer.slot, bell: bell.into() };
+        let peer_bell = PeerBell { doorbell, slot: peer.slot, bell: bell.into() };
         let theirs = &self.theirs.offer.extra;
         let single_copy = self.ours.extra.single_copy && theirs.single_copy;
         let process = (peer.process)
@@ -206,8 +206,8 @@ impl Terms {
             megabits_per_second: 80_000,
             ..self.theirs.link(&self.ours)
         };
-        let visits = Visits::new(directory, visitors, peer.slot);
+        let accesses = Accesses::new(directory, initiators, peer.slot);
         let _unseen = local.unseen.list(slot, consumer.storage().reader.clone());
-        Ok((info, Parts { slot, producer, consumer, knocker, reach, visits, _unseen }))
+        Ok((info, Parts { slot, producer, consumer, peer_bell, reach, accesses, _unseen }))
     }
 }

@@ -13,7 +13,7 @@ use tickwire_components::memory::{BULK_BYTES, Incoming, Outgoing};
 use super::guard::{Directory, Presence};
 use super::job::Job;
 use super::ring::{Claim, Consumer, Corrupt, HEADER, Producer, Shape, Storage};
-use super::signals::{Doorbell, Gate, Watch};
+use super::signals::{CopyGuard, Doorbell, Watch};
 use crate::cache::{Apart, LINE, Purpose, prefetch};
 use crate::memory::{Mapping, MemoryFile};
 use crate::sync::{AtomicU32, AtomicU64, Ordering};
@@ -37,8 +37,8 @@ pub const FRONT_BYTES: usize = 2 * size_of::<Page>() + size_of::<WindowDirectory
 pub struct Front {
     pub doorbell: Shared<Page>,
     pub directory: Shared<WindowDirectory>,
-    /// A second doorbell, for peers that begin to visit windows. Nobody sleeps on it.
-    pub visitors: Shared<Page>,
+    /// A second doorbell, for peers that begin to access windows. Nobody sleeps on it.
+    pub initiators: Shared<Page>,
 }
 
 /// Maps an engine's doorbells and its directory.
@@ -47,7 +47,7 @@ pub fn map_front(file: &MemoryFile) -> io::Result<Front> {
     Ok(Front {
         doorbell: Shared::new(&mapping, 0),
         directory: Shared::new(&mapping, size_of::<Page>()),
-        visitors: Shared::new(&mapping, FRONT_BYTES - size_of::<Page>()),
+        initiators: Shared::new(&mapping, FRONT_BYTES - size_of::<Page>()),
     })
 }
 
@@ -59,7 +59,7 @@ pub struct End {
     /// Set while this end waits for room in the other's ring.
     pub stalled: Apart<Watch>,
     /// Guards this end's memory.
-    pub gate: Apart<Gate>,
+    pub copy_guard: Apart<CopyGuard>,
     /// Guards its windows.
     pub presence: Apart<Presence>,
     /// The cursor of this end's ring.
@@ -161,7 +161,7 @@ impl Producer<Lines> {
 
     /// Space for a frame, if there is known to be room.
     #[inline(always)]
-    pub fn lend(&mut self, len: usize) -> Option<Outgoing<'_>> {
+    pub fn reserve_frame(&mut self, len: usize) -> Option<Outgoing<'_>> {
         let start = self.storage().line(self.reserve(len)?);
         prefetch_frame(start, HEADER + len, Purpose::Writing);
         // SAFETY: a reserved frame lies within the mapped footprint, and no reference to it exists.

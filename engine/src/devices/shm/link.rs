@@ -7,29 +7,29 @@ use tickwire_components::ids::{Id, QueuePairId};
 use tickwire_components::poll_batch::{DeviceEvent, PollBatch};
 use tickwire_components::remote::{RemoteKey, Verb};
 
+use super::accesses::Accesses;
 use super::copier::Copier;
 use super::layout::{Lines, Page, Shared};
 use super::reach::Reach;
 use super::ring::{Claim, Consumer, Producer};
 use super::transfers::{Transfers, Workshop};
 use super::unseen::Listing;
-use super::visits::Visits;
 use crate::wake::Bell;
 
 /// A link's number on its engine's doorbell. The housekeeping thread knows links by it too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Slot(pub u32);
 
-/// The way to get the peer's attention.
-pub struct Knocker {
+/// The peer's doorbell, and the eventfd that wakes the peer if it sleeps.
+pub struct PeerBell {
     pub doorbell: Shared<Page>,
     pub slot: Slot,
     pub bell: Bell,
 }
 
-impl Knocker {
+impl PeerBell {
     #[cold]
-    pub fn knock(&self) {
+    pub fn ring(&self) {
         if self.doorbell.ring(self.slot.0) {
             self.bell.ring();
         }
@@ -41,9 +41,9 @@ pub struct Parts {
     pub slot: Slot,
     pub producer: Producer<Lines>,
     pub consumer: Consumer<Lines>,
-    pub knocker: Knocker,
+    pub peer_bell: PeerBell,
     pub reach: Reach,
-    pub visits: Visits,
+    pub accesses: Accesses,
     pub _unseen: Listing,
 }
 
@@ -70,21 +70,21 @@ pub struct Link {
     pub state: State,
     /// It is in the device's list of links with something to submit.
     pub unsubmitted: bool,
-    /// It is in the device's list of links with chores.
+    /// It is in the device's list of links with slow-path work.
     pub listed: bool,
     /// The peer may have reads that we can help with.
     pub may_help: bool,
     /// The length of the frame that was refused, until there is room for it.
     pub stalled: Option<usize>,
     pub slot: Slot,
-    pub knocker: Knocker,
+    pub peer_bell: PeerBell,
     pub transfers: Transfers,
-    pub visits: Visits,
+    pub accesses: Accesses,
 }
 
 impl Link {
     pub fn new(parts: Parts, queue_pair: QueuePairId) -> Self {
-        let Parts { slot, producer, consumer, knocker, reach, visits, .. } = parts;
+        let Parts { slot, producer, consumer, peer_bell, reach, accesses, .. } = parts;
         Self {
             consumer,
             producer,
@@ -97,9 +97,9 @@ impl Link {
             may_help: false,
             stalled: None,
             slot,
-            knocker,
+            peer_bell,
             transfers: Transfers::new(reach),
-            visits,
+            accesses,
         }
     }
 
@@ -119,10 +119,10 @@ impl Link {
         true
     }
 
-    /// Joins the device's list of links with chores, unless it is there already.
-    pub fn list_in(&mut self, chores: &mut VecDeque<usize>) {
+    /// Joins the device's list of links with slow-path work, unless it is there already.
+    pub fn list_in(&mut self, slow_rows: &mut VecDeque<usize>) {
         if !std::mem::replace(&mut self.listed, true) {
-            chores.push_back(self.queue_pair.link().row());
+            slow_rows.push_back(self.queue_pair.link().row());
         }
     }
 
@@ -130,7 +130,7 @@ impl Link {
     #[inline(always)]
     pub fn announce(&self) {
         if self.producer.storage().reader.unpolled.0.trip() {
-            self.knocker.knock();
+            self.peer_bell.ring();
         }
     }
 
@@ -138,7 +138,7 @@ impl Link {
     pub fn release(&mut self) {
         self.consumer.release();
         if self.producer.storage().reader.stalled.0.trip() {
-            self.knocker.knock();
+            self.peer_bell.ring();
         }
     }
 
@@ -181,7 +181,8 @@ impl Link {
 
     /// Looks at everything but frames that the peer rings for.
     pub fn inspect(&mut self, shop: &mut Workshop) {
-        if self.transfers.reach.is_gone() || self.producer.storage().reader.gate.0.is_closed() {
+        if self.transfers.reach.is_gone() || self.producer.storage().reader.copy_guard.0.is_closed()
+        {
             self.fail(Cause::Died);
         }
         if self.state == State::Open && self.stalled.is_some_and(|len| self.find_room(len)) {
@@ -196,7 +197,7 @@ impl Link {
         let (ours, theirs) = (&*self.consumer.storage().reader, &*self.producer.storage().reader);
         let transfers = &mut self.transfers;
         if transfers.publish(ours) {
-            self.knocker.knock();
+            self.peer_bell.ring();
         }
         // Our own reads come first: when both ends read, each is best left to its own.
         let occupied = transfers.can_advance(ours);
@@ -209,15 +210,15 @@ impl Link {
             }
         }
         match result {
-            Ok(()) => self.visit(shop),
+            Ok(()) => self.access(shop),
             Err(cause) => self.fail(cause),
         }
     }
 
     /// Does a bounded share of our accesses to the peer's windows.
-    pub fn visit(&mut self, shop: &mut Workshop) {
+    pub fn access(&mut self, shop: &mut Workshop) {
         let theirs = &self.producer.storage().reader;
-        if let Err(cause) = self.visits.advance(&mut self.transfers.reach, theirs, shop) {
+        if let Err(cause) = self.accesses.advance(&mut self.transfers.reach, theirs, shop) {
             self.fail(cause);
         }
     }
@@ -226,34 +227,34 @@ impl Link {
     #[inline(always)]
     pub fn put_now(&mut self, remote: RemoteKey, bytes: &[u8]) -> bool {
         let theirs = &self.producer.storage().reader;
-        self.visits.put_now(&mut self.transfers.reach, theirs, remote, bytes)
+        self.accesses.put_now(&mut self.transfers.reach, theirs, remote, bytes)
     }
 
     /// Makes a whole get or atomic operation on a window of the peer's, or nothing.
     #[inline]
     pub fn fetch_now(&mut self, remote: RemoteKey, verb: Verb, into: &mut [u8]) -> bool {
         let theirs = &self.producer.storage().reader;
-        self.visits.fetch_now(&mut self.transfers.reach, theirs, (remote, verb), into)
+        self.accesses.fetch_now(&mut self.transfers.reach, theirs, (remote, verb), into)
     }
 
     /// Whether the peer may be in the window of ours that has this key.
-    pub fn is_visiting(&self, key: u64) -> bool {
+    pub fn is_accessing(&self, key: u64) -> bool {
         let ours = &self.consumer.storage().reader;
         let shut_out = self.state == State::Closing && self.is_fenced();
         ours.presence.0.is_in(key) && !shut_out && !self.transfers.reach.is_gone()
     }
 
     /// Whether the peer is in no window of ours, and will ring before it enters one.
-    pub fn stop_watching_visits(&self) -> bool {
+    pub fn stop_watching_accesses(&self) -> bool {
         self.consumer.storage().reader.presence.0.stop_watching()
     }
 
-    /// Whether the next poll would get on with the link's chores, whatever the peer does.
+    /// Whether the next poll would get on with the link's slow-path work, whatever the peer does.
     pub fn can_advance(&self) -> bool {
         match self.state {
             State::Open => {
                 self.may_help
-                    || !self.visits.is_empty()
+                    || !self.accesses.is_empty()
                     || self.transfers.can_advance(&self.consumer.storage().reader)
             }
             State::Draining | State::Corrupt => true,
@@ -265,12 +266,12 @@ impl Link {
     /// Shuts the peer out of our memory, and tells it so.
     pub fn close(&mut self) {
         self.state = State::Closing;
-        self.consumer.storage().reader.gate.0.close();
-        self.knocker.knock();
+        self.consumer.storage().reader.copy_guard.0.close();
+        self.peer_bell.ring();
     }
 
     /// Whether, after `close`, the peer can no longer be writing our memory.
     pub fn is_fenced(&self) -> bool {
-        self.consumer.storage().reader.gate.0.is_clear() || self.transfers.reach.is_gone()
+        self.consumer.storage().reader.copy_guard.0.is_clear() || self.transfers.reach.is_gone()
     }
 }

@@ -3,6 +3,7 @@
 //! `device` is the engine's side. Handshakes and the watch for dead peers run on the housekeeping
 //! thread, in `service`.
 
+mod accesses;
 mod copier;
 mod device;
 mod guard;
@@ -20,7 +21,6 @@ mod service;
 mod signals;
 mod transfers;
 mod unseen;
-mod visits;
 mod windows;
 
 pub use self::device::Shm;

@@ -1,4 +1,4 @@
-//! Loom's checks of the shipped ring, wake-up, gate and shared read. `.ci/loom` runs them.
+//! Loom's checks of the shipped ring, wake-up, guard and shared read. `.ci/loom` runs them.
 
 use loom::cell::UnsafeCell;
 use loom::sync::Arc;
@@ -8,7 +8,7 @@ use tickwire_components::remote::{RemoteKey, Rights, Verb};
 use super::guard::{Directory, Presence, Row};
 use super::job::{Job, Order, Progress};
 use super::ring::{Consumer, Producer, Shape, Storage};
-use super::signals::{Doorbell, Gate, Watch};
+use super::signals::{CopyGuard, Doorbell, Watch};
 use crate::cache::{Apart, LINE};
 use crate::sync::{AtomicU32, AtomicU64, Ordering};
 
@@ -142,10 +142,10 @@ fn loom_no_mark_is_lost_and_each_shows_what_came_before_it() {
 }
 
 #[test]
-fn loom_memory_behind_a_closed_and_clear_gate_is_left_alone() {
+fn loom_memory_behind_a_closed_and_clear_guard_is_left_alone() {
     model(|| {
-        let shared = Arc::new((Gate::default(), Plain::default()));
-        let visitor = thread::spawn({
+        let shared = Arc::new((CopyGuard::default(), Plain::default()));
+        let initiator = thread::spawn({
             let shared = shared.clone();
             move || shared.0.pass(|| shared.1.set(1))
         });
@@ -154,7 +154,7 @@ fn loom_memory_behind_a_closed_and_clear_gate_is_left_alone() {
             thread::yield_now();
         }
         shared.1.set(2);
-        visitor.join().unwrap();
+        initiator.join().unwrap();
         assert_eq!(shared.1.get(), 2);
     });
 }
@@ -166,13 +166,14 @@ fn loom_a_window_that_is_shut_and_empty_is_left_alone() {
     model(|| {
         let directory = Directory([Row::default()]);
         directory.open(START, 8, Rights::WRITE);
-        let shared = Arc::new((directory, Presence::default(), Gate::default(), Plain::default()));
-        let visitor = thread::spawn({
+        let shared =
+            Arc::new((directory, Presence::default(), CopyGuard::default(), Plain::default()));
+        let initiator = thread::spawn({
             let shared = shared.clone();
             move || {
-                let (directory, presence, gate, memory) = &*shared;
+                let (directory, presence, guard, memory) = &*shared;
                 presence.announce(KEY);
-                gate.pass(|| directory.admits(START, 8, Verb::Write).then(|| memory.set(1)));
+                guard.pass(|| directory.admits(START, 8, Verb::Write).then(|| memory.set(1)));
                 presence.leave();
             }
         });
@@ -182,42 +183,42 @@ fn loom_a_window_that_is_shut_and_empty_is_left_alone() {
             thread::yield_now();
         }
         memory.set(2);
-        visitor.join().unwrap();
+        initiator.join().unwrap();
         assert_eq!(memory.get(), 2);
     });
 }
 
 #[test]
-fn loom_a_visitor_on_a_link_that_is_no_longer_watched_is_waited_for() {
+fn loom_an_initiator_on_a_link_that_is_no_longer_watched_is_waited_for() {
     const KEY: u64 = 7;
     const START: RemoteKey = RemoteKey { address: 64, key: KEY };
     model(|| {
         let directory = Directory([Row::default()]);
         directory.open(START, 8, Rights::WRITE);
-        let guards = (directory, Presence::default(), Gate::default(), doorbell());
+        let guards = (directory, Presence::default(), CopyGuard::default(), doorbell());
         let shared = Arc::new((guards, Plain::default()));
-        let visitor = thread::spawn({
+        let initiator = thread::spawn({
             let shared = shared.clone();
             move || {
-                let ((directory, presence, gate, visitors), memory) = &*shared;
+                let ((directory, presence, guard, initiators), memory) = &*shared;
                 presence.announce(KEY);
-                gate.pass(|| {
-                    presence.be_seen(visitors, 3);
+                guard.pass(|| {
+                    presence.be_seen(initiators, 3);
                     directory.admits(START, 8, Verb::Write).then(|| memory.set(1))
                 });
                 presence.leave();
             }
         });
-        let ((directory, presence, _, visitors), memory) = &*shared;
+        let ((directory, presence, _, initiators), memory) = &*shared;
         // As the closing of an earlier window does.
         let mut watched = !presence.stop_watching();
         directory.shut(KEY);
-        visitors.answer(|_| watched = true);
+        initiators.answer(|_| watched = true);
         while watched && presence.is_in(KEY) {
             thread::yield_now();
         }
         memory.set(2);
-        visitor.join().unwrap();
+        initiator.join().unwrap();
         assert_eq!(memory.get(), 2);
     });
 }

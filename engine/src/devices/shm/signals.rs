@@ -36,13 +36,13 @@ impl<const WORDS: usize> Doorbell<WORDS> {
         self.summary.load(Ordering::Relaxed) != 0
     }
 
-    /// Clears the marks, and visits each slot that had one.
-    pub fn answer(&self, mut visit: impl FnMut(u32)) {
+    /// Clears the marks, and calls `each` with every slot that had one.
+    pub fn answer(&self, mut each: impl FnMut(u32)) {
         for first in bits(self.summary.swap(0, Ordering::Acquire)) {
             for (index, word) in self.words.0.iter().enumerate().skip(first as usize).step_by(64) {
                 if word.load(Ordering::Relaxed) != 0 {
                     let marks = word.swap(0, Ordering::Acquire);
-                    bits(marks).for_each(|bit| visit(index as u32 * 64 + bit));
+                    bits(marks).for_each(|bit| each(index as u32 * 64 + bit));
                 }
             }
         }
@@ -109,13 +109,13 @@ impl Watch {
 /// Guards one end's memory against the other end's copies.
 #[derive(Default)]
 #[repr(C)]
-pub struct Gate {
+pub struct CopyGuard {
     closed: AtomicU32,
     busy: AtomicU32,
 }
 
-impl Gate {
-    /// Runs the visitor's `write`, unless the owner has closed the gate.
+impl CopyGuard {
+    /// Runs the initiator's `write`, unless the owner has closed the guard.
     #[inline(always)]
     pub fn pass<T>(&self, write: impl FnOnce() -> T) -> Option<T> {
         self.busy.store(1, Ordering::Relaxed);
@@ -124,7 +124,7 @@ impl Gate {
         result
     }
 
-    /// Whether the owner has closed the gate. If not, what was read from its memory before this call
+    /// Whether the owner has closed the guard. If not, what was read from its memory before this call
     /// was still valid; if so, all that it did before is visible.
     #[inline]
     pub fn is_closed(&self) -> bool {

@@ -141,10 +141,10 @@ impl Transfers {
                 // SAFETY: the engine keeps an operation's span valid until its outcome.
                 unsafe { target.copy(direction, local, *done, len) }
             };
-            let gate = &theirs.gate.0;
+            let guard = &theirs.copy_guard.0;
             let result = match operation.verb {
-                Verb::Read => Some(copy(Direction::In)).filter(|_| !gate.is_closed()),
-                Verb::Write => gate.pass(|| copy(Direction::Out)),
+                Verb::Read => Some(copy(Direction::In)).filter(|_| !guard.is_closed()),
+                Verb::Write => guard.pass(|| copy(Direction::Out)),
                 _ => Some(Err(Refusal::Forbidden)),
             };
             let result = result.ok_or(Cause::Died)?;
@@ -185,7 +185,7 @@ impl Transfers {
             && let job = &ours.jobs[usize::from(self.first_serial) % JOBS]
             && let Progress::Finished { intact } = job.progress(self.shared[0].order.chunks())
         {
-            if theirs.gate.0.is_closed() {
+            if theirs.copy_guard.0.is_closed() {
                 return Err(Cause::Died);
             }
             if intact {
@@ -202,7 +202,7 @@ impl Transfers {
     /// Copies about a chunk's worth for the peer's reads, and says whether there may be more to do.
     pub fn help(&mut self, theirs: &End, shop: &mut Workshop) -> bool {
         let (mut budget, mut passed_over, mut forbidden) = (CHUNK_BYTES, 0, false);
-        theirs.gate.0.pass(|| {
+        theirs.copy_guard.0.pass(|| {
             while budget > 0 && passed_over < JOBS && !forbidden {
                 let (registry, reach) = (&shop.registry, &mut self.reach);
                 let helped = theirs.jobs[self.helping].help(

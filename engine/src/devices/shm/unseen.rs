@@ -28,7 +28,7 @@ impl Unseen {
     }
 
     /// Whether a peer may be in the window of ours that has this key.
-    pub fn is_visiting(&self, key: u64) -> bool {
+    pub fn is_accessing(&self, key: u64) -> bool {
         self.ends().values().any(|ours| ours.presence.0.is_in(key))
     }
 }

@@ -17,13 +17,13 @@ pub fn is_window(remote: RemoteKey) -> bool {
 }
 
 /// This engine's windows.
-pub struct Exposures {
+pub struct Windows {
     directory: Shared<WindowDirectory>,
     free: Vec<u64>,
     serial: u64,
 }
 
-impl Exposures {
+impl Windows {
     pub fn new(directory: Shared<WindowDirectory>) -> Self {
         Self { directory, free: Vec::new(), serial: 0 }
     }
@@ -50,10 +50,10 @@ impl Exposures {
         Ok(Registration { handle: row, remote })
     }
 
-    /// Strikes a window out, and forgets it unless it is then still `visited`.
-    pub fn close(&mut self, window: Registration, visited: impl FnOnce(u64) -> bool) -> bool {
+    /// Strikes a window out, and forgets it unless it is then still `accessed`.
+    pub fn close(&mut self, window: Registration, accessed: impl FnOnce(u64) -> bool) -> bool {
         self.directory.shut(window.remote.key);
-        let empty = !visited(window.remote.key);
+        let empty = !accessed(window.remote.key);
         self.free.extend(empty.then_some(window.handle));
         empty
     }

@@ -376,7 +376,7 @@ fn a_read_from_a_source_that_closed_meanwhile_is_lost() {
     a.rig.post(Verb::Read, &local, b.rig.register(&remote, Rights::READ).remote);
     a.rig.tick();
     // Only the flag: the source has not got as far as ringing.
-    b.link().consumer.storage().reader.gate.0.close();
+    b.link().consumer.storage().reader.copy_guard.0.close();
     assert_eq!(a.rig.next(), Seen::Down(Cause::Died));
     a.rig.device.close(a.rig.link(), Closing::Abort);
     assert_eq!([a.rig.next(), a.rig.next()], [Seen::Finished(Outcome::Lost), Seen::Closed]);
@@ -385,7 +385,7 @@ fn a_read_from_a_source_that_closed_meanwhile_is_lost() {
 #[test]
 fn a_link_is_closed_only_once_the_peer_has_stopped_writing() {
     let (mut a, mut b) = pair(&[]);
-    b.link().producer.storage().reader.gate.0.pass(|| {
+    b.link().producer.storage().reader.copy_guard.0.pass(|| {
         a.rig.device.close(a.rig.link(), Closing::Abort);
         (0..10).for_each(|_| a.rig.tick());
         assert_eq!((a.rig.device.arm(), a.rig.seen.len()), (Rest::For(CLOSING_POLL), 0));
@@ -405,7 +405,7 @@ fn a_source_helps_only_with_what_it_has_registered() {
         [(private, MIB / 2, 0), (readable, MIB, 0), (readable.at(MIB), 8, 0), (readable, 8, 8)]
     {
         a.link().consumer.storage().reader.jobs[0].publish(0, &Order { from, to, len });
-        a.link().knocker.knock();
+        a.link().peer_bell.ring();
         b.rig.tick();
         assert_eq!(b.rig.counter("bytes_helped"), helped);
     }
@@ -438,7 +438,7 @@ fn a_scribbling_peer_can_break_only_its_link() {
                 }
             };
             word.store(value, Ordering::Relaxed);
-            link.knocker.knock();
+            link.peer_bell.ring();
             server.rig.send(0, &[7; 200]);
             server.rig.tick();
         }

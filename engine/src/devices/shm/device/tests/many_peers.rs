@@ -49,7 +49,7 @@ fn a_poll_copies_a_bounded_amount_and_links_take_turns() {
 }
 
 #[test]
-fn closing_a_window_looks_only_at_links_with_visitors_and_misses_none() {
+fn closing_a_window_looks_only_at_links_with_initiators_and_misses_none() {
     let (mut server, mut clients) = star(4);
     let memory = server.buffer(true, MIB, 1);
     let span = memory.span(0, MIB).unwrap();
@@ -62,15 +62,15 @@ fn closing_a_window_looks_only_at_links_with_visitors_and_misses_none() {
             .register_window(Domain(0), &span, Rights::WRITE)
             .unwrap()
     };
-    for visitor in &mut clients {
+    for initiator in &mut clients {
         let unused = open(&mut server);
         assert!(server.rig.device.registrar().unwrap().deregister_window(unused));
-        assert_eq!(server.rig.device.visiting.rows(), []);
+        assert_eq!(server.rig.device.accessing.rows(), []);
 
-        let (window, source) = (open(&mut server), visitor.buffer(false, MIB, 2));
-        let (link, local) = (visitor.rig.link(), source.span(0, MIB).unwrap());
+        let (window, source) = (open(&mut server), initiator.buffer(false, MIB, 2));
+        let (link, local) = (initiator.rig.link(), source.span(0, MIB).unwrap());
         let (verb, remote, id) = (Verb::Write, window.remote, OperationId(0));
-        visitor.link().visits.post(Operation {
+        initiator.link().accesses.post(Operation {
             id,
             link,
             verb,
@@ -78,20 +78,20 @@ fn closing_a_window_looks_only_at_links_with_visitors_and_misses_none() {
             registration: window,
             remote,
         });
-        visitor.rig.device.list(link.row());
-        visitor.rig.tick();
+        initiator.rig.device.list(link.row());
+        initiator.rig.tick();
         assert!(!server.rig.device.registrar().unwrap().deregister_window(window));
-        assert_eq!(server.rig.device.visiting.rows().len(), 1);
-        assert_eq!(visitor.rig.next(), Seen::Finished(Outcome::Done));
+        assert_eq!(server.rig.device.accessing.rows().len(), 1);
+        assert_eq!(initiator.rig.next(), Seen::Finished(Outcome::Done));
         assert!(server.rig.device.registrar().unwrap().deregister_window(window));
     }
 }
 
 #[test]
-fn a_window_waits_for_a_visitor_on_a_link_that_is_not_reported_yet_but_not_for_the_link() {
-    let (mut owner, mut visitor) = (Host::new(&[]), Host::new(&[]));
-    visitor.dial(owner.rig.identity);
-    visitor.rig.tick_until(|rig| !rig.links.is_empty());
+fn a_window_waits_for_an_initiator_on_a_link_that_is_not_reported_yet_but_not_for_the_link() {
+    let (mut owner, mut initiator) = (Host::new(&[]), Host::new(&[]));
+    initiator.dial(owner.rig.identity);
+    initiator.rig.tick_until(|rig| !rig.links.is_empty());
     let memory = owner.buffer(true, 8, 1);
     let window = owner.rig.device.registrar().unwrap().register_window(
         Domain(0),
@@ -99,7 +99,7 @@ fn a_window_waits_for_a_visitor_on_a_link_that_is_not_reported_yet_but_not_for_t
         Rights::WRITE,
     );
     let (window, presence) =
-        (window.unwrap(), &visitor.link().producer.storage().reader.presence.0);
+        (window.unwrap(), &initiator.link().producer.storage().reader.presence.0);
     presence.announce(window.remote.key);
     assert!(!owner.rig.device.registrar().unwrap().deregister_window(window));
     presence.leave();

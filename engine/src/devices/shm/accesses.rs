@@ -30,18 +30,18 @@ struct Part {
 }
 
 /// One link's accesses, made one at a time and in order.
-pub struct Visits {
+pub struct Accesses {
     directory: Shared<WindowDirectory>,
-    /// Where to tell the peer that we visit its windows, and this link's slot there.
-    visitors: (Shared<Page>, Slot),
+    /// Where to tell the peer that we access its windows, and this link's slot there.
+    initiators: (Shared<Page>, Slot),
     queue: VecDeque<Operation>,
     /// How many bytes of the first are done. While any are, we stay in its window.
     done: usize,
 }
 
-impl Visits {
-    pub fn new(directory: Shared<WindowDirectory>, visitors: Shared<Page>, slot: Slot) -> Self {
-        Self { directory, visitors: (visitors, slot), queue: VecDeque::new(), done: 0 }
+impl Accesses {
+    pub fn new(directory: Shared<WindowDirectory>, initiators: Shared<Page>, slot: Slot) -> Self {
+        Self { directory, initiators: (initiators, slot), queue: VecDeque::new(), done: 0 }
     }
 
     #[inline]
@@ -68,7 +68,7 @@ impl Visits {
         let (local, len) = (bytes.as_ptr().cast_mut(), bytes.len());
         let part = Part { verb: Verb::Write, remote, local, total: len, done: 0, len };
         // SAFETY: a write only reads its local side.
-        self.is_empty() && unsafe { self.visit(reach, theirs, part) }.is_ok()
+        self.is_empty() && unsafe { self.access(reach, theirs, part) }.is_ok()
     }
 
     /// Makes a whole get or atomic operation, or changes nothing at the peer.
@@ -83,7 +83,7 @@ impl Visits {
         let (local, len) = (into.as_mut_ptr(), into.len());
         let part = Part { verb, remote, local, total: len, done: 0, len };
         // SAFETY: the local side is borrowed uniquely, which serves for every verb.
-        self.is_empty() && unsafe { self.visit(reach, theirs, part) }.is_ok()
+        self.is_empty() && unsafe { self.access(reach, theirs, part) }.is_ok()
     }
 
     /// Does about a chunk's worth of the queue.
@@ -102,7 +102,7 @@ impl Visits {
             let len = (total - done).min(CHUNK_BYTES);
             let part = Part { verb, remote, local: local.start(), total, done, len };
             // SAFETY: the engine keeps an operation's span valid until its outcome.
-            let result = unsafe { self.visit(reach, theirs, part) };
+            let result = unsafe { self.access(reach, theirs, part) };
             shop.bytes_copied += result.map_or(0, |()| len as u64);
             (self.done, budget) = (done + len, budget.saturating_sub(len.max(64)));
             if self.done == total || result.is_err() {
@@ -120,15 +120,15 @@ impl Visits {
     /// # Safety
     /// The part's local side is valid for its verb.
     #[inline(always)]
-    unsafe fn visit(&self, reach: &mut Reach, theirs: &End, part: Part) -> Result<(), Refusal> {
-        let (presence, gate) = (&theirs.presence.0, &theirs.gate.0);
+    unsafe fn access(&self, reach: &mut Reach, theirs: &End, part: Part) -> Result<(), Refusal> {
+        let (presence, guard) = (&theirs.presence.0, &theirs.copy_guard.0);
         presence.announce(part.remote.key);
-        // Passing the gate is the full fence that the directory needs.
-        let result = gate.pass(
+        // Passing the guard is the full fence that the directory needs.
+        let result = guard.pass(
             #[inline(always)]
             || {
-                let (visitors, Slot(slot)) = &self.visitors;
-                presence.be_seen(visitors, *slot);
+                let (initiators, Slot(slot)) = &self.initiators;
+                presence.be_seen(initiators, *slot);
                 if reach.is_gone() {
                     Err(Refusal::Gone)
                 } else if part.done == 0 && !self.admits(part) {
