@@ -1,7 +1,6 @@
 //! The `net.*` parameters.
 
-use crate::config::{Findings, Settings, parameters};
-use crate::net::Selector;
+use crate::config::{Findings, Selector, Settings, parameters};
 
 parameters! {
     /// Which IP interfaces an engine listens and sends on.

@@ -1,13 +1,11 @@
 //! The host's IP interfaces, and which of them the user lets Tickwire use.
 
-mod selector;
-
 use std::net::IpAddr;
 use std::{fmt, fs, io};
 
 pub use ipnet::IpNet;
-pub use selector::Selector;
 
+pub use crate::config::Selector;
 use crate::config::Settings;
 use crate::shortage::SystemError;
 
