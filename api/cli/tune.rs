@@ -18,9 +18,12 @@ use crate::bench::tagged;
 use crate::setup;
 
 const PASSES: usize = 3;
-/// A run has under 300 figures, so this patience bounds it on a slow device too.
-const BRIEF: Effort =
-    Effort { span: Duration::from_millis(2), patience: Duration::from_millis(60), ..Effort::FULL };
+/// A run has under 300 figures, so this time limit bounds it on a slow device too.
+const BRIEF: Effort = Effort {
+    span: Duration::from_millis(2),
+    time_limit: Duration::from_millis(60),
+    ..Effort::FULL
+};
 /// A window of messages holds about what the device moves in this time.
 const WINDOW_TIME: Duration = Duration::from_millis(10);
 /// A smaller gain than this factor is noise.

@@ -23,7 +23,7 @@ pub enum Cause {
     /// This engine disconnected it.
     #[error("it was disconnected from this side")]
     Disconnected,
-    /// Its process ended, or it dropped the connection without a farewell.
+    /// Its process ended, or it dropped the connection without closing it.
     #[error("it exited or aborted the connection")]
     Died,
     /// It answered no probe within `peer.timeout`.

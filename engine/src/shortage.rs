@@ -192,6 +192,8 @@ pub fn spawn<T: Send + 'static>(
         let _ = announce.send(());
         body()
     };
+    // A thread inherits its creator's mask, so it never has a moment in which it could take a
+    // signal.
     let blocked = crate::signals::Blocked::new();
     let spawned = std::thread::Builder::new().name(name.into()).spawn(body);
     drop(blocked);

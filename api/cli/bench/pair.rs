@@ -34,7 +34,7 @@ pub struct Effort {
     /// About how long each repetition should take.
     pub span: Duration,
     /// Once a figure has taken this long, the repetitions so far have to do.
-    pub patience: Duration,
+    pub time_limit: Duration,
     /// A window's buffers take at most this much memory at each end.
     pub window_bytes: usize,
 }
@@ -42,7 +42,7 @@ pub struct Effort {
 impl Effort {
     /// The benchmark's, which is the same on every device.
     pub const FULL: Self =
-        Self { span: Duration::from_millis(20), patience: Duration::MAX, window_bytes: 64 << 20 };
+        Self { span: Duration::from_millis(20), time_limit: Duration::MAX, window_bytes: 64 << 20 };
 }
 
 impl Pair<'_> {
@@ -57,8 +57,9 @@ impl Pair<'_> {
             rounds(pair, count).map(|()| start.elapsed())
         };
         let begun = Instant::now();
+        // The leader decides, since both ends must run the same number of rounds.
         let is_late = |pair: &mut Self| {
-            pair.agree((begun.elapsed() > pair.effort.patience).into()).map(|late| late == 1)
+            pair.agree((begun.elapsed() > pair.effort.time_limit).into()).map(|late| late == 1)
         };
         // Finding the count also warms the caches and the connection.
         let mut count = 1;

@@ -12,7 +12,7 @@ use super::driver::{Driver, Post};
 use super::script::{Memory, Message, Place, SENDER_BITS, Script};
 
 /// With no completion for this long, a message counts as lost.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// How many of a rank's errors are described.
 const DESCRIBED: u64 = 10;
@@ -192,7 +192,7 @@ impl Traffic {
                     self.open.extend(request.map(|request| (request, (token, purpose))));
                     return Ok(());
                 }
-                Err(Error::TryAgain(_) | Error::PoolFull(_)) if start.elapsed() < PATIENCE => {
+                Err(Error::TryAgain(_) | Error::PoolFull(_)) if start.elapsed() < TIMEOUT => {
                     self.take(driver, Duration::from_millis(1))?;
                 }
                 Err(error) => return Err(format!("{} was refused: {error}", describe(purpose))),
@@ -202,10 +202,10 @@ impl Traffic {
 
     fn drain(&mut self, driver: &mut impl Driver) -> Result<(), String> {
         while !self.open.is_empty() {
-            if !self.take(driver, PATIENCE)? {
+            if !self.take(driver, TIMEOUT)? {
                 let oldest = self.open.values().min_by_key(|(token, _)| token);
                 let oldest = oldest.map(|&(_, purpose)| describe(purpose)).unwrap_or_default();
-                return Err(format!("{oldest} is not done, and nothing came for {PATIENCE:?}"));
+                return Err(format!("{oldest} is not done, and nothing came for {TIMEOUT:?}"));
             }
         }
         Ok(())

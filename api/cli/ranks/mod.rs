@@ -1,4 +1,4 @@
-//! Starts the ranks of a job on this host and sees them out: for `run`, `bench` and `check`.
+//! Starts the ranks of a job on this host and waits for them: for `run`, `bench` and `check`.
 
 mod cores;
 mod labels;
@@ -69,7 +69,7 @@ impl Launch {
             .as_ref()
             .map_or_else(bootstrap::random_key, |key| key.expose().to_owned());
         let port = ReservedPort::new().map_err(|error| {
-            format!("cannot reserve a loopback port for the ranks to meet on: {error}")
+            SystemError::os("cannot reserve a loopback port for the ranks to meet on", error)
         })?;
         let root = port.address().to_string();
         let claims = cores.as_mut().map(|cores| cores.claim(self.ranks));
@@ -99,7 +99,7 @@ impl Launch {
             supervisor.adopt(child);
         }
         let copier = labels.map(Labels::start).transpose()?;
-        let ending = supervisor.see_out(&signals)?;
+        let ending = supervisor.wait_for_ranks(&signals)?;
         // Our output may be slow to drain, and meanwhile signals must have their usual effect on us.
         drop((reaper, supervisor, claims, signals));
         if let Some(copier) = copier {
@@ -107,7 +107,7 @@ impl Launch {
         }
         if ending.interrupted {
             // A shell stops a script or a loop only if the command died of the interrupt.
-            process::suffer(Signal::INT);
+            process::raise(Signal::INT);
         }
         Ok(ExitCode::from(ending.code))
     }
@@ -126,6 +126,7 @@ impl Launch {
             .stdin(if self.pass_input && rank == 0 { Stdio::inherit() } else { Stdio::null() })
             .stdout(output())
             .stderr(output());
+        // With these, a rank could take the launcher that started us for its own.
         for name in bootstrap::OUTER_LAUNCHER_VARIABLES {
             command.env_remove(name);
         }

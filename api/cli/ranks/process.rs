@@ -54,9 +54,9 @@ impl Signals {
         }
     }
 
-    /// The next signal, or `None` once `patience` has run out or the wait was interrupted.
-    pub fn next(&self, patience: Option<Duration>) -> Option<Received> {
-        let timeout = patience.map(|left| libc::timespec {
+    /// The next signal, or `None` once `timeout` has run out or the wait was interrupted.
+    pub fn next(&self, timeout: Option<Duration>) -> Option<Received> {
+        let timeout = timeout.map(|left| libc::timespec {
             tv_sec: left.as_secs() as _,
             tv_nsec: left.subsec_nanos().into(),
         });
@@ -80,7 +80,7 @@ impl Drop for Signals {
 }
 
 /// Lets `signal` have its usual effect on this process, even if it is being held back.
-pub fn suffer(signal: Signal) {
+pub fn raise(signal: Signal) {
     let mut mask = signal_set([]);
     // SAFETY: the sets are initialised, and we have no handler for `raise` to run.
     unsafe {
@@ -113,7 +113,7 @@ fn set_mask(mask: &libc::sigset_t) {
 pub struct Reaper {
     pid: Pid,
     /// Each rank writes its process id here. The reaper acts when the pipe closes.
-    roll: Option<PipeWriter>,
+    pids: Option<PipeWriter>,
 }
 
 impl Reaper {
@@ -128,17 +128,17 @@ impl Reaper {
             reap(reader, &mut groups, shared);
         }
         let pid = Pid::from_raw(forked.max(0)).ok_or_else(io::Error::last_os_error)?;
-        let reaper = Self { pid, roll: Some(writer) };
+        let reaper = Self { pid, pids: Some(writer) };
         // In a group of its own, it outlives a signal sent to the whole of ours.
         process::setpgid(Some(pid), None)?;
         Ok(reaper)
     }
 }
 
-fn reap(mut roll: PipeReader, groups: &mut [i32], shared: Option<&SharedGroup>) -> ! {
+fn reap(mut pids: PipeReader, groups: &mut [i32], shared: Option<&SharedGroup>) -> ! {
     let mut id = [0; size_of::<i32>()];
     let mut free = groups.iter_mut();
-    while roll.read_exact(&mut id).is_ok() {
+    while pids.read_exact(&mut id).is_ok() {
         if let Some(group) = free.next() {
             *group = i32::from_ne_bytes(id);
         }
@@ -155,7 +155,7 @@ fn reap(mut roll: PipeReader, groups: &mut [i32], shared: Option<&SharedGroup>) 
 
 impl Drop for Reaper {
     fn drop(&mut self) {
-        self.roll = None;
+        self.pids = None;
         let _ = process::waitpid(Some(self.pid), WaitOptions::empty());
     }
 }
@@ -168,13 +168,16 @@ pub fn spawn(
     reaper: &Reaper,
 ) -> io::Result<Child> {
     let (mask, parent) = (signals.original_mask, process::getpid());
-    let roll = reaper.roll.as_ref().ok_or(io::ErrorKind::BrokenPipe)?.try_clone()?;
+    let pids = reaper.pids.as_ref().ok_or(io::ErrorKind::BrokenPipe)?.try_clone()?;
     let in_child = move || {
         process::set_parent_process_death_signal(Some(Signal::KILL))?;
+        // A parent that died before the line above sends no signal.
         if process::getppid() != Some(parent) {
             return Err(io::ErrorKind::BrokenPipe.into());
         }
-        rustix::io::write(&roll, &process::getpid().as_raw_nonzero().get().to_ne_bytes())?;
+        // The child reports itself before it can start anything, so the reaper misses nothing even
+        // if we are killed at this moment.
+        rustix::io::write(&pids, &process::getpid().as_raw_nonzero().get().to_ne_bytes())?;
         if let Some(cores) = &cores {
             sched_setaffinity(None, cores)?;
         }

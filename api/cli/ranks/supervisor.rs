@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions, WaitIdStatus};
 
-use super::process::{Received, Signals, suffer};
+use super::process::{Received, Signals, raise};
 use super::terminal::SharedGroup;
 
 /// After a failure the other ranks have this long to notice and say so, and as long again after `SIGTERM`.
@@ -17,7 +17,7 @@ const GRACE: Duration = Duration::from_secs(2);
 
 /// An interrupt this long after the first kills the ranks. Sooner, it is taken for an echo: `timeout`
 /// signals both its child and its group.
-const INSISTENCE: Duration = Duration::from_secs(1);
+const SECOND_INTERRUPT: Duration = Duration::from_secs(1);
 
 struct Rank {
     /// Not waited for until the supervisor is dropped, so that its number stays its process group's.
@@ -62,7 +62,7 @@ impl Supervisor {
     }
 
     /// Returns once every rank has ended.
-    pub fn see_out(&mut self, signals: &Signals) -> io::Result<Ending> {
+    pub fn wait_for_ranks(&mut self, signals: &Signals) -> io::Result<Ending> {
         loop {
             self.notice_exits()?;
             if self.ranks.iter().all(|rank| !rank.running) {
@@ -87,6 +87,7 @@ impl Supervisor {
     fn notice_exits(&mut self) -> io::Result<()> {
         let mut failures = Vec::new();
         for (number, rank) in self.ranks.iter_mut().enumerate().filter(|(_, rank)| rank.running) {
+            // `NOWAIT` leaves a zombie, so the number of the rank's process group cannot be reused.
             let look = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
             if let Some(status) = process::waitid(WaitId::Pid(Pid::from_child(&rank.child)), look)?
             {
@@ -111,9 +112,9 @@ impl Supervisor {
 
     fn relay(&mut self, Received { signal, typed }: Received) -> io::Result<()> {
         self.interrupt_typed |= typed && signal == Signal::INT;
-        let insists = signal == Signal::INT
-            && self.first_interrupt.get_or_insert_with(Instant::now).elapsed() >= INSISTENCE;
-        if insists {
+        let is_second = signal == Signal::INT
+            && self.first_interrupt.get_or_insert_with(Instant::now).elapsed() >= SECOND_INTERRUPT;
+        if is_second {
             self.signal_all(Signal::KILL);
         } else if typed {
             // It has reached every rank but those that lead a group of their own.
@@ -123,7 +124,7 @@ impl Supervisor {
         }
         match (signal, &self.shared) {
             // In our group the ranks ignore it if no shell is there to continue them, and so must we.
-            (Signal::TSTP, Some(_)) => suffer(signal),
+            (Signal::TSTP, Some(_)) => raise(signal),
             (Signal::TSTP, None) => process::kill_process(process::getpid(), Signal::STOP)?,
             _ => {}
         }
@@ -138,6 +139,7 @@ impl Supervisor {
         let mut singles: BTreeSet<_> =
             self.shared.iter().flat_map(SharedGroup::members).map(Pid::as_raw_pid).collect();
         for pid in self.pids() {
+            // On a terminal a rank leads no group, and is signalled by itself.
             if process::kill_process_group(pid, signal).is_err() {
                 singles.insert(pid.as_raw_pid());
             }

@@ -82,6 +82,7 @@ impl Launcher {
                 format!("is {root:?}, but the other ranks cannot guess port 0"),
             ));
         }
+        // Ranks that can reach rank 0 on loopback are all on its host.
         place.local_rank = endpoint.is_loopback().then_some(place.rank);
         Ok(Self::Variables { place, root })
     }

@@ -125,6 +125,8 @@ impl Bootstrap {
     /// Ends every rank, this one included, with exit status `code`. Zero becomes 1, since launchers
     /// would report it as success. In a forked child it ends only the child.
     pub fn abort(&self, code: u8) -> ! {
+        // This returns only if the launcher is not ours to tell: in a forked child, or after
+        // `finalize`.
         let _ = self.session.with::<()>(|meeting| abort(meeting, code));
         abort_alone(code)
     }
@@ -148,6 +150,7 @@ pub fn abort_alone(code: u8) -> ! {
 
 fn abort(meeting: &mut dyn Meeting, code: u8) -> ! {
     let code = code.max(1);
+    // No exit handler runs after this, and the output may say why the rank aborts.
     let _ = std::io::stdout().flush();
     meeting.abort(code);
     exit_at_once(code)

@@ -74,6 +74,7 @@ impl Session {
         if self.origin.is_forked() {
             return Err(BootstrapError::Forked);
         }
+        // The list is not locked during the call below, which can wait for the launcher.
         lock(&OPEN).retain(|session| !ptr::eq(&**session, self));
         let meeting = lock(&self.meeting).take();
         meeting.map_or(Ok(()), |mut meeting| meeting.finalize())
@@ -82,6 +83,7 @@ impl Session {
     /// Notes that the program is done with the job.
     pub(super) fn leave(&self) {
         self.left.store(true, Ordering::Relaxed);
+        // A rank that panics has failed, and must not tell the launcher that it is done.
         if !self.ends_at_exit && !thread::panicking() {
             let _ = self.finalize();
         }

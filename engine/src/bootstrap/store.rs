@@ -5,10 +5,10 @@ use std::time::Duration;
 use super::{ADDRESS_MAX_BYTES, BootstrapError, Meeting, Place, random_key};
 use crate::key::JobKey;
 
-/// The longest piece of a value, whatever a launcher claims to take: some PMI-1 servers allow 1,024 bytes
+/// The longest chunk of a value, whatever a launcher claims to take: some PMI-1 servers allow 1,024 bytes
 /// for a whole request.
-pub(super) const PIECE_MAX_BYTES: usize = 512;
-/// A piece starts with one of these, to say whether another follows.
+pub(super) const CHUNK_MAX_BYTES: usize = 512;
+/// A chunk starts with one of these, to say whether another follows.
 const MORE: char = 'm';
 const LAST: char = 'l';
 
@@ -21,7 +21,7 @@ pub(crate) trait Store: Send {
     /// The protocol's name, for errors.
     const PROTOCOL: &'static str;
 
-    /// The longest value that it takes: 2 to [`PIECE_MAX_BYTES`].
+    /// The longest value that it takes: 2 to [`CHUNK_MAX_BYTES`].
     fn value_max_bytes(&self) -> usize;
     /// Stores a value of this rank's, visible to all after the next fence.
     fn put(&mut self, name: &str, value: &str) -> Result<(), BootstrapError>;
@@ -54,10 +54,10 @@ pub(crate) fn share_key<S: Store>(
     };
     if place.rank == 0 {
         let value = given.map_or_else(|| format!("{DRAWN}{}", random_key()), fingerprint);
-        put_in_pieces(store, "key", &value)?;
+        put_in_chunks(store, "key", &value)?;
     }
     store.fence()?;
-    let value = get_in_pieces(store, 0, "key")?;
+    let value = get_in_chunks(store, 0, "key")?;
     match (given, value.strip_prefix(DRAWN)) {
         (None, Some(drawn)) => Ok(drawn.to_owned()),
         (Some(key), None) if fingerprint(key) == value => Ok(key.to_owned()),
@@ -67,12 +67,12 @@ pub(crate) fn share_key<S: Store>(
 
 impl<S: Store> Meeting for S {
     fn exchange(&mut self, address: &str) -> Result<(), BootstrapError> {
-        put_in_pieces(self, "address", address)?;
+        put_in_chunks(self, "address", address)?;
         self.fence()
     }
 
     fn address(&mut self, rank: u32) -> Result<String, BootstrapError> {
-        get_in_pieces(self, rank, "address")
+        get_in_chunks(self, rank, "address")
     }
 
     fn abort(&mut self, code: u8) {
@@ -93,30 +93,31 @@ impl<S: Store> Meeting for S {
 
 /// The name of the first value that rank 0 stores.
 pub(super) fn first_name() -> String {
-    piece_name("key", 0)
+    chunk_name("key", 0)
 }
 
-fn put_in_pieces(store: &mut impl Store, name: &str, value: &str) -> Result<(), BootstrapError> {
+fn put_in_chunks(store: &mut impl Store, name: &str, value: &str) -> Result<(), BootstrapError> {
     let room = store.value_max_bytes() - MORE.len_utf8();
     let mut rest = value;
     for index in 0..value.len().div_ceil(room) {
-        let piece;
-        (piece, rest) = rest.split_at(rest.len().min(room));
+        let chunk;
+        (chunk, rest) = rest.split_at(rest.len().min(room));
         let mark = if rest.is_empty() { LAST } else { MORE };
-        store.put(&piece_name(name, index), &format!("{mark}{piece}"))?;
+        store.put(&chunk_name(name, index), &format!("{mark}{chunk}"))?;
     }
     Ok(())
 }
 
-fn get_in_pieces<S: Store>(store: &mut S, rank: u32, name: &str) -> Result<String, BootstrapError> {
+fn get_in_chunks<S: Store>(store: &mut S, rank: u32, name: &str) -> Result<String, BootstrapError> {
     let mut value = String::new();
+    // The bound keeps a store that always promises more from holding us here.
     for index in 0..ADDRESS_MAX_BYTES.div_ceil(store.value_max_bytes() - MORE.len_utf8()) {
-        let stored = store.get(rank, &piece_name(name, index))?;
-        if let Some(piece) = stored.strip_prefix(LAST) {
-            return Ok(value + piece);
+        let stored = store.get(rank, &chunk_name(name, index))?;
+        if let Some(chunk) = stored.strip_prefix(LAST) {
+            return Ok(value + chunk);
         }
-        let Some(piece) = stored.strip_prefix(MORE) else { break };
-        value += piece;
+        let Some(chunk) = stored.strip_prefix(MORE) else { break };
+        value += chunk;
     }
     Err(BootstrapError::Launcher {
         protocol: S::PROTOCOL,
@@ -124,6 +125,6 @@ fn get_in_pieces<S: Store>(store: &mut S, rank: u32, name: &str) -> Result<Strin
     })
 }
 
-fn piece_name(name: &str, index: usize) -> String {
+fn chunk_name(name: &str, index: usize) -> String {
     format!("{name}{index}")
 }

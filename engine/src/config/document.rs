@@ -119,6 +119,7 @@ impl Reader {
             return profile.read_pair(name, value, place);
         }
         if name == "version" {
+            // In a format that we do not know, every further line could give a false error.
             self.has_given_up = u32::parse(value)? != FORMAT_VERSION;
             if self.has_given_up {
                 return Err(format!("this release reads format {FORMAT_VERSION}, not {value}"));

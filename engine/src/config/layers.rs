@@ -48,7 +48,7 @@ impl Config {
             config.read_file(path.as_ref(), &mut problems);
         }
         config.read_environment(&mut problems);
-        config.unless(problems)
+        config.fail_on(problems)
     }
 
     /// Sets a parameter to `value`, written as in a file: `4096`, `"64K"`, `"10ms"`, `true`.
@@ -63,7 +63,7 @@ impl Config {
     pub fn file(mut self, path: impl AsRef<Path>) -> Result<Self, ConfigError> {
         let mut problems = Problems::default();
         self.read_file(path.as_ref(), &mut problems);
-        self.unless(problems)
+        self.fail_on(problems)
     }
 
     /// A parameter's value as text, or `None` if there is no such parameter. A secret is masked.
@@ -73,7 +73,7 @@ impl Config {
 
     /// A broken rule alone is no failure yet, since a later layer may mend it. With other problems
     /// it is reported at once, so that the user learns everything in one attempt.
-    fn unless(self, mut problems: Problems) -> Result<Self, ConfigError> {
+    fn fail_on(self, mut problems: Problems) -> Result<Self, ConfigError> {
         if !problems.is_empty() {
             problems.add_broken_rules(&self.settings);
         }
@@ -104,6 +104,7 @@ impl Config {
     }
 
     fn read_environment(&mut self, problems: &mut Problems) {
+        // Sorting makes the order of the reported problems the same in every run.
         for (name, value) in std::env::vars_os().collect::<BTreeMap<_, _>>() {
             let name = name.to_string_lossy();
             let ours = name.starts_with("TICKWIRE_") && !name.starts_with("TICKWIRE_TEST_");
@@ -123,6 +124,7 @@ impl Config {
             if let Err(cause) =
                 text.and_then(|text| self.settings.assign(row, text, origin.clone()))
             {
+                // The parameter still has its old value, so a rule that it breaks would mislead.
                 problems.distrust(row.name);
                 problems.add(format!("{origin}: {cause}"));
             }
@@ -173,7 +175,7 @@ pub fn check_everywhere(config: &Config) -> Result<Settings, ConfigError> {
 pub fn check_text(text: &str, name: &str) -> Result<Settings, ConfigError> {
     let (mut config, mut problems) = (Config::new(), Problems::default());
     config.take(Document::parse(text, Path::new(name).into(), &mut problems));
-    check_everywhere(&config.unless(problems)?)
+    check_everywhere(&config.fail_on(problems)?)
 }
 
 /// The values of `config`, even if they break a rule.

@@ -142,6 +142,7 @@ fn scaled(text: &str, scale_of: impl Fn(&str) -> Result<u128, String>) -> Result
         return Err(refuse("is out of range: it is negative"));
     }
     let radixes = [("0x", 16), ("0o", 8), ("0b", 2)];
+    // `0b` with nothing after it is zero bytes, not the start of a binary number.
     let prefixed = radixes.iter().find_map(|(prefix, radix)| {
         Some((plain.strip_prefix(prefix).filter(|rest| !rest.is_empty())?, *radix))
     });
@@ -152,6 +153,7 @@ fn scaled(text: &str, scale_of: impl Fn(&str) -> Result<u128, String>) -> Result
     if !number.contains(|c: char| c.is_digit(radix)) || fraction.contains('.') {
         return Err(refuse("is not a number"));
     }
+    // Both `4,096` and `4.096` mean thousands to some people, and a fraction to others.
     if unit.starts_with(',') || (unit.is_empty() && fraction.len() == 3) {
         return Err(refuse("is ambiguous: write one number, without separators"));
     }
@@ -161,6 +163,7 @@ fn scaled(text: &str, scale_of: impl Fn(&str) -> Result<u128, String>) -> Result
         ));
     }
     let scale = scale_of(unit).map_err(|cause| refuse(&cause))?;
+    // The digits are scaled as an integer and divided last, so that nothing is rounded.
     let digits = u128::from_str_radix(&format!("{whole}{fraction}"), radix).ok();
     let product = digits.and_then(|digits| digits.checked_mul(scale));
     let divisor = u32::try_from(fraction.len()).ok().and_then(|n| u128::from(radix).checked_pow(n));

@@ -45,6 +45,8 @@ impl Settings {
         text: &str,
         origin: Origin,
     ) -> Result<(), String> {
+        // A value that is overridden is still checked, or its mistake would show only once the
+        // override had been taken away.
         if origin.precedence() < self.origin(parameter.name).precedence() {
             return parameter.check(text);
         }

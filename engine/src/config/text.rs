@@ -43,6 +43,7 @@ pub fn read(path: &Path) -> Result<String, String> {
 
 /// A file's bytes as text whose lines end in `\n`.
 pub fn decode(bytes: &[u8]) -> Result<String, String> {
+    // This follows a byte-order mark, so it also reads the UTF-16 that some editors write.
     let (text, ..) = encoding_rs::UTF_8.decode(bytes);
     if text.contains('\0') {
         return Err("is not a text file: save it as UTF-8".into());
@@ -155,6 +156,7 @@ fn header(line: &str) -> Statement {
 
 fn bare(name: &str, line: &str) -> Statement {
     let value = before_comment(line);
+    // In `8#eight` the rest is a comment, as in TOML. In `pass#word` it may be part of a secret.
     let cut_mid_word = value.len() < line.len() && value.ends_with(|c: char| !c.is_whitespace());
     if cut_mid_word && DeValue::parse(value).is_err() {
         let cause = "the # is ambiguous: put a space before a comment, or quote the value";
@@ -220,6 +222,7 @@ fn string_length(text: &[u8]) -> Option<usize> {
             b'\n' if !triple => return None,
             byte if byte == quote && !triple => return Some(index + 1),
             _ if text[index..].starts_with(&[quote; 3]) => {
+                // TOML lets the string itself end in quotes, so the last three of the run close it.
                 return Some(
                     index + text[index..].iter().take_while(|&&byte| byte == quote).count(),
                 );

@@ -22,7 +22,7 @@ pub(super) const PURPOSE: &str = "the buffer pool";
 /// How long ago a buffer in a chunk was last dropped.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Age {
-    /// Its free pages have never been lent, or have been given back.
+    /// Its free pages have never been used, or have been given back.
     Clean,
     /// Since the last sweep.
     Fresh,
@@ -111,6 +111,7 @@ impl Arena {
 
     /// Frees what was taken.
     pub(super) fn give(&mut self, region: &RegionInfo, offset: usize, len: usize) {
+        // A segment that is outside the file goes by the complement of the id: see `map`.
         let start = region.offset_in_pool(self.id).or_else(|| region.offset_in_pool(!self.id));
         let start = start.expect("a lease returns to its own pool") as usize;
         self.free.give(start + offset, len);
@@ -128,6 +129,7 @@ impl Arena {
         // The system may still have the buffer itself when it does not have a whole step.
         self.map(step.max(size)).or_else(|| self.map(size)).ok_or(out_of_memory(PURPOSE, size))?;
         if !std::mem::replace(&mut self.has_grown, true) {
+            // A first segment that one large buffer has stretched is not worth keeping for ever.
             self.has_reserve = size <= step;
             self.step = self.increment;
         }
@@ -184,6 +186,7 @@ impl Arena {
         let Some(len) = self.segments.get(&offset).map(|segment| segment.region.size()) else {
             return;
         };
+        // Free neighbours are always merged, so a segment is empty just when one range covers it.
         if self.free.remove(offset, len) {
             let footprint = footprint(len).expect("it was mapped");
             // The file's pages would outlast our mapping, and stay in each peer's.
@@ -215,6 +218,7 @@ impl Arena {
 
     /// Gives back a listed chunk's free pages, unless it has been used since.
     pub(super) fn discard_idle(&mut self, Chunk { segment, index }: Chunk) {
+        // The lock was let go after `age` listed the chunk, so even its segment may be gone.
         let age = self.segments.get_mut(&segment).and_then(|found| found.chunks.get_mut(index));
         if let Some(age @ Age::Idle) = age {
             *age = Age::Clean;
@@ -232,7 +236,7 @@ impl Arena {
         }
     }
 
-    /// Gives back every page that is not lent.
+    /// Gives back every page that is not in use.
     pub(super) fn discard_all_free(&mut self) {
         self.unmap_empty();
         for (&offset, segment) in &self.segments {
@@ -247,6 +251,7 @@ impl Arena {
         // An adapter would keep using the old pages, while the processor got new ones.
         region.unless_registered(|| {
             for range in self.free.within(part) {
+                // A page that the range only touches may hold part of a live buffer.
                 let start = range.start.next_multiple_of(PAGE);
                 let len = (range.end / PAGE * PAGE).saturating_sub(start);
                 if len == 0 {

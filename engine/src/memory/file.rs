@@ -21,6 +21,8 @@ impl MemoryFile {
     pub fn new(name: &str, len: usize) -> io::Result<Self> {
         let file = Self(fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
         file.grow(len)?;
+        // A peer that could shrink the file could kill us with SIGBUS. The second seal keeps it
+        // from adding seals of its own, which could stop the file from growing.
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
         Ok(file)
     }

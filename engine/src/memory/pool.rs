@@ -31,10 +31,10 @@ const ADDRESS_SPACE_BYTES: u64 = 1 << 47;
 /// How often ticks ask the system for a buffer that it has refused.
 const SYSTEM_RETRY: Duration = Duration::from_millis(1);
 
-/// Lends buffers that peers on the host can map. They may be dropped on any thread, and may outlive
+/// Allocates buffers that peers on the host can map. They may be dropped on any thread, and may outlive
 /// the pool.
 pub struct Pool {
-    pub(super) home: Arc<Home>,
+    pub(super) shared: Arc<Shared>,
     file: Arc<MemoryFile>,
     max: usize,
     /// The way to tell the sweeper that the pool has grown.
@@ -44,7 +44,7 @@ pub struct Pool {
 }
 
 /// The part of a pool that dropped buffers come back to.
-pub(super) struct Home {
+pub(super) struct Shared {
     id: u64,
     classes: [OnceLock<ArrayQueue<Arc<Lease>>>; CLASSES],
     arena: Mutex<Arena>,
@@ -53,7 +53,7 @@ pub(super) struct Home {
     origin: Origin,
 }
 
-impl Home {
+impl Shared {
     pub(super) fn arena(&self) -> MutexGuard<'_, Arena> {
         self.arena.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -84,7 +84,7 @@ impl Home {
     }
 }
 
-impl Recycle for Home {
+impl Recycle for Shared {
     fn recycle(&self, lease: Arc<Lease>) {
         if let Some(class) = self.class(lease.size()) {
             // A full class drops the lease, which gives its range to the free list.
@@ -105,7 +105,7 @@ impl Pool {
     pub fn new(settings: &PoolSettings) -> io::Result<Self> {
         let id = u64::from_ne_bytes(random());
         let file = Arc::new(MemoryFile::new("tickwire-pool", 0)?);
-        let home = Home {
+        let shared = Shared {
             id,
             classes: Default::default(),
             arena: Mutex::new(Arena::new(id, file.clone(), settings)),
@@ -113,13 +113,13 @@ impl Pool {
             origin: Origin::current(),
         };
         let max = settings.max.map_or(usize::MAX, |max| max.bytes());
-        Ok(Self { home: Arc::new(home), file, max, sweeper: None, refusal: None })
+        Ok(Self { shared: Arc::new(shared), file, max, sweeper: None, refusal: None })
     }
 
     /// Has the housekeeping thread give back what has been idle for `pool.idle_timeout`.
     pub(crate) fn start_sweeper(&mut self, housekeeper: &Housekeeper, settings: &PoolSettings) {
         if let Some(period) = settings.idle_timeout {
-            let sweeper = Sweeper::new(Arc::downgrade(&self.home), period);
+            let sweeper = Sweeper::new(Arc::downgrade(&self.shared), period);
             self.sweeper.insert(housekeeper.port()).serve(sweeper);
         }
     }
@@ -133,23 +133,23 @@ impl Pool {
         } else {
             len.checked_next_multiple_of(LINE).unwrap_or(usize::MAX)
         };
-        let spare = self.home.class(size).and_then(ArrayQueue::pop);
+        let spare = self.shared.class(size).and_then(ArrayQueue::pop);
         Ok(spare.map_or_else(|| self.carve(size), Ok)?.into_buffer(len))
     }
 
-    /// How many bytes are mapped, and how many of them are lent.
+    /// How many bytes are mapped, and how many of them are in use.
     pub fn usage(&self) -> (usize, usize) {
         let spare = |(index, class): (usize, &OnceLock<ArrayQueue<_>>)| {
             class.get().map_or(0, ArrayQueue::len) * (LINE << index)
         };
-        let spare: usize = self.home.classes.iter().enumerate().map(spare).sum();
-        let (mapped, free) = self.home.arena().usage();
+        let spare: usize = self.shared.classes.iter().enumerate().map(spare).sum();
+        let (mapped, free) = self.shared.arena().usage();
         (mapped, mapped.saturating_sub(spare + free))
     }
 
     /// What [`RegionInfo::offset_in_pool`] knows this pool by.
     pub(crate) fn id(&self) -> u64 {
-        self.home.id
+        self.shared.id
     }
 
     /// The file, for peers to map.
@@ -158,34 +158,37 @@ impl Pool {
     }
 
     fn carve(&mut self, size: usize) -> Result<Arc<Lease>, Error> {
-        let found = self.home.arena().take(size);
+        let found = self.shared.arena().take(size);
         let (segment, offset) = found.map_or_else(|| self.make_room(size), Ok)?;
-        let home: Weak<Home> = Arc::downgrade(&self.home);
+        let shared: Weak<Shared> = Arc::downgrade(&self.shared);
         // SAFETY: the range was free, and is free again only once the lease has been dropped.
-        Ok(unsafe { Lease::new(segment, offset, size, Some(home)) })
+        Ok(unsafe { Lease::new(segment, offset, size, Some(shared)) })
     }
 
     /// Takes `size` bytes that no free range had.
     #[cold]
     fn make_room(&mut self, size: usize) -> Result<(Arc<RegionInfo>, usize), Error> {
-        let home = &*self.home;
+        let shared = &*self.shared;
         // Spare leases may be all that holds a segment which the program has outgrown.
-        if home.arena().has_wide_gap() {
-            home.drop_spares_beyond_reserve();
+        if shared.arena().has_wide_gap() {
+            shared.drop_spares_beyond_reserve();
         }
         // Only segments that are too short give way, so a loop over the same sizes soon stops mapping.
         let take_or_grow = |unmap: fn(&mut Arena)| {
-            let mut arena = home.arena();
+            let mut arena = shared.arena();
             if let Some(found) = arena.take(size) {
                 return Ok(found);
             }
             unmap(&mut arena);
             arena.grow(size).map(|()| arena.take(size).expect("the new segment has room"))
         };
+        // At `pool.max`, or when the system refuses, everything that is idle gives way before we
+        // fail.
         let found = take_or_grow(Arena::unmap_outgrown).or_else(|_| {
-            home.drop_spares(None);
+            shared.drop_spares(None);
             take_or_grow(Arena::unmap_empty)
         })?;
+        // The sweeper sets no timer while the pool has only its reserve.
         self.sweeper.iter().for_each(Port::nudge);
         Ok(found)
     }
@@ -195,9 +198,9 @@ impl Drop for Pool {
     /// One buffer that outlives the pool, or one peer that has yet to tick, keeps the whole file.
     fn drop(&mut self) {
         // What was free when a child was forked may be in use in its parent by now.
-        if !self.home.origin.is_forked() {
-            self.home.drop_spares(None);
-            self.home.arena().discard_all_free();
+        if !self.shared.origin.is_forked() {
+            self.shared.drop_spares(None);
+            self.shared.arena().discard_all_free();
         }
     }
 }
@@ -205,6 +208,7 @@ impl Drop for Pool {
 impl BufferSource for Pool {
     #[inline]
     fn take(&mut self, len: usize) -> Option<Buffer> {
+        // A waiting receive asks in every tick, and each refusal costs several system calls.
         if self.refusal.is_some_and(|(at, _)| at.elapsed() < SYSTEM_RETRY) {
             return None;
         }
@@ -224,6 +228,7 @@ impl BufferSource for Pool {
             return Err(Error::PoolFull("pool.max"));
         }
         match self.refusal {
+            // Waiting cannot help a buffer that is larger than the whole address space.
             Some((_, space)) if len as u64 >= space => Err(out_of_memory(PURPOSE, len)),
             _ => Ok(()),
         }

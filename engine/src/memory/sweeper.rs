@@ -7,14 +7,14 @@ use std::sync::Weak;
 use std::time::{Duration, Instant};
 
 use super::arena::Chunk;
-use super::pool::Home;
+use super::pool::Shared;
 use crate::housekeeping::{Next, Service};
 
 /// How many chunks are given back before the thread's other services have a turn.
 const CHUNKS_PER_RUN: usize = 16;
 
 pub(super) struct Sweeper {
-    home: Weak<Home>,
+    shared: Weak<Shared>,
     period: Duration,
     /// When the next sweep begins. There is none while the pool has only its reserve.
     due: Option<Instant>,
@@ -23,28 +23,28 @@ pub(super) struct Sweeper {
 }
 
 impl Sweeper {
-    pub(super) fn new(home: Weak<Home>, period: Duration) -> Self {
-        Self { home, period, due: None, idle: Vec::new() }
+    pub(super) fn new(shared: Weak<Shared>, period: Duration) -> Self {
+        Self { shared, period, due: None, idle: Vec::new() }
     }
 
     pub(super) fn run_at(&mut self, now: Instant) -> Next {
-        let Some(home) = self.home.upgrade() else { return Next::Done };
+        let Some(shared) = self.shared.upgrade() else { return Next::Done };
         if self.idle.is_empty() {
             let due = *self.due.get_or_insert(now + self.period);
             if now < due {
                 return Next::At(due);
             }
-            home.drop_spares_beyond_reserve();
-            self.idle = home.arena().age();
+            shared.drop_spares_beyond_reserve();
+            self.idle = shared.arena().age();
         }
         // The lock is taken for each chunk, so that no allocation waits for more than one.
         let rest = self.idle.len().saturating_sub(CHUNKS_PER_RUN);
-        self.idle.drain(rest..).for_each(|chunk| home.arena().discard_idle(chunk));
+        self.idle.drain(rest..).for_each(|chunk| shared.arena().discard_idle(chunk));
         if rest > 0 {
             return Next::At(now);
         }
         self.idle = Vec::new();
-        let mut arena = home.arena();
+        let mut arena = shared.arena();
         arena.unmap_idle();
         self.due = arena.exceeds_reserve().then(|| now + self.period);
         self.due.map_or(Next::Idle, Next::At)

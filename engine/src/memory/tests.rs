@@ -102,7 +102,7 @@ fn segment_of(buffer: Buffer) -> Arc<RegionInfo> {
 /// Makes one whole sweep, and says whether another is due later.
 fn sweep(pool: &Pool) -> bool {
     let (period, now) = (Duration::from_secs(1), Instant::now());
-    let mut sweeper = Sweeper::new(Arc::downgrade(&pool.home), period);
+    let mut sweeper = Sweeper::new(Arc::downgrade(&pool.shared), period);
     assert_eq!(sweeper.run_at(now), Next::At(now + period));
     let mut runs = std::iter::repeat_with(|| sweeper.run_at(now + period));
     runs.find(|&next| next != Next::At(now + period)) != Some(Next::Idle)
@@ -179,7 +179,7 @@ fn a_buffer_that_outlives_the_pool_holds_only_its_own_pages() {
 #[test]
 fn sweeps_on_another_thread_touch_no_buffer_and_never_make_the_pool_seem_full() {
     let (mut pool, mut random) = (pool("4K", "1M", "4M"), SmallRng::seed_from_u64(2));
-    let mut sweeper = Sweeper::new(Arc::downgrade(&pool.home), Duration::ZERO);
+    let mut sweeper = Sweeper::new(Arc::downgrade(&pool.shared), Duration::ZERO);
     let sweeping = std::thread::spawn(move || {
         while sweeper.run_at(Instant::now()) != Next::Done {
             std::thread::yield_now();

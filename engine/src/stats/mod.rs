@@ -63,7 +63,7 @@ figures! {
         vbufs,
         /// Vbufs in all.
         vbufs_allocated,
-        /// Bytes of the buffer pool that are lent out.
+        /// Bytes of the buffer pool that are in use.
         pool_bytes,
         /// Bytes of the buffer pool in all.
         pool_bytes_allocated,
@@ -131,6 +131,7 @@ impl Stats {
                 *value = value.saturating_sub(before.counters.get(name).copied().unwrap_or(0));
             }
         }
+        // Peers come and go between snapshots, so unlike devices they cannot be paired by position.
         let before: hashbrown::HashMap<_, _> =
             earlier.peers.iter().map(|peer| (peer.peer, peer)).collect();
         for peer in &mut stats.peers {
@@ -155,13 +156,13 @@ impl Core {
 
     /// Takes a snapshot. It visits every known peer.
     pub fn stats(&self) -> Stats {
-        let (world, (pool_allocated, pool_lent)) = (&self.world, self.pool.usage());
+        let (world, (pool_allocated, pool_used)) = (&self.world, self.pool.usage());
         let usage = Usage {
             requests: world.requests.in_use() as u64,
             requests_allocated: world.requests.rows() as u64,
             vbufs: world.vbufs.in_use() as u64,
             vbufs_allocated: world.vbufs.total() as u64,
-            pool_bytes: pool_lent as u64,
+            pool_bytes: pool_used as u64,
             pool_bytes_allocated: pool_allocated as u64,
             posted: world.posted.count() as u64,
             unexpected: world.unexpected.count() as u64,

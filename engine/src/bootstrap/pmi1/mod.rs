@@ -12,7 +12,7 @@ use self::barrier::Barrier;
 use self::descriptor::claim;
 pub(super) use self::descriptor::was_inherited;
 use super::socket::{send_all, wait_readable};
-use super::store::{PIECE_MAX_BYTES, Store, first_name};
+use super::store::{CHUNK_MAX_BYTES, Store, first_name};
 use super::{BootstrapError, Place, deadline_after};
 
 const LINE_MAX_BYTES: usize = 4096;
@@ -99,7 +99,7 @@ impl Pmi1 {
             _ => Err(failure(format!("its answer {:?} has no usable `{name}`", maxes.0))),
         };
         self.key_max_bytes = limit("keylen_max")?;
-        self.value_max_bytes = limit("vallen_max")?.min(PIECE_MAX_BYTES);
+        self.value_max_bytes = limit("vallen_max")?.min(CHUNK_MAX_BYTES);
         Ok(())
     }
 
@@ -132,6 +132,7 @@ impl Pmi1 {
                 self.hung_up = true;
                 return Err(failure("it closed the connection".into()));
             }
+            // Reading past what is buffered could block beyond the deadline.
             self.stream
                 .by_ref()
                 .take(available as u64)

@@ -14,7 +14,7 @@ use super::*;
 use crate::bootstrap::store::share_key;
 use crate::bootstrap::{ADDRESS_MAX_BYTES, Meeting};
 
-const PATIENT: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 struct Launcher {
@@ -98,7 +98,7 @@ fn try_start(launcher: &Arc<Mutex<Launcher>>, rank: u32) -> Result<Pmi1, Bootstr
             launcher.lock().unwrap().serve(&Reply(line), &theirs);
         }
     });
-    Pmi1::over(ours, place, PATIENT)
+    Pmi1::over(ours, place, TIMEOUT)
 }
 
 fn on_ranks<T: Send>(
@@ -183,7 +183,7 @@ fn a_roll_call_that_runs_out_of_time_says_so() {
 #[test]
 fn a_second_program_is_told_why_it_cannot_join() {
     let (ours, _) = UnixStream::pair().unwrap();
-    let after_finalize = Pmi1::over(ours, Place { rank: 1, size: 2, local_rank: None }, PATIENT);
+    let after_finalize = Pmi1::over(ours, Place { rank: 1, size: 2, local_rank: None }, TIMEOUT);
 
     let launcher = Launcher::of(1);
     on_ranks(&launcher, 1, |mut session, place| share_key(&mut session, place, None).unwrap());
@@ -233,7 +233,7 @@ fn garbled_replies_are_errors() {
         theirs.write_all(&noise).unwrap();
         theirs.shutdown(std::net::Shutdown::Write).unwrap();
         let mut session =
-            Pmi1::over(ours, Place { rank: 1, size: 2, local_rank: None }, PATIENT).unwrap();
+            Pmi1::over(ours, Place { rank: 1, size: 2, local_rank: None }, TIMEOUT).unwrap();
         assert!(matches!(session.address(1), Err(BootstrapError::Launcher { .. })));
     }
 }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use self::library::{Client, RANK_WILDCARD, Status};
 use self::worker::{Worker, wait};
-use super::store::{PIECE_MAX_BYTES, ROLL_CALL_TIME, Store};
+use super::store::{CHUNK_MAX_BYTES, ROLL_CALL_TIME, Store};
 use super::{BootstrapError, MissingRanks, Place, RANKS_MAX, deadline_after, hex};
 
 /// How long an aborting rank waits for the launcher to take note.
@@ -105,6 +105,7 @@ impl Pmix {
             return Ok(());
         }
         let missing = self.call_roll()?;
+        // The last rank may have arrived during the roll call.
         match outcome.or_else(|| done.try_recv().ok()) {
             Some(Ok(())) => Ok(()),
             Some(Err(status)) => {
@@ -119,6 +120,7 @@ impl Pmix {
         let (sender, answers) = channel();
         let key = self.key(MARK, self.fences)?;
         (0..self.size).for_each(|rank| self.client.start_get(rank, key.clone(), sender.clone()));
+        // With our own sender gone, the loop below ends as soon as every rank has answered.
         drop(sender);
         let mut present = vec![false; self.size as usize];
         let deadline = deadline_after(ROLL_CALL_TIME);
@@ -135,7 +137,7 @@ impl Store for Pmix {
     const PROTOCOL: &'static str = "PMIx";
 
     fn value_max_bytes(&self) -> usize {
-        PIECE_MAX_BYTES
+        CHUNK_MAX_BYTES
     }
 
     fn put(&mut self, name: &str, value: &str) -> Result<(), BootstrapError> {

@@ -18,13 +18,13 @@ parameters! {
         /// are copied through frames.
         unregistered_threshold: Size = "32K", range "0"..="1024G", level 5;
         /// Where registering memory is costly, messages outside a region that are at least this
-        /// long are registered and moved piece by piece, so that the two overlap. It is raised to
+        /// long are registered and moved chunk by chunk, so that the two overlap. It is raised to
         /// the eager limit plus `rendezvous.pipeline_copy`.
         pipeline_threshold: Size = "2M", range "1"..="1024G", level 5;
-        /// How much of a pipelined message is copied through frames while the first piece is
+        /// How much of a pipelined message is copied through frames while the first chunk is
         /// being registered.
         pipeline_copy: Size = "64K", range "0"..="1G", level 6;
-        /// The size of a piece of a pipelined or striped message.
+        /// The size of a chunk of a pipelined or striped message.
         piece_size: Size = "1M", range "64"..="1G", level 5;
     }
 }
