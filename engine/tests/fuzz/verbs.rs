@@ -1,24 +1,21 @@
-//! Fuzz targets that need no adapter: addresses, the keeper's messages and the fast path's ring.
+//! Fuzz targets that need no adapter: addresses and the fast path's ring.
 
 use std::net::Ipv4Addr;
 
-use tickwire_components::error::Cause;
-use tickwire_components::ids::{Identity, MAX_QUEUES};
+use tickwire_components::ids::Identity;
 use tickwire_components::link::QueueLimits;
 use tickwire_components::remote::Atomics;
 use zerocopy::IntoBytes;
 
 use crate::config::sections::verbs::{ReceiveQueues, VerbsSettings};
-use crate::devices::verbs::address::{Path, PortAddress, Section, ip_octets, paths};
+use crate::devices::verbs::address::{Path, PortAddress, Section, paths};
 use crate::devices::verbs::fabric::{Gid, GidKind, Limits};
-use crate::devices::verbs::keeper::wire::Message;
 use crate::devices::verbs::ring::{Cursor, HEADER_BYTES};
 use crate::devices::verbs::sizes::QueueSizes;
 use crate::fuzz::Target;
 
 pub const TARGETS: &[Target] = &[
     Target { name: "verbs-address", seeds: || vec![host().encode()], run: section },
-    Target { name: "verbs-keeper", seeds: streams, run: stream },
     Target { name: "verbs-ring", seeds: slots, run: slot },
 ];
 
@@ -28,7 +25,7 @@ pub fn host() -> Section {
     let port = |kind, raw| PortAddress { gid: Gid { kind, raw }, subnet_bits: 64 };
     let ports = vec![
         port(GidKind::InfiniBand, [1; 16]),
-        port(GidKind::RoceV2, ip_octets(ip)),
+        port(GidKind::RoceV2, Gid::from((GidKind::RoceV2, ip)).raw),
         port(GidKind::RoceV1, [2; 16]),
     ];
     Section { listeners: vec![(ip, 7000).into()], ports, variants: 2 }
@@ -46,43 +43,6 @@ fn section(input: &[u8]) -> bool {
         }
     }
     true
-}
-
-/// A stream follows a byte that says how much of it arrives at a time.
-fn streams() -> Vec<Vec<u8>> {
-    let messages = [
-        Message::Challenge([1; 16]),
-        Message::Hello(vec![2; 40]),
-        Message::Crossed,
-        Message::Scout(3),
-        Message::Numbers([4.into(); MAX_QUEUES]),
-        Message::Listening(host().listeners[0]),
-        Message::Ready,
-        Message::Ping,
-        Message::Pong,
-        Message::End(Cause::LinkFailed, "a reason".into()),
-    ];
-    messages.map(|message| [vec![2], message.encode(), message.encode()].concat()).into()
-}
-
-fn stream(input: &[u8]) -> bool {
-    let [step, stream @ ..] = input else { return false };
-    let mut received = Vec::new();
-    for part in stream.chunks(usize::from(*step) + 1) {
-        received.extend(part);
-        while let Some(next) = Message::take(&mut received).transpose() {
-            let Ok(message) = next else { return false };
-            match (Message::take(&mut message.encode()), message) {
-                // A long reason is cut when it is written.
-                (Ok(Some(Message::End(cause, start))), Message::End(given, reason)) => {
-                    assert!(cause == given && reason.starts_with(&start));
-                    assert!(!reason.contains(char::is_control));
-                }
-                (again, message) => assert_eq!(again, Ok(Some(message))),
-            }
-        }
-    }
-    received.is_empty()
 }
 
 const RING: QueueLimits =

@@ -1,17 +1,19 @@
 //! The device's section of an engine's address, and the paths between two such sections.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
+use serde::{Deserialize, Serialize};
 use tickwire_components::ids::Identity;
 use tickwire_components::link::PathId;
 
 use super::fabric::{Gid, GidKind};
+use crate::cm::message::{decode, encode};
 
 /// The most addresses that an engine takes handshakes on.
 pub const MAX_LISTENERS: usize = 6;
 
 /// How peers see one of our ports.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PortAddress {
     pub gid: Gid,
     /// How many leading bits of the GID name its subnet.
@@ -35,7 +37,7 @@ impl PortAddress {
 }
 
 /// An engine's section.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Section {
     /// Where its housekeeping thread takes handshakes, over TCP.
     pub listeners: Vec<SocketAddr>,
@@ -47,61 +49,12 @@ pub struct Section {
 
 impl Section {
     pub fn encode(&self) -> Vec<u8> {
-        let mut bytes = vec![self.variants, self.listeners.len() as u8];
-        for listener in &self.listeners {
-            bytes.extend(listener.port().to_le_bytes());
-            put_ip(&mut bytes, listener.ip());
-        }
-        for port in &self.ports {
-            bytes.extend([port.gid.kind as u8, port.subnet_bits]);
-            put_ip(&mut bytes, port.gid.ip());
-        }
-        bytes
+        encode(self).to_vec()
     }
 
-    pub fn decode(mut bytes: &[u8]) -> Option<Self> {
-        let [variants, listeners] = take(&mut bytes)?;
-        let mut section = Self { listeners: Vec::new(), ports: Vec::new(), variants };
-        for _ in 0..listeners {
-            let port = u16::from_le_bytes(take(&mut bytes)?);
-            section.listeners.push(SocketAddr::new(take_ip(&mut bytes)?, port));
-        }
-        while let Some([kind, subnet_bits]) = take(&mut bytes) {
-            let raw = ip_octets(take_ip(&mut bytes)?);
-            let gid = Gid { kind: GidKind::from_code(kind)?, raw };
-            section.ports.push(PortAddress { gid, subnet_bits });
-        }
-        (bytes.is_empty() && (1..=16).contains(&variants)).then_some(section)
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        decode(bytes).ok().filter(|section: &Self| (1..=16).contains(&section.variants))
     }
-}
-
-/// An address of either family as an IPv6 address.
-pub fn ip_octets(ip: IpAddr) -> [u8; 16] {
-    match ip {
-        IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
-        IpAddr::V6(ip) => ip.octets(),
-    }
-}
-
-fn put_ip(bytes: &mut Vec<u8>, ip: IpAddr) {
-    match ip {
-        IpAddr::V4(ip) => bytes.extend([4].into_iter().chain(ip.octets())),
-        IpAddr::V6(ip) => bytes.extend([6].into_iter().chain(ip.octets())),
-    }
-}
-
-fn take_ip(bytes: &mut &[u8]) -> Option<IpAddr> {
-    match take(bytes)? {
-        [4] => take::<4>(bytes).map(IpAddr::from),
-        [6] => take::<16>(bytes).map(IpAddr::from),
-        _ => None,
-    }
-}
-
-fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
-    let (front, rest) = bytes.split_first_chunk()?;
-    *bytes = rest;
-    Some(*front)
 }
 
 /// A path, as one of its ends sees it.
@@ -161,6 +114,8 @@ pub fn paths(us: (Identity, &Section), peer: (Identity, &Section)) -> Vec<PathId
 
 #[cfg(test)]
 mod tests {
+    use std::net::IpAddr;
+
     use rand::rngs::SmallRng;
     use rand::{Rng, SeedableRng};
 
@@ -170,7 +125,7 @@ mod tests {
         let port = |address: &&str| {
             let ip: IpAddr = address.parse().unwrap();
             let subnet_bits = if ip.is_ipv4() { 120 } else { 64 };
-            PortAddress { gid: Gid { kind, raw: ip_octets(ip) }, subnet_bits }
+            PortAddress { gid: Gid::from((kind, ip)), subnet_bits }
         };
         let listeners = vec!["10.0.0.1:7".parse().unwrap(), "[fd00::1]:9".parse().unwrap()];
         Section { listeners, ports: addresses.iter().map(port).collect(), variants }

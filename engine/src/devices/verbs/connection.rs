@@ -6,12 +6,10 @@
 use std::io;
 
 use bumpalo::Bump;
+use serde::{Deserialize, Serialize};
 use tickwire_components::error::{Cause, Fault};
-use tickwire_components::ids::MAX_QUEUES;
 use tickwire_components::link::LinkInfo;
 use tickwire_components::remote::{Atomics, Capabilities, Domain};
-use zerocopy::little_endian::{U16, U32};
-use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::address::{Path, Section};
 use super::budget::{CompletionBudget, Reservation};
@@ -21,42 +19,37 @@ use super::local::{DeviceContext, Local};
 use super::receive::OwnBuffers;
 use super::sizes::FAST_PATH;
 use super::window_guard::BusyFlags;
-use super::work_id::Serial;
+use crate::cm::{self, ConnectionId, Hello};
 use crate::config::sections::verbs::{Connector, VerbsSettings};
-use crate::handshake::Hello;
 use crate::key::random;
 
-/// What each end's hello says about its port, as it is now.
-#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct Endpoint {
-    first_packet: U32,
-    max_message: U32,
-    megabits_per_second: U32,
-    lid: U16,
+/// What each end brings to a link.
+pub type Offer = cm::Offer<PortInfo>;
+
+/// What an end's offer says about its port, as that was when the offer was made.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct PortInfo {
+    first_packet: u32,
+    max_message: u32,
+    megabits_per_second: u32,
+    lid: u16,
+    /// The low bits of `lid`, which pick one of the port's LIDs.
+    path_bits: u8,
+    gid_index: u8,
     mtu: u8,
     reads: u8,
     atomics: u8,
     domain: u8,
-    global_header: u8,
-    /// The speaker would connect by RDMA CM. The dialler's wish counts.
-    rdma_cm: u8,
-}
-
-impl Endpoint {
-    pub fn wants_rdma_cm(&self) -> bool {
-        self.rdma_cm != 0
-    }
+    global_header: bool,
+    /// Whether the speaker would connect by RDMA CM. The dialler decides.
+    pub rdma_cm: bool,
 }
 
 /// Our end of a path.
 #[derive(Clone, Copy)]
 pub struct LocalEnd {
     pub path: Path,
-    pub endpoint: Endpoint,
-    pub service_level: u8,
-    gid_index: u8,
-    path_bits: u8,
+    pub info: PortInfo,
 }
 
 impl LocalEnd {
@@ -73,22 +66,38 @@ impl LocalEnd {
         let gid_index = gid_index.ok_or_else(|| port_down(context, port))?;
         let path_bits = path.variant & ((1 << state.lid_bits) - 1);
         let limits = context.adapter.limits();
-        let endpoint = Endpoint {
-            first_packet: (u32::from_le_bytes(random()) >> 8).into(),
-            max_message: state.max_message.into(),
-            megabits_per_second: state.megabits_per_second.into(),
-            lid: (state.lid | u16::from(path_bits)).into(),
+        let info = PortInfo {
+            // Sequence numbers have 24 bits. A random start keeps a stray packet for an earlier
+            // queue pair of the same number from being taken.
+            first_packet: u32::from_le_bytes(random()) >> 8,
+            max_message: state.max_message,
+            megabits_per_second: state.megabits_per_second,
+            lid: state.lid | u16::from(path_bits),
+            path_bits,
+            gid_index,
             mtu: state.mtu.min(port.mtu).code(),
             reads: limits.reads.min(context.settings.max_reads),
             atomics: limits.atomics as u8,
             domain: port.adapter as u8,
-            global_header: (state.needs_global_header || port.gid.kind != GidKind::InfiniBand)
-                .into(),
-            rdma_cm: (context.settings.connect == Connector::RdmaCm).into(),
+            global_header: state.needs_global_header || port.gid.kind != GidKind::InfiniBand,
+            rdma_cm: context.settings.connect == Connector::RdmaCm,
         };
-        let levels = &context.settings.service_levels;
-        let service_level = levels[usize::from(path.variant) % levels.len()];
-        Ok(Self { path, endpoint, service_level, gid_index, path_bits })
+        Ok(Self { path, info })
+    }
+
+    pub fn offer(&self, local: &Local) -> Offer {
+        let context = self.context(local);
+        Offer {
+            eager_limit: context.settings.eager_limit.bytes() as u32,
+            queues: context.sizes.offer(),
+            address: local.section.encode(),
+            extra: self.info,
+        }
+    }
+
+    pub fn service_level(&self, local: &Local) -> u8 {
+        let levels = &self.context(local).settings.service_levels;
+        levels[usize::from(self.path.variant) % levels.len()]
     }
 
     pub fn port<'a>(&self, local: &'a Local) -> &'a ChosenPort {
@@ -108,14 +117,14 @@ pub fn port_down(context: &DeviceContext, port: &ChosenPort) -> Fault {
 
 /// The queue pairs of a link, with their receive buffers posted.
 pub struct Connection {
-    pub serial: Serial,
+    pub id: ConnectionId,
     pub queue_pairs: Vec<QueuePair>,
     /// For each of our size classes, the link's own buffers if it is not shared.
     pub own: Vec<Option<OwnBuffers>>,
     pub flags: BusyFlags,
     pub reservation: Reservation,
     pub near: LocalEnd,
-    far: Endpoint,
+    far: PortInfo,
     far_gid: Gid,
     pub info: LinkInfo,
 }
@@ -125,20 +134,20 @@ impl Connection {
     pub fn new(
         local: &Local,
         budget: &mut CompletionBudget,
-        serial: Serial,
+        id: ConnectionId,
         near: LocalEnd,
-        hello: &Hello,
+        hello: &Hello<Offer>,
     ) -> Result<Self, Fault> {
         let (port, context) = (near.port(local), near.context(local));
-        let (far, _) = Endpoint::read_from_prefix(&hello.extra).map_err(|_| Cause::Protocol)?;
-        let section = Section::decode(&hello.address).ok_or(Cause::Protocol)?;
+        let (theirs, far) = (&hello.offer, hello.offer.extra);
+        let section = Section::decode(&theirs.address).ok_or(Cause::Protocol)?;
         let far_gid = section.ports.get(usize::from(near.path.far)).ok_or(Cause::Protocol)?.gid;
-        let first_class = hello.queues.get(FAST_PATH + 1).ok_or(Cause::Protocol)?;
-        let ring_fits = hello.queues[FAST_PATH].frame_bytes <= super::ring::MAX_FRAME_BYTES;
+        let first_class = theirs.queues.get(FAST_PATH + 1).ok_or(Cause::Protocol)?;
+        let ring_fits = theirs.queues[FAST_PATH].frame_bytes <= super::ring::MAX_FRAME_BYTES;
         if first_class.credits == 0 || !ring_fits || Mtu::from_code(far.mtu).is_none() {
             return Err(Cause::Protocol.into());
         }
-        let info = link_info(context, &near.endpoint, &far, hello);
+        let info = link_info(&near.offer(local), hello);
 
         // The fast path needs no queue pair, which leaves one for remote operations.
         let count = info.queues.len();
@@ -165,24 +174,24 @@ impl Connection {
                     .map_err(|error| context.fault("making a queue pair", &error))?;
             if let Some(class) = class {
                 let buffers =
-                    || OwnBuffers::new(context, class, &made, serial, qp_index as u8, &scratch);
+                    || OwnBuffers::new(context, class, &made, id, qp_index as u8, &scratch);
                 own.push(shared.is_none().then(buffers).transpose()?);
             }
             queue_pairs.push(made);
         }
         let flags = BusyFlags::new(context);
         let flags = flags.map_err(|error| context.registration_fault(BusyFlags::BYTES, &error))?;
-        Ok(Self { serial, queue_pairs, own, flags, reservation, near, far, far_gid, info })
+        Ok(Self { id, queue_pairs, own, flags, reservation, near, far, far_gid, info })
     }
 
     /// The longest chunk of a remote operation.
     pub fn max_message(&self) -> u32 {
-        self.near.endpoint.max_message.get().min(self.far.max_message.get()).max(4096)
+        self.near.info.max_message.min(self.far.max_message).max(4096)
     }
 
     /// How many reads may be under way on a queue pair, in each direction.
     pub fn reads(&self, qp_index: usize) -> u8 {
-        let reads = self.near.endpoint.reads.min(self.far.reads);
+        let reads = self.near.info.reads.min(self.far.reads);
         if qp_index + 1 == self.queue_pairs.len() { reads } else { reads.min(1) }
     }
 
@@ -193,22 +202,23 @@ impl Connection {
 
     /// The smaller MTU of the two ends.
     pub fn mtu(&self) -> ffi::ibv_mtu {
-        self.near.endpoint.mtu.min(self.far.mtu).into()
+        self.near.info.mtu.min(self.far.mtu).into()
     }
 
     /// The queue pairs' numbers, for the peer.
-    pub fn numbers(&self) -> [U32; MAX_QUEUES] {
-        std::array::from_fn(|qp_index| {
-            self.queue_pairs.get(qp_index).map_or(0, QueuePair::number).into()
-        })
+    pub fn numbers(&self) -> Vec<u32> {
+        self.queue_pairs.iter().map(QueuePair::number).collect()
     }
 
-    /// Connects each queue pair to the peer's queue pair with that number, and readies it to send.
-    pub fn connect(&self, local: &Local, numbers: &[U32; MAX_QUEUES]) -> Result<(), Fault> {
+    /// Connects each queue pair to the peer's with that number, and readies it to send.
+    pub fn connect(&self, local: &Local, numbers: &[u32]) -> Result<(), Fault> {
+        if numbers.len() != self.queue_pairs.len() {
+            return Err(Cause::Protocol.into());
+        }
         let VerbsSettings { ack_timeout, retry_count, .. } = self.near.context(local).settings;
         for (qp_index, (queue_pair, number)) in self.queue_pairs.iter().zip(numbers).enumerate() {
             let limits = SendLimits { reads: self.reads(qp_index), ack_timeout, retry_count };
-            self.connect_one(local, queue_pair, number.get(), limits)?;
+            self.connect_one(local, queue_pair, *number, limits)?;
         }
         Ok(())
     }
@@ -222,20 +232,20 @@ impl Connection {
         limits: SendLimits,
     ) -> Result<(), Fault> {
         let (port, context) = (self.near.port(local), self.near.context(local));
-        let (near, far, settings) = (&self.near.endpoint, &self.far, &context.settings);
+        let (near, far, settings) = (&self.near.info, &self.far, &context.settings);
         let address = ffi::ibv_ah_attr {
             grh: ffi::ibv_global_route {
                 dgid: ffi::ibv_gid { raw: self.far_gid.raw },
                 flow_label: 0,
-                sgid_index: self.near.gid_index,
+                sgid_index: near.gid_index,
                 hop_limit: 64,
                 traffic_class: settings.traffic_class,
             },
-            dlid: far.lid.get(),
-            sl: self.near.service_level,
-            src_path_bits: self.near.path_bits,
+            dlid: far.lid,
+            sl: self.near.service_level(local),
+            src_path_bits: near.path_bits,
             static_rate: 0,
-            is_global: (near.global_header | far.global_header != 0).into(),
+            is_global: (near.global_header || far.global_header).into(),
             port_num: port.number,
         };
         let to_receive = Mask::IBV_QP_AV
@@ -254,10 +264,10 @@ impl Connection {
             ah_attr: address,
             path_mtu: self.mtu(),
             dest_qp_num: number,
-            rq_psn: far.first_packet.get(),
+            rq_psn: far.first_packet,
             max_dest_rd_atomic: limits.reads,
             min_rnr_timer: settings.min_rnr_timer,
-            sq_psn: near.first_packet.get(),
+            sq_psn: near.first_packet,
             timeout: limits.ack_timeout,
             retry_cnt: limits.retry_count,
             rnr_retry: settings.rnr_retry,
@@ -316,8 +326,9 @@ pub fn initialise(
         .modify(attributes, Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS)
 }
 
-fn link_info(context: &DeviceContext, near: &Endpoint, far: &Endpoint, hello: &Hello) -> LinkInfo {
-    let mut link = hello.link(&context.sizes.offer(), context.settings.eager_limit.bytes());
+fn link_info(ours: &Offer, theirs: &Hello<Offer>) -> LinkInfo {
+    let (near, far) = (&ours.extra, &theirs.offer.extra);
+    let mut link = theirs.link(ours);
     link.queues[FAST_PATH].gated = true;
     let read = near.reads.min(far.reads) > 0;
     let atomics = [Atomics::Domain, Atomics::Global].into_iter().find(|&atomics| {
@@ -329,7 +340,7 @@ fn link_info(context: &DeviceContext, near: &Endpoint, far: &Endpoint, hello: &H
         local_domain: Domain(near.domain),
         remote_domain: Domain(far.domain),
         replaceable: true,
-        megabits_per_second: near.megabits_per_second.get().min(far.megabits_per_second.get()),
+        megabits_per_second: near.megabits_per_second.min(far.megabits_per_second),
         ..link
     }
 }

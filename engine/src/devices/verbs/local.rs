@@ -14,13 +14,11 @@ use super::fabric::{
 use super::sizes::QueueSizes;
 use super::window_guard::GuardPage;
 use crate::config::sections::verbs::VerbsSettings;
-use crate::key::JobKey;
 use crate::shortage::{Shortage, SystemError};
 
 /// This end.
 pub struct Local {
     pub identity: Identity,
-    pub key: JobKey,
     /// `peer.timeout`.
     pub timeout: Duration,
     /// The adapters. Each is one of the engine's domains.

@@ -1,7 +1,7 @@
 //! The `verbs` device: reliable connections over InfiniBand and RoCE.
 //!
-//! `fabric` wraps libibverbs and chooses ports. `keeper`, on the housekeeping thread, shakes hands
-//! and makes each link's queue pairs. `device`, on the engine's thread, moves the traffic.
+//! `fabric` wraps libibverbs and chooses ports. `service`, on the housekeeping thread, makes and
+//! connects each link's queue pairs. `device`, on the engine's thread, moves the traffic.
 
 pub(crate) mod address;
 mod budget;
@@ -10,13 +10,13 @@ mod connection;
 mod counters;
 mod device;
 pub mod fabric;
-pub(crate) mod keeper;
 mod local;
 mod operations;
 mod receive;
 pub(crate) mod ring;
 mod send;
 mod send_pools;
+mod service;
 pub(crate) mod sizes;
 mod window_guard;
 mod work_id;

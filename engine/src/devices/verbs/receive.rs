@@ -10,7 +10,8 @@ use tickwire_components::memory::Incoming;
 use super::fabric::{QueuePair, Segment, SharedQueue, Vbuf, VbufPool};
 use super::local::DeviceContext;
 use super::sizes::{Class, SharedSizes};
-use super::work_id::{Queue, Serial, WorkId};
+use super::work_id::{Queue, WorkId};
+use crate::cm::ConnectionId;
 
 /// A pool whose taken buffers are posted or hold a frame, and whose free ones wait to be posted.
 pub struct Buffers {
@@ -84,12 +85,12 @@ impl OwnBuffers {
         context: &DeviceContext,
         class: &Class,
         queue_pair: &QueuePair,
-        serial: Serial,
+        connection: ConnectionId,
         qp_index: u8,
         scratch: &Bump,
     ) -> Result<Self, Fault> {
         assert!(class.per_peer <= queue_pair.capacity().receives);
-        let id = WorkId { queue: Queue::Receive, serial, qp_index, index: 0 };
+        let id = WorkId { queue: Queue::Receive, connection, qp_index, index: 0 };
         let mut own = Self(Buffers::new(context, class.limits.frame_bytes, class.per_peer, id)?);
         own.post_idle(queue_pair, scratch)
             .map_err(|error| context.fault("posting receives", &error))?;
@@ -128,8 +129,12 @@ impl SharedBuffers {
         let (Some(sizes), Some(queue)) = (class.shared, context.shared[qp_index].clone()) else {
             return Ok(None);
         };
-        let id =
-            WorkId { queue: Queue::Shared, serial: Serial(0), qp_index: qp_index as u8, index: 0 };
+        let id = WorkId {
+            queue: Queue::Shared,
+            connection: ConnectionId(0),
+            qp_index: qp_index as u8,
+            index: 0,
+        };
         let buffers = Buffers::new(context, class.limits.frame_bytes, sizes.initial, id)?;
         let mut shared = Self { buffers, queue, sizes, granted: 0 };
         shared

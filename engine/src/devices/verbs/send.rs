@@ -10,7 +10,8 @@ use super::counters::Counters;
 use super::fabric::ffi::{self, ibv_send_flags as Flags, ibv_wr_opcode as opcode};
 use super::fabric::{Capacity, QueuePair, Segment};
 use super::send_pools::{SendBuffer, SendPools};
-use super::work_id::{Queue, Serial, WorkId};
+use super::work_id::{Queue, WorkId};
+use crate::cm::ConnectionId;
 
 /// A long chain is signalled every so many bytes, so that its buffers come back as it goes.
 const SIGNAL_BYTES: u64 = 256 << 10;
@@ -112,8 +113,8 @@ pub struct SendQueue {
 }
 
 impl SendQueue {
-    pub fn new(queue_pair: QueuePair, serial: Serial, qp_index: u8) -> Self {
-        let id = WorkId { queue: Queue::Send, serial, qp_index, index: 0 };
+    pub fn new(queue_pair: QueuePair, connection: ConnectionId, qp_index: u8) -> Self {
+        let id = WorkId { queue: Queue::Send, connection, qp_index, index: 0 };
         let slots = Slots::new(queue_pair.capacity().sends);
         Self { queue_pair, id, slots, waiting: Vec::new(), held: VecDeque::new() }
     }

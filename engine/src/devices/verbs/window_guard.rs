@@ -16,10 +16,9 @@ use std::io;
 use std::num::NonZeroU8;
 use std::sync::atomic::{AtomicU8, Ordering};
 
+use serde::{Deserialize, Serialize};
 use tickwire_components::remote::RemoteKey;
 use xxhash_rust::xxh3::xxh3_64;
-use zerocopy::little_endian::{U32, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::fabric::{Access, MemoryRegion, Pinned, Segment};
 use super::local::DeviceContext;
@@ -62,12 +61,11 @@ impl Guard {
 }
 
 /// Where one end of a link has its flag and its guards.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct GuardAddresses {
-    flag: U64,
-    flag_key: U32,
-    guard_page: U64,
+    flag: u64,
+    flag_key: u32,
+    guard_page: u64,
 }
 
 /// Our end of a link's two flags: a page with the byte that the peer writes, followed by every
@@ -92,11 +90,11 @@ impl BusyFlags {
     }
 
     /// What the peer has to be told.
-    pub fn ours(&self, context: &DeviceContext) -> GuardAddresses {
+    pub fn addresses(&self, context: &DeviceContext) -> GuardAddresses {
         GuardAddresses {
-            flag: (self.page.start().expose_provenance() as u64).into(),
-            flag_key: self.page.region().remote_key().into(),
-            guard_page: (context.guard_page.0.as_ptr().expose_provenance() as u64).into(),
+            flag: self.page.start().expose_provenance() as u64,
+            flag_key: self.page.region().remote_key(),
+            guard_page: context.guard_page.0.as_ptr().expose_provenance() as u64,
         }
     }
 
@@ -116,7 +114,7 @@ impl BusyFlags {
 
     /// The second, for the window with this key.
     pub fn write_guard(&self, window: RemoteKey) -> Work {
-        let guard = RemoteKey { address: self.theirs.guard_page.get(), key: window.key >> 32 };
+        let guard = RemoteKey { address: self.theirs.guard_page, key: window.key >> 32 };
         self.write(0, Action::Write(guard.at(guard_offset(window))))
     }
 
@@ -127,7 +125,7 @@ impl BusyFlags {
     }
 
     fn their_flag(&self) -> RemoteKey {
-        RemoteKey { address: self.theirs.flag.get(), key: self.theirs.flag_key.get().into() }
+        RemoteKey { address: self.theirs.flag, key: self.theirs.flag_key.into() }
     }
 
     fn write(&self, value: u8, action: Action) -> Work {

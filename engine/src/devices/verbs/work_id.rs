@@ -1,14 +1,8 @@
 //! What a work request's 64-bit id says.
 
-/// Numbers this device's handshakes and the links that come of them. Unlike a queue pair's number,
-/// it is not soon used again, so it tells a completion for a destroyed queue pair from a live one's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Serial(pub u32);
+use crate::cm::ConnectionId;
 
-impl Serial {
-    /// Serials are below this.
-    pub const LIMIT: u32 = 1 << 27;
-}
+const _: () = assert!(ConnectionId::LIMIT <= 1 << 27, "a work id has 27 bits for its connection");
 
 /// Which queue a work request was posted to. A failed completion does not say.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,8 +16,9 @@ pub enum Queue {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct WorkId {
     pub queue: Queue,
-    /// The link. Zero in a shared queue.
-    pub serial: Serial,
+    /// The link's connection, or zero in a shared queue. Unlike a queue pair's number it is not
+    /// soon used again, so it tells a completion for a destroyed queue pair from a live one's.
+    pub connection: ConnectionId,
     /// The link's queue pair, which for a receive is also its size class.
     pub qp_index: u8,
     /// A send's number in its queue, or a receive's vbuf.
@@ -33,7 +28,7 @@ pub struct WorkId {
 impl WorkId {
     #[inline]
     pub fn to_bits(self) -> u64 {
-        let high = self.serial.0 << 5 | u32::from(self.qp_index) << 2 | self.queue as u32;
+        let high = self.connection.0 << 5 | u32::from(self.qp_index) << 2 | self.queue as u32;
         u64::from(high) << 32 | u64::from(self.index)
     }
 
@@ -47,7 +42,7 @@ impl WorkId {
         };
         Self {
             queue,
-            serial: Serial(high >> 5),
+            connection: ConnectionId(high >> 5),
             qp_index: (high >> 2 & 7) as u8,
             index: bits as u32,
         }
@@ -61,8 +56,12 @@ mod tests {
     #[test]
     fn the_largest_fields_read_back() {
         for queue in [Queue::Send, Queue::Receive, Queue::Shared] {
-            let id =
-                WorkId { queue, serial: Serial(Serial::LIMIT - 1), qp_index: 7, index: u32::MAX };
+            let id = WorkId {
+                queue,
+                connection: ConnectionId(ConnectionId::LIMIT - 1),
+                qp_index: 7,
+                index: u32::MAX,
+            };
             assert_eq!(WorkId::from_bits(id.to_bits()), id);
         }
     }

@@ -14,9 +14,9 @@ use super::link::{Link, State};
 use super::resources::Mark;
 use crate::devices::verbs::connection::{Connection, port_down};
 use crate::devices::verbs::fabric::AdapterEvent;
-use crate::devices::verbs::keeper::{Command, Notice};
 use crate::devices::verbs::operations::Operations;
 use crate::devices::verbs::send::SendQueue;
+use crate::devices::verbs::service::{Command, Notice};
 use crate::devices::verbs::sizes::FAST_PATH;
 
 /// How long a halted queue pair may take to report its last buffer from a shared queue.
@@ -27,11 +27,11 @@ const ENDING_PER_POLL: usize = 32;
 
 impl Verbs {
     pub(super) fn take_notices(&mut self, batch: &mut PollBatch) {
-        while let Some(notice) = self.keeper.next_notice() {
+        while let Some(notice) = self.service.next_notice() {
             match notice {
                 Notice::Up(connection) => self.link_up(*connection, batch),
-                Notice::Ready(serial, addresses) => {
-                    if let Some(link) = self.rows.get(&serial).map(|&row| &mut self.links[row])
+                Notice::Ready(connection, addresses) => {
+                    if let Some(link) = self.rows.get(&connection).map(|&row| &mut self.links[row])
                         && matches!(link.state, State::Starting)
                     {
                         (link.state, link.flags.theirs) = (State::Up, addresses);
@@ -41,17 +41,17 @@ impl Verbs {
                         self.room_made = true;
                     }
                 }
-                Notice::Taken(serial, frames) => {
-                    if let Some(&row) = self.rows.get(&serial) {
+                Notice::Taken(connection, frames) => {
+                    if let Some(&row) = self.rows.get(&connection) {
                         self.links[row].delivery.taken = Some(frames);
                     }
                 }
-                Notice::Ended(serial, fault) => {
-                    if let Some(&row) = self.rows.get(&serial) {
+                Notice::Ended(connection, fault) => {
+                    if let Some(&row) = self.rows.get(&connection) {
                         self.end(row, fault);
                     }
                 }
-                Notice::DialFailed(route, ticket, fault) => {
+                Notice::DialFailed { route, ticket, fault } => {
                     let (peer, path) = (route.peer, route.path);
                     batch.event(DeviceEvent::DialFailed {
                         device: crate::kinds::VERBS,
@@ -61,14 +61,14 @@ impl Verbs {
                         fault,
                     });
                 }
-                Notice::Event(domain, event) => self.take_event(domain, event),
+                Notice::Event { domain, event } => self.take_event(domain, event),
             }
         }
     }
 
     fn link_up(&mut self, connection: Connection, batch: &mut PollBatch) {
         let operations = Operations::new(connection.max_message(), connection.packet_bytes());
-        let Connection { serial, queue_pairs, own, flags, reservation, near, info, .. } =
+        let Connection { id: connection, queue_pairs, own, flags, reservation, near, info, .. } =
             connection;
         let (domain, context) = (near.port(&self.local).adapter, near.context(&self.local));
         let fast_path = FastPath::new(&info.queues[FAST_PATH]);
@@ -86,10 +86,10 @@ impl Verbs {
                 unflushed |= u8::from(!context.adapter.is_software()) << qp_index;
             }
         }
-        self.rows.insert(serial, id.row());
+        self.rows.insert(connection, id.row());
         self.links.insert(Link {
             id,
-            serial,
+            connection,
             state: State::Starting,
             delivery: Default::default(),
             domain,
@@ -97,7 +97,7 @@ impl Verbs {
             queue,
             send_queues: (0..)
                 .zip(queue_pairs)
-                .map(|(qp_index, made)| SendQueue::new(made, serial, qp_index))
+                .map(|(qp_index, made)| SendQueue::new(made, connection, qp_index))
                 .collect(),
             own,
             flags,
@@ -167,7 +167,7 @@ impl Verbs {
         if self.links[row].can_fail() {
             tracing::warn!("a verbs link failed: {fault}");
             self.counters.link_failures += 1;
-            self.keeper.command(Command::End(self.links[row].serial, fault.clone()));
+            self.service.command(Command::End(self.links[row].connection, fault.clone()));
             self.end(row, fault);
         }
     }
@@ -207,7 +207,7 @@ impl Verbs {
         link.delivery.awaited = how == Closing::Linger;
         match &link.state {
             State::Starting | State::Up => {
-                self.keeper.command(Command::Taken(link.serial, link.delivery.reported));
+                self.service.command(Command::Taken(link.connection, link.delivery.reported));
             }
             State::Ending(fault, _) | State::Down(fault) => {
                 link.delivery.interruption = Some(fault.clone());
@@ -217,7 +217,7 @@ impl Verbs {
         match (&link.state, how) {
             (State::Up, Closing::Linger) => {
                 link.state = State::Lingering;
-                self.keeper.command(Command::Release(link.serial));
+                self.service.command(Command::Release(link.connection));
             }
             (State::Halted(_) | State::Flushed(_) | State::Destroyed(_), _) => {}
             (State::Lingering, Closing::Linger) => {}
@@ -237,7 +237,7 @@ impl Verbs {
         link.send_queues.iter().for_each(|send_queue| send_queue.queue_pair.halt());
         link.state = State::Halted(Instant::now());
         link.list_as_ending(&mut self.ending);
-        self.keeper.command(Command::End(link.serial, cause.into()));
+        self.service.command(Command::End(link.connection, cause.into()));
     }
 
     fn mark(&self, row: usize) -> Mark {
@@ -324,7 +324,7 @@ impl Verbs {
             shared.iter_mut().for_each(|shared| shared.granted -= u64::from(class.per_peer));
         }
         resources.rings -= u32::from(link.fast_path.ring_bytes().is_some());
-        self.rows.remove(&link.serial);
+        self.rows.remove(&link.connection);
         if link.dirty {
             self.dirty.retain(|&other| other != row);
         }

@@ -11,12 +11,12 @@ use tickwire_components::ids::{Id, LinkId};
 use super::delivery::Delivery;
 use super::fast_path::FastPath;
 use super::resources::Mark;
+use crate::cm::ConnectionId;
 use crate::devices::verbs::budget::Reservation;
 use crate::devices::verbs::operations::Operations;
 use crate::devices::verbs::receive::OwnBuffers;
 use crate::devices::verbs::send::SendQueue;
 use crate::devices::verbs::window_guard::BusyFlags;
-use crate::devices::verbs::work_id::Serial;
 use crate::trim::Trim;
 
 /// Where a link is in its life. It only ever moves down this list.
@@ -42,7 +42,7 @@ pub enum State {
 
 pub struct Link {
     pub id: LinkId,
-    pub serial: Serial,
+    pub connection: ConnectionId,
     pub state: State,
     pub delivery: Delivery,
     /// Its adapter's index.

@@ -36,14 +36,14 @@ use super::address::{self, Section};
 use super::cache::domain_of;
 use super::counters::Counters;
 use super::fabric::Completion;
-use super::keeper::{Command, KeeperHandle};
 use super::local::Local;
 use super::ring::HEADER_BYTES;
 use super::send::{Action, Work};
 use super::send_pools::SendBuffer;
+use super::service::{Command, ServiceHandle};
 use super::sizes::FAST_PATH;
-use super::work_id::Serial;
-use crate::handshake::Route;
+use crate::cm::ConnectionId;
+use crate::cm::Route;
 use crate::kinds;
 use crate::wake::WakeSet;
 
@@ -58,13 +58,13 @@ const LONGEST_RING_NAP: Duration = Duration::from_millis(100);
 /// that they use, and the resources go before the device contexts whose memory their guards register.
 struct Verbs {
     links: Links,
-    keeper: KeeperHandle,
+    service: ServiceHandle,
     resources: Vec<AdapterResources>,
     local: Arc<Local>,
     index: DeviceIndex,
     wake: WakeSet,
     /// The row of each link.
-    rows: HashMap<Serial, usize>,
+    rows: HashMap<ConnectionId, usize>,
     /// Every completion queue, as a domain and an index among that adapter's queues.
     polled: Vec<(usize, usize)>,
     /// Which of those is polled first. The rings have the turn after the last.
@@ -147,7 +147,8 @@ impl Device for Verbs {
 
     fn connect(&mut self, dial: Dial<'_>) {
         let route = Route { peer: dial.peer, path: dial.path, round: dial.ticket.round };
-        self.keeper.command(Command::Dial(route, dial.ticket, dial.address.to_vec()));
+        let section = dial.address.to_vec();
+        self.service.command(Command::Dial { route, ticket: dial.ticket, section });
     }
 
     fn close(&mut self, link: LinkId, how: Closing) {

@@ -13,8 +13,8 @@ use crate::config::Size;
 use crate::devices::Setup;
 use crate::devices::verbs::address::{PortAddress, Section};
 use crate::devices::verbs::fabric::{self, Survey};
-use crate::devices::verbs::keeper::{self, Reach};
 use crate::devices::verbs::local::{DeviceContext, Local};
+use crate::devices::verbs::service::{self, Interfaces, Start};
 use crate::shortage::{Shortage, SystemError};
 
 /// Opens the chosen adapters and posts their shared buffers, or says why that cannot be done.
@@ -26,8 +26,8 @@ impl Verbs {
     pub(super) fn open(setup: &Setup<'_>) -> Result<Self, SystemError> {
         let failure = |error: io::Error| SystemError::os("cannot set up the adapters", error);
         let Survey { adapters, ports, report } = fabric::survey(setup.settings)?;
-        let reach = Reach::new(setup.settings, &ports)?;
-        let listeners = reach.listen()?;
+        let interfaces = Interfaces::new(setup.settings, &ports)?;
+        let listeners = interfaces.listen()?;
         let contexts = adapters.into_iter().map(DeviceContext::new).collect::<io::Result<Vec<_>>>();
         let contexts = contexts.map_err(failure)?;
         let resources =
@@ -54,17 +54,22 @@ impl Verbs {
             ),
             variants: contexts[0].settings.paths_per_port,
         };
-        let (identity, key, timeout) =
-            (setup.identity, setup.key.clone(), setup.settings.peer.timeout);
-        let local = Arc::new(Local { identity, key, timeout, contexts, ports, section });
+        let (identity, timeout) = (setup.identity, setup.settings.peer.timeout);
+        let local = Arc::new(Local { identity, timeout, contexts, ports, section });
         for context in &local.contexts {
             setup.wake.watch(&context.channel).map_err(failure)?;
         }
-        let (port, signal) = (setup.housekeeper.port(), setup.wake.signal(setup.index));
+        let service = service::start(Start {
+            local: local.clone(),
+            key: setup.key.clone(),
+            interfaces,
+            listeners,
+            port: setup.housekeeper.port(),
+            signal: setup.wake.signal(setup.index),
+        });
         Ok(Self {
             links: Default::default(),
-            keeper: keeper::start(local.clone(), reach, listeners, port, signal)
-                .map_err(failure)?,
+            service: service.map_err(failure)?,
             resources,
             report: Report::new(&local, report),
             local,

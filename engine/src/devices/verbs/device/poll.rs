@@ -60,8 +60,9 @@ impl Verbs {
         });
         // The adapter reuses the numbers of destroyed queue pairs, so the id must name this link too.
         // A shared buffer's id names none, but such completions are drained before the destruction.
-        let row =
-            row.filter(|&row| id.queue == Queue::Shared || self.links[row].serial == id.serial);
+        let row = row.filter(|&row| {
+            id.queue == Queue::Shared || self.links[row].connection == id.connection
+        });
         match (id.queue, row) {
             (Queue::Send, Some(row)) => self.sent(row, id, &completion, batch),
             (_, Some(row)) => self.received(row, id, &completion, batch),

@@ -9,16 +9,16 @@ use tickwire_components::remote::{Domain, Registration, Rights};
 use tickwire_systems::device::Registrar;
 
 use super::Verbs;
+use crate::cm::ConnectionId;
 use crate::devices::verbs::cache::domain_of;
 use crate::devices::verbs::window_guard::Guard;
-use crate::devices::verbs::work_id::Serial;
 
 /// One adapter's windows, by their registrations' handles.
 #[derive(Default)]
 pub struct Windows {
     open: HashMap<u64, Guard>,
     /// The flags that were up when the guard was shut, and have not been seen to change.
-    closing: HashMap<u64, Vec<(Serial, NonZeroU8)>>,
+    closing: HashMap<u64, Vec<(ConnectionId, NonZeroU8)>>,
 }
 
 impl Verbs {
@@ -50,12 +50,12 @@ impl Verbs {
                 // its flag by then, and a later one is refused whole.
                 drop(guard);
                 let links = self.links.iter().filter(|link| link.domain == domain);
-                links.filter_map(|link| Some((link.serial, link.busy_flag()?))).collect()
+                links.filter_map(|link| Some((link.connection, link.busy_flag()?))).collect()
             }
             None => windows.closing.remove(&window.handle).expect("the window is closing"),
         };
-        busy_links.retain(|(serial, flag)| {
-            self.rows.get(serial).is_some_and(|&row| self.links[row].busy_flag() == Some(*flag))
+        busy_links.retain(|(connection, flag)| {
+            self.rows.get(connection).is_some_and(|&row| self.links[row].busy_flag() == Some(*flag))
         });
         if !busy_links.is_empty() {
             windows.closing.insert(window.handle, busy_links);

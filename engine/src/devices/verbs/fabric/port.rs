@@ -3,6 +3,8 @@
 use std::net::{IpAddr, Ipv6Addr};
 use std::{fmt, io};
 
+use serde::{Deserialize, Serialize};
+
 use super::{Adapter, ffi, status};
 
 /// A path's largest packet.
@@ -32,26 +34,19 @@ impl Mtu {
 }
 
 /// The kind of network that a GID is an address in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[repr(u8)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum GidKind {
     /// InfiniBand, where packets go by LID.
-    InfiniBand = 0,
+    InfiniBand,
     /// RoCE over UDP, which can be routed.
-    RoceV2 = 1,
+    RoceV2,
     /// RoCE straight over Ethernet.
-    RoceV1 = 2,
+    RoceV1,
 }
 
-impl GidKind {
-    /// The inverse of `as u8`.
-    pub fn from_code(code: u8) -> Option<Self> {
-        [Self::InfiniBand, Self::RoceV2, Self::RoceV1].get(usize::from(code)).copied()
-    }
-}
-
-/// A port's global address.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// A port's global address. It travels as an IP address, which for most RoCE ports is shorter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "(GidKind, IpAddr)", into = "(GidKind, IpAddr)")]
 pub struct Gid {
     /// Its network's kind.
     pub kind: GidKind,
@@ -63,6 +58,22 @@ impl Gid {
     /// The address in IP's form. On RoCE it is one of an interface's.
     pub fn ip(&self) -> IpAddr {
         Ipv6Addr::from(self.raw).to_canonical()
+    }
+}
+
+impl From<(GidKind, IpAddr)> for Gid {
+    fn from((kind, ip): (GidKind, IpAddr)) -> Self {
+        let ip = match ip {
+            IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+            IpAddr::V6(ip) => ip,
+        };
+        Self { kind, raw: ip.octets() }
+    }
+}
+
+impl From<Gid> for (GidKind, IpAddr) {
+    fn from(gid: Gid) -> Self {
+        (gid.kind, gid.ip())
     }
 }
 

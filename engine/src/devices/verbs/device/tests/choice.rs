@@ -62,7 +62,7 @@ fn parameters_reach_the_queue_pairs_by_either_connector() {
         assert_eq!((found.timeout, found.retry_cnt, found.rnr_retry), (17, 5, 6));
         assert_eq!(found.min_rnr_timer, 9);
         assert!((3..=4).contains(&attributes(&b).max_rd_atomic), "adapters round up");
-        // The connection manager takes the traffic class from the route.
+        // RDMA CM takes the traffic class from the route.
         assert_eq!(found.ah_attr.grh.traffic_class == 104, connector == "handshake");
         assert_eq!(b.rig.links[0].1.send_eager_limit, 777);
 
@@ -88,7 +88,10 @@ fn each_rail_and_variant_is_a_path_of_its_own() {
         assert_eq!(b.receive(1), [[index as u8]]);
         // Soft-RoCE forgets the service level, so it cannot be read back from the queue pair.
         let near = LocalEnd::new(&a.rig.device.local, Path::from_id(path, a.rig.identity, peer));
-        found.push((a.rig.links[index].1.local_domain.0, near.unwrap().service_level));
+        found.push((
+            a.rig.links[index].1.local_domain.0,
+            near.unwrap().service_level(&a.rig.device.local),
+        ));
     }
     assert_eq!(found, [(0, 1), (1, 1), (0, 5), (1, 5)]);
 }
@@ -139,7 +142,7 @@ fn a_dial_that_fails_says_why() {
 
     let other = Host::new(&[]);
     a.rig.dial(Identity(7), &other.rig.device.address());
-    assert_eq!(a.rig.next(), Seen::DialFailed(Cause::Died));
+    assert_eq!(a.rig.next(), Seen::DialFailed(Cause::Unreachable));
 
     let (identity, address) = (other.rig.identity, other.rig.device.address());
     drop(other);

@@ -13,6 +13,7 @@ use tickwire_components::remote::{Domain, Outcome, RemoteKey, Rights, Verb};
 use tickwire_systems::device::Registrar;
 
 use super::*;
+use crate::cm::message::{Body, Dismissal, Frame, Message};
 use crate::housekeeping::{Next, Service};
 
 fn close(host: &mut Host, how: Closing) {
@@ -210,19 +211,24 @@ fn a_caller_without_the_key_gets_no_answer_to_a_probe_and_keeps_nobody_out() {
     let (mut a, mut b) = (Host::new(&[]), Host::new(&[]));
     let listener = b.rig.device.local.section.listeners[0];
     let call = || TcpStream::connect(listener).unwrap();
-    let (mut outsider, mut answer) = (call(), Vec::new());
-    outsider.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
-    const PING: [u8; 3] = [1, 0, 6];
-    outsider.write_all(&PING).unwrap();
-    outsider.read_to_end(&mut answer).unwrap();
-    assert_eq!(answer[2], 8, "it is told only that this is the end");
+    let only_answer = |caller: &mut TcpStream| {
+        let mut answer = Vec::new();
+        caller.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+        caller.read_to_end(&mut answer).unwrap();
+        match Frame::parse(&answer, &JobKey::new(b"")) {
+            Ok(Frame::Control { message: Message { body: Body::Dismissed(why), .. }, .. }) => why,
+            _ => panic!("it was told {answer:?}"),
+        }
+    };
+    let mut outsider = call();
+    let ping = Message { from: 1, to: b.rig.identity.0, name: 2, body: Body::Ping(1) };
+    outsider.write_all(&ping.seal(&JobKey::new(b"another"))).unwrap();
+    assert_eq!(only_answer(&mut outsider), Dismissal::WrongKey);
 
     // More than are let in at once. The first has to make way, and is told so.
     let mut silent = Vec::from_iter((0..300).map(|_| call()));
     a.connect(&mut b);
-    silent[0].set_read_timeout(Some(Duration::from_secs(30))).unwrap();
-    silent[0].read_to_end(&mut answer).unwrap();
-    assert!(answer.ends_with(b"waiting to prove the key"));
+    assert_eq!(only_answer(&mut silent[0]), Dismissal::Late);
 }
 
 #[test]

@@ -1,10 +1,8 @@
 //! The IP addresses that handshakes use, within `net.include` and `net.exclude`.
 
-use std::io;
-use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
+use std::net::{IpAddr, SocketAddr, TcpListener};
 
-use rustix::net::{self as sockets, AddressFamily, SocketFlags, SocketType};
-
+use crate::cm::stream::Target;
 use crate::config::Settings;
 use crate::config::sections::net::NetSettings;
 use crate::devices::verbs::address::MAX_LISTENERS;
@@ -12,34 +10,13 @@ use crate::devices::verbs::fabric::ChosenPort;
 use crate::net::{self, Interface, Selector};
 use crate::shortage::SystemError;
 
-/// One way to call a peer's housekeeping thread.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Call {
-    pub from: IpAddr,
-    pub to: SocketAddr,
-}
-
-impl Call {
-    /// Starts to connect. The socket is writable once that has ended, one way or the other.
-    pub fn start(&self) -> io::Result<TcpStream> {
-        let family = if self.to.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let socket = sockets::socket_with(family, SocketType::STREAM, flags, None)?;
-        sockets::bind(&socket, &SocketAddr::new(self.from, 0))?;
-        match sockets::connect(&socket, &self.to) {
-            Ok(()) | Err(rustix::io::Errno::INPROGRESS) => Ok(socket.into()),
-            Err(error) => Err(error.into()),
-        }
-    }
-}
-
 /// The addresses that this end may use.
-pub struct Reach {
-    interfaces: Vec<Interface>,
+pub struct Interfaces {
+    usable: Vec<Interface>,
     rules: NetSettings,
 }
 
-impl Reach {
+impl Interfaces {
     /// The ports' own addresses come first. Loopback serves only a host that has nothing else.
     pub fn new(settings: &Settings, ports: &[ChosenPort]) -> Result<Self, SystemError> {
         let mut interfaces = net::usable_interfaces(settings)?;
@@ -47,11 +24,11 @@ impl Reach {
             interfaces.retain(|found| !found.address().is_loopback());
         }
         interfaces.sort_by_key(|found| !ports.iter().any(|port| port.gid.ip() == found.address()));
-        Ok(Self { interfaces, rules: settings.net.clone() })
+        Ok(Self { usable: interfaces, rules: settings.net.clone() })
     }
 
     pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
-        self.interfaces.iter().map(Interface::address)
+        self.usable.iter().map(Interface::address)
     }
 
     /// Listens on the first few addresses, each with a port of the kernel's choice.
@@ -59,7 +36,7 @@ impl Reach {
         let listen = |address| {
             let listener = TcpListener::bind((address, 0))?;
             // All ranks may dial one at once; the kernel clamps this to its limit.
-            sockets::listen(&listener, i32::MAX)?;
+            rustix::net::listen(&listener, i32::MAX)?;
             listener.set_nonblocking(true).map(|()| listener)
         };
         let (mut listeners, mut failures) = (Vec::new(), Vec::new());
@@ -77,7 +54,7 @@ impl Reach {
 
     /// The ways to call a peer's listeners, best first: on the path's own network, so that a rail
     /// does not depend on another; then on a subnet that we are on; then through a router.
-    pub fn calls(&self, listeners: &[SocketAddr], far_port: IpAddr) -> Vec<Call> {
+    pub fn targets(&self, listeners: &[SocketAddr], far_port: IpAddr) -> Vec<Target> {
         let mut calls = Vec::new();
         for &to in listeners {
             let on_subnet = |found: &&Interface| found.network.contains(&to.ip());
@@ -86,19 +63,18 @@ impl Reach {
                     && !found.address().is_loopback()
                     && self.may_route_to(to.ip())
             };
-            let near = self.interfaces.iter().find(on_subnet);
-            if let Some(from) = near.or_else(|| self.interfaces.iter().find(routed)) {
-                calls.push((
-                    (to.ip() != far_port, near.is_none()),
-                    Call { from: from.address(), to },
-                ));
+            let near = self.usable.iter().find(on_subnet);
+            if let Some(from) = near.or_else(|| self.usable.iter().find(routed)) {
+                let rank = (to.ip() != far_port, near.is_none());
+                calls.push((rank, Target::Tcp { from: Some(from.address()), to }));
             }
         }
-        calls.sort_by_key(|call| call.0);
-        calls.into_iter().map(|call| call.1).collect()
+        calls.sort_by_key(|(rank, _)| *rank);
+        calls.into_iter().map(|(_, target)| target).collect()
     }
 
     fn may_route_to(&self, address: IpAddr) -> bool {
+        // A name selects one of our own interfaces, and says nothing of a far address.
         let is_name = |item: &Selector| matches!(item, Selector::Name(_));
         let holds = |item: &Selector| !is_name(item) && item.selects("", address);
         let NetSettings { include, exclude, .. } = &self.rules;
@@ -124,9 +100,13 @@ mod tests {
             (Value::parse(include).unwrap(), Value::parse(exclude).unwrap());
         let listeners = ["10.9.0.2:1", "127.0.0.1:1", "[fd00::2]:1", "10.0.0.2:1", "10.0.1.2:1"];
         let listeners = listeners.map(|address| address.parse().unwrap());
-        let reach = Reach { interfaces: interfaces.into(), rules };
-        let calls = reach.calls(&listeners, "10.0.1.2".parse().unwrap());
-        calls.iter().map(|call| format!("{}>{}", call.from, call.to.ip())).collect()
+        let interfaces = Interfaces { usable: interfaces.into(), rules };
+        let targets = interfaces.targets(&listeners, "10.0.1.2".parse().unwrap());
+        let show = |target| match target {
+            Target::Tcp { from, to } => format!("{}>{}", from.unwrap(), to.ip()),
+            Target::Unix(_) => panic!("verbs calls over TCP"),
+        };
+        targets.into_iter().map(show).collect()
     }
 
     #[test]

@@ -14,6 +14,17 @@ use crate::devices::verbs::fabric::ffi;
 
 const PORT_SPACE_TCP: c_int = 0x106;
 
+// From `enum rdma_cm_event_type`.
+const ADDR_RESOLVED: c_int = 0;
+const ADDR_ERROR: c_int = 1;
+const ROUTE_RESOLVED: c_int = 2;
+const ROUTE_ERROR: c_int = 3;
+const CONNECT_REQUEST: c_int = 4;
+const CONNECT_RESPONSE: c_int = 5;
+const CONNECT_ERROR: c_int = 6;
+const UNREACHABLE: c_int = 7;
+const REJECTED: c_int = 8;
+
 #[repr(C)]
 struct RawChannel {
     descriptor: c_int,
@@ -102,7 +113,7 @@ fn check(code: c_int) -> io::Result<()> {
     if code == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
-/// What the connection manager reports. Ids are named by the tags that they were made with.
+/// What RDMA CM reports. Ids are named by the tags that they were made with.
 pub enum Event {
     AddressResolved(usize),
     RouteResolved(usize),
@@ -115,8 +126,7 @@ pub enum Event {
 }
 
 /// What an end says about its queue pair.
-pub struct Offer<'a> {
-    pub private_data: &'a [u8],
+pub struct Parameters {
     pub queue_pair: u32,
     pub shared_queue: bool,
     pub reads: u8,
@@ -124,11 +134,11 @@ pub struct Offer<'a> {
     pub rnr_retry: u8,
 }
 
-impl Offer<'_> {
-    fn raw(&self) -> RawParameters {
+impl Parameters {
+    fn raw(&self, private_data: &[u8]) -> RawParameters {
         RawParameters {
-            private_data: self.private_data.as_ptr(),
-            private_len: self.private_data.len() as u8,
+            private_data: private_data.as_ptr(),
+            private_len: private_data.len() as u8,
             responder_resources: self.reads,
             initiator_depth: self.reads,
             flow_control: 1,
@@ -180,9 +190,9 @@ impl Channel {
             let RawEvent { id, kind, status, ref parameters, .. } = *raw;
             let tag = (*id).context;
             let event = match kind {
-                0 => Event::AddressResolved(tag),
-                2 => Event::RouteResolved(tag),
-                4 => {
+                ADDR_RESOLVED => Event::AddressResolved(tag),
+                ROUTE_RESOLVED => Event::RouteResolved(tag),
+                CONNECT_REQUEST => {
                     let data = ptr::slice_from_raw_parts(
                         parameters.private_data,
                         parameters.private_len.into(),
@@ -190,8 +200,8 @@ impl Channel {
                     let data = data.as_ref().unwrap_or_default().to_vec();
                     Event::Request(Id { raw: id, channel: self.clone() }, data)
                 }
-                5 => Event::Response(tag),
-                1 | 3 | 6..=8 => {
+                CONNECT_RESPONSE => Event::Response(tag),
+                ADDR_ERROR | ROUTE_ERROR | CONNECT_ERROR | UNREACHABLE | REJECTED => {
                     let name = CStr::from_ptr((self.call.event_str)(kind)).to_string_lossy();
                     Event::Failed(tag, format!("{name}, status {status}"))
                 }
@@ -271,14 +281,14 @@ impl Id {
         check(unsafe { (self.channel.call.resolve_route)(self.raw, millis) })
     }
 
-    pub fn connect(&self, offer: &Offer<'_>) -> io::Result<()> {
+    pub fn connect(&self, parameters: &Parameters, private_data: &[u8]) -> io::Result<()> {
         // SAFETY: the id is alive, and the call copies the private data.
-        check(unsafe { (self.channel.call.connect)(self.raw, &offer.raw()) })
+        check(unsafe { (self.channel.call.connect)(self.raw, &parameters.raw(private_data)) })
     }
 
-    pub fn accept(&self, offer: &Offer<'_>) -> io::Result<()> {
-        // SAFETY: the id is alive, and the call copies the private data.
-        check(unsafe { (self.channel.call.accept)(self.raw, &offer.raw()) })
+    pub fn accept(&self, parameters: &Parameters) -> io::Result<()> {
+        // SAFETY: the id is alive.
+        check(unsafe { (self.channel.call.accept)(self.raw, &parameters.raw(&[])) })
     }
 
     /// Answers a response.
