@@ -10,6 +10,7 @@ use std::task::{Context, Poll, ready};
 
 use tickwire_components::ids::Id;
 use tickwire_engine::rings::{Taker, promise};
+use tickwire_systems::operations::completion;
 
 use crate::progress::protocol::bufferless;
 use crate::progress::{Awaited, Errand, Hub, Outcome, PostOnce};
@@ -226,7 +227,7 @@ impl Future for Operation {
             None => (Err(hub.absence()), Payload::default()),
         };
         self.taker = None;
-        Poll::Ready(Completion::new(Request::NONE, 0, result, buffer))
+        Poll::Ready(completion(Request::NONE, 0, result, buffer))
     }
 }
 

@@ -13,9 +13,11 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use hashbrown::{HashMap, HashSet};
+use tickwire_components::envelope::StatusExt;
 use tickwire_components::ids::Id;
 use tickwire_components::tables::completion_queue::Notice;
 use tickwire_engine::progress::Client;
+use tickwire_systems::operations::completion;
 use tickwire_systems::protocol::streams;
 
 use self::ledger::Ledger;
@@ -235,7 +237,7 @@ impl Handle {
         {
             let (request, token) = self.ledger.release(front.label());
             let status = Status::new(source, context, tag, len as usize);
-            return Completion::new(request, token, Ok(status), take_buffer!(front, Reply::Done));
+            return completion(request, token, Ok(status), take_buffer!(front, Reply::Done));
         }
         std::hint::cold_path();
         self.take_filed().expect("a completion was found")

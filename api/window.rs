@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tickwire_components::memory::{WORD, WindowMemory, apply};
 use tickwire_components::remote::Verb;
-use tickwire_components::window::Attachment;
+use tickwire_components::window::{AllowExt, Attachment};
 use zerocopy::IntoBytes;
 
 use crate::{Allow, Denial, Error, Peer, Plain, WindowKey};

@@ -11,6 +11,7 @@ use tickwire::{
     Request, Source, Tag, Window,
 };
 use tickwire_components::remote::Atomics;
+use tickwire_components::window::WindowKeyExt;
 
 const NOTES: Context = Context(1);
 const ROUNDS: u8 = 4;
@@ -347,7 +348,7 @@ fn the_target_checks_a_message_whatever_its_key_says() {
     let config = Config::new().set("window.native", "false").unwrap();
     let mut scene = Scene::new(1, [(); 2].map(|()| Model::default()), &config, Allow::PUT);
     let true_key = scene.remote.key();
-    let names = (true_key.owner, true_key.id);
+    let names = (true_key.owner(), true_key.id());
     let key = tickwire::WindowKey::new(names, 1 << 20, Allow::ALL, Default::default());
     let generous = RemoteWindow::new(scene.remote.peer(), key);
     let requests = [

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use tickwire_components::memory::{Carried, WORD, WindowMemory};
 use tickwire_components::remote::Verb;
 use tickwire_components::tables::requests::Report;
+use tickwire_components::window::WindowKeyExt;
 use tickwire_engine::Core;
 use tickwire_systems::protocol::one_sided::initiator::{self, Order};
 use tickwire_systems::protocol::one_sided::{prompt, window};
@@ -57,10 +58,10 @@ impl Engine {
     /// those that have reached it have ended, or their peers have left.
     pub fn close_window(&mut self, window: Window, token: u64) -> Result<Request, ForeignWindow> {
         let Core { world, devices, origin, .. } = &mut self.core;
-        if window.key.owner != world.identity || origin.is_forked() {
+        if window.key.owner() != world.identity || origin.is_forked() {
             return Err(ForeignWindow(window));
         }
-        let id = window.key.id;
+        let id = window.key.id();
         drop(window);
         Ok(window::close(world, devices, id, (Report::Queue, token)))
     }

@@ -3,9 +3,10 @@
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use tickwire_components::envelope::Ordinal;
+use tickwire_components::envelope::{Ordinal, StatusExt};
 use tickwire_components::ids::Id;
 use tickwire_engine::cache::Apart;
+use tickwire_systems::operations::completion;
 
 use super::EVENTS_KEPT;
 use crate::progress::Outcome;
@@ -194,7 +195,7 @@ impl Ledger {
         let (request, token) = self.release(request.row() as u32);
         self.waiting -= 1;
         self.sweep();
-        Some(Completion::new(request, token, result, buffer))
+        Some(completion(request, token, result, buffer))
     }
 
     /// Leaves a current entry at the front, and bounds the stale ones behind it.
@@ -240,7 +241,7 @@ impl Ledger {
                 self.rows.live(request)?;
                 let (result, buffer) = self.outcomes[request.row()].take()?;
                 let ordinal = self.ordinals.get(request.row()).copied().flatten();
-                Some((Completion::new(request, 0, result, buffer), ordinal))
+                Some((completion(request, 0, result, buffer), ordinal))
             }
         };
         self.completions.into_iter().filter_map(outcome).collect()

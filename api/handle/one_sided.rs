@@ -3,6 +3,7 @@
 use tickwire_components::memory::WORD;
 use tickwire_components::remote::Verb;
 use tickwire_components::tables::losses::Tally;
+use tickwire_components::window::{AllowExt, WindowKeyExt};
 use tickwire_engine::address::AddressExt;
 use zerocopy::IntoBytes;
 
@@ -26,7 +27,7 @@ impl Handle {
 
     /// As [`Engine::close_window`]. If the thread has stopped, the completion says so.
     pub fn close_window(&mut self, window: Window, token: u64) -> Result<Request, ForeignWindow> {
-        if window.key.owner != self.hub.address.identity() {
+        if window.key.owner() != self.hub.address.identity() {
             return Err(ForeignWindow(window));
         }
         let posted =

@@ -6,6 +6,7 @@ use hashbrown::HashMap;
 use tickwire_components::envelope::Ordinal;
 use tickwire_components::ids::Id;
 use tickwire_engine::rings::{Giver, Taker};
+use tickwire_systems::operations::completion;
 use tickwire_systems::protocol::give_back::Forsaken;
 
 use super::protocol::Owner;
@@ -34,7 +35,7 @@ pub struct Awaited {
 }
 
 fn refusal(error: Error, buffer: Payload) -> Outcome {
-    (Completion::new(Request::NONE, 0, Err(error), buffer), None)
+    (completion(Request::NONE, 0, Err(error), buffer), None)
 }
 
 impl Awaited {

@@ -13,6 +13,7 @@ use tickwire_components::tables::completion_queue::Notice;
 use tickwire_components::tables::losses::Tally;
 use tickwire_engine::progress::Service;
 use tickwire_systems::operations;
+use tickwire_systems::operations::completion;
 use tickwire_systems::protocol::losses;
 
 use super::protocol::{Bar, Bars, Call, Command, Owner, Rare, Reply, take_buffer};
@@ -208,7 +209,7 @@ impl Desk {
     #[cold]
     #[inline(never)]
     fn refuse(&mut self, row: u32, error: Error, buffer: Payload) {
-        self.line.reply(row, Completion::new(Request::NONE, 0, Err(error), buffer).into());
+        self.line.reply(row, completion(Request::NONE, 0, Err(error), buffer).into());
         self.note(row, Request::NONE);
         self.unsent.remove(&row);
     }

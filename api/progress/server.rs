@@ -5,12 +5,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Waker;
 use std::time::Instant;
 
+use tickwire_components::error::FaultExt;
 use tickwire_components::ids::Id;
 use tickwire_components::tables::completion_queue::Notice;
 use tickwire_components::tables::requests::Kind;
 use tickwire_engine::Backoff;
 use tickwire_systems::device::Rest;
 use tickwire_systems::operations;
+use tickwire_systems::operations::completion;
 use tickwire_systems::protocol::give_back::Forsaken;
 use tickwire_systems::protocol::losses;
 
@@ -188,7 +190,7 @@ impl Server {
                 }
                 failed => failed,
             };
-            let mut done = Completion::new(request, token, result, buffer);
+            let mut done = completion(request, token, result, buffer);
             done.more = more;
             self.deliver((done, ordinal));
             return self.report();
@@ -291,7 +293,7 @@ impl Server {
             }
             let token = world.requests.token[request.row()];
             let buffer = forsaken.request(world, request, true);
-            self.deliver((Completion::new(request, token, Err(Error::Stopped), buffer), None));
+            self.deliver((completion(request, token, Err(Error::Stopped), buffer), None));
         }
         forsaken.finish(&mut self.engine.core.world);
     }

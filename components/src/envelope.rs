@@ -33,11 +33,16 @@ pub struct Status {
     pub len: usize,
 }
 
-impl Status {
+/// What Tickwire's own crates do with a [`Status`]. The `tickwire` crate does not export it.
+pub trait StatusExt {
     /// Describes a message.
-    #[doc(hidden)]
+    fn new(source: Peer, context: Context, tag: Tag, len: usize) -> Self;
+}
+
+#[doc(hidden)]
+impl StatusExt for Status {
     #[inline]
-    pub fn new(source: Peer, context: Context, tag: Tag, len: usize) -> Self {
+    fn new(source: Peer, context: Context, tag: Tag, len: usize) -> Self {
         Self { source, context, tag, len }
     }
 }

@@ -78,12 +78,6 @@ struct Detail {
 }
 
 impl Fault {
-    /// A fault with particulars: what failed, and what to do about it.
-    #[doc(hidden)]
-    pub fn new(cause: Cause, detail: impl fmt::Display) -> Self {
-        Self::from(cause).amended(|own| own.particulars = Some(detail.to_string()))
-    }
-
     /// The kind of fault.
     pub fn cause(&self) -> Cause {
         self.cause
@@ -112,6 +106,19 @@ impl Fault {
     fn amended(mut self, amend: impl FnOnce(&mut Detail)) -> Self {
         amend(Arc::make_mut(self.detail.get_or_insert_default()));
         self
+    }
+}
+
+/// What Tickwire's own crates do with a [`Fault`]. The `tickwire` crate does not export it.
+pub trait FaultExt {
+    /// A fault with particulars: what failed, and what to do about it.
+    fn new(cause: Cause, detail: impl fmt::Display) -> Self;
+}
+
+#[doc(hidden)]
+impl FaultExt for Fault {
+    fn new(cause: Cause, detail: impl fmt::Display) -> Self {
+        Self::from(cause).amended(|own| own.particulars = Some(detail.to_string()))
     }
 }
 

@@ -38,23 +38,32 @@ impl Allow {
     pub fn contains(self, other: Self) -> bool {
         self.0 & other.0 == other.0
     }
+}
 
+/// What Tickwire's own crates do with an [`Allow`]. The `tickwire` crate does not export it.
+pub trait AllowExt {
     /// The same, with atomic operations left to the processor.
-    #[doc(hidden)]
-    pub fn without_adapter(self) -> Self {
+    fn without_adapter(self) -> Self;
+
+    /// The rights of a registration.
+    fn rights(self, atomic: bool) -> Rights;
+
+    /// Checks an access to a window of `size` bytes, and returns the bytes that it touches.
+    fn check(self, size: usize, verb: Verb, range: (usize, usize)) -> Result<Range<usize>, Denial>;
+}
+
+#[doc(hidden)]
+impl AllowExt for Allow {
+    fn without_adapter(self) -> Self {
         Self(self.0 & Self::ALL.0)
     }
 
-    /// The rights of a registration.
-    #[doc(hidden)]
-    pub fn rights(self, atomic: bool) -> Rights {
+    fn rights(self, atomic: bool) -> Rights {
         Rights { read: self.contains(Self::GET), write: self.contains(Self::PUT), atomic }
     }
 
-    /// Checks an access to a window of `size` bytes, and returns the bytes that it touches.
-    #[doc(hidden)]
     #[inline]
-    pub fn check(
+    fn check(
         self,
         size: usize,
         verb: Verb,
@@ -150,10 +159,8 @@ struct Head {
 /// [bytes](Self::to_bytes) in a message.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct WindowKey {
-    #[doc(hidden)]
-    pub owner: Identity,
-    #[doc(hidden)]
-    pub id: WindowId,
+    owner: Identity,
+    id: WindowId,
     len: usize,
     allow: Allow,
     entries: ArrayVec<KeyEntry, MAX_KEY_ENTRIES>,
@@ -162,16 +169,6 @@ pub struct WindowKey {
 impl WindowKey {
     /// The most bytes that a key has.
     pub const MAX_BYTES: usize = size_of::<Head>() + MAX_KEY_ENTRIES * size_of::<KeyEntry>() + WORD;
-
-    #[doc(hidden)]
-    pub fn new(
-        (owner, id): (Identity, WindowId),
-        len: usize,
-        allow: Allow,
-        entries: ArrayVec<KeyEntry, MAX_KEY_ENTRIES>,
-    ) -> Self {
-        Self { owner, id, len, allow, entries }
-    }
 
     /// The window's length in bytes.
     #[inline]
@@ -221,15 +218,55 @@ impl WindowKey {
             entries: entries.collect::<Option<_>>().ok_or(foreign)?,
         })
     }
+}
+
+/// What Tickwire's own crates do with a [`WindowKey`]. The `tickwire` crate does not export it.
+pub trait WindowKeyExt {
+    /// The key of a window that has been opened.
+    fn new(
+        name: (Identity, WindowId),
+        len: usize,
+        allow: Allow,
+        entries: ArrayVec<KeyEntry, MAX_KEY_ENTRIES>,
+    ) -> Self;
 
     /// The window's first byte as a device's link names it, if `verb` may go that way.
-    #[doc(hidden)]
+    fn remote_key(&self, kind: DeviceKind, domain: Domain, verb: Verb) -> Option<RemoteKey>;
+
+    /// The engine that opened the window.
+    fn owner(&self) -> Identity;
+
+    /// The window in that engine's table.
+    fn id(&self) -> WindowId;
+}
+
+#[doc(hidden)]
+impl WindowKeyExt for WindowKey {
+    fn new(
+        (owner, id): (Identity, WindowId),
+        len: usize,
+        allow: Allow,
+        entries: ArrayVec<KeyEntry, MAX_KEY_ENTRIES>,
+    ) -> Self {
+        Self { owner, id, len, allow, entries }
+    }
+
     #[inline]
-    pub fn remote_key(&self, kind: DeviceKind, domain: Domain, verb: Verb) -> Option<RemoteKey> {
+    fn remote_key(&self, kind: DeviceKind, domain: Domain, verb: Verb) -> Option<RemoteKey> {
         let found = (self.entries.iter())
             .find(|entry| (entry.kind, entry.domain) == (kind.code, domain.0))?;
         (found.atomic != 0 || !verb.is_atomic())
             .then(|| RemoteKey { address: found.address.get(), key: found.key.get() })
+    }
+
+    #[inline]
+    fn owner(&self) -> Identity {
+        self.owner
+    }
+
+    #[inline]
+    fn id(&self) -> WindowId {
+        self.id
     }
 }
 

@@ -4,7 +4,7 @@
 //! the columns in registers. It stops at the first item that needs more, and leaves that to the
 //! operation for one.
 
-use tickwire_components::envelope::{ANY_SOURCE, Context, Status, Tag};
+use tickwire_components::envelope::{ANY_SOURCE, Context, Status, StatusExt, Tag};
 use tickwire_components::ids::{Id, Peer};
 use tickwire_components::memory::{Carried, Payload};
 use tickwire_components::tables::completion_queue::CompletionQueue;
@@ -12,7 +12,7 @@ use tickwire_components::tables::endpoints::EndpointState;
 use tickwire_components::tables::fifo::Fifo;
 use tickwire_components::tables::requests::{Kind, Phase, Report, Requests};
 
-use crate::operations::{self, Completion};
+use crate::operations::{self, Completion, completion};
 use crate::world::World;
 
 /// An operation to post: its options, its buffer and its token.
@@ -130,7 +130,7 @@ fn take_successes(
         requests,
         #[inline(always)]
         |request, (status, buffer, token)| {
-            each(Completion::new(request, token, Ok(status), buffer));
+            each(completion(request, token, Ok(status), buffer));
         },
     )
 }

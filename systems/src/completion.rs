@@ -73,16 +73,15 @@ impl Completion {
         let word = self.buffer.bytes().and_then(|bytes| bytes.try_into().ok());
         word.map(u64::from_ne_bytes).ok_or(Error::Invalid("the completion's buffer is no word"))
     }
+}
 
-    /// A final completion, for an operation that ends outside the tables.
-    #[doc(hidden)]
-    #[inline]
-    pub fn new(
-        request: Request,
-        token: u64,
-        result: Result<Status, Error>,
-        buffer: Payload,
-    ) -> Self {
-        Self { request, token, result, buffer, more: false }
-    }
+/// A final completion. Other crates cannot write out a struct that may grow.
+#[inline]
+pub fn completion(
+    request: Request,
+    token: u64,
+    result: Result<Status, Error>,
+    buffer: Payload,
+) -> Completion {
+    Completion { request, token, result, buffer, more: false }
 }

@@ -4,7 +4,7 @@
 //! as an unexpected message or a control record, it stops and hands the frame to the slow path.
 
 use tickwire_components::counters::MatchCounters;
-use tickwire_components::envelope::{ANY_SOURCE, Ordinal, Status};
+use tickwire_components::envelope::{ANY_SOURCE, Ordinal, Status, StatusExt};
 use tickwire_components::ids::{Id, Peer};
 use tickwire_components::memory::{Carried, Incoming};
 use tickwire_components::poll_batch::PollBatch;

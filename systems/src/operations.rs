@@ -1,12 +1,14 @@
 //! What the application does to the tables between ticks: posting, probing and taking completions.
 
-use tickwire_components::envelope::{ANY_SOURCE, Context, Ordinal, Pattern, Status, Tag};
+use tickwire_components::envelope::{
+    ANY_SOURCE, Context, Ordinal, Pattern, Status, StatusExt, Tag,
+};
 use tickwire_components::error::Error;
 use tickwire_components::ids::{Id, Peer, Request};
 use tickwire_components::memory::Payload;
 use tickwire_components::tables::requests::{Kind, Phase, Report, Uses};
 
-pub use crate::completion::Completion;
+pub use crate::completion::{Completion, completion};
 use crate::protocol::one_sided::initiator;
 use crate::protocol::{complete, connect, deliver, finishing, give_back, losses, teardown};
 use crate::world::World;

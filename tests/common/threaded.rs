@@ -14,6 +14,7 @@ use tickwire::{
     Source, Status, Window,
 };
 use tickwire_components::ids::Id;
+use tickwire_components::window::WindowKeyExt;
 use tickwire_engine::address::AddressExt;
 
 /// Uses a handle. With futures, it uses one for each operation that has one, and the handle for the rest.
@@ -167,7 +168,7 @@ impl Threaded {
         token: u64,
     ) -> Result<Request, ForeignWindow> {
         match &mut self.futures {
-            Some(futures) if window.key().owner == self.handle.address().identity() => {
+            Some(futures) if window.key().owner() == self.handle.address().identity() => {
                 Ok(futures.start(token, |wire| wire.close_window(window)))
             }
             _ => self.handle.close_window(window, token),

@@ -11,6 +11,7 @@ use tickwire_components::ids::Id;
 use tickwire_components::link::QueueLimits;
 use tickwire_components::remote::Verb;
 use tickwire_components::tables::session::Session;
+use tickwire_components::window::WindowKeyExt;
 use tickwire_components::wire::Record;
 use tickwire_engine::kinds;
 use tickwire_systems::world::World;
@@ -210,7 +211,7 @@ fn one_missing_unordered_frame_costs_nothing_and_a_peer_that_skips_many_is_faile
 fn a_peer_that_asks_without_end_and_takes_no_answer_is_failed() {
     for kind in 0..6 {
         let mut visit = Visit::new(&[]);
-        let (access, window, offset) = (0, visit.window().key().id.to_bits(), 0);
+        let (access, window, offset) = (0, visit.window().key().id().to_bits(), 0);
         let question = [
             Record::Flush { flush: 0 },
             Record::Get { access, window, offset, len: 256 },

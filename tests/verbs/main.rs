@@ -13,7 +13,7 @@ use tickwire::{
     Source, Tag, Window, WindowKey,
 };
 use tickwire_components::remote::{Domain, RemoteKey, Verb};
-use tickwire_components::window::KeyEntry;
+use tickwire_components::window::{KeyEntry, WindowKeyExt};
 use tickwire_engine::kinds;
 
 type Parameters<'a> = &'a [(&'a str, &'a str)];
@@ -338,7 +338,7 @@ fn the_adapter_refuses_what_a_forged_key_claims_and_the_peer_stays_usable() {
         let true_way = key.remote_key(kinds::VERBS, Domain(0), Verb::Read).unwrap();
         let way = RemoteKey { key: true_way.key ^ twist, ..true_way };
         let entries = [KeyEntry::new(kinds::VERBS, Domain(0), true, way)].into_iter();
-        let names = (key.owner, key.id);
+        let names = (key.owner(), key.id());
         RemoteWindow::new(peer, WindowKey::new(names, 2 * LEN, Allow::ALL, entries.collect()))
     };
     for step in 0..5 {

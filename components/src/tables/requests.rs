@@ -2,7 +2,7 @@
 
 use std::mem::{self, ManuallyDrop};
 
-use crate::envelope::{Context, Ordinal, Pattern, Status, Tag};
+use crate::envelope::{Context, Ordinal, Pattern, Status, StatusExt, Tag};
 use crate::error::{Error, out_of_memory};
 use crate::ids::{Id, Identity, Peer, Request};
 use crate::memory::{Payload, PoolLimits, fallible};

@@ -7,7 +7,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tickwire_components::error::{Cause, Fault};
+use tickwire_components::error::{Cause, Fault, FaultExt};
 use tickwire_components::ids::Identity;
 use tickwire_components::link::{PathId, Ticket};
 use tickwire_components::time::Time;

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tickwire_components::error::{Cause, Fault};
+use tickwire_components::error::{Cause, Fault, FaultExt};
 use tickwire_components::ids::Identity;
 use tickwire_components::time::Time;
 

@@ -9,7 +9,7 @@ use arrayvec::ArrayVec;
 use postcard::fixint;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tickwire_components::error::{Cause, Fault, particulars, wire_version};
+use tickwire_components::error::{Cause, Fault, FaultExt, particulars, wire_version};
 use tickwire_components::link::WIRE_VERSION;
 
 use crate::key::{JobKey, Proof};

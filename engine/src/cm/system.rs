@@ -3,7 +3,7 @@
 use std::{fmt, io};
 
 use rustix::io::Errno;
-use tickwire_components::error::{Cause, Fault};
+use tickwire_components::error::{Cause, Fault, FaultExt};
 
 use crate::shortage::Shortage;
 

@@ -4,7 +4,7 @@ use std::mem;
 use std::time::Duration;
 
 use tickwire_components::counters::Counters;
-use tickwire_components::error::{Cause, Error, Fault};
+use tickwire_components::error::{Cause, Error, Fault, FaultExt};
 use tickwire_components::ids::{Id, Peer};
 use tickwire_components::link::Closing;
 use tickwire_components::memory::Carried;

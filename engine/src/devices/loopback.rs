@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ptr;
 
-use tickwire_components::error::{Cause, Fault};
+use tickwire_components::error::{Cause, Fault, FaultExt};
 use tickwire_components::ids::{DeviceIndex, Identity, LinkId, QueuePairId};
 use tickwire_components::link::{
     Closing, DeviceKind, Dial, LinkInfo, PathId, QueueLayout, QueueLimits, Ticket,

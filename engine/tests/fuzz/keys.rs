@@ -7,7 +7,9 @@ use tickwire_components::ids::{Id, Identity, WindowId};
 use tickwire_components::link::{DeviceKind, PathId, QueueLimits, Ticket};
 use tickwire_components::remote::{Domain, RemoteKey, Verb};
 use tickwire_components::tables::endpoints::Endpoints;
-use tickwire_components::window::{Allow, KeyEntry, MAX_KEY_ENTRIES, WindowKey};
+use tickwire_components::window::{
+    Allow, AllowExt, KeyEntry, MAX_KEY_ENTRIES, WindowKey, WindowKeyExt,
+};
 
 use super::Target;
 use crate::address::{Address, AddressExt};

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tickwire_components::error::{Cause, Error, Fault};
+use tickwire_components::error::{Cause, Error, Fault, FaultExt};
 use tickwire_components::ids::{DeviceIndex, Id, Identity, LinkId, Peer};
 use tickwire_components::link::{Closing, Dial, LinkInfo, PathId, Ticket};
 use tickwire_components::tables::completion_queue::Notice;

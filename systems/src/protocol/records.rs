@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use tickwire_components::envelope::{Context, Ordinal, Status, Tag};
-use tickwire_components::error::{Cause, Fault};
+use tickwire_components::envelope::{Context, Ordinal, Status, StatusExt, Tag};
+use tickwire_components::error::{Cause, Fault, FaultExt};
 use tickwire_components::ids::{ChunkId, Id, Peer, Request};
 use tickwire_components::memory::{BufferSource, Incoming};
 use tickwire_components::remote::RemoteKey;

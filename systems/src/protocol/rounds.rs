@@ -15,7 +15,7 @@
 
 use std::mem::take;
 
-use tickwire_components::error::{Cause, Fault};
+use tickwire_components::error::{Cause, Fault, FaultExt};
 use tickwire_components::ids::{Id, Identity, LinkId, Peer};
 use tickwire_components::link::{DeviceKind, LinkInfo, Ticket};
 use tickwire_components::tables::endpoints::{Admission, EndpointState};

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tickwire_components::error::{Cause, Error, Fault, MEMORY_REMEDY};
+use tickwire_components::error::{Cause, Error, Fault, FaultExt, MEMORY_REMEDY};
 use tickwire_components::ids::{Id, LinkId, Peer, Request};
 use tickwire_components::link::{Closing, Receipts};
 use tickwire_components::tables::completion_queue::Notice;

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use tickwire_components::error::{Cause, Error, Fault};
+use tickwire_components::error::{Cause, Error, Fault, FaultExt};
 use tickwire_components::ids::{ChunkId, DeviceIndex, Id, LinkId, Peer, Request};
 use tickwire_components::memory::Carried;
 use tickwire_components::remote::{

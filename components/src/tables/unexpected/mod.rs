@@ -15,7 +15,7 @@ use self::index::{Class, Index, Key};
 use super::chain::{self, Neighbours};
 use super::headroom::Headroom;
 use super::{push, set};
-use crate::envelope::{Context, Ordinal, Pattern, Status, Tag};
+use crate::envelope::{Context, Ordinal, Pattern, Status, StatusExt, Tag};
 use crate::ids::{Id, Peer, Request};
 use crate::memory::{BufferSource, Incoming, Outgoing};
 use crate::remote::RemoteKey;

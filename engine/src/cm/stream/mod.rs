@@ -17,7 +17,7 @@ use rustix::io::Errno;
 use rustix::process::Pid;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tickwire_components::error::{Cause, Fault};
+use tickwire_components::error::{Cause, Fault, FaultExt};
 use tickwire_components::time::Time;
 
 pub(crate) use self::socket::Socket;

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
-use tickwire_components::error::{Cause, Fault};
+use tickwire_components::error::{Cause, Fault, FaultExt};
 use tickwire_components::ids::Identity;
 use tickwire_components::link::{LinkInfo, PathId, Ticket};
 use tickwire_components::poll_batch::DeviceEvent;

@@ -1,6 +1,6 @@
 //! The owner's list of its windows.
 
-use tickwire_components::error::{Cause, Fault};
+use tickwire_components::error::{Cause, Fault, FaultExt};
 use tickwire_components::memory::Span;
 use tickwire_components::remote::{Registration, RemoteKey, Rights};
 

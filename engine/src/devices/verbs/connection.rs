@@ -7,7 +7,7 @@ use std::io;
 
 use bumpalo::Bump;
 use serde::{Deserialize, Serialize};
-use tickwire_components::error::{Cause, Fault};
+use tickwire_components::error::{Cause, Fault, FaultExt};
 use tickwire_components::link::LinkInfo;
 use tickwire_components::remote::{Atomics, Capabilities, Domain};
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use tickwire_components::envelope::{Context, Status, Tag};
+use tickwire_components::envelope::{Context, Status, StatusExt, Tag};
 use tickwire_components::error::Error;
 use tickwire_components::ids::{Id, Peer, Request};
 use tickwire_components::memory::{BufferSource, Carried, Incoming, Payload, WORD};
@@ -12,7 +12,7 @@ use tickwire_components::tables::completion_queue::Notice;
 use tickwire_components::tables::endpoints::EndpointState;
 use tickwire_components::tables::requests::{Kind, Phase, Report};
 use tickwire_components::tables::windows::{Access, Outbound, Stage, Step};
-use tickwire_components::window::{Allow, Attachment, Denial};
+use tickwire_components::window::{Allow, AllowExt, Attachment, Denial, WindowKeyExt};
 
 use super::target::Answer;
 use super::{existing, list, live, native, of, traffic};
@@ -40,7 +40,7 @@ pub struct Order<'a> {
 pub fn admit(world: &mut World, order: &Order<'_>, len: usize) -> Result<(), Error> {
     let (peer, key) = (order.peer, &order.window.key);
     key.allows().check(key.size(), order.verb, (order.offset, len))?;
-    if world.endpoints.slots.contains(peer) && world.endpoints.identity[peer.row()] != key.owner {
+    if world.endpoints.slots.contains(peer) && world.endpoints.identity[peer.row()] != key.owner() {
         return Err(Error::BadKey("it is for a window of another peer"));
     }
     connect::want(world, peer)?;

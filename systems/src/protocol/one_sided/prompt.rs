@@ -3,12 +3,13 @@
 //! Each function does the whole access or nothing. One that does nothing leaves it to be posted,
 //! which also finds out what is wrong with it.
 
-use tickwire_components::envelope::{Context, Status, Tag};
+use tickwire_components::envelope::{Context, Status, StatusExt, Tag};
 use tickwire_components::ids::{Id, LinkId, Request};
 use tickwire_components::memory::Payload;
 use tickwire_components::remote::{RemoteKey, Verb};
 use tickwire_components::tables::endpoints::EndpointState;
 use tickwire_components::tables::requests::{Kind, Phase, Report};
+use tickwire_components::window::{AllowExt, WindowKeyExt};
 
 use super::initiator::Order;
 use super::native;
@@ -33,7 +34,7 @@ fn way<'a, D: Device>(
 ) -> Option<(&'a mut dyn RemoteAccess, LinkId, RemoteKey)> {
     let key = &window.key;
     if world.endpoints.state_of(peer) != EndpointState::Connected
-        || world.endpoints.identity[peer.row()] != key.owner
+        || world.endpoints.identity[peer.row()] != key.owner()
         || key.allows().check(key.size(), verb, (offset, len)).is_err()
     {
         return None;

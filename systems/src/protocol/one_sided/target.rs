@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use tickwire_components::error::{Cause, Fault};
+use tickwire_components::error::{Cause, Fault, FaultExt};
 use tickwire_components::ids::{Id, Peer, WindowId};
 use tickwire_components::memory::{Incoming, WORD, apply};
 use tickwire_components::remote::Verb;
 use tickwire_components::tables::endpoints::EndpointState;
 use tickwire_components::tables::windows::{Outbound, RemoteAccess, Window};
-use tickwire_components::window::{Allow, Denial};
+use tickwire_components::window::{Allow, AllowExt, Denial};
 use tickwire_components::wire::Record;
 
 use super::{initiator, list, traffic};

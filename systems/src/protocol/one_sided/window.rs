@@ -4,13 +4,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
-use tickwire_components::envelope::{Context, Status, Tag};
+use tickwire_components::envelope::{Context, Status, StatusExt, Tag};
 use tickwire_components::ids::{DeviceIndex, Id, Peer, Request, WindowId};
 use tickwire_components::memory::{Payload, WindowMemory};
 use tickwire_components::remote::{Atomics, Domain, Rights};
 use tickwire_components::tables::requests::{Kind, Phase, Report};
 use tickwire_components::tables::windows::Window;
-use tickwire_components::window::{Allow, KeyEntry, MAX_KEY_ENTRIES, WindowKey};
+use tickwire_components::window::{
+    Allow, AllowExt, KeyEntry, MAX_KEY_ENTRIES, WindowKey, WindowKeyExt,
+};
 
 use crate::device::{Device, registrar};
 use crate::protocol::complete;

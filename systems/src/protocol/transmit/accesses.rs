@@ -5,6 +5,7 @@ use tickwire_components::memory::{Carried, Outgoing, WORD};
 use tickwire_components::remote::Verb;
 use tickwire_components::tables::endpoints::Admission;
 use tickwire_components::tables::windows::{Outbound, RemoteAccess, Stage};
+use tickwire_components::window::WindowKeyExt;
 use tickwire_components::wire::{FrameClass, HEADER_BYTES, Record};
 
 use crate::coalesce::frame::{self, Frame};
@@ -94,7 +95,7 @@ fn pack_access(world: &mut World, request: Request, frame: &mut Outgoing<'_>) ->
     let Some(state) = one_sided::live(world, request) else { return true };
     let Stage::Packing(packed) = state.stage else { return true };
     let (access, window, offset) =
-        (request.to_bits(), state.window.key.id.to_bits(), state.offset as u64);
+        (request.to_bits(), state.window.key.id().to_bits(), state.offset as u64);
     let record = |fragment| match state.verb {
         Verb::Write if packed > 0 => Record::PutMore { fragment },
         Verb::Write => Record::Put { access, window, offset, len: len as u64, fragment },

@@ -5,7 +5,7 @@
 mod accesses;
 mod messages;
 
-use tickwire_components::error::{Cause, Fault};
+use tickwire_components::error::{Cause, Fault, FaultExt};
 use tickwire_components::ids::{Id, LinkId, Peer, QueuePairId};
 use tickwire_components::memory::{Carried, Incoming, Outgoing};
 use tickwire_components::tables::endpoints::{Admission, EndpointState};

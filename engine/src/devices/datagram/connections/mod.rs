@@ -11,7 +11,7 @@ mod tests;
 
 use std::collections::VecDeque;
 
-use tickwire_components::error::{Cause, Fault};
+use tickwire_components::error::{Cause, Fault, FaultExt};
 use tickwire_components::ids::Identity;
 use tickwire_components::link::{PathId, Ticket};
 use tickwire_components::time::Time;

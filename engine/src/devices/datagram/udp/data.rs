@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use arrayvec::ArrayVec;
-use tickwire_components::error::{Cause, Error, Fault};
+use tickwire_components::error::{Cause, Error, Fault, FaultExt};
 use tickwire_components::ids::Identity;
 use tickwire_components::link::{DeviceKind, PathId};
 use tickwire_components::memory::fallible;

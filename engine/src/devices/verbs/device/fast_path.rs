@@ -7,7 +7,7 @@
 
 use std::collections::VecDeque;
 
-use tickwire_components::error::{Cause, Fault};
+use tickwire_components::error::{Cause, Fault, FaultExt};
 use tickwire_components::link::QueueLayout;
 use tickwire_components::memory::{Incoming, Outgoing};
 use tickwire_components::poll_batch::{DeviceEvent, PollBatch};

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use tickwire_components::error::{Cause, Fault};
+use tickwire_components::error::{Cause, Fault, FaultExt};
 use tickwire_components::ids::Id;
 use tickwire_components::link::Closing;
 use tickwire_components::poll_batch::{DeviceEvent, PollBatch};

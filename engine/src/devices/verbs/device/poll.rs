@@ -1,6 +1,6 @@
 //! Takes completions: frames for the engine, finished sends and operations, and failures.
 
-use tickwire_components::error::{Cause, Fault};
+use tickwire_components::error::{Cause, Fault, FaultExt};
 use tickwire_components::ids::MAX_QUEUES;
 use tickwire_components::poll_batch::{DeviceEvent, PollBatch};
 
