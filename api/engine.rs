@@ -4,17 +4,13 @@ mod batch;
 pub(crate) mod blocking;
 mod descriptor;
 mod observe;
-pub(crate) mod one_sided;
 pub(crate) mod post;
+mod windows;
 
 use std::fmt;
 
-use tickwire_components::link::Closing;
-use tickwire_components::tables::requests::Report;
 use tickwire_engine::Core;
 use tickwire_engine::config::Resolve;
-use tickwire_systems::operations;
-use tickwire_systems::protocol::{cancel, connect, give_back, teardown};
 
 use crate::{Address, Buffer, Completion, Config, Error, Event, Peer, Request};
 
@@ -40,6 +36,7 @@ use crate::{Address, Buffer, Completion, Config, Error, Event, Peer, Request};
 ///
 /// In a forked child, dropping it leaves the parent's engine alone, and calls fail with
 /// [`Error::Forked`].
+#[repr(transparent)]
 pub struct Engine {
     pub(crate) core: Core,
 }
@@ -57,7 +54,7 @@ impl Engine {
 
     /// What another engine needs, besides the job key, to reach this one.
     pub fn address(&self) -> Address {
-        self.core.address.clone()
+        self.core.address().clone()
     }
 
     /// The peer at an address, which may be this engine's own. The connection is made on first use.
@@ -70,25 +67,12 @@ impl Engine {
     /// Starts to connect now, and not on first use. [`Event::Joined`] or [`Event::Left`] follows,
     /// unless the peer has joined already.
     pub fn dial(&mut self, peer: Peer) -> Result<(), Error> {
-        self.core.check_origin()?;
-        connect::want(&mut self.core.world, peer)
-    }
-
-    /// Parts from a peer in good order. New operations on it are refused, and receives that name
-    /// it fail; accepted sends are delivered first, for up to `peer.close_timeout`. The completion
-    /// has an error if one may not have arrived, whose [`Fault`](crate::Fault) counts them. So has the
-    /// refusal for a peer that has left already.
-    pub fn disconnect(&mut self, peer: Peer, token: u64) -> Result<Request, Error> {
-        self.core.check_origin()?;
-        let Core { world, devices, .. } = &mut self.core;
-        teardown::disconnect(world, devices, (peer, Closing::Linger), Report::Queue, token)
+        self.core.dial(peer)
     }
 
     /// Parts from a peer at once, without its help. Its unfinished operations fail.
     pub fn abort_peer(&mut self, peer: Peer) -> Result<(), Error> {
-        self.core.check_origin()?;
-        let Core { world, devices, .. } = &mut self.core;
-        teardown::disconnect(world, devices, (peer, Closing::Abort), Report::Nobody, 0).map(drop)
+        self.core.abort_peer(peer)
     }
 
     /// Delivers what was accepted, for up to `peer.close_timeout`, and parts from every peer. The
@@ -106,19 +90,20 @@ impl Engine {
     /// Takes the oldest completion, leaving peers' events queued. It does not tick.
     #[inline(always)]
     pub fn next_completion(&mut self) -> Option<Completion> {
-        operations::next_completion(&mut self.core.world)
+        let request = self.core.next_ready()?;
+        Some(self.core.take(request))
     }
 
     /// Takes the oldest completion or peer event. It does not tick.
     #[inline]
     pub fn next_event(&mut self) -> Option<Event> {
-        next_event(&mut self.core)
+        self.core.next_event().map(Event::of)
     }
 
     /// Takes a request's final completion, if it has come. It does not tick.
     #[inline]
     pub fn test(&mut self, request: Request) -> Result<Option<Completion>, Error> {
-        operations::test(&mut self.core.world, request)
+        self.core.test(request)
     }
 
     /// Asks for a request to end. It still gets its one final completion, which says what happened:
@@ -126,8 +111,7 @@ impl Engine {
     ///
     /// Fails with [`Error::TooLate`] for a receive that has matched, or a request that has completed.
     pub fn cancel(&mut self, request: Request) -> Result<(), Error> {
-        self.core.check_origin()?;
-        cancel::cancel(&mut self.core.world, request)
+        self.core.cancel(request)
     }
 
     /// Has a receive throw its message away, now or when it comes: for an answer that is no longer
@@ -137,29 +121,24 @@ impl Engine {
     /// A request that has completed loses its completion. Any other that is no receive of one message
     /// is [`Error::Invalid`].
     pub fn discard(&mut self, request: Request) -> Result<(), Error> {
-        self.core.check_origin()?;
-        give_back::discard(&mut self.core.world, request)
+        self.core.discard(request)
     }
 
     /// Takes `len` bytes from the engine's pool. They stay registered, and peers on this host copy
     /// large messages to and from them directly. They hold whatever they held before.
     pub fn allocate(&mut self, len: usize) -> Result<Buffer, Error> {
-        self.core.check_origin()?;
-        self.core.pool.allocate(len)
+        self.core.allocate(len)
     }
-}
 
-#[inline]
-fn next_event(core: &mut Core) -> Option<Event> {
-    let world = &mut core.world;
-    match world.cq.next_notice(&world.requests) {
-        Some(notice) => Some(Event::from_notice(notice)),
-        None => operations::next_completion(world).map(Event::Completed),
+    /// The engine that a progress thread lends to a closure.
+    pub(crate) fn around(core: &mut Core) -> &mut Self {
+        // SAFETY: an engine is a transparent wrapper of its core.
+        unsafe { &mut *std::ptr::from_mut(core).cast() }
     }
 }
 
 impl fmt::Debug for Engine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Engine").field(&self.core.address).finish()
+        f.debug_tuple("Engine").field(self.core.address()).finish()
     }
 }

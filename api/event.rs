@@ -1,10 +1,9 @@
-//! What the engine hands back: events, refusals and probed messages.
-
-use std::fmt;
+//! What the engine hands back: events and claimed messages.
 
 use tickwire_components::tables::completion_queue::Notice;
+use tickwire_systems::operations::Reported;
 
-use crate::{Completion, Error, Fault, Payload, Peer, Request, Status};
+use crate::{Completion, Fault, Peer, Request, Status};
 
 /// A completion, or news of a peer. A peer's events are in order with its messages: `Joined` comes
 /// before the first, and `Left` once the last has been matched or kept for a later receive.
@@ -40,7 +39,12 @@ pub enum Event {
 }
 
 impl Event {
-    pub(crate) fn from_notice((peer, notice): (Peer, Notice)) -> Self {
+    #[inline]
+    pub(crate) fn of(reported: Reported) -> Self {
+        let (peer, notice) = match reported {
+            Reported::Completion(done) => return Self::Completed(done),
+            Reported::Notice(peer, notice) => (peer, notice),
+        };
         match notice {
             Notice::Joined => Self::Joined(peer),
             Notice::Left(fault) => Self::Left(peer, fault),
@@ -48,30 +52,6 @@ impl Event {
             Notice::RailDown(fault) => Self::RailDown(peer, fault),
             Notice::RailUp => Self::RailUp(peer),
         }
-    }
-}
-
-/// An operation that was not accepted, with its buffer. `?` turns it into its [`Error`].
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct Refused {
-    /// Why.
-    pub error: Error,
-    /// The buffer, untouched.
-    pub buffer: Payload,
-}
-
-impl fmt::Display for Refused {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.error.fmt(f)
-    }
-}
-
-impl std::error::Error for Refused {}
-
-impl From<Refused> for Error {
-    fn from(refused: Refused) -> Self {
-        refused.error
     }
 }
 

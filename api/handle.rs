@@ -1,37 +1,16 @@
 //! One thread's way to an engine on a progress thread: its peers, and taking its completions.
 
 mod blocking;
-mod ledger;
-mod one_sided;
 mod post;
-mod remnant;
+mod windows;
 
-use std::any::Any;
 use std::fmt;
 use std::future::poll_fn;
-use std::sync::Arc;
-use std::task::Poll;
 
-use hashbrown::{HashMap, HashSet};
-use tickwire_components::envelope::StatusExt;
-use tickwire_components::ids::Id;
-use tickwire_components::tables::completion_queue::Notice;
 use tickwire_engine::progress::Client;
-use tickwire_systems::operations::completion;
-use tickwire_systems::protocol::streams;
 
-use self::ledger::Ledger;
-pub(crate) use self::remnant::Remnant;
-use crate::progress::protocol::{Bars, Command, Rare, Reply, take_buffer};
-use crate::progress::{Errand, Hub, Server};
 use crate::stats::{Counters, Pending, Stats};
-use crate::{Address, Buffer, Completion, Engine, Error, Event, Peer, Request, Status};
-
-/// How many peer events wait for a handle that takes none. Older ones are dropped.
-pub(crate) const EVENTS_KEPT: usize = 1 << 16;
-
-/// How many departed peers a handle remembers, to refuse sends to them without asking the thread.
-const DEPARTED_KEPT: usize = 1024;
+use crate::{Address, Buffer, Completion, Engine, Error, Event, Peer, Request};
 
 /// One thread's use of an engine that a [`Progress`](crate::Progress) thread drives.
 ///
@@ -74,40 +53,10 @@ const DEPARTED_KEPT: usize = 1024;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Handle {
-    line: Client<Command, Reply>,
-    ledger: Ledger,
-    hub: Arc<Hub>,
-    bars: Arc<Bars>,
-    /// The peers that sends are refused for, and with what.
-    barred: HashMap<Peer, Error>,
-    /// The peers that only copies are refused for.
-    copies_crowded: HashSet<Peer>,
-    /// What copies are refused with, while the vbufs are used up.
-    copies_barred: Option<Error>,
-    answer: Option<Box<dyn Any + Send>>,
-    /// By row, the cost of the messages of a receive of many that were taken since the thread heard.
-    consumed: HashMap<u32, (Request, usize)>,
-    /// Whether the thread has ended, and every operation has its completion in the ledger.
-    stopped: bool,
+    pub(crate) client: Client,
 }
 
 impl Handle {
-    pub(crate) fn new(hub: Arc<Hub>, line: Client<Command, Reply>, bars: Arc<Bars>) -> Self {
-        let (ledger, barred, copies_crowded, copies_barred, answer, consumed) = Default::default();
-        Self {
-            line,
-            ledger,
-            hub,
-            bars,
-            barred,
-            copies_crowded,
-            copies_barred,
-            answer,
-            consumed,
-            stopped: false,
-        }
-    }
-
     /// Calls `work` on the progress thread, after this handle's earlier commands, and waits for its
     /// result. It reaches whatever an [`Engine`] offers and a handle does not.
     ///
@@ -117,16 +66,12 @@ impl Handle {
         &mut self,
         work: impl FnOnce(&mut Engine) -> T + Send + 'static,
     ) -> Result<T, Error> {
-        self.run(|server, desk| {
-            let (desk, engine) = server.at(desk);
-            desk.answer(work(engine));
-        })?;
-        self.await_answer(None)
+        self.client.call(|core| work(Engine::around(core)))
     }
 
     /// As [`Engine::address`].
     pub fn address(&self) -> Address {
-        self.hub.address.clone()
+        self.client.shared().address.clone()
     }
 
     /// As [`Engine::connect`]. Every handle of the engine can use the peer.
@@ -173,238 +118,46 @@ impl Handle {
 
     /// As [`Engine::cancel`].
     pub fn cancel(&mut self, request: Request) -> Result<(), Error> {
-        if self.ledger.is_done(request)? {
-            return Err(Error::TooLate);
-        }
-        self.run(move |server, desk| {
-            let (desk, engine) = server.at(desk);
-            let result = desk.cancel(engine, request.row() as u32);
-            desk.answer(result);
-        })?;
-        self.await_answer(None)?
+        self.client.cancel(request)
     }
 
     /// As [`Engine::discard`].
     pub fn discard(&mut self, request: Request) -> Result<(), Error> {
-        if self.test(request)?.is_some() {
-            return Ok(());
-        }
-        self.run(move |server, desk| {
-            let (desk, engine) = server.at(desk);
-            let result = desk.discard(engine, request.row() as u32);
-            desk.answer(result);
-        })?;
-        let result: Result<(), Error> = self.await_answer(None)?;
-        if self.test(request)?.is_none() {
-            result?;
-            self.ledger.release(request.row() as u32);
-        }
-        Ok(())
+        self.client.discard(request)
     }
 
     /// Takes this handle's oldest completion, leaving peers' events queued.
     #[inline(always)]
     pub fn next_completion(&mut self) -> Option<Completion> {
-        if self.has_completion() { Some(self.take_completion()) } else { None }
-    }
-
-    /// Whether the ledger has a completion, or else a plain success is first in the ring.
-    #[inline(always)]
-    fn has_completion(&mut self) -> bool {
-        while !self.ledger.has_completions() {
-            match self.line.front().map(|front| matches!(*front, Reply::Done { .. })) {
-                Some(true) => break,
-                Some(false) => self.absorb_rare(),
-                None if self.notice_stop() => {}
-                None => return false,
-            }
-        }
-        true
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn absorb_rare(&mut self) {
-        self.absorb();
-    }
-
-    /// Takes the completion that [`has_completion`](Self::has_completion) has found.
-    #[inline(always)]
-    fn take_completion(&mut self) -> Completion {
-        if !self.ledger.has_completions()
-            && let Some(front) = self.line.front()
-            && let Reply::Done { source, context, tag, len, .. } = *front
-        {
-            let (request, token) = self.ledger.release(front.label());
-            let status = Status::new(source, context, tag, len as usize);
-            return completion(request, token, Ok(status), take_buffer!(front, Reply::Done));
-        }
-        std::hint::cold_path();
-        self.take_filed().expect("a completion was found")
-    }
-
-    /// Takes the ledger's oldest completion. The thread hears of a receive of many's now and then,
-    /// and holds further messages back until it has.
-    fn take_filed(&mut self) -> Option<Completion> {
-        let (done, stream) = self.ledger.next_completion()?;
-        let Some(stream) = stream else { return Some(done) };
-        let has_bytes = matches!(done.result, Ok(_) | Err(Error::Truncated(_)));
-        let unheard = self.consumed.entry(done.request.row() as u32).or_insert((stream, 0));
-        let earlier = if unheard.0 == stream { unheard.1 } else { 0 };
-        let cost = earlier + streams::cost(if has_bytes { done.buffer.len() } else { 0 });
-        let is_due = cost >= self.hub.stream_window;
-        *unheard = (stream, if is_due { 0 } else { cost });
-        if is_due {
-            self.hub
-                .run(move |server| streams::consumed(&mut server.engine.core.world, stream, cost));
-        }
-        Some(done)
+        self.client.next_completion()
     }
 
     /// Takes this handle's oldest completion or peer event.
     #[inline]
     pub fn next_event(&mut self) -> Option<Event> {
-        loop {
-            let event = self.ledger.next_notice();
-            if let Some(event) = event.or_else(|| self.take_filed().map(Event::Completed)) {
-                return Some(event);
-            }
-            if !self.absorb() {
-                return None;
-            }
-        }
+        self.client.next_event().map(Event::of)
     }
 
     /// Waits for the next completion or peer event, on any executor. Dropping the future loses nothing.
     pub async fn event(&mut self) -> Result<Event, Error> {
-        poll_fn(|task| {
-            let event = self.next_event().or_else(|| {
-                self.line.sleeper().register(task.waker());
-                self.next_event()
-            });
-            match event {
-                None if !self.stopped => Poll::Pending,
-                event => Poll::Ready(event.ok_or_else(|| self.hub.absence())),
-            }
-        })
-        .await
+        poll_fn(|task| self.client.poll_event(task)).await.map(Event::of)
     }
 
     /// Takes a request's final completion, if it has come.
     #[inline]
     pub fn test(&mut self, request: Request) -> Result<Option<Completion>, Error> {
-        while !self.ledger.is_done(request)? {
-            if !self.absorb() {
-                return Ok(None);
-            }
-        }
-        Ok(self.ledger.take(request))
-    }
-
-    /// Files one reply, or the thread's end, and says whether there was any.
-    #[inline(always)]
-    fn absorb(&mut self) -> bool {
-        match self.line.receive() {
-            Some((row, reply)) => self.file(row, reply),
-            None => return self.notice_stop(),
-        }
-        true
-    }
-
-    fn file(&mut self, row: u32, reply: Reply) {
-        match self.ledger.file(row, reply) {
-            Some(Rare::Answer(answer)) => self.answer = Some(answer),
-            Some(Rare::Notice(peer, notice)) => {
-                if let Notice::Left(fault) = &notice {
-                    self.bar(peer, Error::PeerGone(peer, fault.clone()));
-                }
-                self.ledger.note(Event::from_notice((peer, notice)));
-            }
-            _ => {}
-        }
-    }
-
-    fn bar(&mut self, peer: Peer, error: Error) {
-        if self.barred.len().is_multiple_of(DEPARTED_KEPT) {
-            self.barred.retain(|_, error| matches!(error, Error::TryAgain(_)));
-        }
-        self.copies_crowded.remove(&peer);
-        self.barred.insert(peer, error);
-    }
-
-    /// Whether the thread has ended, or is the parent's of a forked process.
-    #[inline(always)]
-    fn is_cut_off(&self) -> bool {
-        self.line.is_closed() || self.hub.origin.is_forked()
-    }
-
-    /// Whether the thread takes no more commands.
-    #[inline(always)]
-    fn is_shut_out(&self) -> bool {
-        self.line.is_shut() || self.hub.origin.is_forked()
-    }
-
-    /// Says, once, that the thread has ended.
-    #[inline(always)]
-    fn notice_stop(&mut self) -> bool {
-        let news = self.is_cut_off() && !self.stopped;
-        if news {
-            self.wind_up();
-        }
-        news
-    }
-
-    /// Completes every operation: as the thread did if it got that far, and else with an error.
-    #[cold]
-    fn wind_up(&mut self) {
-        self.stopped = true;
-        if self.hub.origin.is_forked() {
-            return self.ledger.end_all(&Error::Forked);
-        }
-        let remains = self.line.remains().expect("a closed line has remains");
-        remains.replies.into_iter().for_each(|(row, reply)| self.file(row, reply));
-        let copies = remains.commands.iter().filter(|(label, command)| command.is_copy(*label));
-        self.hub.report_unserved(copies.count());
-        for (row, command) in remains.commands {
-            if let Some(buffer) = command.into_buffer() {
-                self.ledger.end(row, Err(Error::Stopped), buffer);
-            }
-        }
-        self.ledger.end_all(&Error::Stopped);
-    }
-
-    /// Has the thread call `work` with this handle's desk.
-    fn run(&mut self, work: impl FnOnce(&mut Server, usize) + Send + 'static) -> Result<(), Error> {
-        self.run_labelled(0, work)
-    }
-
-    fn run_labelled(
-        &mut self,
-        label: u32,
-        work: impl FnOnce(&mut Server, usize) + Send + 'static,
-    ) -> Result<(), Error> {
-        self.make_room()?;
-        self.line.send(label, || Command::Run(Box::new(work)));
-        Ok(())
-    }
-}
-
-impl Drop for Handle {
-    fn drop(&mut self) {
-        let (line, ledger) = (self.line.take(), std::mem::take(&mut self.ledger));
-        let remnant = Remnant { line, ledger, bars: self.bars.clone() };
-        self.hub.submit(Errand::Vacate(Box::new(remnant)));
+        self.client.test(request)
     }
 }
 
 impl Clone for Handle {
     fn clone(&self) -> Self {
-        self.hub.handle()
+        Self { client: self.client.shared().client() }
     }
 }
 
 impl fmt::Debug for Handle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Handle").field(&self.hub.address).finish()
+        f.debug_tuple("Handle").field(&self.client.shared().address).finish()
     }
 }

@@ -7,12 +7,9 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 use tickwire_components::error::collective;
-use tickwire_components::tables::endpoints::EndpointState;
-use tickwire_components::tables::losses::Tally;
 use tickwire_engine::Core;
 use tickwire_engine::bootstrap::Bootstrap;
 use tickwire_engine::config::Resolve;
-use tickwire_systems::protocol::{finishing, losses};
 
 pub use self::ranks::Ranks;
 use crate::{Address, Config, Engine, Error, Peer};
@@ -68,12 +65,8 @@ impl Job {
         let engine = Engine { core: Core::open(settings)? };
         bootstrap.exchange(&engine.address().to_string())?;
         let mut job = Self { ranks: Ranks::launched(&engine, bootstrap), engine };
-        let mut dialled = job.dial_up_front()?;
-        job.engine.core.block(None, |core| {
-            dialled
-                .retain(|&peer| core.world.endpoints.state_of(peer) == EndpointState::Connecting);
-            dialled.is_empty().then_some(())
-        });
+        let dialled = job.dial_up_front()?;
+        job.engine.core.await_dials(dialled);
         Ok(job)
     }
 
@@ -93,7 +86,7 @@ impl Job {
     fn dial_up_front(&mut self) -> Result<Vec<Peer>, Error> {
         let (own, size) = (self.rank(), self.size());
         let mut peers = Vec::new();
-        if size <= self.engine.core.settings.job.connect_up_to as usize {
+        if size <= self.engine.core.settings().job.connect_up_to as usize {
             for rank in (own + 1..size).chain(0..own) {
                 let peer = self.try_peer(rank)?;
                 self.engine.dial(peer)?;
@@ -161,8 +154,7 @@ impl Job {
     /// Dropping a job does not wait for the other ranks. After a drop, or if this call fails, the
     /// process's exit status decides: 0 is a success, and any other ends the whole job.
     pub fn finish(mut self) -> Result<(), Error> {
-        self.engine.core.check_origin()?;
-        finishing::begin(&mut self.engine.core.world);
+        self.engine.core.begin_finishing()?;
         // Past the first meeting every rank answers every message, so no flush can hang. The second
         // keeps each rank from closing before the others' messages are in.
         let met = (self.meet_to_finish().and_then(|()| self.flush_ranks()))
@@ -181,20 +173,10 @@ impl Job {
     /// job may never tick, so they are left to the close, which has a time limit.
     fn flush_ranks(&mut self) -> Result<(), Error> {
         let mut peers = Vec::new();
-        for peer in finishing::unconfirmed(&self.engine.core.world) {
+        for peer in self.engine.core.unconfirmed_peers() {
             peers.extend(self.rank_of(peer)?.map(|_| peer));
         }
-        let world = &mut self.engine.core.world;
-        let flushes: Vec<_> = peers.iter().map(|&peer| finishing::flush(world, peer)).collect();
-        for (peer, flush) in peers.into_iter().zip(flushes) {
-            // The close counts lost messages, but a put that was refused is reported only once.
-            if let Err(error) = self.engine.wait(flush)?.result
-                && !matches!(error, Error::PeerGone(..))
-            {
-                losses::refused(&mut self.engine.core.world, peer, Tally::default(), error, true);
-            }
-        }
-        Ok(())
+        self.engine.core.flush_to_finish(&peers)
     }
 
     /// Takes the engine out, to drive it in another way. It first fetches every rank's address, so that

@@ -62,6 +62,7 @@ mod future;
 mod handle;
 mod job;
 mod listen;
+mod operations;
 mod options;
 mod progress;
 #[cfg(feature = "sim")]
@@ -70,7 +71,7 @@ pub mod sim;
 mod window;
 
 pub use engine::Engine;
-pub use event::{Claimed, Event, Refused};
+pub use event::{Claimed, Event};
 pub use future::{AsyncHandle, Operation};
 pub use handle::Handle;
 pub use job::{Job, Ranks};
@@ -81,6 +82,7 @@ pub use tickwire_components::error::{Cause, Error, Fault};
 pub use tickwire_components::ids::{Peer, Request};
 pub use tickwire_components::memory::{Buffer, Payload, Plain, Region, SharedBuffer};
 pub use tickwire_components::window::{Allow, Denial, WindowKey};
+pub use tickwire_engine::Refused;
 pub use tickwire_engine::address::Address;
 pub use tickwire_engine::config::{Config, ConfigError};
 pub use tickwire_systems::operations::Completion;

@@ -26,17 +26,18 @@ impl Engine {
     /// ```
     pub fn listen(&mut self, host_and_port: impl Display) -> Result<SocketAddr, Error> {
         self.core.check_origin()?;
-        let key = JobKey::from_settings(&self.core.settings);
-        let offer = Offer::open(&host_and_port.to_string(), &key, &self.core.address.to_string())?;
+        let key = JobKey::from_settings(self.core.settings());
+        let offer =
+            Offer::open(&host_and_port.to_string(), &key, &self.core.address().to_string())?;
         let endpoint = offer.local_address();
-        self.core.offers.push(offer);
+        self.core.offers().push(offer);
         Ok(endpoint)
     }
 
     /// Closes every port that [`listen`](Self::listen) opened. Peers, and whoever has the address, are unaffected.
     pub fn stop_listening(&mut self) {
         if self.core.check_origin().is_ok() {
-            self.core.offers.clear();
+            self.core.offers().clear();
         }
     }
 
@@ -44,7 +45,7 @@ impl Engine {
     /// the address: for `job.timeout` at most, and not at all if nothing listens there.
     pub fn connect_to(&mut self, host_and_port: impl Display) -> Result<Peer, Error> {
         self.core.check_origin()?;
-        let address = Enquiry::new(&self.core.settings).ask(host_and_port)?;
+        let address = Enquiry::new(self.core.settings()).ask(host_and_port)?;
         Ok(self.connect(&address))
     }
 }
@@ -63,7 +64,7 @@ impl Handle {
 
     /// As [`Engine::connect_to`]. Only the calling thread waits for the address.
     pub fn connect_to(&mut self, host_and_port: impl Display) -> Result<Peer, Error> {
-        let enquiry = self.with(|engine| Enquiry::new(&engine.core.settings))?;
+        let enquiry = self.with(|engine| Enquiry::new(engine.core.settings()))?;
         self.connect(&enquiry.ask(host_and_port)?)
     }
 }

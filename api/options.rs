@@ -3,8 +3,11 @@
 use std::time::{Duration, Instant};
 
 use tickwire_components::envelope::{ANY_SOURCE, Pattern};
+use tickwire_components::memory::Carried;
+use tickwire_engine::{Action, Borrowed};
+use tickwire_systems::operations::Destination;
 
-use crate::{Context, Error, Peer, Tag};
+use crate::{Context, Error, Payload, Peer, Tag};
 
 /// Whose messages a receive takes. A [`Peer`] converts into it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,11 +49,11 @@ impl From<Peer> for Source {
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Options {
-    pub(crate) tag: Tag,
-    pub(crate) context: Context,
-    pub(crate) mask: u64,
+    tag: Tag,
+    context: Context,
+    mask: u64,
     pub(crate) timeout: Option<Duration>,
-    pub(crate) synchronous: bool,
+    synchronous: bool,
     reserved: bool,
 }
 
@@ -133,24 +136,28 @@ impl Options {
 
     /// The destination and envelope of a send.
     #[inline(always)]
-    pub(crate) fn envelope(&self, peer: Peer) -> Result<(Peer, Context, Tag), Error> {
+    fn envelope(&self, peer: Peer) -> Result<Destination, Error> {
         self.check_context()?;
         if self.mask != u64::MAX {
             return Err(Error::Invalid("a send has one tag, and takes no mask"));
         }
-        Ok((peer, self.context, self.tag))
+        Ok(Destination { peer, context: self.context, tag: self.tag })
     }
 
     /// The same, if the options say nothing more than that.
     #[inline(always)]
-    pub(crate) fn plain_envelope(&self, peer: Peer) -> Option<(Peer, Context, Tag)> {
+    pub(crate) fn plain_envelope(&self, peer: Peer) -> Option<Destination> {
         let plain = self.mask == u64::MAX && !self.synchronous && self.timeout.is_none();
-        (plain && self.has_usable_context()).then_some((peer, self.context, self.tag))
+        (plain && self.has_usable_context()).then_some(Destination {
+            peer,
+            context: self.context,
+            tag: self.tag,
+        })
     }
 
     /// The same, for a send that has no completion.
     #[inline(always)]
-    pub(crate) fn copy_envelope(&self, peer: Peer) -> Result<(Peer, Context, Tag), Error> {
+    pub(crate) fn copy_envelope(&self, peer: Peer) -> Result<Destination, Error> {
         if self.synchronous || self.timeout.is_some() {
             return Err(Error::Invalid(
                 "a copied send has no completion, so it can be neither synchronous nor timed",
@@ -167,5 +174,53 @@ impl Options {
             return Err(Error::Invalid("only a send can be synchronous"));
         }
         Ok(Pattern::new(source.id(), self.context, self.tag, self.mask))
+    }
+
+    /// The envelope of the message that follows a put to `peer`.
+    pub(crate) fn notification(&self, peer: Peer) -> Result<(Context, Tag), Error> {
+        if self.synchronous || self.timeout.is_some() {
+            return Err(Error::Invalid("a notification can be neither synchronous nor timed"));
+        }
+        self.envelope(peer).map(|to| (to.context, to.tag))
+    }
+
+    /// A send with these options.
+    #[inline(always)]
+    pub(crate) fn send(self, peer: Peer) -> Result<Borrowed<'static>, Error> {
+        let action = Action::Send { to: self.envelope(peer)?, synchronous: self.synchronous };
+        Ok(Borrowed { action, timeout: self.timeout })
+    }
+
+    /// A receive into `buffer`.
+    #[inline(always)]
+    pub(crate) fn receive(
+        self,
+        source: Source,
+        buffer: &Payload,
+    ) -> Result<Borrowed<'static>, Error> {
+        writable(buffer)?;
+        Ok(Borrowed { action: Action::Receive(self.pattern(source)?), timeout: self.timeout })
+    }
+
+    /// A receive of one message, or `many`, into buffers from the pool.
+    #[inline]
+    pub(crate) fn receive_sized(
+        self,
+        source: Source,
+        max_len: usize,
+        many: bool,
+    ) -> Result<Borrowed<'static>, Error> {
+        let action = Action::ReceiveSized { pattern: self.pattern(source)?, max_len, many };
+        Ok(Borrowed { action, timeout: self.timeout })
+    }
+}
+
+/// Checks the buffer of a receive.
+#[inline(always)]
+pub(crate) fn writable(buffer: &Payload) -> Result<(), Error> {
+    if buffer.is_writable() {
+        Ok(())
+    } else {
+        Err(Error::Invalid("a shared buffer cannot be received into"))
     }
 }

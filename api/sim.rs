@@ -4,10 +4,12 @@
 //! [`Fabric::new`] for a run that one thread drives and a seed replays. Such a run steps through a
 //! blocking call with a [`Call`], and takes the turns of a progress thread with [`Stepped`].
 
+mod stepped;
+
 use std::time::Instant;
 
+pub use self::stepped::Stepped;
 pub use crate::collective::Collective;
-pub use crate::progress::Stepped;
 pub use tickwire_components::ids::Identity;
 use tickwire_engine::config::Resolve;
 pub use tickwire_engine::devices::sim::{Call, Fabric, Lossy, Mishap, Model, Queue};
@@ -39,7 +41,7 @@ pub fn engine_with_devices(
     let makers = models.into_iter().map(plug_in);
     let mut engine =
         Engine::from_core(Core::with_devices(config.resolve()?, identity, clock, makers)?);
-    if !fabric.is_in_real_time() && engine.core.settings.log.stderr {
+    if !fabric.is_in_real_time() && engine.core.settings().log.stderr {
         // The test harness keeps what goes this way, and shows it only for a test that fails.
         set_reporter(&mut engine, |report| eprintln!("tickwire: {report}"));
     }
@@ -48,22 +50,22 @@ pub fn engine_with_devices(
 
 /// Gives `reporter` what the engine would say on standard error.
 pub fn set_reporter(engine: &mut Engine, reporter: impl Fn(&str) + Send + 'static) {
-    engine.core.world.warn = Box::new(reporter);
+    engine.core.parts().world.warn = Box::new(reporter);
 }
 
 /// Has the engine forget a peer that has left once `count` more have. Returns the old count.
 pub fn set_departed_kept(engine: &mut Engine, count: usize) -> usize {
-    std::mem::replace(&mut engine.core.world.endpoints.departed_kept, count)
+    std::mem::replace(&mut engine.core.parts().world.endpoints.departed_kept, count)
 }
 
 /// Changes the protocol's own limits. An engine's peers must be given the same.
 pub fn set_bounds(engine: &mut Engine, bounds: Bounds) {
-    engine.core.world.tuning.bounds = bounds;
+    engine.core.parts().world.tuning.bounds = bounds;
 }
 
 /// What a [`Mishap`] knows an engine by.
 pub fn identity(engine: &Engine) -> Identity {
-    engine.core.world.identity
+    engine.core.identity()
 }
 
 /// Whether a blocking call would put the engine to sleep now.

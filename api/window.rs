@@ -5,12 +5,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use tickwire_components::ids::Identity;
 use tickwire_components::memory::{WORD, WindowMemory, apply};
 use tickwire_components::remote::Verb;
-use tickwire_components::window::{AllowExt, Attachment};
+use tickwire_components::window::{AllowExt, Attachment, WindowKeyExt};
+use tickwire_engine::{Access, Action, Borrowed};
 use zerocopy::IntoBytes;
 
-use crate::{Allow, Denial, Error, Peer, Plain, WindowKey};
+use crate::{Allow, Context, Denial, Error, Peer, Plain, Tag, WindowKey};
 
 /// Memory that peers may read and write at any time, from [`Engine::open_window`].
 ///
@@ -103,6 +105,15 @@ impl Window {
         self.atomic(offset, Verb::CompareSwap { expected, new })
     }
 
+    /// The operation by which `engine` closes it. This drops the handle, since the buffer can go back
+    /// only once nothing else refers to it.
+    pub(crate) fn into_close(self, engine: Identity) -> Result<Borrowed<'static>, ForeignWindow> {
+        if self.key.owner() != engine {
+            return Err(ForeignWindow(self));
+        }
+        Ok(Action::CloseWindow(self.key.id()).into())
+    }
+
     fn atomic(&self, offset: usize, verb: Verb) -> Result<u64, Error> {
         if self.key.allows().contains(Allow::ADAPTER_ATOMIC) {
             return Err(Denial::Route.into());
@@ -131,8 +142,8 @@ impl Window {
 #[derive(Clone, Debug)]
 pub struct RemoteWindow {
     pub(crate) peer: Peer,
-    pub(crate) attachment: Arc<Attachment>,
-    pub(crate) timeout: Option<Duration>,
+    attachment: Arc<Attachment>,
+    timeout: Option<Duration>,
 }
 
 impl RemoteWindow {
@@ -158,6 +169,24 @@ impl RemoteWindow {
     #[inline]
     pub fn key(&self) -> &WindowKey {
         &self.attachment.key
+    }
+
+    /// An access at `offset`.
+    #[inline]
+    pub(crate) fn access(&self, offset: usize, verb: Verb) -> Access<&Arc<Attachment>> {
+        Access { peer: self.peer, window: &self.attachment, offset, verb, notification: None }
+    }
+
+    /// The same as an operation, which a message with this envelope may follow.
+    #[inline]
+    pub(crate) fn operation(
+        &self,
+        offset: usize,
+        verb: Verb,
+        notification: Option<(Context, Tag)>,
+    ) -> Borrowed<'_> {
+        let access = Access { notification, ..self.access(offset, verb) };
+        Borrowed { action: Action::Access(access), timeout: self.timeout }
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use criterion::{Criterion, Throughput};
 use tickwire::sim::Internals;
-use tickwire_engine::Core;
+use tickwire_engine::Parts;
 use tickwire_engine::devices::AnyDevice;
 use tickwire_engine::memory::Pool;
 use tickwire_systems::protocol::slow_path;
@@ -59,7 +59,7 @@ fn main() {
                 for (name, _, system) in SYSTEMS {
                     let start = (name == timed && sends == at_sender).then(Instant::now);
                     // SAFETY: this runs the systems, in a tick's order.
-                    let Core { world, devices, pool, .. } = unsafe { end.engine.core_mut() };
+                    let Parts { world, devices, pool } = unsafe { end.engine.core_mut() }.parts();
                     system(world, devices, pool);
                     spent += start.map_or(Duration::ZERO, |start| start.elapsed());
                 }

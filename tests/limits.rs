@@ -56,7 +56,7 @@ impl End {
     /// Makes this end break the protocol.
     fn tamper(&mut self, change: impl FnOnce(&mut Endpoints, Peer)) {
         // SAFETY: the tests change only counts and records, which say nothing of memory in use.
-        change(&mut unsafe { self.engine.core_mut() }.world.endpoints, self.peer);
+        change(&mut unsafe { self.engine.core_mut() }.parts().world.endpoints, self.peer);
     }
 
     /// Has the other end misbehave until this one fails it, and returns the reason.
@@ -295,7 +295,7 @@ fn a_peer_that_ignores_its_admission_is_failed_and_one_that_obeys_is_not() {
         }
         assert_eq!(
             // SAFETY: only the peer's standing is read.
-            unsafe { receiver.engine.core() }.world.endpoints.state_of(receiver.peer),
+            unsafe { receiver.engine.core() }.world().endpoints.state_of(receiver.peer),
             EndpointState::Connected
         );
 

@@ -1,16 +1,11 @@
 //! The messages of collectives. The application never sees their completions.
-//!
-//! They are few, so they are exempt from the limits on queues and requests: an application that has
-//! filled those cannot make room while it is blocked in a collective.
 
 use tickwire_components::envelope::{ANY_SOURCE, Pattern};
 use tickwire_components::memory::fallible;
-use tickwire_components::tables::requests::{Kind, Report};
-use tickwire_systems::operations;
-use tickwire_systems::protocol::connect;
-use tickwire_systems::world::World;
+use tickwire_engine::Core;
+use tickwire_systems::operations::Destination;
 
-use crate::{Context, Error, Job, Payload, Plain, Request, Tag};
+use crate::{Context, Error, Job, Plain, Request, Tag};
 
 /// What a collective allocates for.
 pub(super) const PURPOSE: &str = "a collective's data";
@@ -70,18 +65,10 @@ impl Pending {
         (channel, tag): (Channel, Tag),
         data: Vec<T>,
     ) -> Result<Self, Failure> {
-        let post = || {
-            let (peer, world) = (job.try_peer(rank)?, &mut job.engine.core.world);
-            connect::want(world, peer)?;
-            Ok(operations::send(
-                world,
-                (peer, channel.context(), tag),
-                (Kind::Send, Report::Private),
-                data.into(),
-                0,
-            ))
-        };
-        Self::posted(rank, post)
+        Self::posted(rank, || {
+            let to = Destination { peer: job.try_peer(rank)?, context: channel.context(), tag };
+            job.engine.core.send_exempt(to, data.into())
+        })
     }
 
     /// Receives exactly `len` elements.
@@ -95,8 +82,7 @@ impl Pending {
             fallible::zeroed(len, PURPOSE).map_err(|error| Failure::of(job.rank(), error))?;
         Self::posted(rank, || {
             let pattern = Pattern::new(job.try_peer(rank)?, channel.context(), tag, u64::MAX);
-            let found = operations::find(&mut job.engine.core.world, pattern)?;
-            Ok(accept(job, &pattern, found, buffer.into()))
+            job.engine.core.receive_exempt(pattern, buffer.into())
         })
     }
 
@@ -126,8 +112,8 @@ fn from_anyone((channel, tag): (Channel, Tag)) -> Pattern {
 
 /// Whether such a message has arrived from anyone. Probing keeps a wildcard receive out of the
 /// application's way between collectives.
-pub(super) fn has_arrived(world: &mut World, envelope: (Channel, Tag)) -> bool {
-    !world.unexpected.is_empty() && world.unexpected.find(&from_anyone(envelope)).is_some()
+pub(super) fn has_arrived(core: &mut Core, envelope: (Channel, Tag)) -> bool {
+    core.unexpected(&from_anyone(envelope)).is_some()
 }
 
 /// Receives a message that has already arrived from anyone, cut to `max_bytes`.
@@ -136,19 +122,7 @@ pub(super) fn receive_arrived(
     envelope: (Channel, Tag),
     max_bytes: usize,
 ) -> Option<Request> {
-    let (pattern, unexpected) = (from_anyone(envelope), &mut job.engine.core.world.unexpected);
-    let found = unexpected.find(&pattern)?;
-    let len = unexpected.status(found).len.min(max_bytes);
-    Some(accept(job, &pattern, Some(found), vec![0u8; len].into()))
-}
-
-fn accept(job: &mut Job, pattern: &Pattern, found: Option<u32>, buffer: Payload) -> Request {
-    let (world, capacity) = (&mut job.engine.core.world, buffer.len());
-    operations::receive(
-        world,
-        (pattern, found),
-        (Kind::Receive, Report::Private),
-        (buffer, capacity),
-        0,
-    )
+    let (pattern, core) = (from_anyone(envelope), &mut job.engine.core);
+    let len = core.unexpected(&pattern)?.len.min(max_bytes);
+    core.receive_exempt(pattern, vec![0u8; len].into()).ok()
 }

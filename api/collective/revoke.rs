@@ -5,8 +5,6 @@
 
 use std::time::Duration;
 
-use tickwire_systems::operations;
-
 use super::channel::{self, Channel, Failure, Pending};
 use super::schedule::Ring;
 use crate::{Error, Job, Request, Tag};
@@ -106,8 +104,8 @@ pub(super) fn await_news(job: &mut Job, pending: impl Iterator<Item = Pending> +
     let arriving = job.ranks.collectives.arriving;
     job.engine.core.block(None, |core| {
         let mut requests = pending.clone().map(|pending| pending.request).chain(arriving);
-        let news = requests.any(|request| operations::is_settled(&core.world, request))
-            || arriving.is_none() && channel::has_arrived(&mut core.world, REVOKE);
+        let news = requests.any(|request| core.is_settled(request))
+            || arriving.is_none() && channel::has_arrived(core, REVOKE);
         news.then_some(())
     });
 }
@@ -115,12 +113,8 @@ pub(super) fn await_news(job: &mut Job, pending: impl Iterator<Item = Pending> +
 /// Ticks until the notices have left, since the caller may not tick again for a long time.
 pub(super) fn see_notices_off(job: &mut Job) {
     let (engine, history) = (&mut job.engine, &mut job.ranks.collectives);
-    engine.core.block(engine.core.clock.deadline(NOTICE_TIME), |core| {
-        history
-            .notices
-            .iter()
-            .all(|&request| operations::is_settled(&core.world, request))
-            .then_some(())
+    engine.core.block(engine.core.clock().deadline(NOTICE_TIME), |core| {
+        history.notices.iter().all(|&request| core.is_settled(request)).then_some(())
     });
     history.leftovers.append(&mut history.notices);
     history.leftovers.retain(|&request| matches!(engine.test(request), Ok(None)));

@@ -2,16 +2,10 @@
 
 use std::time::Duration;
 
-use tickwire_components::tables::requests::Report;
-use tickwire_systems::batches::{self, Stop};
+use tickwire_systems::batches;
 
 use super::blocking::deadline;
 use crate::{Completion, Engine, Options, Payload, Peer, Refused, Source};
-
-/// How many sends are posted before the first frame of a long batch leaves. That doubles with each
-/// frame, up to the last figure.
-const FIRST_STRIDE: usize = 16;
-const LAST_STRIDE: usize = 254;
 
 impl Engine {
     /// A [`send`](Self::send) to `peer` for each item: its tag or options, its buffer and its token.
@@ -46,28 +40,8 @@ impl Engine {
         peer: Peer,
         sends: impl IntoIterator<Item = (impl Into<Options>, impl Into<Payload>, u64)>,
     ) -> Result<(), Refused> {
-        let (mut sends, plain) =
-            (items(sends), move |options: &Options| options.plain_envelope(peer));
-        refuse_if_forked(self, &mut sends)?;
-        let overlaps = self.core.sends_on_commit(peer);
-        let mut stride = if overlaps { FIRST_STRIDE } else { usize::MAX };
-        let (mut begun, mut result) = (false, Ok(()));
-        while result.is_ok()
-            && let stop = batches::send(&mut self.core.world, (peer, stride), &mut sends, plain)
-            && let full = matches!(stop, Stop::Full)
-            && let Some((options, buffer, token)) = stop.next(&mut sends)
-        {
-            if overlaps && full {
-                self.core.send_now();
-                (begun, stride) = (true, LAST_STRIDE.min(2 * stride));
-            }
-            result = self.post_send(peer, options, buffer, Report::Queue, token).map(drop);
-        }
-        // Some sends may have completed, and those must not wait for a tick to ring the peer.
-        if begun {
-            self.core.send_now();
-        }
-        result
+        let plain = move |options: &Options| options.plain_envelope(peer);
+        self.core.send_batch(peer, items(sends), plain, move |options| options.send(peer))
     }
 
     /// A [`recv`](Self::recv) from `source` for each item, as [`send_batch`](Self::send_batch) sends.
@@ -77,23 +51,19 @@ impl Engine {
         source: impl Into<Source>,
         receives: impl IntoIterator<Item = (impl Into<Options>, impl Into<Payload>, u64)>,
     ) -> Result<(), Refused> {
-        let (source, mut receives) = (source.into(), items(receives));
-        refuse_if_forked(self, &mut receives)?;
+        let source = source.into();
         let id = source.id();
         let plain = move |options: &Options| options.plain_envelope(id);
-        while let Some((options, buffer, token)) =
-            batches::receive(&mut self.core.world, id, &mut receives, plain).next(&mut receives)
-        {
-            self.post_receive(source, options, buffer, Report::Queue, token)?;
-        }
-        Ok(())
+        self.core.receive_batch(id, items(receives), plain, move |options, buffer| {
+            options.receive(source, buffer)
+        })
     }
 
     /// Gives `each` every queued completion, oldest first, and returns how many there were. Like
     /// [`next_completion`](Self::next_completion), it leaves peers' events queued and does not tick.
     #[inline]
     pub fn take_completions(&mut self, each: impl FnMut(Completion)) -> usize {
-        batches::take(&mut self.core.world, each)
+        self.core.take_completions(each)
     }
 
     /// Waits for a completion, for `timeout` at most if there is one, and then
@@ -110,17 +80,8 @@ impl Engine {
 
     #[inline(never)]
     fn wait_for_any(&mut self, timeout: Option<Duration>) {
-        self.core.block(deadline(timeout), |core| (core.world.cq.completions() > 0).then_some(()));
+        self.core.block(deadline(timeout), |core| core.has_completions().then_some(()));
     }
-}
-
-#[inline(always)]
-fn refuse_if_forked(
-    engine: &Engine,
-    items: &mut impl Iterator<Item = batches::Item<Options>>,
-) -> Result<(), Refused> {
-    let Err(error) = engine.core.check_origin() else { return Ok(()) };
-    Err(Refused { error, buffer: items.next().map(|item| item.1).unwrap_or_default() })
 }
 
 #[inline(always)]

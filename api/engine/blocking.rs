@@ -4,9 +4,10 @@ use std::time::{Duration, Instant};
 
 use tickwire_components::memory::{Carried, fallible};
 use tickwire_components::tables::requests::Report;
-use tickwire_systems::operations;
+use tickwire_engine::{Action, Core};
 use zerocopy::IntoBytes;
 
+use crate::operations::bufferless;
 use crate::{
     Completion, Engine, Error, Event, Options, Payload, Peer, Plain, Request, Source, Status,
 };
@@ -39,9 +40,7 @@ impl Engine {
     /// Waits for several requests, and returns their completions in the same order. If one is stale
     /// or is named twice, no completion is taken.
     pub fn wait_all(&mut self, requests: &[Request]) -> Result<Vec<Completion>, Error> {
-        if has_repeat(requests)
-            || requests.iter().any(|&request| operations::is_stale(&self.core.world, request))
-        {
+        if has_repeat(requests) || requests.iter().any(|&request| self.core.is_stale(request)) {
             return Err(Error::StaleRequest);
         }
         requests.iter().map(|&request| self.wait(request)).collect()
@@ -50,21 +49,24 @@ impl Engine {
     /// Waits for the next completion. Fails with [`Error::TimedOut`] after `timeout`, if there is one.
     #[inline(always)]
     pub fn wait_completion(&mut self, timeout: Option<Duration>) -> Result<Completion, Error> {
-        let request = match operations::next_ready(&mut self.core.world) {
+        let request = match self.core.next_ready() {
             Some(request) => request,
             None => self.wait_for_ready(timeout).ok_or_else(|| self.wait_error())?,
         };
-        Ok(operations::take(&mut self.core.world, request))
+        Ok(self.core.take(request))
     }
 
     #[inline(never)]
     fn wait_for_ready(&mut self, timeout: Option<Duration>) -> Option<Request> {
-        self.core.block(deadline(timeout), |core| operations::next_ready(&mut core.world))
+        self.core.block(deadline(timeout), Core::next_ready)
     }
 
     /// Like [`wait_completion`](Self::wait_completion), for a completion or a peer event.
     pub fn wait_event(&mut self, timeout: Option<Duration>) -> Result<Event, Error> {
-        self.core.block(deadline(timeout), super::next_event).ok_or_else(|| self.wait_error())
+        self.core
+            .block(deadline(timeout), Core::next_event)
+            .map(Event::of)
+            .ok_or_else(|| self.wait_error())
     }
 
     /// Sends from a slice, and returns once the message has been handed to the device or, if it is
@@ -80,8 +82,8 @@ impl Engine {
     ) -> Result<(), Error> {
         self.core.check_origin()?;
         let options = options.into();
-        if let Some((_, context, tag)) = options.plain_envelope(peer)
-            && self.core.inject(peer, context, tag, data.as_bytes())
+        if let Some(to) = options.plain_envelope(peer)
+            && self.core.inject(peer, to.context, to.tag, data.as_bytes())
         {
             return Ok(());
         }
@@ -90,7 +92,7 @@ impl Engine {
 
     #[inline(never)]
     fn send_queued(&mut self, peer: Peer, mut options: Options, data: &[u8]) -> Result<(), Error> {
-        if operations::is_full(&self.core.world, peer) {
+        if self.core.is_full(peer) {
             self.wait_for_room(peer, &mut options)?;
         }
         let buffer = match options.timeout {
@@ -100,12 +102,12 @@ impl Engine {
             None => unsafe { Payload::borrow(data) },
         };
         let post = |engine: &mut Self| {
-            let request = engine.post_send(peer, options, buffer, Report::Private, 0)?;
+            let request = engine.post((options.send(peer), buffer), Report::Private, 0)?;
             engine.core.send_now();
             Ok(request)
         };
         let request = self.outlast(post)?;
-        operations::take(&mut self.core.world, request).result.map(drop)
+        self.core.take(request).result.map(drop)
     }
 
     /// Receives into a slice. With a timeout it receives into a buffer of its own first, so that it
@@ -124,9 +126,9 @@ impl Engine {
             None => unsafe { Payload::borrow_mut(data) },
         };
         let request = self.outlast(|engine| {
-            Ok(engine.post_receive(source, options, buffer, Report::Private, 0)?)
+            Ok(engine.post((options.receive(source, &buffer), buffer), Report::Private, 0)?)
         })?;
-        let done = operations::take(&mut self.core.world, request);
+        let done = self.core.take(request);
         if options.timeout.is_some() { copy_out(done, data) } else { done.result }
     }
 
@@ -134,7 +136,7 @@ impl Engine {
     pub fn flush_blocking(&mut self, peer: Peer) -> Result<(), Error> {
         self.core.check_origin()?;
         self.wait_for_room(peer, &mut Options::any_tag())?;
-        let request = operations::flush(&mut self.core.world, peer, Report::Private, 0)?;
+        let request = self.post(bufferless(Ok(Action::Flush(peer).into())), Report::Private, 0)?;
         self.wait(request)?.result.map(drop)
     }
 
@@ -147,9 +149,8 @@ impl Engine {
         self.core.check_origin()?;
         let options = options.into();
         let pattern = options.pattern(source.into())?;
-        let found = self.core.block(deadline(options.timeout), |core| {
-            operations::probe(&mut core.world, pattern).transpose()
-        });
+        let found =
+            self.core.block(deadline(options.timeout), |core| core.probe(pattern).transpose());
         found.ok_or(Error::TimedOut)?
     }
 
@@ -177,9 +178,7 @@ impl Engine {
     #[cold]
     fn wait_for_room(&mut self, peer: Peer, options: &mut Options) -> Result<(), Error> {
         let deadline = deadline(options.timeout);
-        let room = self
-            .core
-            .block(deadline, |core| (!operations::is_full(&core.world, peer)).then_some(()));
+        let room = self.core.block(deadline, |core| (!core.is_full(peer)).then_some(()));
         *options = deadline.map_or(*options, |deadline| options.deadline(deadline));
         room.ok_or(Error::TimedOut)
     }

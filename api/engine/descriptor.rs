@@ -2,9 +2,6 @@
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 
-use tickwire_engine::shortage::refusal;
-use tickwire_systems::device::Rest;
-
 use crate::{Engine, Error};
 
 impl Engine {
@@ -37,25 +34,14 @@ impl Engine {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn arm(&mut self) -> Result<bool, Error> {
-        self.core.check_origin()?;
-        if self.core.world.cq.completions() > 0 {
-            return Ok(false);
-        }
-        match self.core.arm() {
-            // Arming sends what is queued, which may complete it.
-            _ if self.core.world.cq.completions() > 0 => Ok(false),
-            Rest::Busy => Ok(false),
-            Rest::UntilWoken => Ok(true),
-            Rest::For(span) => (self.core.wake.set_alarm(span).map(|()| true))
-                .map_err(|error| refusal("setting the engine's timer", error)),
-        }
+        self.core.arm_descriptor()
     }
 }
 
 /// The descriptor to wait on after [`Engine::arm`]. It is the same for the engine's whole life.
 impl AsFd for Engine {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.core.wake.as_fd()
+        self.core.descriptor()
     }
 }
 

@@ -11,7 +11,7 @@ impl Engine {
 
     /// What each system has done so far. This costs nothing.
     pub fn counters(&self) -> &Counters {
-        &self.core.world.counters
+        self.core.counters()
     }
 
     /// A snapshot of the systems, pools, devices and peers.

@@ -44,7 +44,7 @@ impl Ranks {
         if addresses.len() > RANKS_MAX as usize {
             return Err(Error::Invalid("a job has at most 16,777,216 ranks"));
         }
-        if addresses.get(rank) != Some(&engine.core.address) {
+        if addresses.get(rank) != Some(engine.core.address()) {
             return Err(Error::Invalid("the list must have the engine's own address at its rank"));
         }
         let place = Place { rank: rank as u32, size: addresses.len() as u32, local_rank: None };
@@ -54,7 +54,7 @@ impl Ranks {
     fn new(engine: &Engine, place: Place, directory: Directory) -> Self {
         Self {
             place,
-            engine: engine.core.world.identity,
+            engine: engine.core.identity(),
             directory,
             peers: HashMap::new(),
             ranks: HashMap::new(),
@@ -104,7 +104,7 @@ impl Ranks {
     }
 
     pub(super) fn belongs_to(&self, engine: &Engine) -> bool {
-        self.engine == engine.core.world.identity
+        self.engine == engine.core.identity()
     }
 
     pub(super) fn resolve(&mut self, engine: &mut Engine, rank: usize) -> Result<Peer, Error> {
@@ -121,7 +121,7 @@ impl Ranks {
         if self.ranks.contains_key(&peer) {
             return Err(Error::Invalid("two ranks of the job have the same address"));
         }
-        engine.core.world.endpoints.set_rank(peer, rank);
+        engine.core.set_rank(peer, rank);
         self.peers.insert(rank, peer);
         self.ranks.insert(peer, rank);
         Ok(peer)

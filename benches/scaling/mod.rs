@@ -14,7 +14,7 @@ use crate::common::{self, End};
 pub fn introduce(engine: &mut Engine, count: usize) {
     let model = Engine::with_config(&Config::new().set("net.include", "lo").unwrap()).unwrap();
     // SAFETY: only the devices' addresses are read.
-    let devices = &unsafe { model.core() }.devices;
+    let devices = unsafe { model.core() }.devices();
     let sections: Vec<_> = devices.iter().map(|device| (device.kind(), device.address())).collect();
     for identity in 0..count as u64 {
         engine.connect(&Address::new(Identity(identity), sections.iter().cloned()));
@@ -27,7 +27,7 @@ pub fn reversed(sender: &mut End, receiver: &mut End, source: Source, unexpected
     let depth = sender.buffers.len();
     sender.send_all(|index| depth as u64 - 1 - index);
     // SAFETY: only a count is read.
-    while unexpected && unsafe { receiver.engine.core() }.world.unexpected.count() < depth {
+    while unexpected && unsafe { receiver.engine.core() }.world().unexpected.count() < depth {
         sender.engine.tick();
         receiver.engine.tick();
     }

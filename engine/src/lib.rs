@@ -3,6 +3,7 @@
 //! Internal to the `tickwire` crate: nothing here is a stable API.
 
 pub mod address;
+mod affinity;
 pub mod bootstrap;
 pub mod cache;
 pub mod cm;
@@ -35,7 +36,11 @@ mod tick;
 mod trim;
 pub mod wake;
 
-pub use self::core::{Backoff, Clock, Core, Unused};
+#[cfg(any(test, feature = "sim"))]
+pub use self::core::Parts;
+pub use self::core::{
+    Access, Action, Backoff, Borrowed, Clock, Core, Operation, Refused, Unused, refused,
+};
 
 #[cfg(test)]
 #[global_allocator]

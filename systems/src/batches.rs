@@ -4,7 +4,7 @@
 //! the columns in registers. It stops at the first item that needs more, and leaves that to the
 //! operation for one.
 
-use tickwire_components::envelope::{ANY_SOURCE, Context, Status, StatusExt, Tag};
+use tickwire_components::envelope::{ANY_SOURCE, Status, StatusExt};
 use tickwire_components::ids::{Id, Peer};
 use tickwire_components::memory::{Carried, Payload};
 use tickwire_components::tables::completion_queue::CompletionQueue;
@@ -12,7 +12,7 @@ use tickwire_components::tables::endpoints::EndpointState;
 use tickwire_components::tables::fifo::Fifo;
 use tickwire_components::tables::requests::{Kind, Phase, Report, Requests};
 
-use crate::operations::{self, Completion, completion};
+use crate::operations::{self, Completion, Destination, completion};
 use crate::world::World;
 
 /// An operation to post: its options, its buffer and its token.
@@ -46,7 +46,7 @@ pub fn send<O>(
     world: &mut World,
     (peer, most): (Peer, usize),
     items: &mut impl Iterator<Item = Item<O>>,
-    plain: impl Fn(&O) -> Option<(Peer, Context, Tag)>,
+    plain: impl Fn(&O) -> Option<Destination>,
 ) -> Stop<O> {
     let mut endpoints = world.endpoints.view();
     if !endpoints.is_connected(peer) {
@@ -66,7 +66,7 @@ pub fn receive<O>(
     world: &mut World,
     source: Peer,
     items: &mut impl Iterator<Item = Item<O>>,
-    plain: impl Fn(&O) -> Option<(Peer, Context, Tag)>,
+    plain: impl Fn(&O) -> Option<Destination>,
 ) -> Stop<O> {
     let open = source == ANY_SOURCE || world.endpoints.state_of(source) == EndpointState::Connected;
     if !open || !world.unexpected.is_empty() {
@@ -84,7 +84,7 @@ fn post<O>(
     queue: (&mut Fifo<u32>, usize),
     state: impl Fn() -> (Kind, Phase),
     items: &mut impl Iterator<Item = Item<O>>,
-    vet: impl Fn(&Item<O>) -> Option<(Peer, Context, Tag)>,
+    vet: impl Fn(&Item<O>) -> Option<Destination>,
 ) -> Stop<O> {
     let (mut stop, (kind, phase)) = (Stop::Full, state());
     // What `stop` holds before has nothing to drop.
@@ -98,7 +98,7 @@ fn post<O>(
                 stop_at(Stop::End);
                 return None;
             };
-            let Some((peer, context, tag)) = vet(&item) else {
+            let Some(Destination { peer, context, tag }) = vet(&item) else {
                 stop_at(Stop::At(item));
                 return None;
             };

@@ -2,8 +2,9 @@
 
 use tickwire_components::envelope::Status;
 use tickwire_components::error::Error;
-use tickwire_components::ids::Request;
+use tickwire_components::ids::{Peer, Request};
 use tickwire_components::memory::{Payload, Plain, elements};
+use tickwire_components::tables::completion_queue::Notice;
 
 /// The end of an operation, or one message of a receive that stays posted.
 ///
@@ -84,4 +85,12 @@ pub fn completion(
     buffer: Payload,
 ) -> Completion {
     Completion { request, token, result, buffer, more: false }
+}
+
+/// An entry of the completion queue.
+pub enum Reported {
+    /// An operation has completed.
+    Completion(Completion),
+    /// Something has happened to a peer.
+    Notice(Peer, Notice),
 }

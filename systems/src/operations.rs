@@ -1,5 +1,7 @@
 //! What the application does to the tables between ticks: posting, probing and taking completions.
 
+use std::borrow::Cow;
+
 use tickwire_components::envelope::{
     ANY_SOURCE, Context, Ordinal, Pattern, Status, StatusExt, Tag,
 };
@@ -8,10 +10,38 @@ use tickwire_components::ids::{Id, Peer, Request};
 use tickwire_components::memory::Payload;
 use tickwire_components::tables::requests::{Kind, Phase, Report, Uses};
 
-pub use crate::completion::{Completion, completion};
+pub use crate::completion::{Completion, Reported, completion};
 use crate::protocol::one_sided::initiator;
 use crate::protocol::{complete, connect, deliver, finishing, give_back, losses, teardown};
 use crate::world::World;
+
+/// Where a message goes, and what it is matched by.
+#[derive(Clone, Copy, Debug)]
+pub struct Destination {
+    /// Its receiver.
+    pub peer: Peer,
+    /// Its context.
+    pub context: Context,
+    /// Its tag.
+    pub tag: Tag,
+}
+
+/// The limit that something was taken past, because a handle had accepted it already.
+pub enum Overdraft {
+    /// `peer.max_queued`.
+    Queue,
+    /// `peer.max_copied`, or the size of the request table.
+    Copies,
+    /// There was no vbuf, so the copy is on the heap.
+    Vbufs {
+        /// Why there was none.
+        error: Error,
+        /// The copy's request.
+        copy: Request,
+        /// Its length.
+        len: usize,
+    },
+}
 
 /// Checks that a send or flush to `peer` can be accepted now.
 #[inline(always)]
@@ -46,7 +76,7 @@ pub fn refuse(world: &mut World, peer: Peer) -> Error {
 #[inline(always)]
 pub fn send(
     world: &mut World,
-    (peer, context, tag): (Peer, Context, Tag),
+    Destination { peer, context, tag }: Destination,
     (kind, report): (Kind, Report),
     payload: Payload,
     token: u64,
@@ -71,15 +101,47 @@ pub fn admit_copy(world: &mut World, peer: Peer) -> Result<(), Error> {
 
 /// Queues a copy of `bytes`, with no completion.
 #[inline(always)]
-pub fn send_copy(world: &mut World, to: (Peer, Context, Tag), bytes: &[u8]) -> Result<(), Error> {
-    admit_copy(world, to.0)?;
-    let (row, endpoints) = (to.0.row(), world.endpoints.view());
+pub fn send_copy(world: &mut World, to: Destination, bytes: &[u8]) -> Result<(), Error> {
+    admit_copy(world, to.peer)?;
+    let (row, endpoints) = (to.peer.row(), world.endpoints.view());
     let Some(copy) = world.vbufs.stage(&mut endpoints.staging[row], bytes.into()) else {
         return Err(world.vbufs.refusal(bytes.len()));
     };
     endpoints.copied[row] += bytes.len();
     send(world, to, (Kind::SendCopy, Report::Nobody), copy, 0);
     Ok(())
+}
+
+/// Queues a copy that a handle has accepted. No limit refuses it, and it fails only if its peer has gone.
+pub fn send_accepted_copy(
+    world: &mut World,
+    to: Destination,
+    bytes: Cow<'_, [u8]>,
+) -> Result<Option<Overdraft>, Error> {
+    let len = bytes.len();
+    let overdraft = match admit_copy(world, to.peer) {
+        // One that is longer than a vbuf is on the heap already.
+        Ok(()) if len > world.vbufs.size() => None,
+        Ok(()) => {
+            // It has just been admitted, so all that it can lack is a vbuf.
+            let Err(error) = send_copy(world, to, &bytes) else { return Ok(None) };
+            let copy = send_from_heap(world, to, bytes.into_owned());
+            return Ok(Some(Overdraft::Vbufs { error, copy, len }));
+        }
+        Err(Error::TryAgain(_) | Error::PoolFull(_) | Error::OutOfMemory { .. }) => {
+            // The handle waits for the event that this owes.
+            refuse(world, to.peer);
+            Some(if is_full(world, to.peer) { Overdraft::Queue } else { Overdraft::Copies })
+        }
+        Err(error) => return Err(error),
+    };
+    send_from_heap(world, to, bytes.into_owned());
+    Ok(overdraft)
+}
+
+fn send_from_heap(world: &mut World, to: Destination, bytes: Vec<u8>) -> Request {
+    world.endpoints.copied[to.peer.row()] += bytes.len();
+    send(world, to, (Kind::SendCopy, Report::Nobody), bytes.into(), 0)
 }
 
 /// Queues a flush. One to a peer that closed after getting everything succeeds at once.
@@ -96,7 +158,13 @@ pub fn flush(world: &mut World, peer: Peer, report: Report, token: u64) -> Resul
     if initiator::holds_flush(world, peer) {
         return initiator::flush(world, peer, report, token);
     }
-    Ok(send(world, (peer, Context(0), Tag(0)), (Kind::Flush, report), Payload::default(), token))
+    Ok(send(
+        world,
+        Destination { peer, context: Context(0), tag: Tag(0) },
+        (Kind::Flush, report),
+        Payload::default(),
+        token,
+    ))
 }
 
 /// Makes a request without a buffer that waits for something to do with `peer`.
@@ -180,6 +248,19 @@ pub fn receive(
         Some(message) => deliver::kept(world, row, message),
     }
     request
+}
+
+/// The same for a plain receive, whose capacity is its buffer's length.
+#[inline(always)]
+pub fn receive_into(
+    world: &mut World,
+    admitted: (&Pattern, Option<u32>),
+    report: Report,
+    buffer: Payload,
+    token: u64,
+) -> Request {
+    let capacity = buffer.len();
+    receive(world, admitted, (Kind::Receive, report), (buffer, capacity), token)
 }
 
 /// Sets the oldest matching message aside, under a request that only [`redeem`] ends.

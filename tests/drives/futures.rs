@@ -1,5 +1,8 @@
 //! Futures: on more than one executor, and dropped at every stage.
 
+use std::pin::Pin;
+use std::sync::{Arc, mpsc};
+use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
 use rand::rngs::SmallRng;
@@ -8,7 +11,7 @@ use tickwire::{AsyncHandle, Completion, Error, Event, Options, Peer, Source, Tag
 
 pub use pollster::block_on;
 
-use crate::{LONG, PATIENCE, alone, pair, until};
+use crate::{LONG, PATIENCE, alone, hold, pair, until};
 
 fn patient(tag: u64) -> Options {
     Options::new(Tag(tag)).timeout(PATIENCE)
@@ -56,6 +59,34 @@ fn a_refusal_or_a_cancel_gives_the_buffer_back() {
         [refused, cancelled].map(|done| done.buffer.into_vec()),
         [Some(vec![1u8]), Some(vec![2])]
     );
+}
+
+#[test]
+fn the_task_that_polled_last_hears_of_a_completion_or_of_a_panic() {
+    struct Task(mpsc::Sender<()>);
+    impl Wake for Task {
+        fn wake(self: Arc<Self>) {
+            _ = self.0.send(());
+        }
+    }
+    let endings: [(fn(), _); 2] =
+        [(|| (), Err(Error::Cancelled)), (|| panic!("on purpose"), Err(Error::Stopped))];
+    for (then, expected) in endings {
+        let (progress, _) = alone(&[]);
+        let (wire, (task, woken)) = (progress.async_handle(), mpsc::channel());
+        let mut receive = wire.recv(Source::Any, Tag(1), vec![0u8]);
+        let held = hold(&wire, then);
+        receive.cancel();
+        let mut poll = |waker: &Waker| {
+            Pin::new(&mut receive).poll(&mut Context::from_waker(waker)).map(|done| done.result)
+        };
+        // The future is polled by one task, and then moves to another.
+        let waker = Waker::from(Arc::new(Task(task)));
+        assert!(poll(Waker::noop()).is_pending() && poll(&waker).is_pending());
+        drop(held);
+        woken.recv_timeout(PATIENCE).unwrap();
+        assert_eq!(poll(&waker), Poll::Ready(expected));
+    }
 }
 
 #[test]

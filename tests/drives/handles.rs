@@ -175,7 +175,7 @@ fn a_dropped_handle_sends_on_and_takes_no_more_messages() {
     staying.recv_blocking(me, Tag(2), &mut got).unwrap();
     assert_eq!(got, vec![2u8; LONG]);
 
-    // This one takes over the desk, and must get none of its completions.
+    // This one takes its place on the thread, and must get none of its completions.
     let mut next = progress.handle();
     staying.send_blocking(me, Tag(1), &[1u8]).unwrap();
     next.recv_blocking(me, Options::new(Tag(1)).timeout(PATIENCE), &mut got).unwrap();

@@ -22,7 +22,8 @@ const _: () = {
     macro_rules! each {
         ($check:ident: $($Type:ty),*) => { $($check::<$Type>();)* };
     }
-    each!(moves: Engine, Job, Handle, Operation);
+    each!(moves: Engine, Job, Handle);
+    each!(shares: Operation, Refused);
     each!(shares: Progress, AsyncHandle, Ranks, Config, Options, Source, Claimed, Completion, Event);
     each!(shares: Status, Payload, Buffer, SharedBuffer, Region, Window, RemoteWindow, WindowKey);
     each!(shares: Allow, Counters, Pending, Stats);
@@ -103,7 +104,8 @@ fn a_handle_listens_connects_and_reports() {
     assert_eq!(server.stats().unwrap().systems.matching.messages, 1);
     server.stop_listening().unwrap();
     // SAFETY: only the list of ports is read.
-    let closed = server.with(|engine| unsafe { sim::Internals::core(engine) }.offers.is_empty());
+    let closed =
+        server.with(|engine| unsafe { sim::Internals::core_mut(engine) }.offers().is_empty());
     assert_eq!(closed, Ok(true));
 }
 

@@ -158,7 +158,7 @@ impl Actor {
         let (open, peers, present, crowded, remotes, fences) = Default::default();
         let (reporter, reports) = channel();
         sim::set_reporter(&mut engine, move |report| _ = reporter.send(report.into()));
-        let timeouts = &engine.core().settings.peer;
+        let timeouts = &engine.core().settings().peer;
         Self {
             close_timeout: timeouts.close_timeout,
             cancel_timeout: timeouts.cancel_timeout,

@@ -46,7 +46,7 @@ impl Actor {
 
     /// A batch gives no ids, but the program needs them to cancel by.
     fn posted_in_batch(&mut self, purpose: Purpose) {
-        let requests = &self.engine.core().world.requests;
+        let requests = &self.engine.core().world().requests;
         let row = (0..requests.rows()).find(|&row| requests.token[row] == self.tokens);
         self.posted(Ok(requests.id(row.expect("a batch dropped an item"))), purpose, None);
     }

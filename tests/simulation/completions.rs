@@ -39,7 +39,7 @@ impl Actor {
                 assert!(!self.present.contains(&peer), "{peer:?} joined twice");
                 self.present.push(peer);
                 if self.trace && self.engine.is_in_reach() {
-                    let endpoints = &self.engine.core().world.endpoints;
+                    let endpoints = &self.engine.core().world().endpoints;
                     let (identity, round) =
                         (endpoints.identity[peer.row()], endpoints.round[peer.row()]);
                     println!("engine {}: Joined is {identity:?} in round {round}", self.index);

@@ -11,7 +11,7 @@ pub trait Inspect {
 
     /// How many messages have arrived from an engine, in all the conversations that are remembered.
     fn arrivals_from(&self, sender: Identity) -> u64 {
-        let endpoints = &self.core().world.endpoints;
+        let endpoints = &self.core().world().endpoints;
         let rows = endpoints.slots.iter().map(Id::row);
         let theirs = rows.filter(|&row| endpoints.identity[row] == sender);
         theirs.map(|row| endpoints.received[row].messages).sum()

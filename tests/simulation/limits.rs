@@ -83,7 +83,7 @@ impl Visit {
     fn tamper(&mut self, change: impl FnOnce(&mut World, usize)) {
         // SAFETY: the tests change only counts and records, which say nothing of memory in use.
         change(
-            &mut unsafe { tickwire::sim::Internals::core_mut(&mut self.guest) }.world,
+            unsafe { tickwire::sim::Internals::core_mut(&mut self.guest) }.parts().world,
             self.to_host.row(),
         );
     }
@@ -131,7 +131,7 @@ impl Visit {
     }
 
     fn host_session(&self) -> &Session {
-        self.host.core().world.endpoints.session[self.to_guest.row()].as_ref().unwrap()
+        self.host.core().world().endpoints.session[self.to_guest.row()].as_ref().unwrap()
     }
 
     /// A window of the host's.
@@ -164,7 +164,7 @@ fn a_peer_that_obeys_is_not_failed_though_the_best_rail_holds_up_its_admission()
         visit.host.send_copy(visit.to_guest, Tag(0), &[0u8; 4000]).unwrap();
         assert_eq!(visit.run(ROUNDS, Visit::send), None);
         assert_eq!(visit.guest.counters().matching.messages, 0);
-        assert!(visit.host.core().world.unexpected.count() >= 10);
+        assert!(visit.host.core().world().unexpected.count() >= 10);
     }
 }
 
@@ -265,7 +265,7 @@ fn a_peer_that_asks_for_writes_without_end_is_failed() {
         let model = Model { queues: vec![Queue::PerPeer(limits)], ..model([100_000; 2]) };
         let mut visit = Visit::on(1, &model, [&direct, &[("coalesce.budget", "1M")]]);
         let window = visit.guest.open_window(Region::new(64).into_buffer(), Allow::PUT).unwrap();
-        let world = &visit.guest.core().world;
+        let world = visit.guest.core().world();
         let rail =
             world.endpoints.session[visit.to_host.row()].as_ref().unwrap().connection.rails[0];
         let (link, domain) =

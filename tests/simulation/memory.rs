@@ -8,16 +8,16 @@ use crate::inspect::Inspect;
 /// Checks the pools against their maxima.
 pub fn check_limits(actor: &Actor) {
     let core = actor.engine.core();
-    let (vbufs, pool) = (core.world.vbufs.total(), core.pool.usage().0);
-    let within = core.settings.vbuf.max.is_none_or(|max| vbufs <= max)
-        && core.settings.pool.max.is_none_or(|max| pool <= max.bytes());
+    let (vbufs, pool) = (core.world().vbufs.total(), core.pool().usage().0);
+    let within = core.settings().vbuf.max.is_none_or(|max| vbufs <= max)
+        && core.settings().pool.max.is_none_or(|max| pool <= max.bytes());
     assert!(within, "over a limit: engine {} has {vbufs} vbufs, and a pool of {pool}", actor.index);
 }
 
 /// What must be nothing once every message has been received and, if it has `parted`, every peer has left.
 pub fn held(engine: &Engine, parted: bool) -> [(&'static str, usize); 9] {
     let (core, usage) = (engine.core(), engine.stats().usage);
-    let world = &core.world;
+    let world = core.world();
     // Open links keep their last frames for failover.
     let kept: usize = world.queue_pairs.retained.iter().map(|kept| kept.frames.len()).sum();
     [

@@ -182,7 +182,7 @@ impl Actor {
         let Some(open) = self.open.get_mut(&token) else { return };
         match &open.origin {
             Origin::Engine(request) => {
-                let state = Inspect::core(&*self.engine).world.requests.get(*request);
+                let state = Inspect::core(&*self.engine).world().requests.get(*request);
                 if let Purpose::Receive { receive, .. } = open.purpose {
                     // It waits for a message that was still on its way when another gave it back.
                     let inherits = state.is_some_and(|state| state.phase == Phase::Inheriting);

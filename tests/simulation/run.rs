@@ -342,7 +342,7 @@ impl Run {
         }
         self.settle();
         if !self.garbled && self.calls() == 0 {
-            credits::check(self.in_reach().map(|actor| &actor.engine.core().world));
+            credits::check(self.in_reach().map(|actor| actor.engine.core().world()));
         }
     }
 
@@ -369,7 +369,7 @@ impl Run {
         let mut text = String::new();
         for actor in self.in_reach() {
             text += &format!("\nengine {}: {:?}", actor.index, actor.open);
-            let world = &actor.engine.core().world;
+            let world = actor.engine.core().world();
             for row in world.requests.unfinished() {
                 let (state, status) = (world.requests.state[row], world.requests.status[row]);
                 text +=

@@ -1,7 +1,13 @@
 //! One engine: its world, its devices and its clock. `tick.rs` runs the systems over them.
 
 mod backoff;
+mod batch;
+mod calls;
+#[cfg(any(test, feature = "sim"))]
+mod inspect;
+mod job;
 mod open;
+mod operation;
 mod poison;
 mod shut_down;
 mod virtual_clock;
@@ -19,7 +25,10 @@ use tickwire_systems::protocol::connect;
 use tickwire_systems::world::World;
 
 pub use self::backoff::Backoff;
+#[cfg(any(test, feature = "sim"))]
+pub use self::inspect::Parts;
 pub use self::open::Unused;
+pub use self::operation::{Access, Action, Borrowed, Operation, Refused, refused};
 pub use self::virtual_clock::VirtualClock;
 use crate::address::{Address, AddressExt};
 use crate::bootstrap::Offer;
@@ -57,15 +66,15 @@ impl Clock {
 /// access to the buffers that the world holds, and the housekeeping thread outlasts them.
 pub struct Core {
     /// The open devices, best first.
-    pub devices: Vec<AnyDevice>,
+    pub(crate) devices: Vec<AnyDevice>,
     /// The tables.
-    pub world: World,
+    pub(crate) world: World,
     /// The buffer pool.
-    pub pool: Pool,
+    pub(crate) pool: Pool,
     /// The descriptors that wake it.
-    pub wake: WakeSet,
+    pub(crate) wake: WakeSet,
     /// Its clock.
-    pub clock: Clock,
+    pub(crate) clock: Clock,
     /// Whether the devices were told that it would sleep.
     pub(crate) armed: bool,
     /// Whether a panic has cut a tick short.
@@ -75,19 +84,19 @@ pub struct Core {
     /// When a blocking call that had nothing to wait for last ticked, by the coarse clock.
     ticked_unasked: Duration,
     /// The process that it belongs to.
-    pub origin: Origin,
+    pub(crate) origin: Origin,
     /// The last periodic report, if the next counts from it.
     pub(crate) reported: Option<Box<Stats>>,
     /// Its address.
-    pub address: Address,
+    pub(crate) address: Address,
     /// Its parameters.
-    pub settings: Box<Settings>,
+    pub(crate) settings: Box<Settings>,
     /// The devices that were not opened.
-    pub unused: Vec<Unused>,
+    pub(crate) unused: Vec<Unused>,
     /// Its housekeeping thread. A simulated engine has none.
-    pub housekeeper: Option<Housekeeper>,
+    pub(crate) housekeeper: Option<Housekeeper>,
     /// The ports on which it hands out its address.
-    pub offers: Vec<Offer>,
+    pub(crate) offers: Vec<Offer>,
 }
 
 impl Core {

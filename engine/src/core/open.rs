@@ -13,6 +13,7 @@ use tickwire_systems::world::World;
 
 use super::{Clock, Core};
 use crate::address::{Address, AddressExt};
+use crate::affinity;
 use crate::config::Settings;
 use crate::devices::{AnyDevice, DRIVERS, Opened, Setup, loopback};
 use crate::housekeeping::Housekeeper;
@@ -83,7 +84,9 @@ impl Core {
                 ));
             }
         }
-        crate::progress::confine_housekeeper(&core)?;
+        let cores = &settings.thread.housekeeping_cores;
+        affinity::check("thread.housekeeping_cores", cores)?;
+        affinity::confine(housekeeper, cores);
         Ok(core.started())
     }
 

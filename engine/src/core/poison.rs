@@ -36,7 +36,7 @@ mod tests {
     use tickwire_components::envelope::{Context, Tag};
     use tickwire_components::memory::Region;
     use tickwire_components::tables::requests::{Kind, Report};
-    use tickwire_systems::operations;
+    use tickwire_systems::operations::{self, Destination};
     use tickwire_systems::protocol::connect;
 
     use super::*;
@@ -62,7 +62,10 @@ mod tests {
         let mut core = Core::open(config.resolve().unwrap()).unwrap();
         let me = core.introduce(&core.address.clone());
         connect::want(&mut core.world, me).unwrap();
-        let (to, bomb) = ((me, Context(0), Tag(0)), Region::from_owner(Bomb([0; 8])));
+        let (to, bomb) = (
+            Destination { peer: me, context: Context(0), tag: Tag(0) },
+            Region::from_owner(Bomb([0; 8])),
+        );
         let unheard = (Kind::Send, Report::Nobody);
         operations::send(&mut core.world, to, unheard, bomb.into_buffer().into(), 0);
         let mut panic_of = |call: fn(&mut Core)| {

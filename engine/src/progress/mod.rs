@@ -1,10 +1,25 @@
-//! The parts of a progress thread that know nothing of what its commands mean.
+//! The progress thread, and how other threads use the engine that it drives.
+//!
+//! There is one engine with one set of tables, and only the thread touches them. A handle is a
+//! [`Client`], which puts [operations](crate::Operation) on a command ring and reads a reply ring. A
+//! future sends its operation as a control message. The [`EventLoop`] submits both as an inline engine
+//! would, with a token that says whose they are, and routes each completion by that token.
 
+mod back_pressure;
 mod claims;
-mod line;
+mod client;
+mod command;
+mod event_loop;
+mod futures;
+mod handle_state;
 mod placement;
-mod tables;
+mod shared;
+mod slots;
+mod thread;
 
-pub use claims::CoreClaims;
-pub use line::{Client, Remains, Service, line};
-pub use placement::{Seat, confine_housekeeper};
+pub use self::claims::CoreClaims;
+pub use self::client::Client;
+pub use self::event_loop::{Ended, Ending, EventLoop};
+pub use self::futures::Awaited;
+pub use self::shared::Shared;
+pub use self::thread::Thread;

@@ -1,16 +1,16 @@
-//! Loom's checks of the shipped rings, wake-ups, waker registration and shutdown. `.ci/loom` runs them.
+//! Loom's checks of the shipped rings, wake-ups and shutdown. `.ci/loom` runs them.
 //!
 //! A lost wake-up leaves a thread parked, which loom reports as a deadlock.
 
-use std::task::{Poll, Wake, Waker};
+use std::task::{Wake, Waker};
 
+use concurrent_queue::ConcurrentQueue;
 use loom::sync::Condvar;
 use loom::thread;
 
-use super::{Front, Mailbox, Sleeper, promise, ring};
+use super::{Front, HandleEnd, Sleeper, ThreadEnd, ring, ring_pair};
 use crate::cache::Apart;
-use crate::progress::{Client, Service, line};
-use crate::sync::{Arc, Mutex, lock};
+use crate::sync::{Arc, AtomicBool, Mutex, Ordering, lock};
 
 fn model(check: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
@@ -43,7 +43,7 @@ impl Bell {
     }
 }
 
-/// Sleeps unless `has_work` once the sleeper has registered, as both ends of a line do.
+/// Sleeps unless `has_work` once the sleeper has registered, as both ends of a pair of rings do.
 fn sleep_unless(sleeper: &Sleeper, has_work: impl FnOnce() -> bool) {
     let (bell, waker) = Bell::with_waker();
     sleeper.register(&waker);
@@ -55,32 +55,44 @@ fn sleep_unless(sleeper: &Sleeper, has_work: impl FnOnce() -> bool) {
 
 /// Waits as a handle does.
 fn block<T>(
-    client: &mut Client<u32, u32>,
-    mut done: impl FnMut(&mut Client<u32, u32>) -> Option<T>,
+    handle: &mut HandleEnd<u32, u32>,
+    mut done: impl FnMut(&mut HandleEnd<u32, u32>) -> Option<T>,
 ) -> T {
     loop {
-        if let Some(value) = done(client) {
+        if let Some(value) = done(handle) {
             return value;
         }
         let (bell, waker) = Bell::with_waker();
-        client.sleeper().register(&waker);
-        if let Some(value) = done(client) {
+        handle.sleeper().register(&waker);
+        if let Some(value) = done(handle) {
             return value;
         }
         bell.wait();
     }
 }
 
-/// Serves as the progress thread does, until the client has gone, and returns the commands.
-fn serve(thread: &Sleeper, mut service: Service<u32, u32>) -> Vec<u32> {
+/// A call that stops the thread as a control message does, and the flag that stands for the message.
+fn stopper(thread: &Arc<Apart<Sleeper>>) -> (impl FnOnce() + use<>, Arc<AtomicBool>) {
+    let (thread, flag) = (thread.clone(), Arc::new(AtomicBool::new(false)));
+    let theirs = flag.clone();
+    let stop = move || {
+        flag.store(true, Ordering::Release);
+        thread.wake();
+    };
+    (stop, theirs)
+}
+
+/// Serves as the progress thread does, until a control message says to stop, and returns the commands.
+fn serve(thread: &Sleeper, stop: &AtomicBool, mut rings: ThreadEnd<u32, u32>) -> Vec<u32> {
     let mut served = Vec::new();
     loop {
-        served.extend(std::iter::from_fn(|| service.front().map(Front::take)));
-        service.flush();
-        if service.is_finished() {
+        let is_last = stop.load(Ordering::Acquire);
+        served.extend(std::iter::from_fn(|| rings.front().map(Front::take)));
+        rings.flush();
+        if is_last {
             return served;
         }
-        sleep_unless(thread, || service.has_work());
+        sleep_unless(thread, || rings.has_work() || stop.load(Ordering::Relaxed));
     }
 }
 
@@ -142,13 +154,14 @@ fn loom_a_ring_delivers_staged_entries_in_place() {
 fn loom_commands_wake_the_thread_and_room_wakes_the_handle() {
     model(|| {
         let sleeper = Arc::new(Apart(Sleeper::seldom()));
-        let (mut client, service) = line(1, sleeper.clone());
-        let thread = thread::spawn(move || serve(&sleeper, service));
+        let (mut handle, rings) = ring_pair(1, sleeper.clone());
+        let (stop, stopped) = stopper(&sleeper);
+        let thread = thread::spawn(move || serve(&sleeper, &stopped, rings));
         for command in 0..2 {
-            block(&mut client, |client| client.has_room().then_some(()));
-            client.send(0, || command);
+            block(&mut handle, |handle| handle.has_room().then_some(()));
+            handle.send(0, || command);
         }
-        drop(client);
+        stop();
         assert_eq!(thread.join().unwrap(), [0, 1]);
     });
 }
@@ -157,15 +170,16 @@ fn loom_commands_wake_the_thread_and_room_wakes_the_handle() {
 fn loom_completions_wake_the_handle_and_room_wakes_the_thread() {
     model(|| {
         let sleeper = Arc::new(Apart(Sleeper::seldom()));
-        let (mut client, mut service) = line(1, sleeper.clone());
+        let (mut handle, mut rings) = ring_pair(1, sleeper.clone());
+        let (stop, stopped) = stopper(&sleeper);
         let thread = thread::spawn(move || {
-            (0..2).for_each(|reply| service.reply(0, reply));
-            serve(&sleeper, service)
+            (0..2).for_each(|reply| rings.reply(0, reply));
+            serve(&sleeper, &stopped, rings)
         });
         for reply in 0..2 {
-            assert_eq!(block(&mut client, Client::receive), (0, reply));
+            assert_eq!(block(&mut handle, HandleEnd::receive), (0, reply));
         }
-        drop(client);
+        stop();
         thread.join().unwrap();
     });
 }
@@ -173,20 +187,19 @@ fn loom_completions_wake_the_handle_and_room_wakes_the_thread() {
 #[test]
 fn loom_shutdown_wakes_the_handle_and_accounts_for_each_command_once() {
     model(|| {
-        let (mut client, mut service) = line::<u32, u32>(2, Arc::new(Apart(Sleeper::seldom())));
+        let (mut handle, mut rings) = ring_pair::<u32, u32>(2, Arc::new(Apart(Sleeper::seldom())));
         let thread = thread::spawn(move || {
-            if let Some((label, command)) =
-                service.front().map(|front| (front.label(), front.take()))
+            if let Some((label, command)) = rings.front().map(|front| (front.label(), front.take()))
             {
-                (0..3).for_each(|_| service.reply(label, command));
+                (0..3).for_each(|_| rings.reply(label, command));
             }
         });
         for command in 0..2 {
-            assert!(client.has_room());
-            client.send(command, || command);
+            assert!(handle.has_room());
+            handle.send(command, || command);
         }
-        block(&mut client, |client| client.is_closed().then_some(()));
-        let remains = client.remains().expect("a closed line has remains");
+        block(&mut handle, |handle| handle.is_closed().then_some(()));
+        let remains = handle.remains().expect("closed rings have remains");
         match remains.replies[..] {
             [] => assert_eq!(remains.commands, [(0, 0), (1, 1)]),
             _ => assert_eq!((remains.replies, remains.commands), (vec![(0, 0); 3], vec![(1, 1)])),
@@ -196,42 +209,24 @@ fn loom_shutdown_wakes_the_handle_and_accounts_for_each_command_once() {
 }
 
 #[test]
-fn loom_an_errand_is_run_or_refused_and_wakes_the_thread() {
+fn loom_a_control_message_is_served_or_refused_and_wakes_the_thread() {
     model(|| {
-        let shared = Arc::new((Mailbox::default(), Sleeper::seldom()));
+        let shared = Arc::new((ConcurrentQueue::unbounded(), Sleeper::seldom()));
         let theirs = shared.clone();
         let thread = thread::spawn(move || {
-            let (errands, sleeper) = &*theirs;
-            while !errands.has_mail() {
-                sleep_unless(sleeper, || errands.has_mail());
+            let (control, sleeper) = &*theirs;
+            while control.is_empty() {
+                sleep_unless(sleeper, || !control.is_empty());
             }
-            [errands.collect(), errands.close()].concat()
+            let mut served: Vec<u32> = control.try_iter().take(control.len()).collect();
+            control.close();
+            served.extend(control.try_iter());
+            served
         });
-        let (errands, sleeper) = &*shared;
+        let (control, sleeper) = &*shared;
         let refused =
-            (0..2).filter_map(|errand| errands.post(errand).map(|()| sleeper.wake()).err());
-        let refused: Vec<u32> = refused.collect();
+            (0..2).filter_map(|message| control.push(message).map(|()| sleeper.wake()).err());
+        let refused: Vec<u32> = refused.map(|closed| closed.into_inner()).collect();
         assert_eq!([thread.join().unwrap(), refused].concat(), [0, 1]);
     });
-}
-
-#[test]
-fn loom_the_latest_waker_hears_of_a_promise_kept_or_broken() {
-    for value in [Some(7), None] {
-        model(move || {
-            let (giver, mut taker) = promise::<u32>();
-            let thread = thread::spawn(move || value.map(|value| giver.give(value)));
-            // The future is polled by one task, and then moves to another.
-            let mut answer = taker.poll(Waker::noop());
-            while answer.is_pending() {
-                let (bell, waker) = Bell::with_waker();
-                answer = taker.poll(&waker);
-                if answer.is_pending() {
-                    bell.wait();
-                }
-            }
-            assert_eq!(answer, Poll::Ready(value));
-            thread.join().unwrap();
-        });
-    }
 }

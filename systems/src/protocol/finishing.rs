@@ -14,7 +14,7 @@ use tickwire_components::wire::Record;
 
 use super::one_sided::initiator;
 use super::{cancel, complete, give_back, kept, one_sided, streams};
-use crate::operations;
+use crate::operations::{self, Destination};
 use crate::world::World;
 
 /// Notes that the program has finished. Only collectives' messages may be posted from now on.
@@ -112,7 +112,8 @@ pub fn flush(world: &mut World, peer: Peer) -> Request {
     if initiator::holds_flush(world, peer) {
         return initiator::flush(world, peer, Report::Private, 0).expect("it needs no room");
     }
-    let (to, how) = ((peer, Context(0), Tag(0)), (Kind::Flush, Report::Private));
+    let (to, how) =
+        (Destination { peer, context: Context(0), tag: Tag(0) }, (Kind::Flush, Report::Private));
     operations::send(world, to, how, Payload::default(), 0)
 }
 

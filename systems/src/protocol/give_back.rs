@@ -37,11 +37,11 @@ pub fn unread(done: Completion, ordinal: Option<Ordinal>) -> Option<Unread> {
 /// of the receives among them gets another's message.
 #[derive(Default)]
 #[must_use = "the messages are matched again only by `finish`"]
-pub struct Forsaken {
+pub struct GiveBack {
     messages: Vec<u32>,
 }
 
-impl Forsaken {
+impl GiveBack {
     /// Takes back a message that was received and never looked at.
     pub fn unread(&mut self, world: &mut World, unread: Unread) {
         let Unread { status, ordinal, buffer, len } = unread;
@@ -184,21 +184,21 @@ fn unmatched(world: &mut World, message: u32) {
 /// Takes in the messages that other threads have left.
 #[cold]
 pub fn collect(world: &mut World) {
-    let mut forsaken = Forsaken::default();
-    world.returns.take().into_iter().for_each(|unread| forsaken.unread(world, unread));
-    forsaken.finish(world);
+    let mut give_back = GiveBack::default();
+    world.returns.take().into_iter().for_each(|unread| give_back.unread(world, unread));
+    give_back.finish(world);
 }
 
 /// Completes a receive that has run out of time with its message still on the way.
 pub(crate) fn abandon(world: &mut World, row: usize, error: Error) {
     let is_fetching = world.requests.state[row].phase == Phase::Moving;
-    let mut forsaken = Forsaken::default();
-    let buffer = forsaken.receive(world, row, true);
+    let mut give_back = GiveBack::default();
+    let buffer = give_back.receive(world, row, true);
     complete::early(world, row, error, buffer);
     if !is_fetching {
         complete::succeed(world, row);
     }
-    forsaken.finish(world);
+    give_back.finish(world);
 }
 
 /// Keeps what the row of a receive that was given up has fetched, for `heir` or for a later receive.

@@ -17,7 +17,7 @@ use tickwire_components::window::{Allow, AllowExt, Attachment, Denial, WindowKey
 use super::target::Answer;
 use super::{existing, list, live, native, of, traffic};
 use crate::device::Device;
-use crate::operations;
+use crate::operations::{self, Destination};
 use crate::protocol::{Violation, cancel, complete, connect};
 use crate::world::World;
 
@@ -274,7 +274,14 @@ fn notify(world: &mut World, to: (Peer, Context, Tag), words: [u64; 2]) {
     world.endpoints.copied[peer.row()] += bytes.len();
     let copy = world.vbufs.stage(&mut world.endpoints.staging[peer.row()], bytes.into());
     let copy = copy.unwrap_or_else(|| bytes.to_vec().into());
-    operations::send(world, to, (Kind::SendCopy, Report::Nobody), copy, 0);
+    let (peer, context, tag) = to;
+    operations::send(
+        world,
+        Destination { peer, context, tag },
+        (Kind::SendCopy, Report::Nobody),
+        copy,
+        0,
+    );
 }
 
 /// Tells those who wait for a peer's accesses to become fewer: the application, and a disconnect.

@@ -3,57 +3,60 @@
 
 use std::collections::VecDeque;
 
+use super::{Consumer, Front, Producer, Sleeper, ring};
 use crate::cache::Apart;
-use crate::rings::{Consumer, Front, Producer, Sleeper, ring};
 use crate::sync::{Arc, AtomicBool, Mutex, Ordering, lock};
 
-/// What was still on a line when its service ended, each in its order.
+/// What was still in the rings when the thread closed them, each in its order.
 pub struct Remains<C, R> {
-    /// Replies that the client had not taken.
+    /// Replies that the handle had not taken.
     pub replies: Vec<(u32, R)>,
     /// Commands that were never served.
     pub commands: Vec<(u32, C)>,
 }
 
-/// The service's own parts, which it bequeaths to the client.
-struct Estate<C, R> {
+/// The thread's own parts, which it leaves to the handle.
+struct Leftovers<C, R> {
     commands: Consumer<C>,
     backlog: VecDeque<(u32, R)>,
 }
 
 #[repr(align(128))]
 struct Shared<C, R> {
-    client: Sleeper,
+    handle: Sleeper,
     shut: AtomicBool,
-    service_gone: AtomicBool,
-    estate: Mutex<Option<Estate<C, R>>>,
+    closed: AtomicBool,
+    leftovers: Mutex<Option<Leftovers<C, R>>>,
 }
 
-/// The two ends of a line. `thread` is where the progress thread sleeps, for all its lines.
-pub fn line<C, R>(capacity: u32, thread: Arc<Apart<Sleeper>>) -> (Client<C, R>, Service<C, R>) {
+/// The two ends of a pair of rings. `thread` is where the progress thread sleeps, for all its handles.
+pub fn ring_pair<C, R>(
+    capacity: u32,
+    thread: Arc<Apart<Sleeper>>,
+) -> (HandleEnd<C, R>, ThreadEnd<C, R>) {
     let ((commands, served), (answered, replies)) = (ring(capacity), ring(capacity));
     let shared = Arc::new(Shared {
-        client: Sleeper::default(),
+        handle: Sleeper::default(),
         shut: AtomicBool::new(false),
-        service_gone: AtomicBool::new(false),
-        estate: Mutex::new(None),
+        closed: AtomicBool::new(false),
+        leftovers: Mutex::new(None),
     });
     let backlog = VecDeque::new();
     (
-        Client { commands, replies, shared: shared.clone(), thread },
-        Service { commands: Some(served), backlog, replies: answered, shared },
+        HandleEnd { commands, replies, shared: shared.clone(), thread },
+        ThreadEnd { commands: Some(served), backlog, replies: answered, shared },
     )
 }
 
 /// The application's end.
-pub struct Client<C, R> {
+pub struct HandleEnd<C, R> {
     commands: Producer<C>,
     replies: Consumer<R>,
     shared: Arc<Shared<C, R>>,
     thread: Arc<Apart<Sleeper>>,
 }
 
-impl<C, R> Client<C, R> {
+impl<C, R> HandleEnd<C, R> {
     /// Whether a command can be sent.
     #[inline(always)]
     pub fn has_room(&mut self) -> bool {
@@ -82,33 +85,33 @@ impl<C, R> Client<C, R> {
         self.replies.front()
     }
 
-    /// Where this end sleeps. It is woken for a reply, for room, and when the service ends.
+    /// Where this end sleeps. It is woken for a reply, for room, and when the thread closes the rings.
     pub fn sleeper(&self) -> &Sleeper {
-        &self.shared.client
+        &self.shared.handle
     }
 
-    /// Takes the line away, and leaves one that leads nowhere.
+    /// Takes the rings away, and leaves a pair that leads nowhere.
     pub fn take(&mut self) -> Self {
-        let (nowhere, _) = line(2, self.thread.clone());
+        let (nowhere, _) = ring_pair(2, self.thread.clone());
         std::mem::replace(self, nowhere)
     }
 
-    /// Whether the service has ended, or is about to, so that a command may never be served.
+    /// Whether the thread has closed the rings, or is about to, so that a command may never be served.
     #[inline(always)]
     pub fn is_shut(&self) -> bool {
         self.shared.shut.load(Ordering::Relaxed)
     }
 
-    /// Whether the service has ended.
+    /// Whether the thread has closed the rings.
     #[inline(always)]
     pub fn is_closed(&self) -> bool {
-        self.shared.service_gone.load(Ordering::Acquire)
+        self.shared.closed.load(Ordering::Acquire)
     }
 
-    /// What was left when the service ended. It is there once, from when the line
+    /// What was left when it did. It is there once, from when this end
     /// [`is_closed`](Self::is_closed).
     pub fn remains(&mut self) -> Option<Remains<C, R>> {
-        let Estate { mut commands, backlog } = lock(&self.shared.estate).take()?;
+        let Leftovers { mut commands, backlog } = lock(&self.shared.leftovers).take()?;
         Some(Remains {
             replies: std::iter::from_fn(|| self.replies.pop()).chain(backlog).collect(),
             commands: std::iter::from_fn(|| commands.pop()).collect(),
@@ -116,8 +119,8 @@ impl<C, R> Client<C, R> {
     }
 }
 
-/// The progress thread's end. It never waits for the client. Dropping it closes the line.
-pub struct Service<C, R> {
+/// The progress thread's end. It never waits for the handle. Dropping it closes the rings.
+pub struct ThreadEnd<C, R> {
     /// There until the drop.
     commands: Option<Consumer<C>>,
     replies: Producer<R>,
@@ -126,14 +129,14 @@ pub struct Service<C, R> {
     shared: Arc<Shared<C, R>>,
 }
 
-impl<C, R> Service<C, R> {
+impl<C, R> ThreadEnd<C, R> {
     /// The oldest command, in its place. A [`flush`](Self::flush) frees the slots of those taken.
     #[inline(always)]
     pub fn front(&mut self) -> Option<Front<'_, C>> {
         self.commands.as_mut()?.front()
     }
 
-    /// Asks the client to send no more. Replies still reach it.
+    /// Asks the handle to send no more. Replies still reach it.
     pub fn shut(&self) {
         self.shared.shut.store(true, Ordering::Relaxed);
     }
@@ -175,14 +178,14 @@ impl<C, R> Service<C, R> {
         excess.end
     }
 
-    /// Sends the kept replies that now fit, and wakes the client if it has anything new.
+    /// Sends the kept replies that now fit, and wakes the handle if it has anything new.
     #[inline(always)]
     pub fn flush(&mut self) {
         if !self.backlog.is_empty() {
             self.catch_up();
         }
         if self.replies.publish() | self.commands.as_mut().is_some_and(Consumer::release) {
-            self.shared.client.wake();
+            self.shared.handle.wake();
         }
     }
 
@@ -193,7 +196,7 @@ impl<C, R> Service<C, R> {
         }
     }
 
-    /// Whether the thread must stay awake for this line.
+    /// Whether the thread must stay awake for this handle.
     pub fn has_work(&mut self) -> bool {
         let kept = !self.backlog.is_empty();
         self.has_commands() || kept && self.replies.has_room()
@@ -206,14 +209,14 @@ impl<C, R> Service<C, R> {
     }
 }
 
-impl<C, R> Drop for Service<C, R> {
+impl<C, R> Drop for ThreadEnd<C, R> {
     fn drop(&mut self) {
         self.shut();
         self.replies.publish();
         let backlog = std::mem::take(&mut self.backlog);
-        *lock(&self.shared.estate) =
-            self.commands.take().map(|commands| Estate { commands, backlog });
-        self.shared.service_gone.store(true, Ordering::Release);
-        self.shared.client.wake();
+        *lock(&self.shared.leftovers) =
+            self.commands.take().map(|commands| Leftovers { commands, backlog });
+        self.shared.closed.store(true, Ordering::Release);
+        self.shared.handle.wake();
     }
 }

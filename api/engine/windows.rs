@@ -1,0 +1,82 @@
+//! Opening and closing windows, and the accesses that have no completion. None of these calls blocks or ticks.
+
+use std::sync::Arc;
+
+use tickwire_components::memory::WindowMemory;
+use tickwire_components::remote::Verb;
+use tickwire_components::tables::requests::Report;
+use tickwire_engine::refused;
+use zerocopy::IntoBytes;
+
+use crate::engine::post::within;
+use crate::operations::bufferless;
+use crate::{
+    Allow, Buffer, Engine, Error, ForeignWindow, Peer, Plain, Refused, RemoteWindow, Request,
+    Window,
+};
+
+impl Engine {
+    /// Opens a buffer to peers. It must not be empty, and must start at a multiple of 8 bytes. One
+    /// from [`allocate`](Self::allocate) is the quickest for peers on this host.
+    ///
+    /// ```
+    /// use tickwire::{Allow, Config, Engine, Region, RemoteWindow, WindowKey};
+    ///
+    /// let mut engine = Engine::with_config(&Config::new().set("device.include", "shm")?)?;
+    /// let window = engine.open_window(Region::new(64).into_buffer(), Allow::ALL)?;
+    /// let bytes = window.key().to_bytes(); // for a message to a peer
+    ///
+    /// let peer = engine.connect(&engine.address());
+    /// let remote = RemoteWindow::new(peer, WindowKey::from_bytes(&bytes)?);
+    /// engine.put_copy(&remote, 8, &[40u64])?;
+    /// engine.fence(peer)?;
+    /// let add = engine.fetch_add(&remote, 8, 2, 0)?;
+    /// assert_eq!(engine.wait(add)?.fetched()?, 40);
+    /// assert_eq!(window.load(8)?, 42);
+    ///
+    /// let close = engine.close_window(window, 0)?;
+    /// assert_eq!(engine.wait(close)?.buffer.len(), 64);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn open_window(&mut self, buffer: Buffer, allow: Allow) -> Result<Window, Refused> {
+        if let Err(error) = self.core.check_origin() {
+            return Err(refused(error, buffer.into()));
+        }
+        let unfit = Error::Invalid("a window is not empty, and starts at a multiple of 8 bytes");
+        let memory =
+            Arc::new(WindowMemory::new(buffer).map_err(|buffer| refused(unfit, buffer.into()))?);
+        let key = Box::new(self.core.open_window(memory.clone(), allow));
+        Ok(Window { memory, key })
+    }
+
+    /// Closes a window: accesses that have not reached it fail with
+    /// [`Denial::Closed`](crate::Denial::Closed). The completion has the buffer, and comes once
+    /// those that have reached it have ended, or their peers have left.
+    pub fn close_window(&mut self, window: Window, token: u64) -> Result<Request, ForeignWindow> {
+        // In a forked child the window is the parent's.
+        if self.core.check_origin().is_err() {
+            return Err(ForeignWindow(window));
+        }
+        let close = bufferless(Ok(window.into_close(self.core.identity())?));
+        Ok(self.post(close, Report::Queue, token).expect("no limit refuses a close"))
+    }
+
+    /// Puts a copy of up to [`copy_limit`](Self::copy_limit) bytes; over shared memory, usually
+    /// within the call. There is no completion: a later failure shows in the next flush.
+    #[inline]
+    pub fn put_copy<T: Plain>(
+        &mut self,
+        window: &RemoteWindow,
+        offset: usize,
+        data: &[T],
+    ) -> Result<(), Error> {
+        within(size_of_val(data), self.copy_limit())?;
+        self.core.put_copy(&window.access(offset, Verb::Write), data.as_bytes())
+    }
+
+    /// Has the accesses to a peer's windows that were posted so far end before any later one
+    /// begins. It does not wait, and does not order messages.
+    pub fn fence(&mut self, peer: Peer) -> Result<(), Error> {
+        self.core.fence(peer)
+    }
+}

@@ -1,0 +1,133 @@
+//! How a handle waits: it spins, and then sleeps, as the `wait.*` parameters say.
+
+use std::sync::Arc;
+use std::task::{Wake, Waker};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use tickwire_components::error::Error;
+use tickwire_components::ids::{Peer, Request};
+use tickwire_systems::operations::{Completion, Reported};
+
+use super::Client;
+use crate::core::Backoff;
+
+/// Polls between looks at the clock.
+const POLLS_PER_LOOK: u32 = 512;
+
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}
+
+impl Client {
+    /// Waits for a request's final completion.
+    #[inline]
+    pub fn wait(&mut self, request: Request) -> Result<Completion, Error> {
+        self.block(None, |client| client.test(request).transpose())?
+    }
+
+    /// Waits for the next completion.
+    #[inline(always)]
+    pub fn wait_completion(&mut self, deadline: Option<Instant>) -> Result<Completion, Error> {
+        self.await_completion(deadline)?;
+        Ok(self.take_completion())
+    }
+
+    #[inline(never)]
+    fn await_completion(&mut self, deadline: Option<Instant>) -> Result<(), Error> {
+        self.block(deadline, |client| client.has_completion().then_some(()))
+    }
+
+    /// Waits for the next completion or peer event.
+    pub fn wait_event(&mut self, deadline: Option<Instant>) -> Result<Reported, Error> {
+        self.block(deadline, Self::next_event)
+    }
+
+    /// Waits until a peer's queue no longer says to try again.
+    pub fn wait_for_queue(&mut self, peer: Peer, deadline: Option<Instant>) -> Result<(), Error> {
+        self.block(deadline, |client| {
+            // The event that wakes this thread must find room in the ring.
+            while client.read_reply() {}
+            (client.is_stopped || client.refusals.admit(peer) != Err(Error::TryAgain(peer)))
+                .then_some(())
+        })
+    }
+
+    /// Waits until the ring has room for a command. It fails once the thread takes no more.
+    #[inline(always)]
+    pub fn make_room(&mut self) -> Result<(), Error> {
+        if self.rings.has_room() && !self.is_shut_out() { Ok(()) } else { self.await_room() }
+    }
+
+    #[cold]
+    fn await_room(&mut self) -> Result<(), Error> {
+        self.block(None, |client| match client.is_shut_out() {
+            true => Some(Err(client.shared.absence())),
+            false => client.rings.has_room().then_some(Ok(())),
+        })?
+    }
+
+    #[inline]
+    fn is_shut_out(&self) -> bool {
+        self.rings.is_shut() || self.shared.origin.is_forked()
+    }
+
+    pub(super) fn await_answer<T: 'static>(
+        &mut self,
+        deadline: Option<Instant>,
+    ) -> Result<T, Error> {
+        let answer = self.block(deadline, |client| {
+            while client.answer.is_none() && client.read_reply() {}
+            client.answer.take()
+        })?;
+        Ok(*answer.downcast().expect("a call gets its own answer"))
+    }
+
+    /// Polls until `done` gives a value, the deadline passes or the thread has ended.
+    #[inline(always)]
+    fn block<T>(
+        &mut self,
+        deadline: Option<Instant>,
+        mut done: impl FnMut(&mut Self) -> Option<T>,
+    ) -> Result<T, Error> {
+        let (mut polls, mut backoff, mut is_registered) = (0, Backoff::default(), false);
+        loop {
+            if let Some(value) = done(self) {
+                return Ok(value);
+            }
+            polls += 1;
+            if polls > POLLS_PER_LOOK || is_registered {
+                polls = 0;
+                is_registered = self.pace(deadline, &mut backoff, is_registered)?;
+            }
+        }
+    }
+
+    /// Falling asleep takes two calls, so that the caller looks for work once more between them: the
+    /// first registers the thread and returns `true`, and the second parks it.
+    #[inline(never)]
+    fn pace(
+        &mut self,
+        deadline: Option<Instant>,
+        backoff: &mut Backoff,
+        is_registered: bool,
+    ) -> Result<bool, Error> {
+        let now = Instant::now();
+        match deadline.map(|deadline| deadline.saturating_duration_since(now)) {
+            _ if self.is_stopped => return Err(self.shared.absence()),
+            Some(Duration::ZERO) => return Err(Error::TimedOut),
+            Some(left) if is_registered => thread::park_timeout(left),
+            None if is_registered => thread::park(),
+            _ if backoff.is_spent(&self.shared.wait, now, 0) => {
+                self.rings.sleeper().register(&Waker::from(Arc::new(Unpark(thread::current()))));
+                return Ok(true);
+            }
+            _ => {}
+        }
+        Ok(false)
+    }
+}

@@ -1,0 +1,349 @@
+//! The progress thread's loop: commands in, one tick, completions and events out.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::Waker;
+use std::time::Instant;
+
+use tickwire_components::envelope::Status;
+use tickwire_components::error::Error;
+use tickwire_components::ids::{Id, Peer};
+use tickwire_components::tables::completion_queue::Notice;
+use tickwire_components::tables::requests::Kind;
+use tickwire_systems::device::Rest;
+use tickwire_systems::operations::{self, Completion, completion};
+use tickwire_systems::protocol::give_back::GiveBack;
+
+use super::client::Dropped;
+use super::command::{Outcome, Owner, Reply};
+use super::futures::{self, Futures};
+use super::handle_state::{HandleState, Served};
+use super::shared::{Control, Shared};
+use crate::core::{Backoff, Core};
+
+/// The most commands of one handle between two ticks, so that it holds up no other.
+const BATCH: u32 = 128;
+
+/// Idle turns between looks at the clock.
+const TURNS_PER_LOOK: u32 = 128;
+
+/// What becomes of the engine when its thread stops.
+#[derive(Clone, Copy)]
+pub enum Ending {
+    /// It is closed.
+    Close,
+    /// It is about to be dropped.
+    Drop {
+        /// Whether its owner is.
+        is_panicking: bool,
+    },
+    /// It goes back to the application, with its peers still connected.
+    Keep,
+}
+
+/// An engine whose event loop has stopped.
+pub struct Ended {
+    /// The engine.
+    pub core: Core,
+    /// How closing it went.
+    pub closed: Result<(), Error>,
+}
+
+/// An engine that serves handles and futures. It has no thread of its own, so a simulation can take
+/// its turns.
+// The fields are dropped in order. So after a panic every waiter hears before the engine goes, and a
+// drop that finds the control queue closed also finds all that it was ever sent.
+pub struct EventLoop {
+    /// A place stays empty until a new handle takes it, since requests' tokens name the others.
+    handles: Vec<Option<HandleState>>,
+    futures: Futures,
+    shared: Open,
+    ending: Option<Ending>,
+    /// The engine.
+    pub core: Core,
+}
+
+/// The shared state, which takes control messages until this is dropped.
+struct Open(Arc<Shared>);
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        let shared = &*self.0;
+        shared.new_handles.close();
+        shared.new_handles.try_iter().for_each(drop);
+        shared.control.close();
+        shared.control.try_iter().for_each(|message| shared.refuse(message));
+    }
+}
+
+impl EventLoop {
+    /// Fails, dropping the engine, if that owes a completion, whose token would name no handle.
+    pub fn new(core: Core) -> Result<Self, Error> {
+        core.check_origin()?;
+        if core.owed().next().is_some() {
+            return Err(Error::Invalid(
+                "an engine moves to a progress thread only once every completion has been taken",
+            ));
+        }
+        let shared = Open(Arc::new(Shared::new(&core)));
+        Ok(Self { handles: Vec::new(), futures: Futures::default(), shared, ending: None, core })
+    }
+
+    /// What handles and futures are made from.
+    pub fn shared(&self) -> &Arc<Shared> {
+        &self.shared.0
+    }
+
+    /// Takes turns, and sleeps when there is nothing to do, until it is told to stop.
+    pub(super) fn run(mut self) -> Ended {
+        let waker = self.core.wake.waker();
+        let (mut idle_turns, mut busy_turns, mut backoff) = (0, 0, Backoff::default());
+        loop {
+            // A command that ends a lull is acted on before the next is even looked for.
+            if self.turn_of(if idle_turns == 0 { BATCH } else { 1 }) {
+                (idle_turns, busy_turns) = (0, busy_turns + 1);
+            } else if idle_turns < TURNS_PER_LOOK {
+                idle_turns += 1;
+            } else {
+                let activity = self.core.activity() + busy_turns;
+                idle_turns = 1;
+                if backoff.is_spent(&self.shared.0.wait, Instant::now(), activity) {
+                    self.sleep(&waker);
+                    // If the wake-up brought nothing, a few turns show that.
+                    idle_turns = TURNS_PER_LOOK - 4;
+                }
+            }
+            if let Some(ending) = self.ending {
+                return self.end(ending);
+            }
+        }
+    }
+
+    /// Takes commands in, ticks and gives completions out. Says whether anything came in.
+    pub fn turn(&mut self) -> bool {
+        self.turn_of(BATCH)
+    }
+
+    #[inline(never)]
+    fn turn_of(&mut self, batch: u32) -> bool {
+        let mut is_busy = !self.shared.0.control.is_empty();
+        if is_busy {
+            self.serve_control();
+        }
+        for index in 0..self.handles.len() {
+            let mut budget = batch;
+            while let Some(Some(handle)) = self.handles.get_mut(index)
+                && handle.rings.has_commands()
+                && handle.serve(&mut self.core, index, &self.shared.0.has_drops, &mut budget)
+                    == Served::ControlFirst
+            {
+                self.serve_control();
+            }
+            if budget < batch
+                && let Some(Some(handle)) = self.handles.get(index)
+            {
+                handle.rings.prepare(batch - budget);
+                is_busy = true;
+            }
+        }
+        // What was just posted leaves before the devices are polled.
+        if is_busy {
+            self.core.send_now();
+        }
+        self.core.tick();
+        self.report_successes();
+        for handle in self.handles.iter_mut().flatten() {
+            handle.review(&mut self.core);
+        }
+        is_busy
+    }
+
+    #[inline(never)]
+    fn serve_control(&mut self) {
+        // The flag is cleared first, so a drop that is not counted below raises it again. Only those
+        // that are here now are served, so that busy tasks cannot keep the tick waiting.
+        self.shared.0.has_drops.swap(false, Ordering::Acquire);
+        for _ in 0..self.shared.0.control.len() {
+            let Ok(message) = self.shared.0.control.pop() else { return };
+            let Self { futures, core, .. } = self;
+            match message {
+                Control::Run(work) => work(core),
+                Control::Submit { serial, operation, buffer, outcome } => {
+                    futures.submit(core, serial, &operation, buffer, outcome);
+                }
+                Control::Cancel(serial) => futures.cancel(core, serial),
+                Control::Discard(serial, outcome) => futures.discard(core, serial, outcome),
+                Control::DropFuture(serial, mut outcome) => {
+                    futures.abandon(core, serial, futures::arrived(&mut outcome));
+                }
+                Control::NewHandle => self.admit_handles(),
+                Control::DropHandle(dropped) => self.retire(*dropped),
+                Control::Stop(ending) => self.ending = Some(ending),
+            }
+        }
+    }
+
+    fn admit_handles(&mut self) {
+        let new_handles = &self.shared.0.new_handles;
+        for handle in new_handles.try_iter().take(new_handles.len()) {
+            match self.handles.iter_mut().find(|place| place.is_none()) {
+                Some(place) => *place = Some(handle),
+                None => self.handles.push(Some(handle)),
+            }
+        }
+    }
+
+    /// Serves a dropped handle's last commands, and ends it.
+    fn retire(&mut self, dropped: Dropped) {
+        let mut handles = self.handles.iter_mut().enumerate();
+        let Some((index, Some(handle))) =
+            handles.find(|(_, place)| place.as_ref().is_some_and(|it| it.id == dropped.id))
+        else {
+            return;
+        };
+        // These commands came before the drop, and so before any control message that is yet to run.
+        let (no_drops, mut budget) = (AtomicBool::new(false), u32::MAX);
+        handle.serve(&mut self.core, index, &no_drops, &mut budget);
+        // The messages of a receive of many cannot be found by its request once they have completed.
+        self.report();
+        if let Some(handle) = self.handles[index].take() {
+            handle.retire(&mut self.core, || dropped.into_outcomes(&self.shared.0));
+        }
+        while self.handles.pop_if(|place| place.is_none()).is_some() {}
+    }
+
+    /// Does what [`report`](Self::report) does, but builds handles' plain successes in their rings.
+    #[inline(never)]
+    fn report_successes(&mut self) {
+        if self.core.world.cq.notices() > 0 {
+            return self.report();
+        }
+        while let Some((done, ordinal)) = self.next_outcome() {
+            // Taking the completion apart keeps it in registers.
+            let Completion { request, token, result, buffer, more, .. } = done;
+            let result = match result {
+                Ok(status) => {
+                    if !more
+                        && let Ok(len) = u32::try_from(status.len)
+                        && let Owner::Handle { index, slot } = Owner::of(token)
+                        && let Some(Some(handle)) = self.handles.get_mut(index)
+                        && handle.expects(slot, request, ordinal)
+                        && handle.rings.has_room()
+                    {
+                        let Status { source, context, tag, .. } = status;
+                        let reply = move || Reply::Done { source, context, tag, len, buffer };
+                        handle.rings.reply_in_room(slot, reply);
+                        continue;
+                    }
+                    Ok(status)
+                }
+                failed => failed,
+            };
+            let mut done = completion(request, token, result, buffer);
+            done.more = more;
+            self.deliver((done, ordinal));
+            return self.report();
+        }
+    }
+
+    #[inline(always)]
+    fn next_outcome(&mut self) -> Option<Outcome> {
+        let world = &mut self.core.world;
+        let request = operations::next_ready(world)?;
+        let ordinal = operations::ordinal(world, request);
+        Some((operations::take(world, request), ordinal))
+    }
+
+    /// Gives each completion to whoever posted it, and each peer event to every handle.
+    #[inline(never)]
+    fn report(&mut self) {
+        loop {
+            let world = &mut self.core.world;
+            if let Some((peer, notice)) = world.cq.next_notice(&world.requests) {
+                self.announce(peer, &notice);
+            } else if let Some(outcome) = self.next_outcome() {
+                self.deliver(outcome);
+            } else {
+                return;
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn deliver(&mut self, outcome: Outcome) {
+        match Owner::of(outcome.0.token) {
+            Owner::Handle { index, slot } => {
+                if let Some(Some(handle)) = self.handles.get_mut(index) {
+                    handle.complete(slot, outcome);
+                }
+            }
+            Owner::Future { serial } => self.futures.complete(serial, outcome),
+        }
+    }
+
+    #[inline(never)]
+    fn announce(&mut self, peer: Peer, notice: &Notice) {
+        // A handle that was made during this turn may have caused the event.
+        self.admit_handles();
+        let counters = &mut self.core.world.counters;
+        for handle in self.handles.iter_mut().flatten() {
+            counters.poll.events_dropped += handle.notify(peer, notice) as u64;
+        }
+    }
+
+    fn sleep(&mut self, waker: &Waker) {
+        let Self { shared: Open(shared), handles, core, .. } = self;
+        // Arming forgets earlier wake-ups, so it comes before any is asked for.
+        let rest = core.arm();
+        if rest == Rest::Busy {
+            return;
+        }
+        shared.sleeper.register(waker);
+        let has_work = !shared.control.is_empty()
+            || handles.iter_mut().flatten().any(|handle| handle.rings.has_work())
+            || core.has_completions();
+        if !has_work {
+            core.rest(rest);
+        }
+        shared.sleeper.withdraw();
+    }
+
+    /// Serves what has been posted so far, and completes every unfinished operation.
+    pub fn end(mut self, ending: Ending) -> Ended {
+        self.shared.0.new_handles.close();
+        self.admit_handles();
+        self.handles.iter().flatten().for_each(|handle| handle.rings.shut());
+        // Each handle may have had one more command on its way, which the second turn takes. The
+        // handle itself reports one that is later still.
+        for _ in 0..2 {
+            self.turn_of(self.shared.0.ring_size + 1);
+        }
+        let mut closed = Ok(());
+        match ending {
+            Ending::Close => closed = self.core.close(),
+            Ending::Drop { is_panicking } => self.core.let_go(is_panicking),
+            Ending::Keep => {}
+        }
+        self.report();
+        self.stop_unfinished();
+        let Self { handles, futures, shared, core, .. } = self;
+        drop((handles, futures, shared));
+        Ended { core, closed }
+    }
+
+    /// Completes every unfinished operation at once, and leaves its message with the engine.
+    fn stop_unfinished(&mut self) {
+        let mut give_back = GiveBack::default();
+        for request in self.core.owed().collect::<Vec<_>>() {
+            let world = &mut self.core.world;
+            // Such a message goes back with its receive, which has the final completion.
+            if world.requests.state[request.row()].kind == Kind::OneOfMany {
+                continue;
+            }
+            let token = world.requests.token[request.row()];
+            let buffer = give_back.request(world, request, true);
+            self.deliver((completion(request, token, Err(Error::Stopped), buffer), None));
+        }
+        give_back.finish(&mut self.core.world);
+    }
+}

@@ -1,0 +1,374 @@
+//! The progress thread's state for one handle. It submits the handle's commands, and turns
+//! completions and peer events into replies.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use hashbrown::HashMap;
+use tickwire_components::envelope::{Ordinal, Pattern, Status};
+use tickwire_components::error::{Cause, Error, Fault, FaultExt, costing};
+use tickwire_components::ids::{Id, Peer, Request};
+use tickwire_components::memory::Payload;
+use tickwire_components::tables::completion_queue::Notice;
+use tickwire_components::tables::losses::Tally;
+use tickwire_components::tables::requests::Report;
+use tickwire_systems::operations::{self, Destination, Overdraft, completion};
+use tickwire_systems::protocol::give_back::GiveBack;
+use tickwire_systems::protocol::{losses, streams};
+
+use super::back_pressure::BackPressure;
+use super::command::{
+    Answer, BoxedCommand, BoxedReply, Command, Outcome, Owner, Reply, take_buffer,
+};
+use super::shared::HandleId;
+use super::slots::EVENTS_KEPT;
+use crate::core::{Action, Core, Operation, Refused};
+use crate::rings::ThreadEnd;
+
+const ONE_MESSAGE: Tally = Tally { undelivered: 1, unconfirmed: 0, unmatched: 0, accesses: 0 };
+
+/// What one of the handle's slots stands for.
+#[derive(Clone, Copy)]
+struct Binding {
+    /// The row of the request table.
+    request: Request,
+    /// Once a receive has completed, the place of its message among its sender's.
+    ordinal: Option<Ordinal>,
+}
+
+/// Why [`HandleState::serve`] has returned.
+#[derive(PartialEq, Eq)]
+pub enum Served {
+    /// No command is left, or the budget is spent.
+    Done,
+    /// The control messages must go before the next command.
+    ControlFirst,
+}
+
+pub struct HandleState {
+    pub id: HandleId,
+    pub rings: ThreadEnd<Command, Reply>,
+    back_pressure: BackPressure,
+    /// By slot.
+    bindings: Vec<Binding>,
+    /// The chunks of a copied message so far.
+    chunks: Vec<u8>,
+    /// By slot, the peers of the sends that the engine had no room for, in case the handle never looks.
+    unsent: HashMap<u32, Peer>,
+    /// Whether the oldest command has let the control messages go first.
+    has_yielded: bool,
+    /// The blocking probe that the handle waits in.
+    probe: Option<Pattern>,
+    notices: usize,
+}
+
+impl HandleState {
+    pub fn new(
+        id: HandleId,
+        rings: ThreadEnd<Command, Reply>,
+        back_pressure: BackPressure,
+    ) -> Self {
+        Self {
+            id,
+            rings,
+            back_pressure,
+            bindings: Vec::new(),
+            chunks: Vec::new(),
+            unsent: HashMap::new(),
+            has_yielded: false,
+            probe: None,
+            notices: 0,
+        }
+    }
+
+    /// Serves commands until `budget` is spent. `index` is this handle's place among the thread's.
+    #[inline(never)]
+    pub fn serve(
+        &mut self,
+        core: &mut Core,
+        index: usize,
+        has_drops: &AtomicBool,
+        budget: &mut u32,
+    ) -> Served {
+        let mut has_yielded = std::mem::take(&mut self.has_yielded);
+        while *budget > 0
+            && let Some(front) = self.rings.front()
+        {
+            // The command's thread may have dropped a receive first, whose message this one must get.
+            // Yielding once is enough for that, and keeps other threads' drops from starving it.
+            if has_drops.load(Ordering::Relaxed) && !has_yielded {
+                self.has_yielded = true;
+                return Served::ControlFirst;
+            }
+            has_yielded = false;
+            *budget -= 1;
+            let slot = front.label();
+            let token = Owner::Handle { index, slot }.token();
+            match *front {
+                Command::Send { peer, context, tag, synchronous, .. } => {
+                    let send =
+                        || Action::Send { to: Destination { peer, context, tag }, synchronous };
+                    let buffer = take_buffer!(front, Command::Send);
+                    self.submit(core, slot, token, || send().into(), buffer);
+                }
+                Command::Receive { source, context, tag, any_tag, .. } => {
+                    let pattern =
+                        Pattern { source, context, tag, mask: if any_tag { 0 } else { !0 } };
+                    let buffer = take_buffer!(front, Command::Receive);
+                    self.submit(core, slot, token, || Action::Receive(pattern).into(), buffer);
+                }
+                Command::Copy { peer, context, tag, len, ref bytes } if self.chunks.is_empty() => {
+                    let to = Destination { peer, context, tag };
+                    match operations::send_copy(&mut core.world, to, &bytes[..len.into()]) {
+                        Ok(()) => std::mem::forget(front.take()),
+                        Err(_) => self.serve_other(core, token),
+                    }
+                }
+                _ => self.serve_other(core, token),
+            }
+        }
+        Served::Done
+    }
+
+    /// Serves the oldest command, which is no plain send or receive.
+    #[inline(never)]
+    fn serve_other(&mut self, core: &mut Core, token: u64) {
+        let Some(front) = self.rings.front() else { return };
+        let slot = front.label();
+        match front.take() {
+            Command::Send { .. } | Command::Receive { .. } => unreachable!("they are plain"),
+            Command::Chunk { len, bytes } => self.chunks.extend_from_slice(&bytes[..len.into()]),
+            Command::Copy { peer, context, tag, len, bytes } => {
+                self.chunks.extend_from_slice(&bytes[..len.into()]);
+                let (to, whole) = (Destination { peer, context, tag }, self.chunks[..].into());
+                let sent = operations::send_accepted_copy(&mut core.world, to, whole);
+                self.chunks.clear();
+                self.copied(core, peer, sent, ONE_MESSAGE);
+            }
+            Command::Boxed(command) => self.serve_boxed(core, slot, token, *command),
+        }
+    }
+
+    fn serve_boxed(&mut self, core: &mut Core, slot: u32, token: u64, command: BoxedCommand) {
+        match command {
+            BoxedCommand::Submit(operation, buffer) => {
+                let is_stream = matches!(operation.action, Action::ReceiveSized { many: true, .. });
+                self.submit(core, slot, token, || operation.clone(), buffer);
+                if is_stream {
+                    streams::forward(&mut core.world, self.request(slot));
+                }
+            }
+            BoxedCommand::LongCopy(to, bytes) => {
+                let sent = operations::send_accepted_copy(&mut core.world, to, bytes.into());
+                self.copied(core, to.peer, sent, ONE_MESSAGE);
+            }
+            BoxedCommand::PutCopy(access, bytes) => {
+                let put = match core.put_copy(&access, &bytes) {
+                    Err(Error::TryAgain(_)) => core
+                        .past_queue_limits(|core| core.put_copy(&access, &bytes))
+                        .map(|()| Some(Overdraft::Queue)),
+                    put => put.map(|()| None),
+                };
+                self.copied(core, access.peer, put, Tally { accesses: 1, ..Tally::default() });
+            }
+            // It fails only for a peer that has gone, as will the accesses after it.
+            BoxedCommand::Fence(peer) => _ = core.fence(peer),
+            // A stale request has completed, and its completion is on its way to the handle.
+            BoxedCommand::Cancel => {
+                self.answer(Box::new(core.cancel(self.request(slot)).map_err(|_| Error::TooLate)));
+            }
+            BoxedCommand::Discard => self.answer(Box::new(core.discard(self.request(slot)))),
+            BoxedCommand::Probe(pattern) => {
+                self.probe = Some(pattern);
+                self.try_probe(core);
+            }
+            BoxedCommand::EndProbe => self.end_probe(Err(Error::TimedOut)),
+            BoxedCommand::Call(call) => self.answer(call(core)),
+        }
+    }
+
+    /// Submits an operation that the handle has accepted. It is given as a function, so that only a
+    /// refusal has to put it together in memory.
+    #[inline(always)]
+    fn submit(
+        &mut self,
+        core: &mut Core,
+        slot: u32,
+        token: u64,
+        operation: impl Fn() -> Operation,
+        buffer: Payload,
+    ) {
+        match core.submit(&operation(), buffer, Report::Queue, token) {
+            Ok(request) => self.bind(slot, request),
+            Err(refused) => self.resubmit(core, slot, token, operation(), refused),
+        }
+    }
+
+    /// Takes an operation past a full queue, and completes one that has any other refusal.
+    #[cold]
+    #[inline(never)]
+    fn resubmit(
+        &mut self,
+        core: &mut Core,
+        slot: u32,
+        token: u64,
+        operation: Operation,
+        mut refused: Refused,
+    ) {
+        if let Error::TryAgain(peer) = refused.error {
+            self.back_pressure.overdrawn(peer, Overdraft::Queue);
+            match core.submit_past_queue_limits(&operation, refused.buffer, token) {
+                Ok(request) => return self.bind(slot, request),
+                Err(again) => refused = again,
+            }
+        }
+        let Refused { mut error, buffer } = refused;
+        self.unsent.remove(&slot);
+        if let Action::Send { to, .. } = operation.action {
+            match error.clone() {
+                // The send was accepted, so a close counts it. Its completion has the count too, in
+                // case that is dropped unread.
+                Error::PeerGone(peer, fault) => {
+                    losses::refused(&mut core.world, peer, ONE_MESSAGE, error, false);
+                    error = Error::PeerGone(peer, costing(fault, ONE_MESSAGE));
+                }
+                Error::PoolFull(_) | Error::OutOfMemory { .. } => {
+                    _ = self.unsent.insert(slot, to.peer)
+                }
+                _ => {}
+            }
+        }
+        self.rings.reply(slot, completion(Request::NONE, 0, Err(error), buffer).into());
+        self.bind(slot, Request::NONE);
+    }
+
+    /// Follows up on a copy. One that was refused is `lost`, which the next flush or close reports.
+    fn copied(
+        &mut self,
+        core: &mut Core,
+        peer: Peer,
+        result: Result<Option<Overdraft>, Error>,
+        lost: Tally,
+    ) {
+        match result {
+            Ok(None) => {}
+            Ok(Some(overdraft)) => self.back_pressure.overdrawn(peer, overdraft),
+            Err(error) => {
+                if matches!(error, Error::PeerGone(..)) {
+                    self.back_pressure.gone(peer, error.clone());
+                }
+                losses::refused(&mut core.world, peer, lost, error, true);
+            }
+        }
+    }
+
+    fn request(&self, slot: u32) -> Request {
+        self.bindings[slot as usize].request
+    }
+
+    #[inline]
+    fn bind(&mut self, slot: u32, request: Request) {
+        match self.bindings.get_mut(slot as usize) {
+            Some(binding) => binding.request = request,
+            None => self.bind_new_slot(slot, request),
+        }
+    }
+
+    #[cold]
+    fn bind_new_slot(&mut self, slot: u32, request: Request) {
+        self.bindings.resize(slot as usize, Binding { request: Request::NONE, ordinal: None });
+        self.bindings.push(Binding { request, ordinal: None });
+    }
+
+    /// Whether a slot stands for this request, and not for one of an earlier handle in this place.
+    /// If so, it remembers the place of the request's message.
+    #[inline]
+    pub fn expects(&mut self, slot: u32, request: Request, ordinal: Option<Ordinal>) -> bool {
+        let binding = self.bindings.get_mut(slot as usize).filter(|it| it.request == request);
+        binding.map(|binding| binding.ordinal = ordinal).is_some()
+    }
+
+    /// Passes a completion on.
+    pub fn complete(&mut self, slot: u32, (done, ordinal): Outcome) {
+        if self.expects(slot, done.request, ordinal) {
+            let reply =
+                if done.more { BoxedReply::OneOfMany((done, ordinal)).into() } else { done.into() };
+            self.rings.reply(slot, reply);
+        }
+    }
+
+    /// Passes a peer event on, and returns how many old ones were dropped for a handle that takes none.
+    pub fn notify(&mut self, peer: Peer, notice: &Notice) -> usize {
+        if !self.back_pressure.follow(peer, notice) {
+            return 0;
+        }
+        self.rings.reply(0, BoxedReply::Notice(peer, notice.clone()).into());
+        // Shedding visits the whole backlog, so it is done only now and then.
+        self.notices += 1;
+        if !self.notices.is_multiple_of(EVENTS_KEPT / 4) {
+            return 0;
+        }
+        self.rings.shed(
+            EVENTS_KEPT,
+            |reply| matches!(reply, Reply::Boxed(boxed) if matches!(**boxed, BoxedReply::Notice(..))),
+        )
+    }
+
+    /// Follows up on a tick, and publishes the turn's replies.
+    #[inline]
+    pub fn review(&mut self, core: &mut Core) {
+        self.try_probe(core);
+        self.back_pressure.review(&core.world);
+        self.rings.flush();
+    }
+
+    fn answer(&mut self, answer: Answer) {
+        self.rings.reply(0, BoxedReply::Answer(answer).into());
+    }
+
+    /// Ends the blocking probe if its message has come, or never can.
+    #[inline]
+    fn try_probe(&mut self, core: &mut Core) {
+        if let Some(pattern) = self.probe
+            && let Some(found) = operations::probe(&mut core.world, pattern).transpose()
+        {
+            self.end_probe(found);
+        }
+    }
+
+    fn end_probe(&mut self, result: Result<Status, Error>) {
+        if self.probe.take().is_some() {
+            self.answer(Box::new(result));
+        }
+    }
+
+    /// Ends a handle that was dropped: its sends carry on, and its receives give their messages back.
+    /// `untaken` gives the completions that it never took, which it can do once the rings are closed.
+    pub fn retire(mut self, core: &mut Core, untaken: impl FnOnce() -> Vec<Outcome>) {
+        let (mut give_back, world) = (GiveBack::default(), &mut core.world);
+        for binding in &self.bindings {
+            give_back.request(world, binding.request, false);
+        }
+        // A slot that is bound again has had its refusal read.
+        let mut unsent = std::mem::take(&mut self.unsent);
+        unsent.retain(|&slot, _| self.request(slot) == Request::NONE);
+        drop(self);
+        for (done, ordinal) in untaken() {
+            if let Some(&peer) = unsent.get(&(done.request.row() as u32))
+                && let Err(error) = &done.result
+            {
+                let detail = format_args!("a dropped handle's send: {error}");
+                losses::unsent(world, peer, ONE_MESSAGE, Fault::new(Cause::Exhausted, detail));
+            }
+            give_back.completion(world, done, ordinal);
+        }
+        give_back.finish(world);
+    }
+}
+
+impl Drop for HandleState {
+    /// The handle needs these to give back the messages that it never looks at.
+    fn drop(&mut self) {
+        let ordinals = self.bindings.iter().map(|binding| binding.ordinal).collect();
+        self.rings.reply(0, BoxedReply::Ordinals(ordinals).into());
+    }
+}
