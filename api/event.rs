@@ -30,7 +30,7 @@ pub enum Event {
     Joined(Peer),
     /// A peer has left, or could not be reached.
     Left(Peer, Fault),
-    /// A peer's queue, which answered [`Error::TryAgain`], has room.
+    /// A peer's queue, which answered [`Error::TryAgain`](crate::Error::TryAgain), has room.
     Room(Peer),
     /// One of a peer's rails has failed. Nothing was lost, and the others carry on.
     RailDown(Peer, Fault),

@@ -101,7 +101,7 @@ impl AsyncHandle {
 
     /// Sends an operation to the thread.
     pub(crate) fn post(&self, (operation, buffer): Described<'_>) -> Operation {
-        Operation(self.shared.submit(operation, buffer))
+        Operation { awaited: self.shared.submit(operation, buffer) }
     }
 }
 
@@ -120,18 +120,20 @@ impl fmt::Debug for AsyncHandle {
 /// `select!` or a time-out again and again, and no message is lost or reordered. Until then the message
 /// counts against `unexpected.budget`, so [`discard`](Self::discard) one that nobody will ask for.
 #[must_use = "dropping an operation cancels it"]
-pub struct Operation(Awaited);
+pub struct Operation {
+    awaited: Awaited,
+}
 
 impl Operation {
     /// As [`Engine::cancel`], without waiting. The completion says what happened, and has the buffer.
     pub fn cancel(&self) {
-        self.0.cancel();
+        self.awaited.cancel();
     }
 
     /// As [`Engine::discard`], without waiting: a receive throws its message away, now or when it
     /// comes. For any other operation it is the same as a drop.
     pub fn discard(self) {
-        self.0.discard();
+        self.awaited.discard();
     }
 }
 
@@ -139,12 +141,12 @@ impl Future for Operation {
     type Output = Completion;
 
     fn poll(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Completion> {
-        self.0.poll(task)
+        self.awaited.poll(task)
     }
 }
 
 impl fmt::Debug for Operation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Operation").field(&self.0.serial()).finish()
+        f.debug_tuple("Operation").field(&self.awaited.serial()).finish()
     }
 }

@@ -102,7 +102,7 @@ operations! {
     /// # }
     /// ```
     ///
-    /// The elements must be [`Plain`], since a peer may send any bytes:
+    /// The elements must be [`Plain`](crate::Plain), since a peer may send any bytes:
     ///
     /// ```compile_fail,E0277
     /// # fn flags(engine: &mut tickwire::Engine, peer: tickwire::Peer) {

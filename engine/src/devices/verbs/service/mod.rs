@@ -18,7 +18,7 @@ use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 
 use hashbrown::HashMap;
 use rustix::event::epoll::EventFlags;
-use tickwire_components::error::{Cause, Fault};
+use tickwire_components::error::{Cause, Fault, FaultExt};
 use tickwire_components::link::Ticket;
 
 pub use self::interfaces::Interfaces;

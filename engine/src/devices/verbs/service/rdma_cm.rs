@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use hashbrown::HashMap;
 use rustix::event::epoll::EventFlags;
-use tickwire_components::error::{Cause, Fault};
+use tickwire_components::error::{Cause, Fault, FaultExt};
 use tickwire_components::ids::MAX_QUEUES;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
