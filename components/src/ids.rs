@@ -113,8 +113,8 @@ impl Identity {
     }
 }
 
-/// A device's position in its engine's list of devices.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+/// A device's position in its engine's list of devices, which has the best first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct DeviceIndex(pub u8);
 
 /// A set of an engine's devices.

@@ -2,7 +2,7 @@
 
 use arrayvec::ArrayVec;
 
-use crate::ids::{Identity, MAX_QUEUES};
+use crate::ids::{DeviceIndex, Identity, MAX_QUEUES};
 use crate::remote::{Capabilities, Domain};
 
 /// The version of the frames and handshakes. Engines with different versions refuse each other.
@@ -16,6 +16,9 @@ pub const MAX_FRAME_BYTES: u32 = 65_536;
 
 /// The smallest reserve. With one, two credit-only frames that cross could leave both ends mute.
 pub const MIN_RESERVE: u32 = 2;
+
+/// The most bytes in an engine's address.
+pub const MAX_ADDRESS_BYTES: usize = 1044;
 
 /// A kind of device. Kinds are ordered best first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -35,6 +38,15 @@ impl DeviceKind {
 /// Both ends give a path the same number.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct PathId(pub u64);
+
+/// A path as the engine knows it. Each device numbers its own paths.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct DevicePath {
+    /// The device.
+    pub device: DeviceIndex,
+    /// Its number for the path.
+    pub id: PathId,
+}
 
 /// Says which conversation between two engines a link belongs to. Devices only carry it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

@@ -1,7 +1,7 @@
 //! Operations on a peer's memory, and the registrations that they need.
 
 use crate::ids::LinkId;
-use crate::memory::Span;
+use crate::memory::{MemoryKind, Span};
 
 /// A scope within which a device's registrations hold: an adapter, say. Numbered from zero.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -30,6 +30,16 @@ pub struct Capabilities {
     pub atomics: Atomics,
     /// Registering memory outside a region costs enough to be worth avoiding or overlapping.
     pub costly_registration: bool,
+}
+
+impl Capabilities {
+    /// Whether registering this kind of memory is worth avoiding or overlapping.
+    pub fn is_costly(self, memory: MemoryKind) -> bool {
+        match memory {
+            MemoryKind::Pageable => self.costly_registration,
+            MemoryKind::Pinned => false,
+        }
+    }
 }
 
 /// What a registration lets peers do. With no right it serves as the local side of operations.

@@ -209,6 +209,10 @@ records! {
     /// The round that the speaker dialled, and the one of the listener's dial that it has joined to
     /// that. They are equal if it has joined none.
     Rounds = 29 { dialled, joined }
+    /// Part of the device sections of the speaker's address, which are `len` bytes long.
+    Address = 30 { len, offset, fragment }
+    /// Part of a resent frame of `len` bytes. `frame` has that frame's class above its number.
+    Part = 31 { frame, len, offset, fragment }
 }
 
 impl Record {
@@ -223,6 +227,8 @@ impl Record {
             | Self::Data { fragment, .. }
             | Self::Put { fragment, .. }
             | Self::PutMore { fragment }
+            | Self::Address { fragment, .. }
+            | Self::Part { fragment, .. }
             | Self::Got { fragment, .. } => fragment,
             _ => 0,
         }
@@ -243,7 +249,7 @@ mod tests {
 
         #[test]
         fn whatever_reads_as_a_record_writes_back_the_same(
-            kind in 0u64..32,
+            kind in 0u64..34,
             rest in proptest::collection::vec(any::<u8>(), 0..80),
         ) {
             let bytes = [&kind.to_le_bytes()[..], &rest].concat();
@@ -255,7 +261,7 @@ mod tests {
                 record.write(&mut out);
                 prop_assert_eq!(record.size(), out.written());
             } else {
-                prop_assert!(!(1..=29).contains(&kind) || bytes.len() < Record::MAX_BYTES);
+                prop_assert!(!(1..=31).contains(&kind) || bytes.len() < Record::MAX_BYTES);
             }
             prop_assert_eq!(out.view().to_vec(), &bytes[..out.written()]);
         }

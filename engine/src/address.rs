@@ -8,7 +8,7 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use sha2::{Digest, Sha256};
 use tickwire_components::error::Error;
 use tickwire_components::ids::Identity;
-use tickwire_components::link::DeviceKind;
+use tickwire_components::link::{DeviceKind, MAX_ADDRESS_BYTES};
 
 const FORMAT: u8 = 1;
 const PREFIX: &str = "tw-";
@@ -22,7 +22,7 @@ pub struct Address(Box<[u8]>);
 
 impl Address {
     /// The most bytes in an address. The text form has at most 1,400 characters, all URL-safe.
-    pub const MAX_BYTES: usize = 1044;
+    pub const MAX_BYTES: usize = MAX_ADDRESS_BYTES;
 
     /// Checks bytes that came from [`as_bytes`](Self::as_bytes).
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, Error> {

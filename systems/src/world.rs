@@ -84,6 +84,8 @@ pub struct Detours {
 pub struct World {
     pub tuning: Tuning,
     pub identity: Identity,
+    /// The device sections of the engine's address.
+    pub address: Box<[u8]>,
     /// The time of this tick, if [`World::needs_time`] asked for it.
     pub now: Option<Time>,
     pub endpoints: Endpoints,
@@ -116,6 +118,7 @@ impl World {
         Self {
             tuning,
             identity,
+            address: Box::default(),
             now: None,
             endpoints: Endpoints::new(identity),
             queue_pairs: QueuePairs::default(),

@@ -18,6 +18,7 @@ mod delivery;
 mod drive;
 mod ending;
 mod fairness;
+mod fallback;
 mod faults;
 mod inspect;
 mod ledger;
@@ -122,6 +123,21 @@ fn random_devices_with_failovers() {
 #[test]
 fn random_devices_with_partings() {
     explore(Hazards { devices: true, ..EXITS }, Run::play);
+}
+
+#[test]
+fn random_failovers_between_devices() {
+    explore(Hazards { devices: true, unplugs: true, ..FAILOVERS }, Run::play);
+}
+
+#[test]
+fn random_unplugs_with_partings() {
+    explore(Hazards { devices: true, unplugs: true, ..EXITS }, Run::play);
+}
+
+#[test]
+fn random_accesses_between_devices() {
+    explore(Hazards { devices: true, unplugs: true, windows: true, ..FAILOVERS }, Run::play);
 }
 
 #[test]

@@ -107,6 +107,8 @@ pub enum Action {
     /// Joins the job's next collective, once its last has ended.
     Collective,
     Cut(u8),
+    /// Cuts all the rails of the better device.
+    Unplug,
     Restore(u8),
     /// The application is away for this many rounds. Only a server ticks meanwhile.
     Pause(u32),

@@ -26,6 +26,8 @@ pub struct Hazards {
     pub windows: bool,
     /// A lossy datagram device on every engine, behind a better one that some lack or fail to dial on.
     pub devices: bool,
+    /// The better device loses all its rails. This needs `devices`, and `failovers` or `partings`.
+    pub unplugs: bool,
     /// Engines that are closed or dropped in mid-run, or forget their peers. This needs `partings`.
     pub exits: bool,
     /// Servers, with handles and futures that are dropped at any moment. This needs `impatience`.
@@ -45,6 +47,7 @@ impl Hazards {
         partings: false,
         windows: false,
         devices: false,
+        unplugs: false,
         exits: false,
         servers: false,
         collectives: false,
@@ -119,7 +122,7 @@ fn machine(random: &mut SmallRng, rails: usize, hazards: Hazards) -> Machine {
     }
     if hazards.devices {
         models[0].failed_dials = pick(random, &[0.0, 0.0, 0.5, 1.0]);
-        models.retain(|_| random.random_bool(0.6));
+        models.retain(|_| random.random_bool(if hazards.unplugs { 0.9 } else { 0.6 }));
         models.push(Model::random_lossy(random, rails));
     }
     Machine { models, parameters }
@@ -174,6 +177,11 @@ fn action(
             4 => Action::Skip(Duration::from_millis(120)),
             5..9 => Action::Access { to: other, verb: Verb::Put(memory), len: 200 },
             _ => Action::Run(pick(random, &[1, 2, 10])),
+        },
+        _ if hazards.unplugs && random.random_bool(0.1) => match random.random_range(0..4) {
+            0 => Action::Unplug,
+            1 => Action::Restore(rail),
+            _ => Action::Skip(Duration::from_millis(120)),
         },
         0..125 if hazards.windows && random.random_bool(0.6) => one_sided(random, other, memory),
         0..8 if batches => {

@@ -143,12 +143,22 @@ impl Run {
         if self.trace {
             println!("{:?} engine {engine}: {action:?} {timeout:?}", self.fabric.now());
         }
+        if matches!(action, Action::Unplug) && !self.partings {
+            // An end that was dialled needs the dialler's address, which may still be on its way.
+            let addresses = self.addresses.clone();
+            self.each(|actor, _| addresses.iter().for_each(|address| _ = actor.peer(address)));
+        }
         let (ledger, addresses, identity) =
             (&mut self.ledger, &self.addresses, self.identities[engine]);
         let Some(actor) = &mut self.actors[engine] else { return };
         let of_the_world = matches!(
             action,
-            Action::Die | Action::Cut(_) | Action::Restore(_) | Action::Run(_) | Action::Skip(_)
+            Action::Die
+                | Action::Cut(_)
+                | Action::Unplug
+                | Action::Restore(_)
+                | Action::Run(_)
+                | Action::Skip(_)
         );
         if !of_the_world && !actor.engine.is_in_reach() {
             return;
@@ -170,7 +180,12 @@ impl Run {
         if self.partings
             && matches!(
                 action,
-                Action::Cut(_) | Action::CloseWindow | Action::Close | Action::Drop | Action::Die
+                Action::Cut(_)
+                    | Action::Unplug
+                    | Action::CloseWindow
+                    | Action::Close
+                    | Action::Drop
+                    | Action::Die
             )
         {
             (0..addresses.len()).for_each(|other| ledger.part(engine, other));
@@ -242,6 +257,7 @@ impl Run {
             Action::Collective => actor.collectives.wanted += 1,
             Action::Die => self.fabric.inflict(Mishap::Kill(identity)),
             Action::Cut(rail) => self.fabric.inflict(Mishap::Cut(identity, rail)),
+            Action::Unplug => self.fabric.inflict(Mishap::Unplug(identity)),
             Action::Restore(rail) => self.fabric.inflict(Mishap::Restore(identity, rail)),
             Action::Pause(rounds) => actor.paused = rounds,
             Action::Run(rounds) => (0..rounds).for_each(|_| _ = self.round()),
@@ -284,7 +300,7 @@ impl Run {
         let (frames, mut busy) = (actor.engine.counters().post.batches, false);
         if served {
             busy = actor.turn();
-            // PollBatch wait unread, so that drops find some.
+            // Completions wait unread, so that drops find some.
             if actor.paused > 0 || self.random.random_bool(0.3) {
                 return true;
             }

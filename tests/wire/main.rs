@@ -121,6 +121,8 @@ fn every_record_keeps_its_number_and_the_order_of_its_fields() {
         Record::Accessed { access: 1, answer: 2, value: 3 },
         Record::Finished {},
         Record::Rounds { dialled: 1, joined: 2 },
+        Record::Address { len: 1, offset: 2, fragment: 3 },
+        Record::Part { frame: 1, len: 2, offset: 3, fragment: 4 },
     ];
     for (kind, record) in (2u64..).zip(records) {
         let fields = 1..record.size() as u64 / 8;

@@ -1,6 +1,6 @@
 //! The engine's side of a payload.
 
-use super::{Incoming, Outgoing, Payload, Span};
+use super::{Incoming, MemoryKind, Outgoing, Payload, Span};
 
 /// What the engine does with a [`Payload`]. It is a trait so that applications, which cannot name
 /// it, do not get its methods.
@@ -26,8 +26,8 @@ pub trait Carried {
     /// Whether the bytes are in one of the engine's vbufs.
     fn is_staged(&self) -> bool;
 
-    /// Whether the bytes are in a region, which is registered only once.
-    fn is_in_region(&self) -> bool;
+    /// What sort of memory the bytes are in.
+    fn memory_kind(&self) -> MemoryKind;
 
     /// A range for a device. A vectored payload has none.
     fn span(&self, offset: usize, len: usize) -> Option<Span>;

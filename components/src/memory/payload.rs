@@ -9,7 +9,7 @@ use std::{fmt, slice};
 
 use super::buffer::Range;
 use super::frame::copy;
-use super::{Buffer, Carried, Incoming, Lease, Outgoing, Plain, SharedBuffer, Span};
+use super::{Buffer, Carried, Incoming, Lease, MemoryKind, Outgoing, Plain, SharedBuffer, Span};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Class {
@@ -272,14 +272,20 @@ impl Carried for Payload {
         self.staged_row().is_some()
     }
 
-    fn is_in_region(&self) -> bool {
-        self.kind.class == Class::Range
+    fn memory_kind(&self) -> MemoryKind {
+        match self.kind.class {
+            Class::Range => MemoryKind::Pinned,
+            Class::Vec(_) | Class::Vectored | Class::Borrowed | Class::Staged => {
+                MemoryKind::Pageable
+            }
+        }
     }
 
     fn span(&self, offset: usize, len: usize) -> Option<Span> {
         assert!(offset <= self.len && len <= self.len - offset);
+        let is_range = self.kind.class == Class::Range;
         // SAFETY: the owner of a range is a live `Arc<Lease>`.
-        let lease = self.is_in_region().then(|| unsafe { &*self.owner.cast::<Lease>() });
+        let lease = is_range.then(|| unsafe { &*self.owner.cast::<Lease>() });
         let region = lease.map(|lease| lease.region.clone());
         (!self.start.is_null()).then(|| Span {
             start: self.start.wrapping_add(offset),

@@ -12,7 +12,7 @@ use super::session::Session;
 use crate::envelope::fold;
 use crate::error::{self, Cause, Error, Fault};
 use crate::ids::{Id, Identity, LinkId, Peer, QueuePairId, Slots};
-use crate::link::{DeviceKind, PathId};
+use crate::link::{DeviceKind, DevicePath};
 use crate::memory::Staging;
 use crate::wire::FIRST_COUNT;
 
@@ -139,7 +139,7 @@ table! {
         /// The highest round of any conversation that has been forgotten.
         pub forgotten_round: Option<u64>,
         /// The dials under way, with their rounds, that no conversation wants any more.
-        pub abandoned: HashSet<(Identity, u64, PathId)>,
+        pub abandoned: HashSet<(Identity, u64, DevicePath)>,
         /// How many peers have payloads in the unexpected table.
         pub holders: usize,
         /// How many peers are `Draining`.

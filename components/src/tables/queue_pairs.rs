@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::columns::table;
 use crate::ids::{DeviceIndex, Id, LinkId, MAX_QUEUES, Peer, QueuePairId};
-use crate::link::{LinkInfo, PathId, QueueLimits};
+use crate::link::{DevicePath, LinkInfo, PathId, QueueLimits};
 use crate::memory::{Payload, Staging};
 use crate::remote::{Capabilities, Domain};
 use crate::time::Time;
@@ -116,6 +116,13 @@ pub struct Link {
     pub lingering: bool,
     /// How many frames the peer can have on their way on it.
     pub receive_credits: usize,
+}
+
+impl Link {
+    /// Its path, among those of all devices.
+    pub fn device_path(&self) -> DevicePath {
+        DevicePath { device: self.device, id: self.path }
+    }
 }
 
 /// Frames kept for failover, oldest first.

@@ -13,17 +13,19 @@ use super::windows::Traffic;
 use crate::envelope::Status;
 use crate::error::Fault;
 use crate::ids::{ChunkId, DeviceIndex, LinkId, QueuePairId, Request};
-use crate::link::{DeviceKind, PathId};
+use crate::link::{DeviceKind, DevicePath};
 use crate::memory::Payload;
 use crate::wire::Record;
 
 /// One way to a peer.
 #[derive(Clone, Copy, Debug)]
 pub struct Path {
-    /// The device's number for it.
-    pub id: PathId,
+    /// Which.
+    pub id: DevicePath,
     /// Whether a dial is under way.
     pub dialling: bool,
+    /// Whether a dial has failed since the peer lost its last rail.
+    pub tried: bool,
     /// Whether it has failed as a rail, so that its return is news.
     pub failed: bool,
     /// How long to wait before dialling it again.
@@ -119,20 +121,24 @@ pub struct Session {
 /// The links to the peer, and the paths that may give it more.
 #[derive(Debug, Default)]
 pub struct Connection {
-    /// The device that is being dialled, or that reached the peer.
+    /// The device that is being dialled, or whose rails carry the traffic or last did.
     pub device: Option<DeviceIndex>,
-    /// That device's paths, best first.
+    /// The paths of that device and of any that has stood in for it. Each device's come best first.
     pub paths: SmallVec<[Path; 1]>,
     /// The links that are up, best first.
     pub rails: SmallVec<[LinkId; 2]>,
-    /// How many of them carry traffic.
+    /// How many of them carry traffic. Those all belong to one device.
     pub active: usize,
+    /// Whether the first link kept its frames for failover. Then every link does.
+    pub retains: bool,
+    /// The part of the peer's address that it has sent so far.
+    pub address: Vec<u8>,
     /// The links that the engine has closed and the device has not.
     pub closing: SmallVec<[LinkId; 2]>,
     /// Whether a link was ever up.
     pub joined: bool,
     /// The first device that both ends have and that could not be used, and why.
-    pub passed_over: Option<(DeviceKind, Fault)>,
+    pub passed_over: Option<(DeviceKind, String)>,
     /// The longest frame that every rail so far can carry.
     pub frame_bytes: usize,
     /// Frames to send again.
@@ -209,6 +215,17 @@ pub struct Ordering {
     pub early: BTreeMap<u32, Vec<u8>>,
     /// The bytes in `early`.
     pub early_bytes: usize,
+    /// The frames that are arriving in parts, by their class and number.
+    pub parted: BTreeMap<u64, Parted>,
+}
+
+/// A frame that was too long for the rail that it was resent on.
+#[derive(Debug)]
+pub struct Parted {
+    /// The frame, with its header.
+    pub bytes: Vec<u8>,
+    /// How many of them have yet to come.
+    pub missing: usize,
 }
 
 impl Ordering {

@@ -6,7 +6,7 @@ use std::collections::binary_heap::PeekMut;
 use std::time::Duration;
 
 use crate::ids::{Peer, Request};
-use crate::link::PathId;
+use crate::link::DevicePath;
 use crate::poll_batch::BATCH_FRAMES;
 use crate::time::Time;
 
@@ -27,7 +27,9 @@ pub enum Timer {
     /// Stop waiting for the peer to settle a request.
     Abandon(Request),
     /// Dial a path again.
-    Redial(Peer, PathId),
+    Redial(Peer, DevicePath),
+    /// Dial the other devices of a peer that still has no rail.
+    Fallback(Peer),
     /// Fail a peer that lost a rail and the frames on it, unless it has sent `Bye` on another.
     Fail(Peer),
     /// Stop waiting for a draining peer to confirm its last messages.

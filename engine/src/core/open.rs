@@ -161,6 +161,7 @@ impl Core {
         let sections = outward.map(|device| (device.kind(), device.address()));
         let unopened = self.world.detours.unopened.iter().map(|(kind, _)| *kind);
         self.address = Address::new(self.world.identity, sections).lacking(unopened);
+        self.world.address = self.address.sections().into();
         self.wake_devices();
         self
     }

@@ -4,18 +4,18 @@ use std::time::Duration;
 
 use tickwire_components::error::{Cause, Error, Fault, FaultExt};
 use tickwire_components::ids::{DeviceIndex, Id, Identity, LinkId, Peer};
-use tickwire_components::link::{Closing, Dial, LinkInfo, PathId, Ticket};
+use tickwire_components::link::{Closing, DevicePath, Dial, LinkInfo, Ticket};
 use tickwire_components::tables::completion_queue::Notice;
 use tickwire_components::tables::endpoints::EndpointState;
 use tickwire_components::tables::queue_pairs::Admitted;
 use tickwire_components::tables::session::Path;
-
-use super::{admission, detour, failover, rounds, teardown};
-use crate::device::Device;
-use crate::world::World;
 use tickwire_components::tables::timers::Timer;
 
-/// The most paths to one peer that are dialled.
+use super::{address, admission, detour, failover, rounds, teardown};
+use crate::device::Device;
+use crate::world::World;
+
+/// The most paths of one device to one peer that are dialled.
 const MAX_PATHS: usize = 16;
 
 /// A path that is down is dialled again after this long, and then ever less often.
@@ -27,6 +27,9 @@ const RAIL_BACKOFF: Duration = Duration::from_secs(2);
 /// The longest wait between dials of a path that has never worked.
 const CANDIDATE_BACKOFF: Duration = Duration::from_secs(60);
 
+/// How long a peer's own device gets to replace its last rail, before the others are dialled too.
+const FALLBACK_DELAY: Duration = Duration::from_millis(100);
+
 /// The peer for an address. It is the same one until it leaves.
 pub fn introduce(world: &mut World, identity: Identity, address: Box<[u8]>) -> Peer {
     // A peer that came and went before it was asked for is still the one that was meant.
@@ -34,8 +37,15 @@ pub fn introduce(world: &mut World, identity: Identity, address: Box<[u8]>) -> P
         world.endpoints.state_of(*peer) < EndpointState::Draining
             || !world.endpoints.named[peer.row()]
     };
-    let known = world.endpoints.find(identity);
-    let peer = known.filter(meant).unwrap_or_else(|| rounds::begin(world, identity, address));
+    let peer = match world.endpoints.find(identity).filter(meant) {
+        Some(peer) if world.endpoints.state_of(peer) == EndpointState::Gone => peer,
+        Some(peer) => {
+            // Of a peer that dialled first, only the section of that device may be known.
+            world.endpoints.address[peer.row()] = address;
+            peer
+        }
+        None => rounds::begin(world, identity, address),
+    };
     world.endpoints.named[peer.row()] = true;
     peer
 }
@@ -65,11 +75,11 @@ pub(crate) fn dial<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) 
         world.endpoints.session(peer).connection.device.map_or(0, |tried| usize::from(tried.0) + 1);
     let mut reasons = Vec::new();
     for index in next..devices.len() {
-        let kind = devices[index].kind();
-        match find_paths(world, devices, peer, DeviceIndex(index as u8)) {
+        let (kind, device) = (devices[index].kind(), DeviceIndex(index as u8));
+        match find_paths(world, devices, peer, device) {
             Ok(()) => {
-                let paths = world.endpoints.session(peer).connection.paths.clone();
-                return paths.iter().for_each(|path| redial(world, devices, peer, path.id));
+                settle_on(world, peer, device);
+                return dial_untried(world, devices, peer);
             }
             Err(_) if devices[index].attributes().is_loopback => {}
             Err(fault) => reasons.push(format!("{}: {fault}", kind.name)),
@@ -89,7 +99,7 @@ fn section<'w>(world: &'w World, peer: Peer, device: &impl Device) -> Option<&'w
     own.or_else(|| world.endpoints.section(peer, device.kind()))
 }
 
-/// Makes `index` the peer's device, if it has a path to the peer.
+/// Adds a device's paths to those that the peer has, or says why it has none.
 fn find_paths<D: Device>(
     world: &mut World,
     devices: &mut [D],
@@ -103,44 +113,85 @@ fn find_paths<D: Device>(
     if paths.is_empty() {
         return Err(Cause::Unreachable.into());
     }
-    let session = world.endpoints.session(peer);
-    session.connection.device = Some(index);
-    session.connection.paths = paths.into_iter().take(MAX_PATHS).map(new_path).collect();
+    let known = &mut world.endpoints.session(peer).connection.paths;
+    for id in paths.into_iter().take(MAX_PATHS).map(|id| DevicePath { device: index, id }) {
+        if known.iter().all(|path| path.id != id) {
+            known.push(new_path(id));
+        }
+    }
     Ok(())
 }
 
-fn new_path(id: PathId) -> Path {
-    Path { id, dialling: false, failed: false, backoff: FIRST_BACKOFF }
+/// Makes `device` the peer's, and forgets the paths of the others.
+fn settle_on(world: &mut World, peer: Peer, device: DeviceIndex) {
+    let connection = &mut world.endpoints.session(peer).connection;
+    connection.device = Some(device);
+    connection.paths.retain(|path| path.id.device == device);
+}
+
+fn new_path(id: DevicePath) -> Path {
+    Path { id, dialling: false, tried: false, failed: false, backoff: FIRST_BACKOFF }
+}
+
+fn dial_untried<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) {
+    let paths = world.endpoints.session(peer).connection.paths.clone();
+    for path in paths.iter().filter(|path| !path.tried) {
+        redial(world, devices, peer, path.id);
+    }
+}
+
+/// Dials every path of a peer that has just lost its last rail.
+pub(crate) fn reconnect<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) {
+    let paths = &mut world.endpoints.session(peer).connection.paths;
+    paths.iter_mut().for_each(|path| path.tried = false);
+    dial_untried(world, devices, peer);
+    // Most links that fail are replaced at once, and then a slower device is not worth its cost.
+    world.timers.after(FALLBACK_DELAY, Timer::Fallback(peer));
+}
+
+/// Dials a peer on all the other devices too, if it still has no rail.
+pub(crate) fn fall_back<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) {
+    if world.endpoints.rails(peer).is_empty() {
+        for index in 0..devices.len() {
+            let _ = find_paths(world, devices, peer, DeviceIndex(index as u8));
+        }
+        dial_untried(world, devices, peer);
+    }
 }
 
 /// Dials one path, unless it is up or being dialled.
-pub(crate) fn redial<D: Device>(world: &mut World, devices: &mut [D], peer: Peer, path: PathId) {
-    let session = world.endpoints.session(peer);
-    let (Some(index), resume, rails) =
-        (session.connection.device, session.connection.joined, session.connection.rails.clone())
+pub(crate) fn redial<D: Device>(
+    world: &mut World,
+    devices: &mut [D],
+    peer: Peer,
+    path: DevicePath,
+) {
+    let is_up = |&link: &LinkId| world.queue_pairs.link(link).device_path() == path;
+    if world.endpoints.rails(peer).iter().any(is_up) {
+        return;
+    }
+    let connection = &mut world.endpoints.session(peer).connection;
+    let Some(idle) = connection.paths.iter_mut().find(|known| known.id == path && !known.dialling)
     else {
         return;
     };
-    if rails.iter().any(|&link| world.queue_pairs.link(link).path == path) {
-        return;
-    }
-    let paths = &mut world.endpoints.session(peer).connection.paths;
-    let Some(idle) = paths.iter_mut().find(|known| known.id == path && !known.dialling) else {
-        return;
-    };
     idle.dialling = true;
+    let resume = connection.joined;
     if !resume {
         rounds::open(world, peer);
     }
-    let device = &mut devices[usize::from(index.0)];
-    let address = section(world, peer, device).unwrap_or_default();
-    let ticket = Ticket { round: world.endpoints.round[peer.row()], resume };
-    device.connect(Dial { peer: world.endpoints.identity[peer.row()], address, path, ticket });
-    world.work.awake.insert(index);
+    let device = &mut devices[usize::from(path.device.0)];
+    device.connect(Dial {
+        peer: world.endpoints.identity[peer.row()],
+        address: section(world, peer, device).unwrap_or_default(),
+        path: path.id,
+        ticket: Ticket { round: world.endpoints.round[peer.row()], resume },
+    });
+    world.work.awake.insert(path.device);
 }
 
 /// Sets the timer for the next dial of a path.
-pub(crate) fn redial_later(world: &mut World, peer: Peer, path: PathId) {
+pub(crate) fn redial_later(world: &mut World, peer: Peer, path: DevicePath) {
     if let Some(path) =
         world.endpoints.session(peer).connection.paths.iter_mut().find(|known| known.id == path)
     {
@@ -150,40 +201,55 @@ pub(crate) fn redial_later(world: &mut World, peer: Peer, path: PathId) {
     }
 }
 
-/// Tries the path again later, or the next device, or fails the peer.
+/// Whether a fault holds for every device: it is an answer from the peer itself, or proof of its death.
+fn is_conclusive(fault: &Fault) -> bool {
+    matches!(fault.cause(), Cause::WrongKey | Cause::WireVersion { .. } | Cause::Died)
+}
+
+/// Tries the path again later, or other devices, or fails the peer.
 pub(crate) fn dial_failed<D: Device>(
     world: &mut World,
     devices: &mut [D],
-    (identity, path, ticket): (Identity, PathId, Ticket),
+    (identity, path, ticket): (Identity, DevicePath, Ticket),
     fault: Fault,
 ) {
     world.endpoints.abandoned.remove(&(identity, ticket.round, path));
     let Some(peer) = world.endpoints.conversation(identity, ticket.round) else { return };
-    let session = world.endpoints.session(peer);
-    let Some(failed) =
-        session.connection.paths.iter_mut().find(|known| known.id == path && known.dialling)
+    let connection = &mut world.endpoints.session(peer).connection;
+    let Some(failed) = connection.paths.iter_mut().find(|known| known.id == path && known.dialling)
     else {
         return;
     };
-    failed.dialling = false;
+    (failed.dialling, failed.tried) = (false, connection.joined);
     tracing::debug!(?peer, ?path, %fault, "a dial failed");
-    // An answer from the peer itself, or proof of its death, holds for every device.
-    let conclusive = |fault: &Fault| {
-        matches!(fault.cause(), Cause::WrongKey | Cause::WireVersion { .. } | Cause::Died)
+    if !connection.rails.is_empty() {
+        // A slower device is looked for again when it is next needed.
+        if connection.device < Some(path.device) {
+            connection.paths.retain(|known| known.id != path);
+        }
+        return redial_later(world, peer, path);
+    }
+
+    let fault = connection.fault.take().filter(is_conclusive).unwrap_or(fault);
+    // Each path gets one whole try. Waiting for their retries too could go on for ever, as they overlap.
+    let has_hope = |world: &mut World| {
+        let paths = &world.endpoints.session(peer).connection.paths;
+        paths.iter().any(|known| known.dialling && !known.tried)
     };
-    let fault = session.connection.fault.take().filter(conclusive).unwrap_or(fault);
-    if !session.connection.rails.is_empty() {
+    let joined = connection.joined;
+    if joined && !is_conclusive(&fault) && !has_hope(world) {
+        fall_back(world, devices, peer);
+    }
+    if has_hope(world) {
+        world.endpoints.session(peer).connection.fault = Some(fault);
         redial_later(world, peer, path);
-    } else if session.connection.paths.iter().any(|known| known.dialling) {
-        session.connection.fault = Some(fault);
-        redial_later(world, peer, path);
-    } else if session.connection.joined || conclusive(&fault) {
+    } else if joined || is_conclusive(&fault) {
         teardown::fail(world, devices, peer, fault);
     } else {
-        let tried = session.connection.device.map(|index| devices[usize::from(index.0)].kind());
-        session.connection.passed_over =
-            session.connection.passed_over.take().or(tried.zip(Some(fault.clone())));
-        session.connection.fault = Some(fault);
+        let connection = &mut world.endpoints.session(peer).connection;
+        let kind = devices[usize::from(path.device.0)].kind();
+        connection.passed_over.get_or_insert_with(|| (kind, format!("dialling failed: {fault}")));
+        connection.fault = Some(fault);
         dial(world, devices, peer);
     }
 }
@@ -196,13 +262,17 @@ pub(crate) fn link_up<D: Device>(
     index: DeviceIndex,
     info: &LinkInfo,
 ) {
-    let device = &mut devices[usize::from(index.0)];
-    let owner = rounds::owner(world, device.kind(), info);
+    let (device, path) =
+        (&mut devices[usize::from(index.0)], DevicePath { device: index, id: info.path });
+    let owner = rounds::owner(world, (device.kind(), path), info);
+    // A device that stands in may have one path, and think its link irreplaceable. The first one is not.
+    let stands_in = owner.is_some_and(|peer| world.endpoints.session(peer).connection.retains);
+    let retains = stands_in || info.replaceable && world.tuning.failover;
     let admitted = Admitted {
         peer: owner.unwrap_or(Peer::NONE),
         device: index,
         fragment_bytes: device.attributes().fragment_bytes,
-        retains: info.replaceable && world.tuning.failover,
+        retains,
     };
     world.queue_pairs.insert(link, info, admitted);
     let Some(peer) = owner else {
@@ -211,20 +281,20 @@ pub(crate) fn link_up<D: Device>(
     };
     let frame_bytes = world.queue_pairs.link(link).frame_bytes;
 
-    let session = world.endpoints.session(peer);
-    if !std::mem::replace(&mut session.connection.joined, true) {
-        (session.rounds.spent_round, session.connection.fault, session.connection.frame_bytes) =
-            (true, None, frame_bytes);
+    let connection = &mut world.endpoints.session(peer).connection;
+    let is_first = !std::mem::replace(&mut connection.joined, true);
+    if connection.paths.iter().all(|known| known.id.device != index) {
+        let _ = find_paths(world, devices, peer, index);
+    }
+    if is_first {
+        settle_on(world, peer, index);
+        let session = world.endpoints.session(peer);
+        (session.connection.frame_bytes, session.connection.retains) = (frame_bytes, retains);
+        (session.rounds.spent_round, session.connection.fault) = (true, None);
         (session.eager.send_eager_limit, session.eager.receive_eager_limit) =
             (info.send_eager_limit, info.receive_eager_limit);
-        if session.connection.device != Some(index)
-            && find_paths(world, devices, peer, index).is_err()
-        {
-            let session = world.endpoints.session(peer);
-            (session.connection.device, session.connection.paths) =
-                (Some(index), Default::default());
-        }
         rounds::first_link(world, peer);
+        address::tell(world, devices, peer);
         admission::set_eager_limit(world, peer);
         let state = &mut world.endpoints.state[peer.row()];
         if *state != EndpointState::Draining {
@@ -232,7 +302,6 @@ pub(crate) fn link_up<D: Device>(
         }
         world.counters.poll.peers_joined += 1;
         world.notify(peer, Notice::Joined);
-        detour::check(world, devices, peer, index);
     }
 
     let session = world.endpoints.session(peer);
@@ -241,15 +310,18 @@ pub(crate) fn link_up<D: Device>(
         session.eager.receive_eager_limit.max(info.receive_eager_limit);
     let credits = info.queues.iter().map(|queue| queue.receive.credits).sum();
     session.admission.receive_credits = session.admission.receive_credits.max(credits);
-    let position =
-        session.connection.paths.iter().position(|known| known.id == info.path).unwrap_or_else(
-            || {
-                session.connection.paths.push(new_path(info.path));
-                session.connection.paths.len() - 1
-            },
-        );
-    if std::mem::replace(&mut session.connection.paths[position], new_path(info.path)).failed {
-        world.notify(peer, Notice::RailUp);
+    let was_alone = session.connection.rails.is_empty();
+    let paths = &mut session.connection.paths;
+    match paths.iter_mut().find(|known| known.id == path) {
+        Some(known) => {
+            if std::mem::replace(known, new_path(path)).failed {
+                world.notify(peer, Notice::RailUp);
+            }
+        }
+        None => paths.push(new_path(path)),
     }
     failover::add(world, peer, link);
+    if was_alone {
+        detour::check(world, devices, peer);
+    }
 }

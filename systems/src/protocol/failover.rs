@@ -6,29 +6,29 @@ use tickwire_components::error::{Cause, Fault};
 use tickwire_components::ids::{Id, LinkId, Peer, QueuePairId};
 use tickwire_components::link::Closing;
 use tickwire_components::tables::completion_queue::Notice;
+use tickwire_components::tables::timers::Timer;
 use tickwire_components::wire::{FIRST_COUNT, Record};
 
-use super::{admission, connect, receipts, teardown};
+use super::{admission, connect, detour, receipts, teardown};
 use crate::device::Device;
 use crate::post_sends;
 use crate::world::World;
-use tickwire_components::tables::timers::Timer;
 
-/// How long a peer's other rails get to deliver its farewell, once one has ended without failover.
+/// How long a peer's other rails get to deliver its `Bye`, once one has ended without failover.
 const BYE_GRACE: Duration = Duration::from_millis(500);
 
 /// A peer fails once this many links in a row have come up and then carried nothing.
 const FUTILE_LINKS: u32 = 16;
 
-/// Adds a rail, in the order of the peer's paths.
+/// Adds a rail, in the order of the devices and of each one's paths.
 pub(crate) fn add(world: &mut World, peer: Peer, link: LinkId) {
     let (session, queue_pairs) = (world.endpoints.session(peer), &world.queue_pairs);
     let paths = &session.connection.paths;
     session.connection.rails.push(link);
-    session
-        .connection
-        .rails
-        .sort_by_key(|&rail| paths.iter().position(|path| path.id == queue_pairs.link(rail).path));
+    session.connection.rails.sort_by_key(|&rail| {
+        let id = queue_pairs.link(rail).device_path();
+        (id.device, paths.iter().position(|path| path.id == id))
+    });
     admission::tell_on(world, peer, link);
     reroute(world, peer);
 }
@@ -37,7 +37,11 @@ pub(crate) fn add(world: &mut World, peer: Peer, link: LinkId) {
 fn reroute(world: &mut World, peer: Peer) {
     let (connection, queue_pairs) =
         (&mut world.endpoints.session(peer).connection, &world.queue_pairs);
-    connection.active = connection.rails.len().min(world.tuning.max_rails);
+    // A slower device would hold up the frames and stripes of a faster one, so its rails only stand by.
+    let devices = connection.rails.iter().map(|&rail| queue_pairs.link(rail).device);
+    connection.device = devices.clone().next().or(connection.device);
+    let best = devices.take_while(|&device| Some(device) == connection.device);
+    connection.active = best.count().min(world.tuning.max_rails);
     world.endpoints.route[peer.row()] = match connection.rails[..connection.active] {
         [link]
             if queue_pairs.rows(link).len() == 1
@@ -78,11 +82,12 @@ pub(crate) fn down<D: Device>(world: &mut World, devices: &mut [D], link: LinkId
     if peer == Peer::NONE || !world.batch.links.contains(link) {
         return;
     }
-    let (path, name) = (queue_pairs.link(link).path, queue_pairs.link(link).name);
+    let (path, name) = (queue_pairs.link(link).device_path(), queue_pairs.link(link).name);
     let heard = queue_pairs.rows(link).any(|row| {
         let (send, receive) = (queue_pairs.send[row], queue_pairs.receive[row]);
         receive.spent > 0 || [receive.earned, send.regained] != [FIRST_COUNT; 2]
     });
+    let was_active = world.endpoints.active_rails(peer).contains(&link);
     receipts::note_failed(world, devices, link);
     close(world, devices, link, Closing::Abort);
     let session = world.endpoints.session(peer);
@@ -110,10 +115,16 @@ pub(crate) fn down<D: Device>(world: &mut World, devices: &mut [D], link: LinkId
         .iter_mut()
         .filter(|known| known.id == path)
         .for_each(|known| known.failed = true);
-    if alone {
-        for path in session.connection.paths.clone() {
-            connect::redial(world, devices, peer, path.id);
+    let has_lost_device = was_active && (alone || session.connection.device != Some(path.device));
+    if has_lost_device && !departing {
+        let kind = devices[usize::from(path.device.0)].kind();
+        session.connection.passed_over = Some((kind, format!("its last rail failed: {fault}")));
+        if !alone {
+            detour::check(world, devices, peer);
         }
+    }
+    if alone {
+        connect::reconnect(world, devices, peer);
     } else {
         connect::redial_later(world, peer, path);
     }

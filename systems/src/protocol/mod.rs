@@ -1,5 +1,6 @@
 //! The state machines that span systems.
 
+pub(crate) mod address;
 pub(crate) mod admission;
 pub mod cancel;
 pub(crate) mod complete;
@@ -14,6 +15,7 @@ pub(crate) mod kept;
 pub mod losses;
 pub mod one_sided;
 pub(crate) mod ordering;
+pub(crate) mod parts;
 pub(crate) mod questions;
 pub(crate) mod rails;
 pub(crate) mod receipts;

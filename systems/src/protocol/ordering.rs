@@ -22,34 +22,48 @@ pub(crate) fn take_frame<D: Device>(
     pool: &mut dyn BufferSource,
     peer: Peer,
     header: FrameHeader,
-    mut frame: Incoming<'_>,
+    frame: Incoming<'_>,
 ) -> Result<(), Violation> {
+    let mut joined = take_one(world, devices, pool, peer, header, frame)?;
+    // A part may itself have been resent in parts. The peer sets the depth, so this must not recurse.
+    while let Some(whole) = joined {
+        let mut frame = Incoming::from(&whole[..]);
+        let header = frame.read().unwrap_or(FrameHeader::MISSING);
+        joined = take_one(world, devices, pool, peer, header, frame)?;
+    }
+    Ok(())
+}
+
+/// Returns the frame that this one is the last part of, if any.
+fn take_one<D: Device>(
+    world: &mut World,
+    devices: &mut [D],
+    pool: &mut dyn BufferSource,
+    peer: Peer,
+    header: FrameHeader,
+    mut frame: Incoming<'_>,
+) -> Result<Option<Vec<u8>>, Violation> {
     let sequence = header.sequence.get();
     match header.class().ok_or(Violation("a frame without a sound header"))? {
-        FrameClass::Credit if frame.is_empty() => Ok(()),
+        FrameClass::Credit if frame.is_empty() => {}
         FrameClass::Credit => match Record::read(&mut frame) {
-            Some(Record::Admit { serial, level }) => admission::obey(world, peer, serial, level),
-            _ => Err(Violation("a record in a credit-only frame")),
+            Some(Record::Admit { serial, level }) => admission::obey(world, peer, serial, level)?,
+            _ => return Err(Violation("a record in a credit-only frame")),
         },
         FrameClass::Unordered if is_new_unordered(world, peer, sequence) => {
             let gaps = world.endpoints.session(peer).ordering.gaps();
             if gaps > 0 && gaps > admission::allowance(world, peer) {
                 return Err(Violation("frames after many that it skipped"));
             }
-            records::take_unordered(world, devices, peer, frame)
+            return records::take_unordered(world, devices, peer, frame);
         }
-        FrameClass::Unordered => {
-            world.counters.matching.duplicates += 1;
-            Ok(())
-        }
+        FrameClass::Unordered => world.counters.matching.duplicates += 1,
         FrameClass::Ordered if sequence == world.endpoints.receive_sequence[peer.row()] => {
-            take_in_turn(world, devices, pool, peer, frame)
+            take_in_turn(world, devices, pool, peer, frame)?;
         }
-        FrameClass::Ordered => {
-            hold(world, peer, sequence, frame);
-            Ok(())
-        }
+        FrameClass::Ordered => hold(world, peer, sequence, frame),
     }
+    Ok(None)
 }
 
 fn is_new_unordered(world: &mut World, peer: Peer, sequence: u32) -> bool {

@@ -41,7 +41,9 @@ pub(crate) fn missing<D: Device>(
     }
     let mut doubt = session.delivery.doubt.clone();
     for link in session.connection.rails.clone() {
-        receipts = survey(world, devices, link, &mut doubt);
+        // Rails may be of several devices, and a device's word is the weakest: it can be taken back.
+        let of_rail = survey(world, devices, link, &mut doubt);
+        receipts = if receipts == Receipts::FromDevice { receipts } else { of_rail };
     }
     (count(world, peer, &doubt).map_or(unconfirmed, |count| count.min(unconfirmed)), receipts)
 }
@@ -88,6 +90,8 @@ fn survey<D: Device>(
 fn add(doubt: &mut Doubt, mut frame: Incoming<'_>) {
     let header = frame.read::<FrameHeader>();
     let Some(header) = header.filter(|header| header.class() == Some(FrameClass::Ordered)) else {
+        // A part does not show how many messages its frame holds.
+        doubt.is_partial |= matches!(Record::read(&mut frame), Some(Record::Part { .. }));
         return;
     };
     let (mut starts, mut continues) = (0, false);

@@ -13,8 +13,8 @@ use tickwire_components::tables::unexpected::{Body, Offer};
 use tickwire_components::wire::{Record, Run};
 
 use super::{
-    Violation, admission, deliver, failover, finishing, flush, kept, one_sided, ordering,
-    questions, rails, receipts, receiver, rounds, sender, teardown,
+    Violation, address, admission, deliver, failover, finishing, flush, kept, one_sided, ordering,
+    parts, questions, rails, receipts, receiver, rounds, sender, teardown,
 };
 use crate::device::Device;
 use crate::matching::{self, Handover, Stop};
@@ -139,6 +139,10 @@ fn take_ordered<'a, D: Device>(
                 return Ok(Incoming::from(&[][..]));
             }
         }
+        Record::Address { len, offset, fragment } => {
+            let part = frame.split(fragment as usize).ok_or(MALFORMED)?;
+            address::take(world, peer, (len, offset), part)?;
+        }
         Record::Bye { messages } => {
             teardown::take_bye(world, devices, peer, messages);
             return Ok(Incoming::from(&[][..]));
@@ -146,6 +150,7 @@ fn take_ordered<'a, D: Device>(
         Record::Data { .. }
         | Record::Written { .. }
         | Record::Admit { .. }
+        | Record::Part { .. }
         | Record::RailDown { .. } => {
             return Err(Violation("an unordered record in an ordered frame"));
         }
@@ -186,13 +191,13 @@ pub(crate) fn take_after_bye<D: Device>(
     Ok(())
 }
 
-/// Acts on every record of an unordered frame.
+/// Acts on every record of an unordered frame. Returns the frame that this is the last part of, if any.
 pub(crate) fn take_unordered<D: Device>(
     world: &mut World,
     devices: &mut [D],
     peer: Peer,
     mut frame: Incoming<'_>,
-) -> Result<(), Violation> {
+) -> Result<Option<Vec<u8>>, Violation> {
     while !frame.is_empty() && world.endpoints.state_of(peer) != EndpointState::Gone {
         match Record::read(&mut frame).ok_or(MALFORMED)? {
             Record::Data { chunk, offset, fragment } => {
@@ -220,10 +225,16 @@ pub(crate) fn take_unordered<D: Device>(
                     );
                 }
             }
+            Record::Part { frame: whole, len, offset, fragment }
+                if fragment == frame.len() as u64 =>
+            {
+                return parts::join(world, peer, (whole, len), offset, frame);
+            }
+            Record::Part { .. } => return Err(MALFORMED),
             _ => return Err(Violation("an ordered record in an unordered frame")),
         }
     }
-    Ok(())
+    Ok(None)
 }
 
 fn arrive(

@@ -17,7 +17,7 @@ use std::mem::take;
 
 use tickwire_components::error::{Cause, Fault, FaultExt};
 use tickwire_components::ids::{Id, Identity, LinkId, Peer};
-use tickwire_components::link::{DeviceKind, LinkInfo, Ticket};
+use tickwire_components::link::{DeviceKind, DevicePath, LinkInfo, Ticket};
 use tickwire_components::tables::endpoints::{Admission, EndpointState};
 use tickwire_components::wire::{FIRST_COUNT, Record};
 
@@ -132,17 +132,25 @@ fn may_be_crossed(world: &World, peer: Peer) -> bool {
 }
 
 /// The peer whose conversation a link belongs to, which is new if the link starts one.
-pub(crate) fn owner(world: &mut World, kind: DeviceKind, info: &LinkInfo) -> Option<Peer> {
-    let peer = find_owner(world, kind, info);
+pub(crate) fn owner(
+    world: &mut World,
+    way: (DeviceKind, DevicePath),
+    info: &LinkInfo,
+) -> Option<Peer> {
+    let peer = find_owner(world, way, info);
     if !info.ticket.resume {
         note_used(world, info.peer, info.ticket.round);
     }
     peer
 }
 
-fn find_owner(world: &mut World, kind: DeviceKind, info: &LinkInfo) -> Option<Peer> {
+fn find_owner(
+    world: &mut World,
+    (kind, path): (DeviceKind, DevicePath),
+    info: &LinkInfo,
+) -> Option<Peer> {
     let Ticket { round, resume } = info.ticket;
-    let is_abandoned = world.endpoints.abandoned.remove(&(info.peer, round, info.path));
+    let is_abandoned = world.endpoints.abandoned.remove(&(info.peer, round, path));
     if let Some(peer) = world.endpoints.conversation(info.peer, round) {
         return Some(peer);
     }

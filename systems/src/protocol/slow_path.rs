@@ -1,7 +1,8 @@
 //! The slow path: the steps of a tick that have all the tables. A tick of expected eager traffic takes
 //! none of them.
 
-use tickwire_components::ids::{DeviceSet, Id, Peer, QueuePairId};
+use tickwire_components::ids::{DeviceIndex, DeviceSet, Id, Peer, QueuePairId};
+use tickwire_components::link::DevicePath;
 use tickwire_components::memory::BufferSource;
 use tickwire_components::poll_batch::DeviceEvent;
 use tickwire_components::tables::endpoints::EndpointState;
@@ -94,7 +95,10 @@ pub fn after_match<D: Device>(world: &mut World, devices: &mut [D], pool: &mut d
     for event in events.drain(..) {
         match event {
             DeviceEvent::Up(..) => unreachable!("links are admitted when they are polled"),
-            DeviceEvent::DialFailed { peer, path, ticket, fault, .. } => {
+            DeviceEvent::DialFailed { device, peer, path, ticket, fault } => {
+                let index = devices.iter().position(|it| it.kind() == device);
+                let device = DeviceIndex(index.expect("a device reports its own kind") as u8);
+                let path = DevicePath { device, id: path };
                 connect::dial_failed(world, devices, (peer, path, ticket), fault);
             }
             DeviceEvent::Down(link, fault) => failover::down(world, devices, link, fault),

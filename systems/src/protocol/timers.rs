@@ -34,6 +34,7 @@ pub(crate) fn fire<D: Device>(world: &mut World, devices: &mut [D]) {
             Timer::Deadline(request) => cancel::give_up(world, request.row(), Error::TimedOut),
             Timer::Abandon(request) => cancel::abandon(world, request.row()),
             Timer::Redial(peer, path) => connect::redial(world, devices, peer, path),
+            Timer::Fallback(peer) => connect::fall_back(world, devices, peer),
             Timer::Fail(peer) => teardown::fail_after_grace(world, devices, peer),
             Timer::Confirm(peer) => teardown::confirm_by_device(world, devices, peer),
             Timer::Close(peer) => teardown::stop_waiting(world, devices, peer),
@@ -54,7 +55,7 @@ fn is_live(world: &World, timer: Timer) -> bool {
             .endpoints
             .session_of(peer)
             .is_some_and(|it| it.parting.close_state == CloseState::Confirming),
-        Timer::Redial(peer, _) | Timer::Fail(peer) => {
+        Timer::Redial(peer, _) | Timer::Fallback(peer) | Timer::Fail(peer) => {
             world.endpoints.state_of(peer) != EndpointState::Gone
         }
         Timer::Windows => true,

@@ -64,7 +64,7 @@ pub(crate) enum Treatment {
 /// Chooses by size, by whether the memory is registered already, and by the forced protocol.
 pub(crate) fn treatment(world: &World, row: usize, link: LinkId, len: usize) -> Treatment {
     let (tuning, payload) = (&world.tuning, &world.requests.payload[row]);
-    let costly = world.queue_pairs.link(link).remote.costly_registration && !payload.is_in_region();
+    let costly = world.queue_pairs.link(link).remote.is_costly(payload.memory_kind());
     let small = len < tuning.copy_threshold || costly && len < tuning.unregistered_threshold;
     let copied = tuning.protocol.map_or(small, |protocol| protocol == Protocol::Copy);
     let session = world.endpoints.session[world.queue_pairs.link(link).peer.row()].as_ref();

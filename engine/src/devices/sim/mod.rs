@@ -35,6 +35,8 @@ pub enum Mishap {
     /// A rail fails, on each of the engine's devices. Frames in flight may yet arrive, and writes may
     /// land late.
     Cut(Identity, u8),
+    /// Every rail fails, but only on the device that has no datagrams.
+    Unplug(Identity),
     /// The rail can be dialled again.
     Restore(Identity, u8),
 }

@@ -242,8 +242,10 @@ impl Network {
     }
 
     pub fn inflict(&mut self, mishap: Mishap) {
-        let (Mishap::Kill(identity) | Mishap::Cut(identity, _) | Mishap::Restore(identity, _)) =
-            mishap;
+        let (Mishap::Kill(identity)
+        | Mishap::Unplug(identity)
+        | Mishap::Cut(identity, _)
+        | Mishap::Restore(identity, _)) = mishap;
         self.devices_of(identity).into_iter().for_each(|node| self.afflict(node, mishap));
     }
 
@@ -256,6 +258,11 @@ impl Network {
             Mishap::Cut(_, rail) => {
                 self.nodes[node].rails[usize::from(rail)].cut = true;
                 (Some(rail), Cause::LinkFailed)
+            }
+            Mishap::Unplug(_) if self.nodes[node].model.datagrams.is_some() => return,
+            Mishap::Unplug(_) => {
+                self.nodes[node].rails.iter_mut().for_each(|rail| rail.cut = true);
+                (None, Cause::LinkFailed)
             }
             Mishap::Kill(_) => {
                 self.nodes[node].alive = false;

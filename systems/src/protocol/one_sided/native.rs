@@ -62,9 +62,8 @@ pub(super) fn start<D: Device>(
     };
 
     let (rail, payload) = (world.queue_pairs.link(link), &world.requests.payload[row]);
-    let dear = rail.remote.costly_registration
-        && !payload.is_in_region()
-        && len < world.tuning.unregistered_threshold;
+    let dear =
+        rail.remote.is_costly(payload.memory_kind()) && len < world.tuning.unregistered_threshold;
     let bounce = (dear || payload.span(0, 0).is_none()).then(|| pool.take(len)).flatten();
     let bounce = bounce.map(|mut buffer| {
         if verb == Verb::Write {

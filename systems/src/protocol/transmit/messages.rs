@@ -71,8 +71,13 @@ fn send_frame<D: Device>(
 #[inline(never)]
 fn pack(world: &mut World, peer: Peer, frame: &mut Outgoing<'_>) -> usize {
     let records = &mut world.endpoints.session(peer).control.records;
-    while let Some(record) = records.pop_front_if(|record| record.size() <= frame.room()) {
+    while let Some(record) =
+        records.pop_front_if(|record| record.size() + record.fragment() as usize <= frame.room())
+    {
         record.write(frame);
+        if let Record::Address { offset, fragment, .. } = record {
+            frame.append(world.address[offset as usize..][..fragment as usize].into());
+        }
     }
     let end = world.endpoints.send_queue[peer.row()].len().min(world.tuning.coalesce_messages);
     let (mut packed, mut others) = (0, 0);

@@ -5,7 +5,6 @@
 mod accesses;
 mod messages;
 
-use tickwire_components::error::{Cause, Fault, FaultExt};
 use tickwire_components::ids::{Id, LinkId, Peer, QueuePairId};
 use tickwire_components::memory::{Carried, Incoming, Outgoing};
 use tickwire_components::tables::endpoints::{Admission, EndpointState};
@@ -14,7 +13,7 @@ use tickwire_components::wire::{FIRST_COUNT, FrameClass, FrameHeader, HEADER_BYT
 use crate::coalesce::frame::{self, Frame};
 use crate::coalesce::{self, Handover, HasTables, Stall, route};
 use crate::device::Device;
-use crate::protocol::{admission, rails, sender, teardown};
+use crate::protocol::{admission, parts, rails, sender};
 use crate::world::World;
 
 /// How many pulls are tried in turn, so that one rail's stall leaves the others busy.
@@ -96,23 +95,22 @@ fn stall<D: Device>(world: &mut World, devices: &mut [D], peer: Peer, stall: Sta
 /// Sends the frames of a dead rail again, under new headers, before anything new.
 fn resend<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> Result<(), Stall> {
     while let Some(kept) = world.endpoints.session(peer).connection.resend.pop_front() {
-        let mut bytes = Incoming::from(kept.bytes().expect("a kept frame is contiguous"));
-        let len = bytes.len();
+        let whole = kept.bytes().expect("a kept frame is contiguous");
+        let (mut bytes, len) = (Incoming::from(whole), whole.len());
         let header: FrameHeader = bytes.read().expect("a kept frame has a header");
+        let rails = world.endpoints.rails(peer);
+        if rails.iter().all(|&link| world.queue_pairs.link(link).frame_bytes < len) {
+            parts::split(world, peer, header, whole);
+            world.vbufs.unstage(kept);
+            continue;
+        }
         let (class, sequence) = (header.class().expect("it has a class"), header.sequence.get());
         let sent = route::any(world.tables(), peer, len).and_then(|queue_pair| {
             let again = Frame { queue_pair, class, sequence, len };
             frame::send(world, devices, again, |_, frame| frame.append(bytes))
         });
         if let Err(stall) = sent {
-            let session = world.endpoints.session(peer);
-            session.connection.resend.push_front(kept);
-            let rails = session.connection.rails.clone();
-            if rails.iter().all(|&link| world.queue_pairs.link(link).frame_bytes < len) {
-                let fault =
-                    Fault::new(Cause::LinkFailed, "the remaining rails' frames are too short");
-                teardown::fail(world, devices, peer, fault);
-            }
+            world.endpoints.session(peer).connection.resend.push_front(kept);
             return Err(stall);
         }
         world.vbufs.unstage(kept);
