@@ -69,11 +69,11 @@ counters! {
         reordered,
         /// Frames dropped because they had arrived before.
         duplicates,
-        /// Pieces of large messages that this end read.
+        /// Chunks of large messages that this end read.
         pieces_read,
-        /// Pieces of large messages that the sender was asked to write.
+        /// Chunks of large messages that the sender was asked to write.
         pieces_written,
-        /// Pieces of large messages that the sender was asked to copy through frames.
+        /// Chunks of large messages that the sender was asked to copy through frames.
         pieces_copied,
     }
     /// Credits and admission.

@@ -57,7 +57,7 @@ pub enum DeviceEvent {
     /// A link that the engine closed is finished: its operations all have outcomes, and the peer
     /// can write nothing through it any more. Its id is free from the next poll on.
     Closed(LinkId),
-    /// A queue pair that refused to lend has room again.
+    /// A queue pair that refused to reserve a frame has room again.
     Room(QueuePairId),
     /// A gated queue pair opens (`true`) or shuts for sending. Frames committed before still arrive.
     Gate(QueuePairId, bool),

@@ -170,16 +170,13 @@ mod tests {
     fn every_range_is_copied_exactly() {
         const LEN: usize = 29;
         for (start, end) in (0..=LEN).flat_map(|end| (0..=end).map(move |start| (start, end))) {
-            let exposed = WindowMemory::new(Region::new(LEN).into_buffer()).unwrap();
+            let window = WindowMemory::new(Region::new(LEN).into_buffer()).unwrap();
             let bytes: Vec<u8> = (1..).take(end - start).collect();
-            exposed.write(start, bytes.as_slice().into());
+            window.write(start, bytes.as_slice().into());
             let mut back = vec![0; bytes.len()];
-            exposed.read(start..end, &mut back.as_mut_slice().into());
+            window.read(start..end, &mut back.as_mut_slice().into());
             assert_eq!(back, bytes);
-            assert_eq!(
-                *exposed.into_buffer(),
-                [vec![0; start], bytes, vec![0; LEN - end]].concat()
-            );
+            assert_eq!(*window.into_buffer(), [vec![0; start], bytes, vec![0; LEN - end]].concat());
         }
     }
 }

@@ -19,7 +19,7 @@ pub struct Transfer {
     /// Its chunks in flight.
     pub chunks: SmallVec<[ChunkId; 2]>,
     /// Those of them through which a device or the peer can reach the buffer.
-    pub exposures: u32,
+    pub registered: u32,
     /// How it ends, once the last chunk has gone.
     pub ending: Option<Result<(), Error>>,
     /// Sender: the chunk that holds the registration that was offered, with the offer.

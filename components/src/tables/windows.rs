@@ -147,7 +147,7 @@ pub struct Windows {
     /// Peers with steps or seals that may be able to go on.
     pub listed: Vec<Peer>,
     /// The last tick after which accesses completed within their calls, and how many did.
-    pub prompt: (u64, u32),
+    pub immediate: (u64, u32),
 }
 
 impl Windows {

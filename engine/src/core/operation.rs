@@ -18,7 +18,7 @@ use tickwire_components::tables::requests::{Kind, Report};
 use tickwire_components::window::{AllowExt, Attachment};
 use tickwire_systems::operations::{self, Destination};
 use tickwire_systems::protocol::one_sided::initiator::{self, Order};
-use tickwire_systems::protocol::one_sided::{prompt, window};
+use tickwire_systems::protocol::one_sided::{immediate, window};
 use tickwire_systems::protocol::teardown;
 
 use super::Core;
@@ -255,7 +255,7 @@ impl Core {
         bytes: &[u8],
     ) -> Result<(), Error> {
         self.check_origin()?;
-        if prompt::put(&mut self.world, &mut self.devices, &access.order(), bytes) {
+        if immediate::put(&mut self.world, &mut self.devices, &access.order(), bytes) {
             return Ok(());
         }
         self.queue_put_copy(access.order(), bytes)
@@ -279,7 +279,7 @@ impl Core {
         // A vector is the cheapest to make, but only a pool buffer is registered with an adapter.
         let Self { world, devices, .. } = self;
         let mut result = vec![u64::MAX].into();
-        if let Some(request) = prompt::access(world, devices, &order, &mut result, token) {
+        if let Some(request) = immediate::access(world, devices, &order, &mut result, token) {
             return Ok(request);
         }
         let result = self.pool.allocate(WORD)?.into();
@@ -293,7 +293,7 @@ impl Core {
         timeout: Option<Duration>,
         token: u64,
     ) -> Result<Request, Refused> {
-        match prompt::access(&mut self.world, &mut self.devices, &order, &mut buffer, token) {
+        match immediate::access(&mut self.world, &mut self.devices, &order, &mut buffer, token) {
             Some(request) => Ok(request),
             None => self.queue_access(order, buffer, timeout, token),
         }

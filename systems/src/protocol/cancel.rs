@@ -154,7 +154,7 @@ pub(crate) fn abandon(world: &mut World, row: usize) {
 /// The buffer of a send or receive that is under way, if the row can go on with a copy.
 pub(crate) fn spare_buffer(world: &mut World, row: usize) -> Payload {
     let (payload, transfer) = (&mut world.requests.payload[row], &world.requests.transfer[row]);
-    if payload.len() > COPY_LIMIT || transfer.as_ref().is_some_and(|it| it.exposures > 0) {
+    if payload.len() > COPY_LIMIT || transfer.as_ref().is_some_and(|it| it.registered > 0) {
         return Payload::default();
     }
     let copy = payload.duplicate();

@@ -27,9 +27,9 @@ const CONFIRMATION_GRACE: Duration = Duration::from_millis(10);
 /// How a conversation ends.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Parting {
-    /// We have said farewell, and the devices deliver what is left.
+    /// We have sent `Bye`, and the devices deliver what is left.
     Ours,
-    /// The peer has said farewell, and with that how many messages it had.
+    /// The peer has sent `Bye`, and with that how many messages it had.
     Theirs,
     /// Without a word.
     Abrupt,
@@ -166,7 +166,7 @@ pub(crate) fn fail_after_grace<D: Device>(world: &mut World, devices: &mut [D], 
     fail(world, devices, peer, fault.unwrap_or(Cause::LinkFailed.into()));
 }
 
-/// Fails a peer that has gone without a farewell.
+/// Fails a peer that has gone without a `Bye`.
 pub(crate) fn fail<D: Device>(world: &mut World, devices: &mut [D], peer: Peer, fault: Fault) {
     if world.endpoints.state_of(peer) == EndpointState::Gone {
         return;

@@ -112,11 +112,11 @@ pub(crate) fn chunk(
 
 /// Starts a chunk.
 pub(crate) fn add(world: &mut World, chunk: Chunk) -> ChunkId {
-    let (row, is_exposed) = (chunk.request, chunk.registration.is_some());
+    let (row, is_registered) = (chunk.request, chunk.registration.is_some());
     let id = world.chunks.insert(chunk);
     let transfer = of(world, row);
     transfer.chunks.push(id);
-    transfer.exposures += u32::from(is_exposed);
+    transfer.registered += u32::from(is_registered);
     id
 }
 
@@ -142,7 +142,7 @@ pub(crate) fn retire<D: Device>(
     }
     let transfer = of(world, chunk.request);
     transfer.chunks.retain(|other| *other != id);
-    transfer.exposures -= u32::from(chunk.registration.is_some());
+    transfer.registered -= u32::from(chunk.registration.is_some());
     if chunk.motion == Motion::Offered {
         transfer.offered = None;
     }

@@ -3,11 +3,11 @@
 //! An access waits in its peer's [`Traffic`] for a link and for the fences before it. It then goes
 //! to a device (`native`) or into frames, which its target serves (`target`). Either way it ends
 //! only once it has taken effect, so a fence need only count. A short one on shared memory may skip
-//! all that (`prompt`).
+//! all that (`immediate`).
 
+pub mod immediate;
 pub mod initiator;
 mod native;
-pub mod prompt;
 pub(crate) mod target;
 pub mod window;
 
@@ -100,10 +100,10 @@ pub(crate) fn take_failure(world: &mut World, peer: Peer) -> Option<Error> {
 /// Those that a device has end with its link.
 pub(crate) fn peer_left(world: &mut World, traffic: Traffic, error: &Error) -> Vec<Request> {
     let replies = traffic.outbound.into_iter().filter_map(|outbound| match outbound {
-        Outbound::Reply(visit) => Some(visit),
+        Outbound::Reply(remote) => Some(remote),
         Outbound::Access(_) => None,
     });
-    replies.chain(traffic.inbound).for_each(|visit| target::leave(world, &visit));
+    replies.chain(traffic.inbound).for_each(|remote| target::leave(world, &remote));
     for row in traffic.accesses {
         if matches!(of(world, row).stage, Stage::Native { .. }) {
             cancel::abandon_later(world, row);

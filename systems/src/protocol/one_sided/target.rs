@@ -64,8 +64,8 @@ pub(crate) fn take<'a, D: Device>(
             if traffic(world, peer).inbound.is_some() {
                 return Err(Violation("a put inside another"));
             }
-            let visit = enter(world, access, window, Verb::Write, (offset, len));
-            traffic(world, peer).inbound = Some(visit);
+            let remote = enter(world, access, window, Verb::Write, (offset, len));
+            traffic(world, peer).inbound = Some(remote);
             write(world, peer, split(fragment)?)?;
         }
         Record::PutMore { fragment } => write(world, peer, split(fragment)?)?,
@@ -74,8 +74,8 @@ pub(crate) fn take<'a, D: Device>(
                 RemoteAccess { window: Err(denial), .. } => {
                     answer(world, peer, access, (Answer::Denied(denial), 0))
                 }
-                visit => {
-                    traffic(world, peer).outbound.push_back(Outbound::Reply(visit));
+                remote => {
+                    traffic(world, peer).outbound.push_back(Outbound::Reply(remote));
                     world.schedule_control(peer);
                 }
             }
@@ -123,7 +123,7 @@ fn check(
     Ok((window, range))
 }
 
-/// Begins a put or get. The window stays until the visit [ends](leave).
+/// Begins a put or get. The window stays until the access [ends](leave).
 fn enter(world: &mut World, access: u64, id: u64, verb: Verb, place: (u64, u64)) -> RemoteAccess {
     match check(world, id, verb, place) {
         Ok((window, range)) => {
@@ -134,14 +134,14 @@ fn enter(world: &mut World, access: u64, id: u64, verb: Verb, place: (u64, u64))
     }
 }
 
-/// The window that a visit is to, unless it was refused.
-pub(crate) fn visited<'a>(world: &'a mut World, visit: &RemoteAccess) -> Option<&'a mut Window> {
-    world.windows.get(visit.window.ok()?)
+/// The window that a remote access is to, unless it was refused.
+pub(crate) fn window_of<'a>(world: &'a mut World, remote: &RemoteAccess) -> Option<&'a mut Window> {
+    world.windows.get(remote.window.ok()?)
 }
 
-/// Ends a visit.
-pub(crate) fn leave(world: &mut World, visit: &RemoteAccess) {
-    if let Some(window) = visited(world, visit) {
+/// Ends a remote access.
+pub(crate) fn leave(world: &mut World, remote: &RemoteAccess) {
+    if let Some(window) = window_of(world, remote) {
         window.in_progress -= 1;
         let is_free = window.closing.is_some() && window.in_progress == 0;
         world.windows.due |= is_free;
@@ -151,18 +151,18 @@ pub(crate) fn leave(world: &mut World, visit: &RemoteAccess) {
 
 /// Stores the next bytes of the peer's put, or drops them if it was refused.
 fn write(world: &mut World, peer: Peer, bytes: Incoming<'_>) -> Result<(), Violation> {
-    let fitting = traffic(world, peer).inbound.take_if(|visit| bytes.len() <= visit.range.len());
-    let mut visit = fitting.ok_or(Violation("a part of no put"))?;
-    if let Some(window) = visited(world, &visit) {
-        window.memory.write(visit.range.start, bytes);
+    let fitting = traffic(world, peer).inbound.take_if(|remote| bytes.len() <= remote.range.len());
+    let mut remote = fitting.ok_or(Violation("a part of no put"))?;
+    if let Some(window) = window_of(world, &remote) {
+        window.memory.write(remote.range.start, bytes);
     }
-    visit.range.start += bytes.len();
-    if visit.range.is_empty() {
-        leave(world, &visit);
-        let word = visit.window.map_or_else(Answer::Denied, |_| Answer::Done);
-        answer(world, peer, visit.access, (word, 0));
+    remote.range.start += bytes.len();
+    if remote.range.is_empty() {
+        leave(world, &remote);
+        let word = remote.window.map_or_else(Answer::Denied, |_| Answer::Done);
+        answer(world, peer, remote.access, (word, 0));
     } else {
-        traffic(world, peer).inbound = Some(visit);
+        traffic(world, peer).inbound = Some(remote);
     }
     Ok(())
 }

@@ -55,7 +55,7 @@ fn wanted(world: &mut World, peer: Peer) -> usize {
     for position in 0..traffic(world, peer).outbound.len().min(world.tuning.coalesce_messages) {
         wanted += Record::MAX_BYTES;
         wanted += match traffic(world, peer).outbound[position].clone() {
-            Outbound::Reply(visit) => visit.range.len(),
+            Outbound::Reply(remote) => remote.range.len(),
             Outbound::Access(request) => match one_sided::live(world, request) {
                 Some(access) if access.verb == Verb::Write => {
                     world.requests.status[request.row()].len
@@ -76,7 +76,7 @@ fn pack(world: &mut World, peer: Peer, frame: &mut Outgoing<'_>) {
         let Some(mut next) = traffic(world, peer).outbound.pop_front_if(fits) else { return };
         let whole = match &mut next {
             Outbound::Access(request) => pack_access(world, *request, frame),
-            Outbound::Reply(visit) => pack_reply(world, visit, frame),
+            Outbound::Reply(remote) => pack_reply(world, remote, frame),
         };
         if !whole {
             return traffic(world, peer).outbound.push_front(next);
@@ -117,16 +117,16 @@ fn pack_access(world: &mut World, request: Request, frame: &mut Outgoing<'_>) ->
 }
 
 /// Packs what fits of the answer to a get. Returns whether that was all of it.
-fn pack_reply(world: &mut World, visit: &mut RemoteAccess, frame: &mut Outgoing<'_>) -> bool {
-    let record = |fragment| Record::Got { access: visit.access, fragment };
-    let start = visit.range.start;
-    let fragment = fragment(start, visit.range.len(), frame.room() - record(0).size());
+fn pack_reply(world: &mut World, remote: &mut RemoteAccess, frame: &mut Outgoing<'_>) -> bool {
+    let record = |fragment| Record::Got { access: remote.access, fragment };
+    let start = remote.range.start;
+    let fragment = fragment(start, remote.range.len(), frame.room() - record(0).size());
     record(fragment as u64).write(frame);
-    let window = target::visited(world, visit).expect("a window outlasts its in_progress");
+    let window = target::window_of(world, remote).expect("a window outlasts the accesses to it");
     window.memory.read(start..start + fragment, frame);
-    visit.range.start += fragment;
-    if visit.range.is_empty() {
-        target::leave(world, visit);
+    remote.range.start += fragment;
+    if remote.range.is_empty() {
+        target::leave(world, remote);
     }
-    visit.range.is_empty()
+    remote.range.is_empty()
 }

@@ -71,7 +71,7 @@ pub fn access<D: Device>(
     token: u64,
 ) -> Option<Request> {
     let (len, tick) = (buffer.len(), world.counters.ticks);
-    let made = Some(world.windows.prompt).filter(|last| last.0 == tick).map_or(0, |last| last.1);
+    let made = Some(world.windows.immediate).filter(|last| last.0 == tick).map_or(0, |last| last.1);
     if made == PER_TICK
         || !(1..=MAX_BYTES).contains(&len)
         || order.notification.is_some()
@@ -85,7 +85,7 @@ pub fn access<D: Device>(
         verb => device.fetch_now(link, remote, verb, buffer.bytes_mut()?),
     };
     done.then(|| {
-        world.windows.prompt = (tick, made + 1);
+        world.windows.immediate = (tick, made + 1);
         world.counters.window.native += 1;
         let state = (Kind::Access, Phase::Moving, Report::Queue);
         let status = Status::new(order.peer, Context(0), Tag(0), len);
