@@ -82,7 +82,7 @@ impl Housekeeper {
         epoll::add(&epoll, &bell, EventData::new_u64(0), EventFlags::IN)?;
         let next_service = AtomicU32::new(1);
         let shared = Arc::new(Shared { epoll, bell, next_service, inbox: Mutex::default() });
-        let thread = shortage::spawn("tickwire-keeper", {
+        let thread = shortage::spawn("tickwire-house", {
             let shared = shared.clone();
             move || keep_house(&shared)
         })?;

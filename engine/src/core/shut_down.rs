@@ -140,7 +140,7 @@ impl Drop for Leaving<'_> {
         let requests = &mut world.requests;
         let mut staged = false;
         for (payload, transfer) in requests.payload.iter_mut().zip(&requests.transfer) {
-            if transfer.as_ref().is_some_and(|transfer| transfer.exposures > 0) {
+            if transfer.as_ref().is_some_and(|transfer| transfer.registered > 0) {
                 staged |= payload.is_staged();
                 std::mem::forget(std::mem::take(payload));
             }
