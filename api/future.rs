@@ -9,7 +9,7 @@ use tickwire_engine::address::AddressExt;
 use tickwire_engine::progress::{Awaited, Shared};
 use tickwire_engine::refused;
 
-use crate::operations::{Described, bufferless};
+use crate::described::{Described, bufferless};
 use crate::{
     Address, Allow, Buffer, Completion, Engine, Error, Handle, Payload, Peer, Refused, Window,
 };

@@ -56,6 +56,7 @@
 #![warn(missing_debug_implementations, unnameable_types)]
 
 mod collective;
+mod described;
 mod engine;
 mod event;
 mod future;
@@ -78,10 +79,10 @@ pub use job::{Job, Ranks};
 pub use options::{Options, Source};
 pub use progress::Progress;
 pub use tickwire_components::envelope::{Context, Status, Tag};
-pub use tickwire_components::error::{Cause, Error, Fault};
+pub use tickwire_components::error::{Cause, Denial, Error, Fault};
 pub use tickwire_components::ids::{Peer, Request};
 pub use tickwire_components::memory::{Buffer, Payload, Plain, Region, SharedBuffer};
-pub use tickwire_components::window::{Allow, Denial, WindowKey};
+pub use tickwire_components::window::{Allow, WindowKey};
 pub use tickwire_engine::Refused;
 pub use tickwire_engine::address::Address;
 pub use tickwire_engine::config::{Config, ConfigError};

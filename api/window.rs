@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use tickwire_components::ids::Identity;
-use tickwire_components::memory::{WORD, WindowMemory, apply};
+use tickwire_components::memory::{WORD, WindowMemory};
 use tickwire_components::remote::Verb;
 use tickwire_components::window::{AllowExt, Attachment, WindowKeyExt};
 use tickwire_engine::{Access, Action, Borrowed};
@@ -118,7 +118,7 @@ impl Window {
         if self.key.allows().contains(Allow::ADAPTER_ATOMIC) {
             return Err(Denial::Route.into());
         }
-        Ok(apply(self.word(offset)?, verb))
+        Ok(verb.apply(self.word(offset)?))
     }
 
     #[inline]

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use tickwire::{Config, Error};
-use tickwire_components::link::WIRE_VERSION;
+use tickwire_components::version::WIRE_VERSION;
 use tickwire_engine::config::{Resolve, cpu_name};
 use tickwire_engine::{Core, kinds};
 

@@ -7,7 +7,7 @@ use tickwire_components::tables::requests::Report;
 use tickwire_engine::{Action, Core};
 use zerocopy::IntoBytes;
 
-use crate::operations::bufferless;
+use crate::described::bufferless;
 use crate::{
     Completion, Engine, Error, Event, Options, Payload, Peer, Plain, Request, Source, Status,
 };

@@ -5,7 +5,7 @@ use tickwire_components::tables::requests::Report;
 use tickwire_engine::refused;
 use zerocopy::IntoBytes;
 
-use crate::operations::Described;
+use crate::described::Described;
 use crate::{Claimed, Engine, Error, Options, Peer, Plain, Refused, Request, Source, Status};
 
 impl Engine {

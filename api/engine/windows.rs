@@ -8,8 +8,8 @@ use tickwire_components::tables::requests::Report;
 use tickwire_engine::refused;
 use zerocopy::IntoBytes;
 
+use crate::described::bufferless;
 use crate::engine::post::within;
-use crate::operations::bufferless;
 use crate::{
     Allow, Buffer, Engine, Error, ForeignWindow, Peer, Plain, Refused, RemoteWindow, Request,
     Window,

@@ -3,8 +3,8 @@
 use tickwire_engine::refused;
 use zerocopy::IntoBytes;
 
+use crate::described::Described;
 use crate::engine::post::within;
-use crate::operations::Described;
 use crate::{Claimed, Error, Handle, Options, Peer, Plain, Refused, Request, Source, Status};
 
 impl Handle {

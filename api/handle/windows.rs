@@ -5,8 +5,8 @@ use tickwire_engine::address::AddressExt;
 use tickwire_engine::refused;
 use zerocopy::IntoBytes;
 
+use crate::described::bufferless;
 use crate::engine::post::within;
-use crate::operations::bufferless;
 use crate::{
     Allow, Buffer, Error, ForeignWindow, Handle, Payload, Peer, Plain, Refused, RemoteWindow,
     Request, Window,

@@ -3,7 +3,7 @@
 use tickwire_components::tables::requests::Report;
 use tickwire_engine::Action;
 
-use super::bufferless;
+use crate::described::bufferless;
 use crate::options::writable;
 use crate::{
     AsyncHandle, Claimed, Engine, Error, Handle, Operation, Options, Payload, Peer, Refused,

@@ -7,22 +7,10 @@
 //! [`Handle`]: crate::Handle
 //! [`AsyncHandle`]: crate::AsyncHandle
 
-use tickwire_engine::Borrowed;
-
-use crate::{Error, Payload};
-
-/// An operation, or what is wrong with its arguments, and the buffer, which goes back either way.
-pub(crate) type Described<'a> = (Result<Borrowed<'a>, Error>, Payload);
-
-#[inline]
-pub(crate) fn bufferless(operation: Result<Borrowed<'_>, Error>) -> Described<'_> {
-    (operation, Payload::default())
-}
-
 /// Gives each of the three types a method for each entry.
 ///
 /// An entry has the engine's documentation, the arguments before the token, the type of its refusal
-/// and a body that gives a [`Described`]. The other two methods' documentation points to the engine's,
+/// and a body that gives a [`Described`](crate::described::Described). The other two methods' documentation points to the engine's,
 /// and goes on with whatever the `handle` and `future` blocks have.
 macro_rules! operations {
     ($(

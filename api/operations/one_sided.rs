@@ -5,7 +5,7 @@ use tickwire_components::remote::Verb;
 use tickwire_components::tables::requests::Report;
 use tickwire_engine::Action;
 
-use super::bufferless;
+use crate::described::bufferless;
 use crate::{
     AsyncHandle, Engine, Error, Handle, Operation, Options, Payload, Peer, Refused, RemoteWindow,
     Request,

@@ -5,9 +5,8 @@ use std::sync::Arc;
 
 use crate::envelope::{Ordinal, Status};
 use crate::ids::Peer;
-use crate::link::WIRE_VERSION;
-use crate::tables::losses::Tally;
-use crate::window::Denial;
+use crate::tally::Tally;
+use crate::version::WIRE_VERSION;
 
 /// What to do about a want of memory, for the end of an error's text.
 pub const MEMORY_REMEDY: &str =
@@ -192,6 +191,33 @@ pub fn name(peer: Peer, rank: Option<usize>) -> String {
 }
 
 impl std::error::Error for Fault {}
+
+/// Why an access to a window was refused. It touched nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Denial {
+    /// It reaches past the window's end.
+    #[error("it reaches past the window's end")]
+    OutOfBounds,
+    /// A word's offset is no multiple of 8.
+    #[error("a word's offset must be a multiple of 8")]
+    Misaligned,
+    /// The window was not opened for this kind of access.
+    #[error("the window was not opened for this kind of access")]
+    NotAllowed,
+    /// The window has been closed.
+    #[error("the window has been closed")]
+    Closed,
+    /// The window's atomic operations all pass through one adapter, and this one cannot.
+    #[error("the window's atomic operations pass through one adapter, and this one cannot")]
+    Route,
+}
+
+impl From<Denial> for Error {
+    fn from(denial: Denial) -> Self {
+        Self::Denied(denial)
+    }
+}
 
 /// Why a call was refused or an operation failed.
 ///

@@ -11,6 +11,8 @@ pub mod memory;
 pub mod poll_batch;
 pub mod remote;
 pub mod tables;
+pub mod tally;
 pub mod time;
+pub mod version;
 pub mod window;
 pub mod wire;

@@ -3,16 +3,11 @@
 use arrayvec::ArrayVec;
 
 use crate::ids::{DeviceIndex, Identity, MAX_QUEUES};
+pub use crate::memory::MAX_FRAME_BYTES;
 use crate::remote::{Capabilities, Domain};
-
-/// The version of the frames and handshakes. Engines with different versions refuse each other.
-pub const WIRE_VERSION: u16 = 2;
 
 /// The smallest frame limit that a queue may have: any one record's header fits.
 pub const MIN_FRAME_BYTES: u32 = 96;
-
-/// The largest frame limit that a queue may have.
-pub const MAX_FRAME_BYTES: u32 = 65_536;
 
 /// The smallest reserve. With one, two credit-only frames that cross could leave both ends mute.
 pub const MIN_RESERVE: u32 = 2;

@@ -1,5 +1,8 @@
 //! Operations on a peer's memory, and the registrations that they need.
 
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+
 use crate::ids::LinkId;
 use crate::memory::{MemoryKind, Span};
 
@@ -114,6 +117,20 @@ impl Verb {
     #[inline]
     pub fn is_atomic(self) -> bool {
         !matches!(self, Self::Read | Self::Write)
+    }
+
+    /// Applies an atomic operation with the processor, and returns the word's earlier value. A copy
+    /// leaves the word as it is.
+    #[inline]
+    pub fn apply(self, word: &AtomicU64) -> u64 {
+        match self {
+            Self::FetchAdd(addend) => word.fetch_add(addend, SeqCst),
+            Self::Swap(new) => word.swap(new, SeqCst),
+            Self::CompareSwap { expected, new } => {
+                word.compare_exchange(expected, new, SeqCst, SeqCst).unwrap_or_else(|found| found)
+            }
+            Self::Read | Self::Write => word.load(SeqCst),
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::envelope::fold;
-use crate::error::Error;
+use crate::error::{Denial, Error};
 use crate::ids::{Id, Identity, WindowId};
 use crate::link::DeviceKind;
 use crate::memory::WORD;
@@ -91,33 +91,6 @@ impl BitOr for Allow {
 
     fn bitor(self, other: Self) -> Self {
         Self(self.0 | other.0)
-    }
-}
-
-/// Why an access to a window was refused. It touched nothing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum Denial {
-    /// It reaches past the window's end.
-    #[error("it reaches past the window's end")]
-    OutOfBounds,
-    /// A word's offset is no multiple of 8.
-    #[error("a word's offset must be a multiple of 8")]
-    Misaligned,
-    /// The window was not opened for this kind of access.
-    #[error("the window was not opened for this kind of access")]
-    NotAllowed,
-    /// The window has been closed.
-    #[error("the window has been closed")]
-    Closed,
-    /// The window's atomic operations all pass through one adapter, and this one cannot.
-    #[error("the window's atomic operations pass through one adapter, and this one cannot")]
-    Route,
-}
-
-impl From<Denial> for Error {
-    fn from(denial: Denial) -> Self {
-        Self::Denied(denial)
     }
 }
 

@@ -6,6 +6,7 @@ pub mod address;
 mod affinity;
 pub mod bootstrap;
 pub mod cache;
+mod clock;
 pub mod cm;
 pub mod config;
 mod core;
@@ -36,10 +37,11 @@ mod tick;
 mod trim;
 pub mod wake;
 
+pub use self::clock::Clock;
 #[cfg(any(test, feature = "sim"))]
 pub use self::core::Parts;
 pub use self::core::{
-    Access, Action, Backoff, Borrowed, Clock, Core, Operation, Refused, Unused, refused,
+    Access, Action, Backoff, Borrowed, Core, Operation, Refused, Unused, refused,
 };
 
 #[cfg(test)]

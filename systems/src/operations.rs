@@ -2,29 +2,17 @@
 
 use std::borrow::Cow;
 
-use tickwire_components::envelope::{
-    ANY_SOURCE, Context, Ordinal, Pattern, Status, StatusExt, Tag,
-};
+use tickwire_components::envelope::{ANY_SOURCE, Pattern, Status, StatusExt};
 use tickwire_components::error::Error;
 use tickwire_components::ids::{Id, Peer, Request};
 use tickwire_components::memory::Payload;
 use tickwire_components::tables::requests::{Kind, Phase, Report, Uses};
 
 pub use crate::completion::{Completion, Reported, completion};
-use crate::protocol::one_sided::initiator;
-use crate::protocol::{complete, connect, deliver, finishing, give_back, losses, teardown};
+pub use crate::protocol::complete::{ordinal, test};
+pub use crate::protocol::enqueue::{Destination, admit_send, flush, refuse, send};
+use crate::protocol::{complete, connect, deliver, finishing, give_back};
 use crate::world::World;
-
-/// Where a message goes, and what it is matched by.
-#[derive(Clone, Copy, Debug)]
-pub struct Destination {
-    /// Its receiver.
-    pub peer: Peer,
-    /// Its context.
-    pub context: Context,
-    /// Its tag.
-    pub tag: Tag,
-}
 
 /// The limit that something was taken past, because a handle had accepted it already.
 pub enum Overdraft {
@@ -41,52 +29,6 @@ pub enum Overdraft {
         /// Its length.
         len: usize,
     },
-}
-
-/// Checks that a send or flush to `peer` can be accepted now.
-#[inline(always)]
-pub fn admit_send(world: &mut World, peer: Peer) -> Result<(), Error> {
-    let endpoints = world.endpoints.view();
-    let open = endpoints.is_connected(peer)
-        && endpoints.send_queue[peer.row()].len() < world.tuning.max_queued;
-    if open && world.requests.has_free_row() { Ok(()) } else { admit_slowly(world, peer) }
-}
-
-#[cold]
-fn admit_slowly(world: &mut World, peer: Peer) -> Result<(), Error> {
-    connect::want(world, peer)?;
-    if world.endpoints.queued(peer) >= world.tuning.max_queued {
-        return Err(refuse(world, peer));
-    }
-    world.requests.make_room()
-}
-
-/// Refuses a send for whichever limit it has met, and owes an event once there is room under that.
-#[cold]
-pub fn refuse(world: &mut World, peer: Peer) -> Error {
-    world.endpoints.refused[peer.row()] = true;
-    match world.endpoints.queued(peer) >= world.tuning.max_queued {
-        true => world.endpoints.session(peer).queueing.awaits_queue = true,
-        false => world.endpoints.session(peer).queueing.awaits_copies = true,
-    }
-    Error::TryAgain(peer)
-}
-
-/// Queues a send or flush that has been [admitted](admit_send).
-#[inline(always)]
-pub fn send(
-    world: &mut World,
-    Destination { peer, context, tag }: Destination,
-    (kind, report): (Kind, Report),
-    payload: Payload,
-    token: u64,
-) -> Request {
-    let status = Status::new(peer, context, tag, payload.len());
-    let request = world.requests.insert((kind, Phase::Queued, report), status, payload, token);
-    let mut endpoints = world.endpoints.view();
-    endpoints.send_queue[peer.row()].push_back(request.row() as u32);
-    world.work.schedule(&mut endpoints, peer);
-    request
 }
 
 /// Checks that a copied send to `peer` can be accepted now, if there is room for the copy itself.
@@ -142,43 +84,6 @@ pub fn send_accepted_copy(
 fn send_from_heap(world: &mut World, to: Destination, bytes: Vec<u8>) -> Request {
     world.endpoints.copied[to.peer.row()] += bytes.len();
     send(world, to, (Kind::SendCopy, Report::Nobody), bytes.into(), 0)
-}
-
-/// Queues a flush. One to a peer that closed after getting everything succeeds at once.
-pub fn flush(world: &mut World, peer: Peer, report: Report, token: u64) -> Result<Request, Error> {
-    if teardown::left_with_everything(world, peer) {
-        let request = wait_on(world, peer, (Kind::Flush, report), token)?;
-        complete::succeed(world, request.row());
-        return Ok(request);
-    }
-    if let Err(error) = admit_send(world, peer) {
-        let is_gone = matches!(error, Error::PeerGone(..));
-        return Err(is_gone.then(|| losses::tell(world, peer)).flatten().unwrap_or(error));
-    }
-    if initiator::holds_flush(world, peer) {
-        return initiator::flush(world, peer, report, token);
-    }
-    Ok(send(
-        world,
-        Destination { peer, context: Context(0), tag: Tag(0) },
-        (Kind::Flush, report),
-        Payload::default(),
-        token,
-    ))
-}
-
-/// Makes a request without a buffer that waits for something to do with `peer`.
-pub(crate) fn wait_on(
-    world: &mut World,
-    peer: Peer,
-    (kind, report): (Kind, Report),
-    token: u64,
-) -> Result<Request, Error> {
-    if report == Report::Queue {
-        world.requests.make_room()?;
-    }
-    let status = Status::new(peer, Context(0), Tag(0), 0);
-    Ok(world.requests.insert((kind, Phase::Waiting, report), status, Payload::default(), token))
 }
 
 /// Checks that a receive can be accepted now, and finds the message that it would take.
@@ -293,21 +198,6 @@ pub fn next_completion(world: &mut World) -> Option<Completion> {
     Some(complete::take(world, request))
 }
 
-/// Takes a request's final completion, if it has come.
-#[inline(always)]
-pub fn test(world: &mut World, request: Request) -> Result<Option<Completion>, Error> {
-    match world.requests.get(request).map(|state| state.report) {
-        Some(Report::Queue | Report::Private) => Ok(None),
-        Some(Report::Ready) => Ok(Some(complete::take(world, request))),
-        Some(Report::Queued) => {
-            let completion = complete::take(world, request);
-            world.cq.taken(&world.requests);
-            Ok(Some(completion))
-        }
-        Some(Report::Nobody) | None => Err(Error::StaleRequest),
-    }
-}
-
 /// Whether a request's final completion has been taken, or it never was this engine's.
 pub fn is_stale(world: &World, request: Request) -> bool {
     world.requests.get(request).is_none_or(|state| state.report == Report::Nobody)
@@ -338,11 +228,4 @@ pub fn next_ready(world: &mut World) -> Option<Request> {
 #[inline(always)]
 pub fn take(world: &mut World, request: Request) -> Completion {
     complete::take(world, request)
-}
-
-/// The place among its sender's messages of the one that a completed request has, if it is a receive.
-#[inline(always)]
-pub fn ordinal(world: &mut World, request: Request) -> Option<Ordinal> {
-    let (requests, row) = (world.requests.hot(), request.row());
-    requests.state[row].kind.is_receive().then(|| requests.ordinal[row])
 }

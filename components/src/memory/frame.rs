@@ -10,7 +10,8 @@ use std::ptr;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::vector;
-use crate::link::MAX_FRAME_BYTES;
+/// The largest frame limit that a queue may have.
+pub const MAX_FRAME_BYTES: u32 = 65_536;
 
 /// Copies `len` bytes, sparing short ones the call to `memcpy`.
 ///

@@ -14,10 +14,10 @@ mod window_memory;
 
 pub use buffer::{Buffer, BufferSource, Lease, Recycle, SharedBuffer};
 pub use carried::Carried;
-pub use frame::{BULK_BYTES, BulkCopy, Incoming, Outgoing};
+pub use frame::{BULK_BYTES, BulkCopy, Incoming, MAX_FRAME_BYTES, Outgoing};
 pub use kind::MemoryKind;
 pub use payload::Payload;
 pub use plain::{Plain, elements};
 pub use region::{Region, RegionId, RegionInfo, Span};
 pub use vbufs::{PoolLimits, Staging, Vbufs};
-pub use window_memory::{Cells, WORD, WindowMemory, apply};
+pub use window_memory::{Cells, WORD, WindowMemory};

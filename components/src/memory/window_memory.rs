@@ -2,11 +2,10 @@
 
 use std::ops::Range;
 use std::slice;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU64, fence};
 
 use super::{Buffer, Incoming, Outgoing, Span};
-use crate::remote::Verb;
 
 /// The size of the words that atomic operations act on.
 pub const WORD: usize = 8;
@@ -144,20 +143,6 @@ impl<'a> Cells<'a> {
             range.start += out.written() - before;
         }
         fence(Acquire);
-    }
-}
-
-/// Applies an atomic operation with the processor, and returns the word's earlier value. A copy
-/// leaves the word as it is.
-#[inline]
-pub fn apply(word: &AtomicU64, verb: Verb) -> u64 {
-    match verb {
-        Verb::FetchAdd(addend) => word.fetch_add(addend, SeqCst),
-        Verb::Swap(new) => word.swap(new, SeqCst),
-        Verb::CompareSwap { expected, new } => {
-            word.compare_exchange(expected, new, SeqCst, SeqCst).unwrap_or_else(|found| found)
-        }
-        Verb::Read | Verb::Write => word.load(SeqCst),
     }
 }
 

@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use super::set;
 use crate::envelope::{Context, Tag};
-use crate::error::Error;
+use crate::error::{Denial, Error};
 use crate::ids::{DeviceIndex, Id, LinkId, Peer, Request, Slots, WindowId};
 use crate::memory::{Payload, WindowMemory};
 use crate::remote::{Registration, Verb};
-use crate::window::{Allow, Attachment, Denial};
+use crate::window::{Allow, Attachment};
 
 /// A window that is open or closing.
 pub struct Window {

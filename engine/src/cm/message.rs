@@ -10,7 +10,7 @@ use postcard::fixint;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tickwire_components::error::{Cause, Fault, FaultExt, particulars, wire_version};
-use tickwire_components::link::WIRE_VERSION;
+use tickwire_components::version::WIRE_VERSION;
 
 use crate::key::{JobKey, Proof};
 

@@ -17,9 +17,10 @@ use tickwire_systems::operations::{self, Completion, Destination, Reported};
 use tickwire_systems::protocol::one_sided::{initiator, window};
 use tickwire_systems::protocol::{cancel, connect, give_back, teardown};
 
-use super::{Clock, Core};
+use super::Core;
 use crate::address::Address;
 use crate::bootstrap::Offer;
+use crate::clock::Clock;
 use crate::config::Settings;
 use crate::shortage::refusal;
 

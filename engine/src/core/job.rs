@@ -8,8 +8,8 @@ use tickwire_components::error::Error;
 use tickwire_components::ids::{Peer, Request};
 use tickwire_components::memory::Payload;
 use tickwire_components::tables::endpoints::EndpointState;
-use tickwire_components::tables::losses::Tally;
 use tickwire_components::tables::requests::{Kind, Report};
+use tickwire_components::tally::Tally;
 use tickwire_systems::operations::{self, Destination};
 use tickwire_systems::protocol::{connect, finishing, losses};
 

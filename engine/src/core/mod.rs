@@ -9,17 +9,16 @@ mod job;
 mod open;
 mod operation;
 mod poison;
+mod report;
 mod shut_down;
-mod virtual_clock;
 mod wait;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tickwire_components::error::Error;
 use tickwire_components::ids::{DeviceIndex, Peer, Request};
 use tickwire_components::link::DeviceKind;
 use tickwire_components::tables::timers::Timer;
-use tickwire_components::time::Time;
 use tickwire_systems::device::Device;
 use tickwire_systems::protocol::connect;
 use tickwire_systems::world::World;
@@ -29,9 +28,9 @@ pub use self::backoff::Backoff;
 pub use self::inspect::Parts;
 pub use self::open::Unused;
 pub use self::operation::{Access, Action, Borrowed, Operation, Refused, refused};
-pub use self::virtual_clock::VirtualClock;
 use crate::address::{Address, AddressExt};
 use crate::bootstrap::Offer;
+use crate::clock::Clock;
 use crate::config::Settings;
 use crate::devices::AnyDevice;
 use crate::housekeeping::Housekeeper;
@@ -42,25 +41,6 @@ use crate::wake::{Signal, WakeSet};
 
 /// The signal that another thread has left messages in the world's `returns`. It is no device's.
 pub(crate) const RETURNS: DeviceIndex = DeviceIndex(30);
-
-/// Where an engine's time comes from.
-pub enum Clock {
-    /// The monotonic clock, counted from this instant.
-    Real(Instant),
-    /// A simulation's.
-    Virtual(Box<dyn VirtualClock>),
-}
-
-impl Clock {
-    /// The time.
-    #[inline(never)]
-    pub fn now(&self) -> Time {
-        match self {
-            Self::Real(epoch) => Time(0) + epoch.elapsed(),
-            Self::Virtual(clock) => clock.now(),
-        }
-    }
-}
 
 /// The engine beneath the public API. Its fields are dropped in order: the devices end every
 /// access to the buffers that the world holds, and the housekeeping thread outlasts them.

@@ -11,9 +11,10 @@ use tickwire_systems::device::Device;
 use tickwire_systems::settings::{Bounds, Tuning};
 use tickwire_systems::world::World;
 
-use super::{Clock, Core};
+use super::Core;
 use crate::address::{Address, AddressExt};
 use crate::affinity;
+use crate::clock::Clock;
 use crate::config::Settings;
 use crate::devices::{AnyDevice, DRIVERS, Opened, Setup, loopback};
 use crate::housekeeping::Housekeeper;

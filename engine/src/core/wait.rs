@@ -6,7 +6,8 @@ use tickwire_components::ids::Request;
 use tickwire_systems::device::{Device, Rest};
 use tickwire_systems::operations;
 
-use super::{Backoff, Clock, Core};
+use super::{Backoff, Core};
+use crate::clock::Clock;
 
 /// Ticks between looks at the clock, which costs as much as several idle ticks.
 const TICKS_PER_LOOK: u32 = 128;

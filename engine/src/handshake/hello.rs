@@ -3,7 +3,8 @@
 use arrayvec::ArrayVec;
 use tickwire_components::error::{Cause, wire_version};
 use tickwire_components::ids::{Identity, MAX_QUEUES};
-use tickwire_components::link::{LinkInfo, PathId, QueueLayout, QueueLimits, Ticket, WIRE_VERSION};
+use tickwire_components::link::{LinkInfo, PathId, QueueLayout, QueueLimits, Ticket};
+use tickwire_components::version::WIRE_VERSION;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 

@@ -8,8 +8,6 @@ use tickwire_components::tables::endpoints::Admission;
 use tickwire_components::tables::requests::{Kind, Phase, Report, Uses};
 use tickwire_systems::world::World;
 
-use crate::Core;
-
 /// How many kept messages are listed. The rest are counted.
 const UNEXPECTED_LISTED: usize = 100;
 
@@ -36,33 +34,26 @@ impl fmt::Display for Pending {
     }
 }
 
-impl Core {
-    /// Every unfinished operation, and then the oldest messages that wait for a receive.
-    pub fn pending(&self) -> Vec<Pending> {
-        let world = &self.world;
-        let mut pending: Vec<_> =
-            world.requests.unfinished().filter_map(|row| operation(world, row)).collect();
-        let kept = |peer, what| Pending {
-            request: None,
-            peer,
-            what,
-            waits_for: "a receive that matches it",
-        };
-        let mut messages = world.unexpected.listed().map(|row| world.unexpected.status(row));
-        pending.extend(messages.by_ref().take(UNEXPECTED_LISTED).map(|status| {
-            kept(
-                Some(status.source),
-                format!(
-                    "a message of {} from {}",
-                    describe(&status),
-                    world.endpoints.name(status.source)
-                ),
-            )
-        }));
-        let rest = messages.count();
-        pending.extend((rest > 0).then(|| kept(None, format!("each of {rest} more messages"))));
-        pending
-    }
+/// Every unfinished operation, and then the oldest messages that wait for a receive.
+pub(crate) fn pending(world: &World) -> Vec<Pending> {
+    let mut pending: Vec<_> =
+        world.requests.unfinished().filter_map(|row| operation(world, row)).collect();
+    let kept =
+        |peer, what| Pending { request: None, peer, what, waits_for: "a receive that matches it" };
+    let mut messages = world.unexpected.listed().map(|row| world.unexpected.status(row));
+    pending.extend(messages.by_ref().take(UNEXPECTED_LISTED).map(|status| {
+        kept(
+            Some(status.source),
+            format!(
+                "a message of {} from {}",
+                describe(&status),
+                world.endpoints.name(status.source)
+            ),
+        )
+    }));
+    let rest = messages.count();
+    pending.extend((rest > 0).then(|| kept(None, format!("each of {rest} more messages"))));
+    pending
 }
 
 fn describe(status: &Status) -> String {

@@ -1,11 +1,9 @@
 //! The periodic report. The housekeeping thread keeps its time, so that ticks need not.
 
-use std::io::Write;
 use std::time::{Duration, Instant};
 
 use tickwire_components::ids::DeviceIndex;
 
-use crate::Core;
 use crate::housekeeping::{Housekeeper, Next, Service};
 use crate::wake::{Signal, WakeSet};
 
@@ -36,19 +34,5 @@ impl Service for Reporter {
             self.signal.raise();
         }
         Next::At(self.due)
-    }
-}
-
-impl Core {
-    /// Prints a report in one write, so that several ranks' reports do not mingle.
-    #[cold]
-    pub(crate) fn report(&mut self) {
-        let stats = self.stats();
-        let text = self
-            .reported
-            .as_ref()
-            .map_or_else(|| stats.to_string(), |earlier| stats.since(earlier).to_string());
-        let _ = std::io::stderr().write_all(text.as_bytes());
-        self.reported = self.settings.stats.relative.then(|| Box::new(stats));
     }
 }

@@ -1,12 +1,13 @@
 //! Ending requests. Every one that no system completes by itself passes through here exactly once.
 
+use tickwire_components::envelope::Ordinal;
 use tickwire_components::error::{Error, at_gap};
 use tickwire_components::ids::{Id, Request};
 use tickwire_components::memory::Payload;
 use tickwire_components::tables::requests::{Failure, Kind, Phase, Report, Uses};
 
 use super::streams;
-use crate::operations::Completion;
+use crate::completion::Completion;
 use crate::world::World;
 
 /// Ends a request. It reports success unless a failure was recorded before.
@@ -100,4 +101,26 @@ fn take_failure(world: &mut World, row: usize) -> Box<Failure> {
     // A buffer that had to be kept at first goes back after all, if the engine has done with it.
     failure.buffer = failure.buffer.take().filter(|buffer| !buffer.is_empty()).or(own);
     failure
+}
+
+/// Takes a request's final completion, if it has come.
+#[inline(always)]
+pub fn test(world: &mut World, request: Request) -> Result<Option<Completion>, Error> {
+    match world.requests.get(request).map(|state| state.report) {
+        Some(Report::Queue | Report::Private) => Ok(None),
+        Some(Report::Ready) => Ok(Some(take(world, request))),
+        Some(Report::Queued) => {
+            let completion = take(world, request);
+            world.cq.taken(&world.requests);
+            Ok(Some(completion))
+        }
+        Some(Report::Nobody) | None => Err(Error::StaleRequest),
+    }
+}
+
+/// The place among its sender's messages of the one that a completed request has, if it is a receive.
+#[inline(always)]
+pub fn ordinal(world: &mut World, request: Request) -> Option<Ordinal> {
+    let (requests, row) = (world.requests.hot(), request.row());
+    requests.state[row].kind.is_receive().then(|| requests.ordinal[row])
 }

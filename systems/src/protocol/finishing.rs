@@ -12,9 +12,9 @@ use tickwire_components::tables::requests::{Kind, Phase, Report};
 use tickwire_components::tables::unexpected::Body;
 use tickwire_components::wire::Record;
 
+use super::enqueue::{self, Destination};
 use super::one_sided::initiator;
 use super::{cancel, complete, give_back, kept, one_sided, streams};
-use crate::operations::{self, Destination};
 use crate::world::World;
 
 /// Notes that the program has finished. Only collectives' messages may be posted from now on.
@@ -114,7 +114,7 @@ pub fn flush(world: &mut World, peer: Peer) -> Request {
     }
     let (to, how) =
         (Destination { peer, context: Context(0), tag: Tag(0) }, (Kind::Flush, Report::Private));
-    operations::send(world, to, how, Payload::default(), 0)
+    enqueue::send(world, to, how, Payload::default(), 0)
 }
 
 /// The peers that are not known to have all that was accepted for them, and may yet get it.

@@ -15,7 +15,7 @@ use tickwire_components::tables::unexpected::Body;
 
 use super::one_sided::initiator;
 use super::{admission, cancel, complete, deliver, kept, losses, streams, transfer};
-use crate::operations::{self, Completion};
+use crate::completion::Completion;
 use crate::world::World;
 
 /// The message in a receive's completion, if it has one.
@@ -86,8 +86,8 @@ impl GiveBack {
     }
 
     fn take_completion(&mut self, world: &mut World, request: Request) {
-        let ordinal = operations::ordinal(world, request);
-        if let Ok(Some(done)) = operations::test(world, request) {
+        let ordinal = complete::ordinal(world, request);
+        if let Ok(Some(done)) = complete::test(world, request) {
             self.completion(world, done, ordinal);
         }
     }
@@ -218,7 +218,7 @@ pub(crate) fn fetched(
 
 /// Has a receive throw its message away, now or when it comes, and drops its buffer and completion.
 pub fn discard(world: &mut World, request: Request) -> Result<(), Error> {
-    if operations::test(world, request)?.is_some() {
+    if complete::test(world, request)?.is_some() {
         return Ok(());
     }
     let (requests, row) = (&mut world.requests, request.row());

@@ -4,8 +4,9 @@ use tickwire_components::envelope::Context;
 use tickwire_components::error::{self, Cause, Error, Fault};
 use tickwire_components::ids::{Id, Peer};
 use tickwire_components::tables::endpoints::EndpointState;
-use tickwire_components::tables::losses::{Loss, Tally};
+use tickwire_components::tables::losses::Loss;
 use tickwire_components::tables::requests::{Kind, Phase, Report};
+use tickwire_components::tally::Tally;
 
 use super::{complete, one_sided};
 use crate::world::World;

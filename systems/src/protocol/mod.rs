@@ -7,6 +7,7 @@ pub(crate) mod complete;
 pub mod connect;
 pub(crate) mod deliver;
 pub(crate) mod detour;
+pub(crate) mod enqueue;
 pub(crate) mod failover;
 pub mod finishing;
 pub(crate) mod flush;

@@ -6,10 +6,10 @@ use tickwire_components::ids::{Id, Peer, Request};
 use tickwire_components::memory::Carried;
 use tickwire_components::remote::{RemoteKey, Rights, Verb};
 use tickwire_components::tables::chunks::{Motion, Transfer};
-use tickwire_components::tables::losses::Tally;
 use tickwire_components::tables::requests::{Kind, Phase, ROW_BYTES, Report};
 use tickwire_components::tables::session::Pull;
 use tickwire_components::tables::unexpected::Offer;
+use tickwire_components::tally::Tally;
 use tickwire_components::wire::Record;
 
 use super::transfer::{self, Treatment};

@@ -7,17 +7,16 @@ use tickwire_components::ids::{Id, LinkId, Peer, Request};
 use tickwire_components::link::{Closing, Receipts};
 use tickwire_components::tables::completion_queue::Notice;
 use tickwire_components::tables::endpoints::EndpointState;
-use tickwire_components::tables::losses::Tally;
 use tickwire_components::tables::requests::{Kind, Phase, Report};
 use tickwire_components::tables::session::{CloseState, Rounds, Session};
+use tickwire_components::tally::Tally;
 use tickwire_components::wire::Record;
 
 use super::{
-    Violation, cancel, complete, deliver, failover, kept, losses, one_sided, receipts, rounds,
-    transfer,
+    Violation, cancel, complete, deliver, enqueue, failover, kept, losses, one_sided, receipts,
+    rounds, transfer,
 };
 use crate::device::Device;
-use crate::operations;
 use crate::world::World;
 use tickwire_components::tables::timers::Timer;
 
@@ -49,7 +48,7 @@ pub fn disconnect<D: Device>(
         let loss = (report != Report::Nobody).then(|| losses::tell(world, peer)).flatten();
         return Err(loss.unwrap_or_else(|| world.endpoints.gone(peer)));
     }
-    let request = operations::wait_on(world, peer, (Kind::Disconnect, report), token)?;
+    let request = enqueue::wait_on(world, peer, (Kind::Disconnect, report), token)?;
     world.endpoints.session(peer).parting.disconnects.push(request);
     if how == Closing::Abort || state == EndpointState::Known {
         world.timers.after(world.tuning.cancel_timeout, Timer::Close(peer));

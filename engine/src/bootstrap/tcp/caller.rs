@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use tickwire_components::error::{Cause, Fault, particulars};
 use tickwire_components::ids::Identity;
-use tickwire_components::link::{PathId, Ticket, WIRE_VERSION};
+use tickwire_components::link::{PathId, Ticket};
+use tickwire_components::version::WIRE_VERSION;
 
 use super::Endpoint;
 use super::wire::{LISTENER, Message, Role};

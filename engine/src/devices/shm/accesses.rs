@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::Ordering;
 
 use tickwire_components::error::Cause;
-use tickwire_components::memory::{WORD, apply};
+use tickwire_components::memory::WORD;
 use tickwire_components::poll_batch::DeviceEvent;
 use tickwire_components::remote::{Operation, Outcome, RemoteKey, Verb};
 
@@ -173,7 +173,7 @@ unsafe fn perform(reach: &mut Reach, part: Part) -> Result<(), Refusal> {
             (Verb::Write, Some(word)) => {
                 word.store(local.cast::<u64>().read_unaligned(), Ordering::Release)
             }
-            (_, Some(word)) => local.cast::<u64>().write_unaligned(apply(word, verb)),
+            (_, Some(word)) => local.cast::<u64>().write_unaligned(verb.apply(word)),
             (Verb::Write, None) => target.copy(Direction::Out, local, done, len)?,
             (Verb::Read, None) => target.copy(Direction::In, local, done, len)?,
             (_, None) => return Err(Refusal::Forbidden),

@@ -12,7 +12,7 @@ use tickwire_components::time::Time;
 use tickwire_systems::device::Rest;
 
 use super::Fabric;
-use crate::core::VirtualClock;
+use crate::clock::VirtualClock;
 
 thread_local! {
     /// On a call's thread: where it says that it has paused, and where it is told to go on.

@@ -3,7 +3,7 @@
 
 use rand::Rng;
 use tickwire_components::error::Cause;
-use tickwire_components::memory::{Cells, WORD, apply};
+use tickwire_components::memory::{Cells, WORD};
 use tickwire_components::remote::{Domain, Outcome, Rights, Verb};
 
 use super::connection::Phase;
@@ -17,7 +17,7 @@ fn atomic((window, at): (Cells<'_>, usize), flight: &Flight) -> u64 {
         operation.local.size() == WORD && at % WORD == 0,
         "sim: an atomic operation on no word"
     );
-    apply(&window.words()[at / WORD], operation.verb)
+    operation.verb.apply(&window.words()[at / WORD])
 }
 
 impl Network {

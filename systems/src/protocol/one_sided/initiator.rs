@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use tickwire_components::envelope::{Context, Status, StatusExt, Tag};
-use tickwire_components::error::Error;
+use tickwire_components::error::{Denial, Error};
 use tickwire_components::ids::{Id, Peer, Request};
 use tickwire_components::memory::{BufferSource, Carried, Incoming, Payload, WORD};
 use tickwire_components::remote::Verb;
@@ -12,12 +12,12 @@ use tickwire_components::tables::completion_queue::Notice;
 use tickwire_components::tables::endpoints::EndpointState;
 use tickwire_components::tables::requests::{Kind, Phase, Report};
 use tickwire_components::tables::windows::{Access, Outbound, Stage, Step};
-use tickwire_components::window::{Allow, AllowExt, Attachment, Denial, WindowKeyExt};
+use tickwire_components::window::{Allow, AllowExt, Attachment, WindowKeyExt};
 
 use super::target::Answer;
 use super::{existing, list, live, native, of, traffic};
 use crate::device::Device;
-use crate::operations::{self, Destination};
+use crate::protocol::enqueue::{self, Destination};
 use crate::protocol::{Violation, cancel, complete, connect};
 use crate::world::World;
 
@@ -113,10 +113,10 @@ pub fn fence(world: &mut World, peer: Peer) -> Result<(), Error> {
 /// A fence with a completion.
 pub fn settle(world: &mut World, peer: Peer, report: Report, token: u64) -> Result<Request, Error> {
     if world.endpoints.state_of(peer) >= EndpointState::Draining {
-        return operations::flush(world, peer, report, token);
+        return enqueue::flush(world, peer, report, token);
     }
     connect::want(world, peer)?;
-    let request = operations::wait_on(world, peer, (Kind::Flush, report), token)?;
+    let request = enqueue::wait_on(world, peer, (Kind::Flush, report), token)?;
     queue(world, peer, Step::Settle(request));
     Ok(request)
 }
@@ -135,7 +135,7 @@ pub(crate) fn flush(
     report: Report,
     token: u64,
 ) -> Result<Request, Error> {
-    let request = operations::wait_on(world, peer, (Kind::Flush, report), token)?;
+    let request = enqueue::wait_on(world, peer, (Kind::Flush, report), token)?;
     queue(world, peer, Step::Flush(request));
     Ok(request)
 }
@@ -275,7 +275,7 @@ fn notify(world: &mut World, to: (Peer, Context, Tag), words: [u64; 2]) {
     let copy = world.vbufs.stage(&mut world.endpoints.staging[peer.row()], bytes.into());
     let copy = copy.unwrap_or_else(|| bytes.to_vec().into());
     let (peer, context, tag) = to;
-    operations::send(
+    enqueue::send(
         world,
         Destination { peer, context, tag },
         (Kind::SendCopy, Report::Nobody),

@@ -1,7 +1,7 @@
 //! Accesses that a device makes without the target's engine.
 
 use tickwire_components::envelope::Status;
-use tickwire_components::error::{Cause, Fault, FaultExt};
+use tickwire_components::error::{Cause, Denial, Fault, FaultExt};
 use tickwire_components::ids::{Id, LinkId, Peer, Request};
 use tickwire_components::memory::{BufferSource, Carried, Payload};
 use tickwire_components::remote::{
@@ -9,7 +9,7 @@ use tickwire_components::remote::{
 };
 use tickwire_components::tables::endpoints::EndpointState;
 use tickwire_components::tables::windows::Stage;
-use tickwire_components::window::{Denial, WindowKey, WindowKeyExt};
+use tickwire_components::window::{WindowKey, WindowKeyExt};
 use tickwire_components::wire::Record;
 
 use super::{initiator, of, traffic};

@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use tickwire_components::error::{Cause, Fault, FaultExt};
+use tickwire_components::error::{Cause, Denial, Fault, FaultExt};
 use tickwire_components::ids::{Id, Peer, WindowId};
-use tickwire_components::memory::{Incoming, WORD, apply};
+use tickwire_components::memory::{Incoming, WORD};
 use tickwire_components::remote::Verb;
 use tickwire_components::tables::endpoints::EndpointState;
 use tickwire_components::tables::windows::{Outbound, RemoteAccess, Window};
-use tickwire_components::window::{Allow, AllowExt, Denial};
+use tickwire_components::window::{Allow, AllowExt};
 use tickwire_components::wire::Record;
 
 use super::{initiator, list, traffic};
@@ -173,7 +173,7 @@ fn atomic(world: &mut World, peer: Peer, (access, window, offset): (u64, u64, u6
             (Answer::Denied(Denial::Route), 0)
         }
         Ok((window, range)) => {
-            (Answer::Done, apply(&window.memory.words()[range.start / WORD], verb))
+            (Answer::Done, verb.apply(&window.memory.words()[range.start / WORD]))
         }
         Err(denial) => (Answer::Denied(denial), 0),
     };

@@ -1,4 +1,4 @@
-//! A simulation's clock, and how a blocking call waits by it.
+//! An engine's clock, real or a simulation's, and how a blocking call waits by it.
 
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
@@ -6,10 +6,16 @@ use std::time::{Duration, Instant};
 use tickwire_components::time::Time;
 use tickwire_systems::device::Rest;
 
-use super::Clock;
-
 /// The instant that stands for a virtual clock's zero.
 static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
+
+/// Where an engine's time comes from.
+pub enum Clock {
+    /// The monotonic clock, counted from this instant.
+    Real(Instant),
+    /// A simulation's.
+    Virtual(Box<dyn VirtualClock>),
+}
 
 /// A clock that a simulation moves.
 pub trait VirtualClock: Send {
@@ -33,8 +39,17 @@ impl<F: Fn() -> Time + Send> VirtualClock for F {
 }
 
 impl Clock {
+    /// The time.
+    #[inline(never)]
+    pub fn now(&self) -> Time {
+        match self {
+            Self::Real(epoch) => Time(0) + epoch.elapsed(),
+            Self::Virtual(clock) => clock.now(),
+        }
+    }
+
     /// The simulation's clock, if it is stepping through the current call.
-    pub(super) fn stepped(&self) -> Option<&dyn VirtualClock> {
+    pub(crate) fn stepped(&self) -> Option<&dyn VirtualClock> {
         match self {
             Self::Virtual(clock) if clock.is_stepped() => Some(&**clock),
             _ => None,
