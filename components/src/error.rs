@@ -169,6 +169,11 @@ pub fn costing(fault: Fault, lost: Tally) -> Fault {
     fault.amended(|detail| detail.lost = lost)
 }
 
+/// Whether a fault counts anything as lost.
+pub fn has_cost(fault: &Fault) -> bool {
+    fault.detail.as_ref().is_some_and(|own| !own.lost.is_empty())
+}
+
 /// A receive's error, with the message that it had matched if its sender has gone.
 pub fn at_gap(error: Error, status: Status, ordinal: Ordinal) -> Error {
     let Error::PeerGone(peer, fault) = error else { return error };

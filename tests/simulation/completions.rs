@@ -151,7 +151,7 @@ impl Actor {
                     ledger.received(receive, &result, bytes, !own);
                 } else if result == Err(Error::Stopped) {
                     ledger.release(receive);
-                } else if !ledger.is_draining {
+                } else if !ledger.is_draining || result == Err(Error::TimedOut) {
                     // It gives back what it had held back from a slow consumer.
                     ledger.receives[receive].released = Some(ledger.now());
                 }

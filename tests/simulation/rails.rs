@@ -222,3 +222,25 @@ fn a_peer_that_hangs_up_on_a_farewell_has_not_died() {
         assert_eq!(causes, [Some(Cause::Disconnected), Some(Cause::Closed)]);
     }
 }
+
+#[test]
+fn a_drop_reports_a_loss_unless_the_flush_that_counted_it_was_read() {
+    for is_read in [false, true] {
+        let fabric = Fabric::new(1);
+        let [mut sender, receiver] = pair(&fabric, &Config::new(), &Model::default());
+        let (reporter, reports) = std::sync::mpsc::channel();
+        sim::set_reporter(&mut sender, move |report| reporter.send(report.to_owned()).unwrap());
+        fabric.inflict(Mishap::Cut(sim::identity(&receiver), 0));
+        let peer = sender.connect(&receiver.address());
+        sender.send_copy(peer, Tag(0), b"words").unwrap();
+        let flush = sender.flush(peer, 0).unwrap();
+        for _ in 0..3 {
+            sender.tick();
+            fabric.advance(Duration::from_millis(1));
+        }
+        assert!(!is_read || sender.test(flush).unwrap().unwrap().result.is_err());
+        drop(sender);
+        let counts = reports.iter().filter(|report| report.contains("1 message was not delivered"));
+        assert_eq!(counts.count(), usize::from(!is_read));
+    }
+}

@@ -122,6 +122,9 @@ pub(crate) fn untell(world: &mut World, peer: Peer, fault: &Fault) {
         refused(world, peer, tally, Error::PeerGone(peer, fault.clone()), true);
     } else if !world.endpoints.slots.contains(peer) {
         world.endpoints.forgotten.untold = true;
+    } else if error::has_cost(fault) {
+        // This is the flush or disconnect that the loss was counted as told by.
+        world.endpoints.session(peer).delivery.loss.untold = true;
     }
 }
 
