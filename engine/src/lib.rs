@@ -14,7 +14,6 @@ pub mod devices;
 #[cfg(any(test, fuzzing))]
 #[path = "../tests/fuzz/mod.rs"]
 pub mod fuzz;
-pub mod handshake;
 #[cfg(test)]
 #[path = "../../tests/common/heap.rs"]
 mod heap;

@@ -2,17 +2,14 @@
 //!
 //! If one of these has to change, so does `WIRE_VERSION`.
 
+mod connections;
 mod tape;
 
 use tickwire::{Address, Cause, Context, Event, Options, Tag};
-use tickwire_components::ids::Identity;
-use tickwire_components::link::{PathId, Ticket};
 use tickwire_components::memory::{Incoming, Outgoing};
 use tickwire_components::wire::Record;
-use tickwire_engine::handshake::Hello;
-use tickwire_engine::key::JobKey;
 
-use self::tape::{Deck, QUEUE};
+use self::tape::Deck;
 
 /// Hexadecimal bytes, in which `=n` stands for the little-endian 64-bit word `n`.
 fn bytes(text: &str) -> Vec<u8> {
@@ -133,29 +130,6 @@ fn every_record_keeps_its_number_and_the_order_of_its_fields() {
         record.write(&mut Outgoing::from(&mut written[..]));
         assert_eq!(written, recorded, "{record:?}");
     }
-}
-
-#[test]
-fn a_hello_and_its_proof_are_as_recorded() {
-    let recorded = bytes(
-        "746b7772 0200 =1 =2 =4 =5 =3 06000000 0100 02 01 01 \
-         80000000 40000000 20000000 01000000 02000000 0708 09 \
-         55fedecfb216a7e00dbf55239b99e379",
-    );
-    let hello = Hello {
-        from: Identity(1),
-        to: Identity(2),
-        ticket: Ticket { round: 3, resume: true },
-        path: PathId(4),
-        name: 5,
-        eager_limit: 6,
-        queues: [QUEUE].into_iter().collect(),
-        address: vec![7, 8],
-        extra: vec![9],
-    };
-    let key = JobKey::new(b"key");
-    assert_eq!(hello.seal(&key, b"challenge"), recorded);
-    assert_eq!(Hello::open(&recorded, &key, b"challenge"), Ok(hello));
 }
 
 #[test]

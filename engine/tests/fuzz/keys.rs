@@ -1,10 +1,10 @@
-//! Addresses, window keys and hellos. Each input gets the checksum or proof that it needs, which no
-//! fuzzer would find, and is tried without one too.
+//! Addresses and window keys. Each input gets the checksum that it needs, which no fuzzer would
+//! find, and is tried without one too.
 
 use sha2::{Digest, Sha256};
 use tickwire_components::envelope::fold;
 use tickwire_components::ids::{Id, Identity, WindowId};
-use tickwire_components::link::{DeviceKind, PathId, QueueLimits, Ticket};
+use tickwire_components::link::DeviceKind;
 use tickwire_components::remote::{Domain, RemoteKey, Verb};
 use tickwire_components::tables::endpoints::Endpoints;
 use tickwire_components::window::{
@@ -13,14 +13,11 @@ use tickwire_components::window::{
 
 use super::Target;
 use crate::address::{Address, AddressExt};
-use crate::handshake::Hello;
-use crate::key::{JobKey, Proof};
 use crate::kinds;
 
 pub const TARGETS: &[Target] = &[
     Target { name: "address", seeds: addresses, run: address },
     Target { name: "window-key", seeds: window_keys, run: window_key },
-    Target { name: "hello", seeds: hellos, run: hello },
 ];
 
 const KINDS: [DeviceKind; 4] = [kinds::SHM, kinds::VERBS, kinds::UD, kinds::UDP];
@@ -54,9 +51,9 @@ fn address(input: &[u8]) -> bool {
 }
 
 fn window_keys() -> Vec<Vec<u8>> {
-    let entrance = KeyEntry::new(KINDS[0], Domain(0), true, RemoteKey { address: 64, key: 3 });
+    let entry = KeyEntry::new(KINDS[0], Domain(0), true, RemoteKey { address: 64, key: 3 });
     let key = |count| {
-        let entries = std::iter::repeat_n(entrance, count).collect();
+        let entries = std::iter::repeat_n(entry, count).collect();
         WindowKey::new((Identity(5), WindowId::new(3, 1)), 4096, Allow::ALL, entries)
     };
     [0, 1, MAX_KEY_ENTRIES].map(|count| without_last(8, &key(count).to_bytes())).into()
@@ -76,42 +73,4 @@ fn window_key(input: &[u8]) -> bool {
         true
     };
     check(input) | check(&[input, &sum.to_le_bytes()].concat())
-}
-
-fn hellos() -> Vec<Vec<u8>> {
-    let queue =
-        QueueLimits { frame_bytes: 512, credits: 8, window: 4, repost_batch: 2, reserve: 2 };
-    let hello = |queues| Hello {
-        from: Identity(1),
-        to: Identity(2),
-        ticket: Ticket { round: 3, resume: true },
-        path: PathId(4),
-        name: 5,
-        eager_limit: 6,
-        queues: std::iter::repeat_n(queue, queues).collect(),
-        address: vec![7, 8],
-        extra: vec![9],
-    };
-    [1, 8].map(|queues| unproved(&hello(queues))).into()
-}
-
-/// A hello's bytes, short of their proof.
-pub fn unproved(hello: &Hello) -> Vec<u8> {
-    without_last(size_of::<Proof>(), &hello.seal(&JobKey::new(b""), b""))
-}
-
-/// Any bytes, proved as a hello is.
-pub fn proved(bytes: &[u8], key: &JobKey, challenge: &[u8]) -> Vec<u8> {
-    [bytes, &key.prove(&[b"hello", challenge, bytes])].concat()
-}
-
-fn hello(input: &[u8]) -> bool {
-    let open = |bytes: &[u8], key| Hello::open(bytes, key, b"challenge");
-    let (key, other) = (JobKey::new(b"key"), JobKey::new(b"other"));
-    let sealed = proved(input, &key, b"challenge");
-    assert!(open(input, &key).is_err() && open(&sealed, &other).is_err());
-    let Ok(hello) = open(&sealed, &key) else { return false };
-    assert!(QueueLimits::usable(&hello.queues));
-    assert_eq!(open(&hello.seal(&key, b"challenge"), &key), Ok(hello));
-    true
 }

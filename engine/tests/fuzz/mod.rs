@@ -16,7 +16,6 @@ mod ud;
 #[cfg(feature = "verbs")]
 mod verbs;
 
-pub use self::keys::{proved, unproved};
 pub use self::target::*;
 
 /// Every target that this build has.

@@ -14,7 +14,7 @@ use super::Queue;
 use super::datagrams::Reliable;
 use super::network::{Action, Item, Network};
 use super::receipts::Counts;
-use crate::handshake::Route;
+use crate::cm::Route;
 
 /// How often a dial is repeated while the other end still holds an old link on the route.
 const REDIAL: Duration = Duration::from_micros(100);

@@ -14,7 +14,7 @@ use tickwire_systems::device::{Activity, Device, Frames, Registrar, RemoteAccess
 use super::connection::EndId;
 use super::network::{Action, Item, Network};
 use super::{Fabric, Mishap, Model, Queue};
-use crate::handshake::Route;
+use crate::cm::Route;
 
 /// What a frame reads as once the engine may no longer look at it.
 const POISON: u8 = 0xDD;

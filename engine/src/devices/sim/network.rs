@@ -17,8 +17,8 @@ use super::connection::{Connection, EndId};
 use super::memory::Memory;
 use super::operations::Flight;
 use super::{Mishap, Model, Queue};
+use crate::cm::Route;
 use crate::devices::datagram::reliable::{Buffers, Counters};
-use crate::handshake::Route;
 
 /// What waits for a device's next poll.
 pub enum Item {
