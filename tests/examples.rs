@@ -90,7 +90,7 @@ impl Running {
     }
 
     /// The next line that is not of a client's joining.
-    fn departure(&mut self) -> String {
+    fn await_left(&mut self) -> String {
         std::iter::repeat_with(|| self.line()).find(|line| !line.ends_with("joined")).unwrap()
     }
 }
@@ -110,14 +110,14 @@ fn the_server_outlives_clients_that_leave_or_are_killed() {
         let (mut steady, mut killed) = (client(), client());
         assert_eq!([steady.ask("one"), killed.ask("two")], ["ONE", "TWO"]);
         drop(killed);
-        assert!(server.departure().contains("left after 1 questions: it exited"));
+        assert!(server.await_left().contains("left after 1 questions: it exited"));
 
         let mut late = client();
         assert!(late.ask(&"long".repeat(100_000)) == "LONG".repeat(100_000));
         assert_eq!(steady.ask(""), "");
         for (mut client, questions) in [(late, 1), (steady, 2)] {
             assert!(client.0.wait().unwrap().success());
-            let line = server.departure();
+            let line = server.await_left();
             assert!(
                 line.contains(&format!("left after {questions} questions: it closed")),
                 "{line}"

@@ -303,11 +303,11 @@ fn a_client_finds_a_server_that_is_not_ticking() {
     let engine = |key| {
         Engine::with_config(&Config::new().set("device.include", "shm")?.set("job.key", key)?)
     };
-    let [mut server, mut client, mut stranger] =
+    let [mut server, mut client, mut outsider] =
         ["ours", "ours", "theirs"].map(|key| engine(key).unwrap());
     let port = ReservedPort::new().unwrap();
     let endpoint = server.listen(port.address()).unwrap();
-    assert!(stranger.connect_to(endpoint).unwrap_err().to_string().contains("different job key"));
+    assert!(outsider.connect_to(endpoint).unwrap_err().to_string().contains("different job key"));
     let peer = client.connect_to(endpoint).unwrap();
 
     server.stop_listening();

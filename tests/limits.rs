@@ -92,41 +92,41 @@ fn open_window(owner: &mut End, allow: Allow) -> Window {
 
 #[test]
 fn an_engine_does_not_sleep_on_a_finished_access() {
-    let (mut visitor, mut owner) = pair(&[]);
+    let (mut initiator, mut owner) = pair(&[]);
     let window = open_window(&mut owner, Allow::ALL);
-    let remote = RemoteWindow::new(visitor.peer, window.key().clone());
+    let remote = RemoteWindow::new(initiator.peer, window.key().clone());
     until(|| {
-        visitor.engine.tick();
-        sim::would_sleep(&mut visitor.engine).then_some(())
+        initiator.engine.tick();
+        sim::would_sleep(&mut initiator.engine).then_some(())
     });
-    let add = visitor.engine.fetch_add(&remote, 0, 5, 0).unwrap();
-    while visitor.engine.test(add).unwrap().is_none() {
-        assert!(!sim::would_sleep(&mut visitor.engine));
-        visitor.engine.tick();
+    let add = initiator.engine.fetch_add(&remote, 0, 5, 0).unwrap();
+    while initiator.engine.test(add).unwrap().is_none() {
+        assert!(!sim::would_sleep(&mut initiator.engine));
+        initiator.engine.tick();
     }
     assert_eq!(window.load(0), Ok(5));
 }
 
 #[test]
 fn an_access_counts_as_messaged_only_once_it_has_left() {
-    let (mut visitor, mut owner) = pair(&[("window.native", "false"), ("shm.credits", "4")]);
+    let (mut initiator, mut owner) = pair(&[("window.native", "false"), ("shm.credits", "4")]);
     let window = open_window(&mut owner, Allow::ALL);
-    let remote = RemoteWindow::new(visitor.peer, window.key().clone());
+    let remote = RemoteWindow::new(initiator.peer, window.key().clone());
     // The owner does not tick, so these take every credit.
     for _ in 0..4 {
-        flood(&mut visitor);
-        visitor.engine.tick();
+        flood(&mut initiator);
+        initiator.engine.tick();
     }
-    let [cancelled, kept] = [(); 2].map(|()| visitor.engine.swap(&remote, 0, 1, 0).unwrap());
-    visitor.engine.tick();
-    assert_eq!(visitor.engine.counters().window.messaged, 0);
-    visitor.engine.cancel(cancelled).unwrap();
-    assert_eq!(visitor.alone(cancelled).result, Err(Error::Cancelled));
-    visitor.with(&mut owner, kept).result.unwrap();
-    assert_eq!(visitor.engine.counters().window.messaged, 1);
+    let [cancelled, kept] = [(); 2].map(|()| initiator.engine.swap(&remote, 0, 1, 0).unwrap());
+    initiator.engine.tick();
+    assert_eq!(initiator.engine.counters().window.messaged, 0);
+    initiator.engine.cancel(cancelled).unwrap();
+    assert_eq!(initiator.alone(cancelled).result, Err(Error::Cancelled));
+    initiator.with(&mut owner, kept).result.unwrap();
+    assert_eq!(initiator.engine.counters().window.messaged, 1);
 }
 
-/// Where a key's bytes have its rights and length, and its first entrance's address and key.
+/// Where a key's bytes have its rights and length, and its first entry's address and key.
 const ALLOW: usize = 1;
 const LEN: usize = 18;
 const ADDRESS: usize = 29;
@@ -149,7 +149,7 @@ fn altered(key: &WindowKey, at: usize, change: fn(u64) -> u64) -> WindowKey {
 
 #[test]
 fn an_altered_key_reaches_nothing_that_its_window_does_not_allow() {
-    let (mut visitor, mut owner) = pair(&[]);
+    let (mut initiator, mut owner) = pair(&[]);
     let mut before = owner.engine.allocate(256).unwrap();
     before.fill(0);
     let mut writable = before.split_off(64);
@@ -166,13 +166,13 @@ fn an_altered_key_reaches_nothing_that_its_window_does_not_allow() {
         (altered(key, KEY, |key| key & !(1 << 31)), 0),
         (altered(readable.key(), ALLOW, |allow| allow | 7), 0),
     ] {
-        let remote = || RemoteWindow::new(visitor.peer, key.clone());
+        let remote = || RemoteWindow::new(initiator.peer, key.clone());
         let (copied, posted) = (remote(), remote());
-        let put = visitor.engine.put(&posted, offset, vec![1u8; 8], 0).unwrap();
-        assert!(matches!(visitor.with(&mut owner, put).result, Err(Error::Denied(_))));
-        visitor.engine.put_copy(&copied, offset, &[1u8; 8]).unwrap();
-        let flush = visitor.engine.flush(visitor.peer, 0).unwrap();
-        assert!(matches!(visitor.with(&mut owner, flush).result, Err(Error::Denied(_))));
+        let put = initiator.engine.put(&posted, offset, vec![1u8; 8], 0).unwrap();
+        assert!(matches!(initiator.with(&mut owner, put).result, Err(Error::Denied(_))));
+        initiator.engine.put_copy(&copied, offset, &[1u8; 8]).unwrap();
+        let flush = initiator.engine.flush(initiator.peer, 0).unwrap();
+        assert!(matches!(initiator.with(&mut owner, flush).result, Err(Error::Denied(_))));
     }
     assert!(before.iter().chain(after.iter()).all(|&byte| byte == 0));
     assert_eq!([writable.load(0), writable.load(56), readable.load(0)], [Ok(0), Ok(0), Ok(0)]);
@@ -180,12 +180,12 @@ fn an_altered_key_reaches_nothing_that_its_window_does_not_allow() {
 
 #[test]
 fn a_failed_allocation_leaves_the_pool_within_a_peers_reach() {
-    let (mut visitor, mut owner) = pair(&[]);
+    let (mut initiator, mut owner) = pair(&[]);
     assert!(owner.engine.allocate(1 << 62).is_err());
     let window = open_window(&mut owner, Allow::ALL);
-    let remote = RemoteWindow::new(visitor.peer, window.key().clone());
-    let swap = visitor.engine.fetch_add(&remote, 0, 9, 0).unwrap();
-    visitor.alone(swap).result.unwrap();
+    let remote = RemoteWindow::new(initiator.peer, window.key().clone());
+    let swap = initiator.engine.fetch_add(&remote, 0, 9, 0).unwrap();
+    initiator.alone(swap).result.unwrap();
     assert_eq!(window.load(0), Ok(9));
 }
 
@@ -251,9 +251,9 @@ fn a_receive_of_many_that_is_given_up_ends_though_a_message_is_stuck() {
 
 #[test]
 fn a_close_reports_a_peer_that_its_first_tick_finds_unreachable() {
-    let stranger = sim::engine(&Fabric::new(1), &Config::new(), Model::default()).unwrap();
+    let outsider = sim::engine(&Fabric::new(1), &Config::new(), Model::default()).unwrap();
     let mut engine = engine(&[]);
-    let peer = engine.connect(&stranger.address());
+    let peer = engine.connect(&outsider.address());
     engine.send_copy(peer, Tag(0), b"lost").unwrap();
     let Err(Error::PeerGone(gone, fault)) = engine.close() else { panic!("no loss was reported") };
     assert_eq!((gone, fault.cause()), (peer, Cause::Unreachable));
@@ -294,7 +294,7 @@ fn a_peer_that_ignores_its_admission_is_failed_and_one_that_obeys_is_not() {
             receiver.engine.tick();
         }
         assert_eq!(
-            // SAFETY: only the peer's standing is read.
+            // SAFETY: only the peer's state is read.
             unsafe { receiver.engine.core() }.world().endpoints.state_of(receiver.peer),
             EndpointState::Connected
         );

@@ -191,7 +191,7 @@ fn bench_runs_the_one_sided_workloads_natively_and_as_messages() {
     }
 }
 
-/// A lone rank joins itself once, so only reports that count from the start go on saying so.
+/// A single rank joins itself once, so only reports that count from the start go on saying so.
 #[test]
 fn periodic_reports_count_from_the_start_or_from_the_last() {
     for (relative, repeats) in [("off", 3), ("on", 0)] {

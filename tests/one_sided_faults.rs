@@ -24,15 +24,15 @@ enum Fault {
     /// A rail fails, and with `true` can be dialled again at once.
     Cut(u8, bool),
     KillOwner,
-    KillVisitor,
+    KillInitiator,
     Close,
 }
 
-/// The owner of a window, and a visitor.
+/// The owner of a window, and an initiator.
 struct Scene {
     fabric: Fabric,
     owner: Engine,
-    visitor: Engine,
+    initiator: Engine,
     /// The rounds whose notifications the owner has had.
     notified: Vec<u8>,
     window: Option<Window>,
@@ -40,18 +40,18 @@ struct Scene {
 }
 
 impl Scene {
-    fn new(seed: u64, [owner, visitor]: [Model; 2], config: &Config, allow: Allow) -> Self {
+    fn new(seed: u64, [owner, initiator]: [Model; 2], config: &Config, allow: Allow) -> Self {
         let fabric = Fabric::new(seed);
-        let [mut owner, mut visitor] =
-            [owner, visitor].map(|model| sim::engine(&fabric, config, model).unwrap());
+        let [mut owner, mut initiator] =
+            [owner, initiator].map(|model| sim::engine(&fabric, config, model).unwrap());
         let window = owner.open_window(Region::new(8 + LEN).into_buffer(), allow).unwrap();
-        let remote = RemoteWindow::new(visitor.connect(&owner.address()), window.key().clone());
+        let remote = RemoteWindow::new(initiator.connect(&owner.address()), window.key().clone());
         for _ in 0..ROUNDS {
             owner.recv(Source::Any, Options::any_tag().context(NOTES), vec![0u64; 2], 0).unwrap();
         }
-        visitor.dial(remote.peer()).unwrap();
+        initiator.dial(remote.peer()).unwrap();
         let mut scene =
-            Self { fabric, owner, visitor, notified: Vec::new(), window: Some(window), remote };
+            Self { fabric, owner, initiator, notified: Vec::new(), window: Some(window), remote };
         scene.settle();
         scene
     }
@@ -59,7 +59,7 @@ impl Scene {
     /// Ticks only the engines that would be awake, so that a lost wake-up shows as a hang.
     fn step(&mut self) {
         let mut idle = true;
-        for engine in [&mut self.owner, &mut self.visitor] {
+        for engine in [&mut self.owner, &mut self.initiator] {
             if self.fabric.is_alive(sim::identity(engine)) && !sim::would_sleep(engine) {
                 engine.tick();
                 idle = false;
@@ -89,7 +89,7 @@ impl Scene {
         for _ in 0..100_000 {
             self.step();
             if self.fabric.next_arrival().is_none()
-                && [&mut self.owner, &mut self.visitor].into_iter().all(sim::would_sleep)
+                && [&mut self.owner, &mut self.initiator].into_iter().all(sim::would_sleep)
             {
                 return;
             }
@@ -100,7 +100,7 @@ impl Scene {
     fn wait(&mut self, request: Request) -> Completion {
         for _ in 0..100_000 {
             self.step();
-            if let Some(done) = self.visitor.test(request).unwrap() {
+            if let Some(done) = self.initiator.test(request).unwrap() {
                 return done;
             }
         }
@@ -109,10 +109,10 @@ impl Scene {
 }
 
 /// Each round overwrites the last one's bytes, reads them back and bumps a counter of its own.
-fn post_rounds(Scene { visitor, remote, .. }: &mut Scene) -> Request {
+fn post_rounds(Scene { initiator, remote, .. }: &mut Scene) -> Request {
     for round in 1..=ROUNDS {
         let token = |kind: u64| kind << 8 | u64::from(round);
-        visitor
+        initiator
             .put_notify(
                 remote,
                 8,
@@ -121,24 +121,26 @@ fn post_rounds(Scene { visitor, remote, .. }: &mut Scene) -> Request {
                 token(0),
             )
             .unwrap();
-        visitor.fetch_add(remote, 0, 1 << (8 * round), token(1)).unwrap();
-        visitor.fence(remote.peer()).unwrap();
-        visitor.get(remote, 8, vec![0u8; LEN], token(2)).unwrap();
-        visitor.fence(remote.peer()).unwrap();
+        initiator.fetch_add(remote, 0, 1 << (8 * round), token(1)).unwrap();
+        initiator.fence(remote.peer()).unwrap();
+        initiator.get(remote, 8, vec![0u8; LEN], token(2)).unwrap();
+        initiator.fence(remote.peer()).unwrap();
     }
-    visitor.flush(remote.peer(), u64::MAX).unwrap()
+    initiator.flush(remote.peer(), u64::MAX).unwrap()
 }
 
 /// Plays the rounds with a fault, and checks them. Returns how many steps there were, and how many
 /// atomic operations had an unknown fate.
 fn play(mut scene: Scene, fault: Fault, step: u64) -> (u64, usize) {
     let (first, fabric) = (scene.fabric.steps(), scene.fabric.clone());
-    let [owner, visitor] = [&scene.owner, &scene.visitor].map(sim::identity);
+    let [owner, initiator] = [&scene.owner, &scene.initiator].map(sim::identity);
     let mishaps = match fault {
         Fault::Cut(rail, false) => vec![Mishap::Cut(owner, rail)],
-        Fault::Cut(rail, true) => vec![Mishap::Cut(visitor, rail), Mishap::Restore(visitor, rail)],
+        Fault::Cut(rail, true) => {
+            vec![Mishap::Cut(initiator, rail), Mishap::Restore(initiator, rail)]
+        }
         Fault::KillOwner => vec![Mishap::Kill(owner)],
-        Fault::KillVisitor => vec![Mishap::Kill(visitor)],
+        Fault::KillInitiator => vec![Mishap::Kill(initiator)],
         Fault::Close => vec![],
     };
     mishaps.into_iter().for_each(|mishap| fabric.inflict_at(first + step, mishap));
@@ -146,11 +148,11 @@ fn play(mut scene: Scene, fault: Fault, step: u64) -> (u64, usize) {
 
     let (mut done, mut close, mut when_closed) = (HashMap::new(), None, None);
     for turn in 0.. {
-        assert!(turn < 100_000, "it hangs: {:?}", scene.visitor.pending());
+        assert!(turn < 100_000, "it hangs: {:?}", scene.initiator.pending());
         scene.step();
         let due = fabric.steps() >= first + step;
         if let Some(window) =
-            scene.window.take_if(|_| due && matches!(fault, Fault::Close | Fault::KillVisitor))
+            scene.window.take_if(|_| due && matches!(fault, Fault::Close | Fault::KillInitiator))
         {
             close = Some(scene.owner.close_window(window, 0).unwrap());
         }
@@ -159,11 +161,11 @@ fn play(mut scene: Scene, fault: Fault, step: u64) -> (u64, usize) {
             (close, when_closed) = (None, Some((buffer.to_vec(), buffer)));
         }
         scene.take_notifications();
-        while let Some(completion) = scene.visitor.next_completion() {
+        while let Some(completion) = scene.initiator.next_completion() {
             assert!(done.insert(completion.token, completion).is_none());
         }
         if close.is_none()
-            && (done.len() == 3 * usize::from(ROUNDS) + 1 || !fabric.is_alive(visitor))
+            && (done.len() == 3 * usize::from(ROUNDS) + 1 || !fabric.is_alive(initiator))
         {
             break;
         }
@@ -176,7 +178,7 @@ fn play(mut scene: Scene, fault: Fault, step: u64) -> (u64, usize) {
     (0..200).for_each(|_| scene.step());
     scene.take_notifications();
     match (&scene.window, when_closed) {
-        (Some(window), _) if fabric.is_alive(owner) && fabric.is_alive(visitor) => {
+        (Some(window), _) if fabric.is_alive(owner) && fabric.is_alive(initiator) => {
             let mut later = vec![0u8; 8 + LEN];
             window.read(0, &mut later).unwrap();
             assert_eq!(later, contents, "an access landed after the flush");
@@ -187,7 +189,8 @@ fn play(mut scene: Scene, fault: Fault, step: u64) -> (u64, usize) {
         }
         _ => {}
     }
-    let unknown = if fabric.is_alive(visitor) { judge(&scene, fault, &done, &contents) } else { 0 };
+    let unknown =
+        if fabric.is_alive(initiator) { judge(&scene, fault, &done, &contents) } else { 0 };
     (steps, unknown)
 }
 
@@ -297,7 +300,7 @@ fn a_window_closes_cleanly_at_any_step() {
 #[test]
 fn either_end_can_die_at_any_step() {
     at_every_step(2, Fault::KillOwner);
-    at_every_step(2, Fault::KillVisitor);
+    at_every_step(2, Fault::KillInitiator);
 }
 
 fn adapter(atomics: Atomics) -> Model {
@@ -318,8 +321,8 @@ fn atomic_operations_take_the_one_route_that_the_owner_chose() {
         let mut scene = Scene::new(1, [adapter(atomics), adapter(Global)], &config, allow);
         for earlier in 0..4 {
             // A message moves the turn on to the other rail.
-            scene.visitor.send_copy(scene.remote.peer(), Tag(0), b"x").unwrap();
-            let add = scene.visitor.fetch_add(&scene.remote, 0, 1, 0).unwrap();
+            scene.initiator.send_copy(scene.remote.peer(), Tag(0), b"x").unwrap();
+            let add = scene.initiator.fetch_add(&scene.remote, 0, 1, 0).unwrap();
             assert_eq!(scene.wait(add).fetched(), Ok(earlier));
         }
         assert_eq!(scene.owner.counters().window.served, if native { 0 } else { 4 });
@@ -337,7 +340,7 @@ fn an_atomic_operation_that_cannot_reach_the_chosen_adapter_is_refused() {
             scene.fabric.inflict(Mishap::Cut(sim::identity(&scene.owner), 0));
             scene.settle();
         }
-        let add = scene.visitor.fetch_add(&scene.remote, 0, 1, 0).unwrap();
+        let add = scene.initiator.fetch_add(&scene.remote, 0, 1, 0).unwrap();
         assert_eq!(scene.wait(add).fetched(), Err(Error::Denied(Denial::Route)));
         assert_eq!(scene.window.as_ref().unwrap().load(0), Ok(0));
     }
@@ -352,9 +355,9 @@ fn the_target_checks_a_message_whatever_its_key_says() {
     let key = tickwire::WindowKey::new(names, 1 << 20, Allow::ALL, Default::default());
     let generous = RemoteWindow::new(scene.remote.peer(), key);
     let requests = [
-        (scene.visitor.put(&generous, 8, vec![1u8; 100_000], 0).unwrap(), Denial::OutOfBounds),
-        (scene.visitor.get(&generous, 0, vec![0u8; 8], 0).unwrap(), Denial::NotAllowed),
-        (scene.visitor.swap(&generous, 0, 1, 0).unwrap(), Denial::NotAllowed),
+        (scene.initiator.put(&generous, 8, vec![1u8; 100_000], 0).unwrap(), Denial::OutOfBounds),
+        (scene.initiator.get(&generous, 0, vec![0u8; 8], 0).unwrap(), Denial::NotAllowed),
+        (scene.initiator.swap(&generous, 0, 1, 0).unwrap(), Denial::NotAllowed),
     ];
     for (request, denial) in requests {
         assert_eq!(scene.wait(request).result, Err(Error::Denied(denial)));

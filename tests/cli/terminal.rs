@@ -12,7 +12,7 @@ use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{LocalModes, OptionalActions, tcgetattr, tcgetpgrp, tcsetattr};
 use tempfile::TempDir;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const WAIT_LIMIT: Duration = Duration::from_secs(60);
 
 /// A rank's script that waits until the test calls [`Shell::release`].
 const HOLD: &str = "until [ -e released ]; do sleep 0.05; done";
@@ -60,13 +60,13 @@ impl Shell {
     /// Waits until `text` is shown, and returns what was shown before it.
     #[track_caller]
     fn expect(&mut self, text: &str) -> String {
-        let patience = Timespec::try_from(PATIENCE).unwrap();
+        let wait_limit = Timespec::try_from(WAIT_LIMIT).unwrap();
         loop {
             if let Some((before, after)) = self.shown.clone().split_once(text) {
                 self.shown = after.to_owned();
                 return before.to_owned();
             }
-            let ready = poll(&mut [PollFd::new(&self.terminal, PollFlags::IN)], Some(&patience));
+            let ready = poll(&mut [PollFd::new(&self.terminal, PollFlags::IN)], Some(&wait_limit));
             assert_eq!(ready, Ok(1), "{text:?} never came after {:?}", self.shown);
             let mut bytes = [0; 1024];
             let count = self.terminal.read(&mut bytes).unwrap();
@@ -100,7 +100,7 @@ impl Drop for Shell {
 
 #[track_caller]
 fn until(mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + WAIT_LIMIT;
     while !condition() {
         assert!(Instant::now() < deadline, "it never happened");
         std::thread::sleep(Duration::from_millis(10));

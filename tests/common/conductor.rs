@@ -15,7 +15,7 @@ use std::thread;
 
 use rustix::process::Signal;
 
-use super::patience;
+use super::wait_limit;
 
 /// Tells a process which run and rank it is.
 pub const ROLE_VARIABLE: &str = "TICKWIRE_TEST_ROLE";
@@ -85,8 +85,8 @@ impl Conductor {
     pub fn see_out(mut self) {
         let label = self.label.clone();
         while self.ranks.iter().any(|rank| !rank.ended) {
-            // Longer than a rank's own patience, whose failure says more.
-            let Ok((index, text)) = self.heard.1.recv_timeout(patience() * 2) else {
+            // Longer than a rank's own wait limit, whose failure says more.
+            let Ok((index, text)) = self.heard.1.recv_timeout(wait_limit() * 2) else {
                 let met: Vec<bool> = self.ranks.iter().map(|rank| rank.said.is_some()).collect();
                 panic!("{label} hangs; the ranks that wait at a meeting: {met:?}");
             };

@@ -55,13 +55,13 @@ pub fn scaled(count: u64) -> u64 {
 }
 
 /// How long to wait for something that must happen.
-pub fn patience() -> Duration {
+pub fn wait_limit() -> Duration {
     Duration::from_secs(60) * scale().min(5)
 }
 
 /// Bytes that depend on the seed and on their position.
 pub fn pattern(seed: u64, len: usize) -> Vec<u8> {
-    // A prime, so that bytes moved by a whole frame, page or piece differ.
+    // A prime, so that bytes moved by a whole frame, page or chunk differ.
     const PERIOD: usize = 65_521;
     static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
         let mut noise = vec![0; PERIOD];

@@ -14,7 +14,7 @@ use tickwire::{
 use super::conductor::PASSED;
 use super::drive::{Drive, Driver};
 use super::shape::Recipe;
-use super::{assert_received, patience};
+use super::{assert_received, wait_limit};
 
 /// A rank. It has the methods of its [`Driver`].
 pub struct Node {
@@ -135,7 +135,7 @@ impl Node {
     /// Ticks until `found` gives something.
     #[track_caller]
     pub fn until<T>(&mut self, mut found: impl FnMut(&mut Self) -> Option<T>) -> T {
-        let (deadline, mut pace) = (Instant::now() + patience(), Pace::default());
+        let (deadline, mut pace) = (Instant::now() + wait_limit(), Pace::default());
         loop {
             if let Some(value) = found(self) {
                 return value;
@@ -167,7 +167,7 @@ impl Node {
 
     /// Waits until `peer` has left, passing over other peer events.
     #[track_caller]
-    pub fn departure(&mut self, peer: Peer) -> Fault {
+    pub fn await_left(&mut self, peer: Peer) -> Fault {
         loop {
             match self.event() {
                 Event::Left(left, fault) if left == peer => return fault,
@@ -192,7 +192,7 @@ impl Node {
         seed: u64,
         len: usize,
     ) -> Status {
-        let options = options.into().timeout(patience());
+        let options = options.into().timeout(wait_limit());
         let request = self.recv(source, options, vec![0u8; len], 0).unwrap();
         let done = self.wait(request).unwrap();
         assert_received(&done, seed, len);
@@ -203,7 +203,7 @@ impl Node {
 /// What is found only when the time is up means that a wake-up was lost.
 fn promptly<T>(wait: impl FnOnce(Option<Duration>) -> Option<T>) -> Option<T> {
     let start = Instant::now();
-    wait(Some(patience())).filter(|_| start.elapsed() < patience())
+    wait(Some(wait_limit())).filter(|_| start.elapsed() < wait_limit())
 }
 
 /// Ticks an engine, and gives the core away while nothing moves.

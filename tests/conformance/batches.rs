@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use tickwire::{Completion, Context, Engine, Error, Options, Payload, Region, Source, Tag};
 
 use crate::common::drive::Driver;
-use crate::common::{Node, Plan, assert_pattern, assert_received, patience, pattern, scaled};
+use crate::common::{Node, Plan, assert_pattern, assert_received, pattern, scaled, wait_limit};
 
 fn engine(node: &mut Node) -> &mut Engine {
     match &mut **node {
@@ -19,7 +19,7 @@ fn reap(node: &mut Node, count: u64) -> Vec<Completion> {
     let mut taken = Vec::new();
     while taken.len() < count as usize {
         let before = taken.len();
-        let more = engine(node).wait_completions(Some(patience()), |done| taken.push(done));
+        let more = engine(node).wait_completions(Some(wait_limit()), |done| taken.push(done));
         assert!(more > 0 && taken.len() == before + more);
     }
     taken.sort_by_key(|done| done.token);
@@ -43,7 +43,7 @@ fn a_batch_is_its_operations_in_order_whatever_their_options_and_buffers() {
                 let (options, bytes) = (Options::new(tag(index)), pattern(index, len(index)));
                 match index % 41 {
                     11 => (options.synchronous(), bytes.into(), index),
-                    23 => (options.timeout(patience()), bytes.into(), index),
+                    23 => (options.timeout(wait_limit()), bytes.into(), index),
                     35 => (options, Payload::vectored([bytes]), index),
                     _ => (options, bytes.into(), index),
                 }
@@ -148,7 +148,7 @@ fn a_panic_in_the_callers_code_loses_nothing_that_the_engine_had_taken() {
         };
         interrupted(&mut || loop {
             let each = |done| (take(done), turns.next()).0;
-            assert!(engine(node).wait_completions(Some(patience()), each) > 0);
+            assert!(engine(node).wait_completions(Some(wait_limit()), each) > 0);
         });
         (4..40).for_each(|_| take(node.completion()));
         tokens.sort_unstable();

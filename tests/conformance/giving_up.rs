@@ -6,7 +6,7 @@ use tickwire::{Error, Options, Source, Tag};
 
 use crate::common::drive::Drive;
 use crate::common::{
-    LONG, Plan, SHORT, assert_pattern, assert_received, patience, pattern, scaled,
+    LONG, Plan, SHORT, assert_pattern, assert_received, pattern, scaled, wait_limit,
 };
 
 const SOON: Duration = Duration::from_millis(10);
@@ -128,8 +128,8 @@ fn a_receive_gives_up_at_its_deadline_and_no_sooner() {
         let past = Options::new(Tag(1)).deadline(start);
         assert_eq!(node.recv_blocking(Source::Any, past, &mut [0u8]), Err(Error::TimedOut));
         assert_eq!(node.probe_blocking(peer, timed), Err(Error::TimedOut));
-        let standing = node.recv_many(peer, timed, SHORT, 0).unwrap();
-        assert_eq!(node.wait(standing).unwrap().result, Err(Error::TimedOut));
+        let many = node.recv_many(peer, timed, SHORT, 0).unwrap();
+        assert_eq!(node.wait(many).unwrap().result, Err(Error::TimedOut));
         node.meet();
         node.send_copy(peer, Tag(1), &pattern(1, SHORT)).unwrap();
         node.expect(peer, Tag(1), 1, SHORT);
@@ -143,7 +143,7 @@ fn a_deadline_that_was_met_spares_the_next_request() {
         node.probe_blocking(peer, Tag(1)).unwrap();
         let met = Options::new(Tag(1)).timeout(SOON / 2);
         node.recv_blocking(peer, met, &mut [0u8; SHORT]).unwrap();
-        let next = [None, Some(patience()), Some(Duration::MAX)].map(|timeout| {
+        let next = [None, Some(wait_limit()), Some(Duration::MAX)].map(|timeout| {
             let options = Options::new(Tag(2));
             let options = timeout.map_or(options, |timeout| options.timeout(timeout));
             node.recv(peer, options, vec![0u8; SHORT], 0).unwrap()

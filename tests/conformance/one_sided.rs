@@ -6,7 +6,7 @@ use tickwire::{Allow, Denial, Error, Event, Payload, Region, Tag};
 
 use crate::common::drive::Drive;
 use crate::common::windows::{Memory, denial, finish};
-use crate::common::{LENGTHS, LONG, Plan, assert_pattern, patience, pattern, scaled};
+use crate::common::{LENGTHS, LONG, Plan, assert_pattern, pattern, scaled, wait_limit};
 
 fn lengths() -> impl Iterator<Item = (u64, usize)> {
     (0..).zip(LENGTHS).filter(|&(_, len)| len <= LONG)
@@ -334,7 +334,7 @@ fn a_full_queue_of_accesses_says_try_again_and_then_has_room() {
             node.meet_idle();
         },
         |node, peer| {
-            let window = node.attach(peer).timeout(patience());
+            let window = node.attach(peer).timeout(wait_limit());
             node.meet();
             node.meet();
             let (mut accepted, mut refusal) = (0, None);

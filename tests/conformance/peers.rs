@@ -3,8 +3,8 @@
 use tickwire::{Address, Cause, Error, Event, Source, Tag};
 
 use crate::common::{
-    LENGTHS, LONG, Plan, SHORT, assert_pattern, assert_received, cause_of, patience, pattern,
-    scaled,
+    LENGTHS, LONG, Plan, SHORT, assert_pattern, assert_received, cause_of, pattern, scaled,
+    wait_limit,
 };
 
 #[test]
@@ -62,7 +62,7 @@ fn ranks_that_all_dial_at_once_join_once_each() {
 }
 
 #[test]
-fn strangers_come_and_go_in_order_with_their_messages() {
+fn unknown_peers_come_and_go_in_order_with_their_messages() {
     Plan::everywhere().pair(
         |node, _| {
             let mut seen = Vec::new();
@@ -78,7 +78,7 @@ fn strangers_come_and_go_in_order_with_their_messages() {
                     assert_received(&done, 1, len);
                     assert_eq!(done.result.unwrap().source, client);
                 }
-                assert_eq!(node.departure(client).cause(), Cause::Closed);
+                assert_eq!(node.await_left(client).cause(), Cause::Closed);
             }
         },
         |node, _| {
@@ -112,7 +112,7 @@ fn a_close_delivers_what_was_accepted() {
             for len in LENGTHS {
                 node.expect(peer, Tag(2), 2, len);
             }
-            assert_eq!(node.departure(peer).cause(), Cause::Closed);
+            assert_eq!(node.await_left(peer).cause(), Cause::Closed);
             // What it sent outlives it.
             for seed in 0..scaled(500) {
                 node.expect(peer, Tag(1), seed, SHORT);
@@ -147,7 +147,7 @@ fn a_close_says_when_a_message_was_never_taken() {
         |node, peer| {
             node.greet(peer);
             node.meet();
-            node.departure(peer);
+            node.await_left(peer);
             assert!(matches!(node.probe(peer, Tag(1)), Err(Error::PeerGone(..))));
         },
     );
@@ -161,7 +161,7 @@ fn a_copied_send_that_is_lost_shows_in_the_flush() {
             let flush = node.flush(peer, 0).unwrap();
             node.greet(peer);
             assert_eq!(cause_of(&node.wait(flush).unwrap().result.unwrap_err()), Cause::Closed);
-            assert_eq!(node.departure(peer).cause(), Cause::Closed);
+            assert_eq!(node.await_left(peer).cause(), Cause::Closed);
             assert_eq!(cause_of(&node.flush_blocking(peer).unwrap_err()), Cause::Closed);
         },
         |node, peer| {
@@ -184,7 +184,7 @@ fn a_disconnect_drains_and_a_new_conversation_can_follow() {
                 let done = node.wait_all(&[posted, send, parting]).unwrap();
                 assert_eq!(cause_of(done[0].result.as_ref().unwrap_err()), Cause::Disconnected);
                 assert!(done[1].result.is_ok() && done[2].result.is_ok(), "{done:?}");
-                assert_eq!(node.departure(peer).cause(), Cause::Disconnected);
+                assert_eq!(node.await_left(peer).cause(), Cause::Disconnected);
                 node.meet();
                 let (old, address) = (peer, node.addresses[1].clone());
                 peer = node.connect(&address);
@@ -194,7 +194,7 @@ fn a_disconnect_drains_and_a_new_conversation_can_follow() {
         |node, _| {
             for round in 0..3 {
                 let peer = node.expect(Source::Any, Tag(1), round, LONG).source;
-                assert_eq!(node.departure(peer).cause(), Cause::Closed);
+                assert_eq!(node.await_left(peer).cause(), Cause::Closed);
                 node.meet();
             }
         },
@@ -213,7 +213,7 @@ fn an_abort_fails_both_ends_requests_and_spares_other_peers() {
         }
         let peer = node.peer(1 - node.rank);
         let open = node.recv(Source::Any, Tag(2), vec![0u8; SHORT], 0).unwrap();
-        let doomed = [
+        let failing = [
             node.recv(peer, Tag(3), pattern(1, LONG), 0).unwrap(),
             node.send(peer, Tag(1), pattern(1, LONG), 0).unwrap(),
         ];
@@ -223,11 +223,11 @@ fn an_abort_fails_both_ends_requests_and_spares_other_peers() {
             node.abort_peer(peer).unwrap();
         }
         let cause = [Cause::Disconnected, Cause::Died][node.rank];
-        for done in node.wait_all(&doomed).unwrap() {
+        for done in node.wait_all(&failing).unwrap() {
             assert_eq!(cause_of(&done.result.unwrap_err()), cause);
             assert_pattern(done.buffer.bytes().unwrap(), 1, LONG);
         }
-        assert_eq!(node.departure(peer).cause(), cause);
+        assert_eq!(node.await_left(peer).cause(), cause);
         assert_eq!(cause_of(&node.send_copy(peer, Tag(1), b"x").unwrap_err()), cause);
         node.meet();
         assert_received(&node.wait(open).unwrap(), 3, SHORT);
@@ -240,10 +240,10 @@ fn an_engine_that_has_ended_cannot_be_reached() {
         |node, peer| {
             node.meet();
             let send = node.send(peer, Tag(1), pattern(1, SHORT), 0).unwrap();
-            let Some(done) = node.wait_completion(Some(patience())) else { panic!("it hangs") };
+            let Some(done) = node.wait_completion(Some(wait_limit())) else { panic!("it hangs") };
             assert!(matches!(done.result, Err(Error::PeerGone(gone, _)) if gone == peer));
             assert_eq!((done.request, done.buffer.len()), (send, SHORT));
-            node.departure(peer);
+            node.await_left(peer);
         },
         |node, _| {
             drop(node.take());

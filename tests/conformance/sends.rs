@@ -4,7 +4,7 @@ use tickwire::{Context, Error, Options, Source, Tag};
 use tickwire_components::error::too_long;
 
 use crate::common::{
-    LENGTHS, LONG, Plan, SHORT, assert_pattern, assert_received, patience, pattern, scaled,
+    LENGTHS, LONG, Plan, SHORT, assert_pattern, assert_received, pattern, scaled, wait_limit,
 };
 
 #[test]
@@ -163,7 +163,7 @@ fn a_short_standard_send_completes_without_a_receive() {
 #[test]
 fn blocking_calls_borrow_slices_of_every_length() {
     Plan::everywhere().each_protocol().both(|node, peer| {
-        for options in [Options::new(Tag(1)), Options::new(Tag(1)).timeout(patience())] {
+        for options in [Options::new(Tag(1)), Options::new(Tag(1)).timeout(wait_limit())] {
             for len in LENGTHS {
                 let mut bytes = pattern(len as u64, len);
                 if node.rank == 0 {

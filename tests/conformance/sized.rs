@@ -41,14 +41,14 @@ fn a_message_over_the_maximum_is_truncated_to_it() {
 }
 
 #[test]
-fn a_standing_receive_takes_every_message_until_it_is_cancelled() {
+fn a_recv_many_takes_every_message_until_it_is_cancelled() {
     Plan::everywhere().each_protocol().both(|node, peer| {
         let (before, after) = ([SHORT, LONG], [0, LONG + 1, 10_000, SHORT + 1]);
         for len in before {
             node.send_buffered(peer, Tag(len as u64), &pattern(1, len)).unwrap();
         }
         node.greet(peer);
-        let standing = node.recv_many(Source::Any, Options::any_tag(), 1 << 20, 77).unwrap();
+        let many = node.recv_many(Source::Any, Options::any_tag(), 1 << 20, 77).unwrap();
         node.meet();
         for len in after {
             node.send_buffered(peer, Tag(len as u64), &pattern(1, len)).unwrap();
@@ -56,17 +56,14 @@ fn a_standing_receive_takes_every_message_until_it_is_cancelled() {
         let mut expected = [&before[..], &after].concat();
         while !expected.is_empty() {
             let done = node.completion();
-            assert_eq!((done.request, done.token, done.more), (standing, 77, true));
+            assert_eq!((done.request, done.token, done.more), (many, 77, true));
             let len = done.result.unwrap().tag.0 as usize;
             assert_pattern(done.buffer.bytes().unwrap(), 1, len);
             expected.remove(expected.iter().position(|&other| other == len).unwrap());
         }
-        node.cancel(standing).unwrap();
+        node.cancel(many).unwrap();
         let last = node.completion();
-        assert_eq!(
-            (last.request, last.more, last.result),
-            (standing, false, Err(Error::Cancelled))
-        );
+        assert_eq!((last.request, last.more, last.result), (many, false, Err(Error::Cancelled)));
         node.meet();
         node.send_copy(peer, Tag(1), &pattern(2, SHORT)).unwrap();
         node.expect(peer, Tag(1), 2, SHORT);
@@ -74,7 +71,7 @@ fn a_standing_receive_takes_every_message_until_it_is_cancelled() {
 }
 
 #[test]
-fn a_standing_receive_ends_after_its_peers_last_message() {
+fn a_recv_many_ends_after_its_peers_last_message() {
     Plan::everywhere().pair(
         |node, peer| {
             node.recv_many(peer, Tag(1), LONG, 0).unwrap();

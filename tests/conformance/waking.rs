@@ -6,13 +6,13 @@ use tickwire::{Completion, Event, Options, Tag};
 
 use crate::common::drive::{Drive, Driver};
 use crate::common::{
-    LONG, Node, Plan, SHORT, assert_received, cause_of, patience, pattern, scaled,
+    LONG, Node, Plan, SHORT, assert_received, cause_of, pattern, scaled, wait_limit,
 };
 
 /// Waits for a completion by the descriptor alone.
 fn by_descriptor(node: &mut Node) -> Completion {
     let Driver::Inline(engine) = &mut **node else { panic!("a descriptor needs the engine") };
-    let timeout = patience().try_into().unwrap();
+    let timeout = wait_limit().try_into().unwrap();
     loop {
         engine.tick();
         if let Some(done) = engine.next_completion() {
@@ -55,7 +55,7 @@ fn a_death_wakes_a_rank_that_waits_in_any_way() {
                 assert_eq!(done.buffer.into_vec(), Some(vec![7u8]));
                 let cause = cause_of(&done.result.unwrap_err());
                 assert!(matches!(node.event(), Event::Joined(joined) if joined == peer));
-                assert_eq!(node.departure(peer).cause(), cause);
+                assert_eq!(node.await_left(peer).cause(), cause);
             },
             |node, peer| {
                 node.greet(peer);

@@ -110,7 +110,7 @@ fn a_disconnect_first_finishes_the_accesses() {
     Plan::everywhere().pair(
         |node, peer| {
             let window = node.offer(&[peer], Memory::Pool, LONG, Allow::ALL);
-            node.departure(peer);
+            node.await_left(peer);
             let mut found = vec![0u8; LONG];
             window.read(0, &mut found).unwrap();
             assert_pattern(&found, 1, LONG);
@@ -130,7 +130,7 @@ fn a_disconnect_first_finishes_the_accesses() {
 }
 
 #[test]
-fn a_window_closes_though_its_visitor_was_killed_inside_it() {
+fn a_window_closes_though_its_initiator_was_killed_inside_it() {
     const LEN: usize = 4 << 20;
     for memory in [Memory::Pool, Memory::Region] {
         Plan::processes().victim(1).pair(

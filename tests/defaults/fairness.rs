@@ -2,7 +2,7 @@
 
 use tickwire::{Options, Progress, Source, Tag};
 
-use crate::{PATIENCE, engine, flush_with, join, pair, until, wait_with};
+use crate::{WAIT_LIMIT, engine, flush_with, join, pair, until, wait_with};
 
 #[test]
 fn a_device_that_fills_every_batch_keeps_no_other_out() {
@@ -124,7 +124,7 @@ fn copies_that_wait_for_receives_keep_no_other_send_out() {
             });
         }
         receiver
-            .recv_blocking(from, Options::new(Tag(2)).timeout(PATIENCE), &mut [0u8; 100])
+            .recv_blocking(from, Options::new(Tag(2)).timeout(WAIT_LIMIT), &mut [0u8; 100])
             .unwrap();
         receiver.abort_peer(from).unwrap();
         assert!(progress.close().is_err());

@@ -91,7 +91,7 @@ fn a_finish_counts_what_a_rank_that_left_did_not_get() {
         }
         let peer = job.peer(1);
         barrier.wait();
-        // The barrier may have taken in the other's farewell, and then the sends are refused.
+        // The barrier may have taken in the other's `Bye`, and then the sends are refused.
         let accepted = (0..3).filter(|_| job.send_copy(peer, Tag(1), &[0u8]).is_ok()).count();
         let error = job.finish().unwrap_err();
         assert!(matches!(error, Error::Collective { rank: 1, .. }), "{error}");

@@ -5,7 +5,7 @@ use std::time::Duration;
 use pollster::block_on;
 use tickwire::{Error, Options, Payload, Progress, Source, Tag};
 
-use crate::{DEVICES, LONG, PATIENCE, engine, flush_with, next, pair, until, wait_with};
+use crate::{DEVICES, LONG, WAIT_LIMIT, engine, flush_with, next, pair, until, wait_with};
 
 /// A long message that cannot arrive unless its sender ticks.
 fn helpless(word: u64) -> Payload {
@@ -45,21 +45,21 @@ fn a_dropped_handle_gives_back_every_message_that_it_did_not_take() {
     for is_stream in [false, true] {
         let ((mut sender, to), (receiver, from)) = pair("shm", &[("thread.ring", "8")]);
         let progress = Progress::start(receiver).unwrap();
-        let (mut doomed, mut heir) = (progress.handle(), progress.handle());
+        let (mut dropped, mut heir) = (progress.handle(), progress.handle());
         match is_stream {
-            true => _ = doomed.recv_many(from, Tag(1), 8 * LONG, 0).unwrap(),
+            true => _ = dropped.recv_many(from, Tag(1), 8 * LONG, 0).unwrap(),
             false => {
-                (0..50).for_each(|_| _ = doomed.recv(from, Tag(1), vec![0u64; LONG], 0).unwrap())
+                (0..50).for_each(|_| _ = dropped.recv(from, Tag(1), vec![0u64; LONG], 0).unwrap())
             }
         }
-        doomed.counters().unwrap();
+        dropped.counters().unwrap();
         (0..40u64).for_each(|number| sender.send_copy(to, Tag(1), &[number]).unwrap());
         sender.flush_blocking(to).unwrap();
-        assert_eq!(doomed.wait_completion(None).unwrap().received(), Ok(&[0u64][..]));
+        assert_eq!(dropped.wait_completion(None).unwrap().received(), Ok(&[0u64][..]));
         sender.send(to, Tag(1), helpless(40), 0).unwrap();
         sender.send_blocking(to, Tag(1), &[41u64]).unwrap();
         until(|| (heir.counters().unwrap().matching.messages == 42).then_some(()));
-        drop(doomed);
+        drop(dropped);
         for number in 1..42u64 {
             let receive = heir.recv(from, Tag(1), vec![0u64; LONG], 0).unwrap();
             let done = until(|| {
@@ -171,6 +171,6 @@ fn handles_and_futures_discard_too() {
         assert_eq!(handle.wait(request).err(), Some(Error::StaleRequest));
     }
     handle.send_copy(me, Tag(1), &[7u64]).unwrap();
-    let done = block_on(wire.recv(me, Options::new(Tag(1)).timeout(PATIENCE), vec![0u64]));
+    let done = block_on(wire.recv(me, Options::new(Tag(1)).timeout(WAIT_LIMIT), vec![0u64]));
     assert_eq!(done.into_received(), Ok(vec![7u64]));
 }

@@ -16,7 +16,7 @@ fn reports(engine: &mut Engine) -> mpsc::Receiver<String> {
 }
 
 #[test]
-fn a_receive_fails_at_the_gap_that_a_departed_sender_leaves() {
+fn a_receive_fails_at_the_gap_that_a_sender_leaves_behind() {
     for device in DEVICES {
         let ((mut sender, to), (mut receiver, from)) = pair(device, &[]);
         for (number, words) in [(0u64, 1), (1, LONG), (2, 1), (3, LONG)] {
@@ -86,8 +86,8 @@ fn a_close_names_every_peer_that_missed_something_even_once_it_is_forgotten() {
     let mut sender = engine("shm", &[]);
     sim::set_departed_kept(&mut sender, 0);
     for count in [2, 3, 4] {
-        let stranger = engine("shm", &[("job.key", "another")]);
-        let peer = sender.connect(&stranger.address());
+        let outsider = engine("shm", &[("job.key", "another")]);
+        let peer = sender.connect(&outsider.address());
         (0..count).for_each(|_| sender.send_copy(peer, Tag(1), &[0u8]).unwrap());
         see_off(&mut sender, peer);
     }
@@ -102,15 +102,15 @@ fn a_close_names_every_peer_that_missed_something_even_once_it_is_forgotten() {
 
 #[test]
 fn a_close_reports_a_copied_put_that_was_refused() {
-    let ((mut visitor, to), (mut owner, _)) = pair("shm", &[]);
+    let ((mut initiator, to), (mut owner, _)) = pair("shm", &[]);
     let buffer = owner.allocate(64).unwrap();
     let window = owner.open_window(buffer, Allow::ALL).unwrap();
     let remote = RemoteWindow::new(to, window.key().clone());
     let closing = owner.close_window(window, 0).unwrap();
     owner.wait(closing).unwrap().result.unwrap();
     let _owner = Progress::start(owner).unwrap();
-    visitor.put_copy(&remote, 0, &[7u64]).unwrap();
-    assert_eq!(visitor.close(), Err(Error::Denied(Denial::Closed)));
+    initiator.put_copy(&remote, 0, &[7u64]).unwrap();
+    assert_eq!(initiator.close(), Err(Error::Denied(Denial::Closed)));
 }
 
 #[test]
@@ -222,7 +222,7 @@ fn a_close_counts_a_dropped_handles_sends_that_found_no_room() {
 }
 
 #[test]
-fn what_a_farewell_did_not_count_is_not_delivered() {
+fn what_a_bye_did_not_count_is_not_delivered() {
     let ((mut sender, to), (mut receiver, from)) = pair("shm", &[]);
     let parting = receiver.disconnect(from, 0).unwrap();
     let frames = receiver.counters().coalesce.frames;

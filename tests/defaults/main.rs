@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use tickwire::{Completion, Config, Engine, Error, Fault, Peer, Request, Tag};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const WAIT_LIMIT: Duration = Duration::from_secs(60);
 
 /// A length in words that goes by rendezvous.
 const LONG: usize = 40_000;
@@ -29,7 +29,7 @@ fn engine(device: &str, parameters: &[(&str, &str)]) -> Engine {
 
 #[track_caller]
 fn until<T>(mut step: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + WAIT_LIMIT;
     loop {
         if let Some(found) = step() {
             return found;
@@ -70,7 +70,8 @@ fn pair(device: &str, parameters: &[(&str, &str)]) -> ((Engine, Peer), (Engine, 
 
 /// Receives a message with tag 1, and gives its first word.
 fn next(engine: &mut Engine, peer: Peer) -> Result<u64, Error> {
-    let (mut words, options) = (vec![0u64; LONG], tickwire::Options::new(Tag(1)).timeout(PATIENCE));
+    let (mut words, options) =
+        (vec![0u64; LONG], tickwire::Options::new(Tag(1)).timeout(WAIT_LIMIT));
     engine.recv_blocking(peer, options, &mut words).map(|_| words[0])
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, poll};
 use tickwire::{Cause, Engine, Error, Event, Options, Peer, Source, Tag};
 
-use crate::{PATIENCE, engine};
+use crate::{WAIT_LIMIT, engine};
 
 fn is_readable(engine: &Engine, within: Duration) -> bool {
     let timeout = within.try_into().unwrap();
@@ -20,7 +20,7 @@ fn event(engine: &mut Engine) -> Event {
         if let Some(event) = engine.next_event() {
             return event;
         }
-        assert!(!engine.arm().unwrap() || is_readable(engine, PATIENCE), "it never fired");
+        assert!(!engine.arm().unwrap() || is_readable(engine, WAIT_LIMIT), "it never fired");
     }
 }
 
@@ -47,7 +47,7 @@ fn it_fires_for_each_message_and_is_quiet_between() {
         receiver.recv(to_sender, Tag(1), vec![0u8], 0).unwrap();
         settle(&mut receiver);
         sender.send_blocking(to_receiver, Tag(1), &[number]).unwrap();
-        assert!(is_readable(&receiver, PATIENCE));
+        assert!(is_readable(&receiver, WAIT_LIMIT));
         let Event::Completed(done) = event(&mut receiver) else { panic!("a stray event") };
         assert_eq!(done.buffer.into_vec(), Some(vec![number]));
     }
@@ -66,7 +66,7 @@ fn it_fires_for_credits() {
         }
         receiver.close()
     });
-    assert!(is_readable(&sender, PATIENCE));
+    assert!(is_readable(&sender, WAIT_LIMIT));
     assert!(matches!(event(&mut sender), Event::Left(..)));
     assert_eq!(sender.counters().coalesce.messages, MESSAGES as u64);
     drop(sender);
@@ -89,9 +89,9 @@ fn it_fires_for_a_timer_and_not_again() {
 fn it_fires_for_a_peer_that_dies() {
     let [(mut survivor, to_victim), (victim, _)] = connected();
     settle(&mut survivor);
-    // An engine that is dropped by a panic says no farewell.
+    // An engine that is dropped by a panic sends no `Bye`.
     thread::spawn(move || panic!("{victim:?} dies on purpose")).join().unwrap_err();
-    assert!(is_readable(&survivor, PATIENCE));
+    assert!(is_readable(&survivor, WAIT_LIMIT));
     let Event::Left(peer, fault) = event(&mut survivor) else { panic!("a stray event") };
     assert_eq!((peer, fault.cause()), (to_victim, Cause::Died));
 }

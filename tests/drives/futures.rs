@@ -11,10 +11,10 @@ use tickwire::{AsyncHandle, Completion, Error, Event, Options, Peer, Source, Tag
 
 pub use pollster::block_on;
 
-use crate::{LONG, PATIENCE, alone, hold, pair, until};
+use crate::{LONG, WAIT_LIMIT, alone, hold, pair, until};
 
-fn patient(tag: u64) -> Options {
-    Options::new(Tag(tag)).timeout(PATIENCE)
+fn timed(tag: u64) -> Options {
+    Options::new(Tag(tag)).timeout(WAIT_LIMIT)
 }
 
 fn bytes(done: Completion) -> Vec<u8> {
@@ -23,7 +23,7 @@ fn bytes(done: Completion) -> Vec<u8> {
 
 /// Sends to oneself, and returns once a receive has matched the message.
 fn deliver(wire: &AsyncHandle, me: Peer, message: &[u8]) {
-    block_on(wire.send(me, patient(1).synchronous(), message.to_vec())).result.unwrap();
+    block_on(wire.send(me, timed(1).synchronous(), message.to_vec())).result.unwrap();
 }
 
 #[test]
@@ -35,7 +35,7 @@ fn tasks_on_tokio_share_one_handle() {
         runtime.spawn(async move {
             for round in 0..20 {
                 let message = vec![task as u8; 1 + round * round * 100];
-                let receive = wire.recv_sized(me, patient(task), LONG);
+                let receive = wire.recv_sized(me, timed(task), LONG);
                 wire.send(me, Tag(task), message.clone()).await.result.unwrap();
                 assert_eq!(bytes(receive.await), message);
             }
@@ -49,7 +49,7 @@ fn tasks_on_tokio_share_one_handle() {
 fn a_refusal_or_a_cancel_gives_the_buffer_back() {
     let (progress, me) = alone(&[]);
     let wire = progress.async_handle();
-    let refused = block_on(wire.recv(me, patient(1).synchronous(), vec![1u8]));
+    let refused = block_on(wire.recv(me, timed(1).synchronous(), vec![1u8]));
     assert!(matches!(refused.result, Err(Error::Invalid(_))));
     let receive = wire.recv(me, Tag(1), vec![2u8]);
     receive.cancel();
@@ -84,7 +84,7 @@ fn the_task_that_polled_last_hears_of_a_completion_or_of_a_panic() {
         let waker = Waker::from(Arc::new(Task(task)));
         assert!(poll(Waker::noop()).is_pending() && poll(&waker).is_pending());
         drop(held);
-        woken.recv_timeout(PATIENCE).unwrap();
+        woken.recv_timeout(WAIT_LIMIT).unwrap();
         assert_eq!(poll(&waker), Poll::Ready(expected));
     }
 }
@@ -100,7 +100,7 @@ fn dropped_futures_take_no_message_and_keep_no_buffer_or_request() {
         drop(wire.send(me, Tag(2), allocate()));
     }
     block_on(wire.send(me, Tag(1), vec![7u8])).result.unwrap();
-    assert_eq!(bytes(block_on(wire.recv(me, patient(1), vec![0u8; 8]))), [7]);
+    assert_eq!(bytes(block_on(wire.recv(me, timed(1), vec![0u8; 8]))), [7]);
 }
 
 #[test]
@@ -116,16 +116,16 @@ fn messages_of_dropped_receives_go_to_the_next_ones_in_order() {
 
     let other_tag = wire.recv(me, Options::new(Tag(2)).timeout(Duration::ZERO), vec![0u8; 8]);
     assert_eq!(block_on(other_tag).result, Err(Error::TimedOut));
-    assert_eq!(bytes(block_on(wire.recv(me, patient(1), vec![0u8; 8]))), [1]);
-    assert_eq!(bytes(block_on(wire.recv_sized(me, patient(1), 8))), [2]);
-    assert_eq!(bytes(block_on(wire.recv(me, patient(1), vec![0u8; 8]))), [3]);
+    assert_eq!(bytes(block_on(wire.recv(me, timed(1), vec![0u8; 8]))), [1]);
+    assert_eq!(bytes(block_on(wire.recv_sized(me, timed(1), 8))), [2]);
+    assert_eq!(bytes(block_on(wire.recv(me, timed(1), vec![0u8; 8]))), [3]);
 }
 
 #[test]
 fn a_receive_that_waits_already_gets_the_message_and_hears_if_it_was_cut() {
     let (progress, me) = alone(&[]);
     let wire = progress.async_handle();
-    let [dropped, waiting] = [2, 8].map(|len| wire.recv(me, patient(1), vec![0u8; len]));
+    let [dropped, waiting] = [2, 8].map(|len| wire.recv(me, timed(1), vec![0u8; len]));
     deliver(&wire, me, &[1, 2, 3]);
     drop(dropped);
     let done = block_on(waiting);
@@ -140,13 +140,13 @@ fn a_message_that_is_still_arriving_keeps_its_place() {
     inline.send(to_driven, Tag(1), vec![1u8; LONG], 0).unwrap();
     inline.send_blocking(to_driven, Tag(1), &[2u8]).unwrap();
     inline.send_blocking(to_driven, Tag(2), &[0u8]).unwrap();
-    block_on(wire.recv(to_inline, patient(2), vec![0u8])).result.unwrap();
+    block_on(wire.recv(to_inline, timed(2), vec![0u8])).result.unwrap();
 
     // The sender does not tick, so the long message is matched and cannot arrive.
     drop(wire.recv(to_inline, Tag(1), vec![0u8; LONG]));
     let hasty = Options::new(Tag(1)).timeout(Duration::from_millis(5));
     assert_eq!(block_on(wire.recv(to_inline, hasty, vec![0u8; LONG])).result, Err(Error::TimedOut));
-    let [long, short] = [(); 2].map(|()| wire.recv(to_inline, patient(1), vec![0u8; LONG]));
+    let [long, short] = [(); 2].map(|()| wire.recv(to_inline, timed(1), vec![0u8; LONG]));
     inline.flush_blocking(to_driven).unwrap();
     assert_eq!(bytes(block_on(long)), vec![1u8; LONG]);
     assert_eq!(bytes(block_on(short)), [2]);
@@ -168,7 +168,7 @@ fn receives_that_are_dropped_at_random_lose_and_reorder_nothing() {
             let _dropped = wire.recv(to_inline, Tag(1), vec![0u8; LONG]);
             std::thread::sleep(Duration::from_micros(random.random_range(0..3) * 50));
         }
-        let got = bytes(block_on(wire.recv(to_inline, patient(1), vec![0u8; LONG])));
+        let got = bytes(block_on(wire.recv(to_inline, timed(1), vec![0u8; LONG])));
         assert!(got == message(number), "message {number} is wrong");
     }
     sender.join().unwrap().unwrap();

@@ -7,10 +7,10 @@ use std::thread;
 use tickwire::{Cause, Error, Event, Handle, Options, Progress, Source, Tag};
 use tickwire_components::error::too_long;
 
-use crate::{LONG, PATIENCE, alone, engine, hold, is_asleep, pair, thread_id, until};
+use crate::{LONG, WAIT_LIMIT, alone, engine, hold, is_asleep, pair, thread_id, until};
 
 fn event(handle: &mut Handle) -> Event {
-    handle.wait_event(Some(PATIENCE)).unwrap()
+    handle.wait_event(Some(WAIT_LIMIT)).unwrap()
 }
 
 #[test]
@@ -22,8 +22,8 @@ fn a_completion_and_its_request_belong_to_the_handle_that_posted() {
     assert_eq!(sender.test(receive).unwrap_err(), Error::StaleRequest);
     assert_eq!(receiver.cancel(send), Err(Error::StaleRequest));
 
-    let received = receiver.wait_completion(Some(PATIENCE)).unwrap();
-    let sent = sender.wait_completion(Some(PATIENCE)).unwrap();
+    let received = receiver.wait_completion(Some(WAIT_LIMIT)).unwrap();
+    let sent = sender.wait_completion(Some(WAIT_LIMIT)).unwrap();
     assert_eq!(
         [(received.request, received.token), (sent.request, sent.token)],
         [(receive, 10), (send, 20)]
@@ -37,7 +37,7 @@ fn a_transfer_finishes_while_the_application_makes_no_call() {
     let ((progress, to_inline), (mut inline, to_driven)) = pair(&[]);
     let mut handle = progress.handle();
     let receive = handle.recv(to_inline, Tag(1), vec![0u8; LONG], 0).unwrap();
-    let options = Options::new(Tag(1)).synchronous().timeout(PATIENCE);
+    let options = Options::new(Tag(1)).synchronous().timeout(WAIT_LIMIT);
     inline.send_blocking(to_driven, options, &vec![7u8; LONG]).unwrap();
     assert_eq!(handle.wait(receive).unwrap().buffer.into_vec(), Some(vec![7u8; LONG]));
 }
@@ -79,7 +79,7 @@ fn a_handle_that_takes_no_completion_holds_up_no_other() {
         quick.send_blocking(me, Options::new(Tag(1)).synchronous(), &[number]).unwrap();
     }
     for number in 0..500u64 {
-        let done = slow.wait_completion(Some(PATIENCE)).unwrap();
+        let done = slow.wait_completion(Some(WAIT_LIMIT)).unwrap();
         assert_eq!((done.token, done.buffer.into_vec()), (number, Some(vec![number])));
     }
 }
@@ -116,7 +116,9 @@ fn a_stalled_peer_pushes_back_on_its_own_sends_only_and_order_holds() {
 
     for number in 0..accepted {
         let mut got = [0u64; 32];
-        inline.recv_blocking(to_driven, Options::new(Tag(1)).timeout(PATIENCE), &mut got).unwrap();
+        inline
+            .recv_blocking(to_driven, Options::new(Tag(1)).timeout(WAIT_LIMIT), &mut got)
+            .unwrap();
         assert_eq!(got, [number; 32]);
     }
     while !matches!(event(&mut handle), Event::Room(peer) if peer == stalled) {}
@@ -128,10 +130,10 @@ fn every_handle_hears_of_peers() {
     let (progress, _) = alone(&[]);
     let first = progress.handle();
     let mut handles = [first.clone(), first];
-    let mut visitor = engine(&[]);
-    let host = visitor.connect(&handles[0].address());
-    visitor.send_blocking(host, Tag(1), &[1u8]).unwrap();
-    visitor.close().unwrap();
+    let mut client = engine(&[]);
+    let host = client.connect(&handles[0].address());
+    client.send_blocking(host, Tag(1), &[1u8]).unwrap();
+    client.close().unwrap();
     for handle in &mut handles {
         let Event::Joined(joined) = event(handle) else { panic!("it must join first") };
         let Event::Left(left, fault) = event(handle) else { panic!("it must leave next") };
@@ -178,7 +180,7 @@ fn a_dropped_handle_sends_on_and_takes_no_more_messages() {
     // This one takes its place on the thread, and must get none of its completions.
     let mut next = progress.handle();
     staying.send_blocking(me, Tag(1), &[1u8]).unwrap();
-    next.recv_blocking(me, Options::new(Tag(1)).timeout(PATIENCE), &mut got).unwrap();
+    next.recv_blocking(me, Options::new(Tag(1)).timeout(WAIT_LIMIT), &mut got).unwrap();
     assert_eq!(got[0], 1);
     assert!(next.next_completion().is_none());
 }

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use tickwire::{AsyncHandle, Config, Engine, Peer, Progress, Tag};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const WAIT_LIMIT: Duration = Duration::from_secs(60);
 
 /// A length that goes by rendezvous.
 const LONG: usize = 300_000;
@@ -49,7 +49,7 @@ fn pair(parameters: &[(&str, &str)]) -> ((Progress, Peer), (Engine, Peer)) {
 
 #[track_caller]
 fn until<T>(mut found: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + WAIT_LIMIT;
     loop {
         if let Some(value) = found() {
             return value;
@@ -64,10 +64,10 @@ fn hold(wire: &AsyncHandle, then: fn()) -> mpsc::Sender<()> {
     let ((release, released), (report, held)) = (mpsc::channel(), mpsc::channel());
     drop(wire.with(move |_| {
         report.send(()).unwrap();
-        let _ = released.recv_timeout(PATIENCE);
+        let _ = released.recv_timeout(WAIT_LIMIT);
         then();
     }));
-    held.recv_timeout(PATIENCE).unwrap();
+    held.recv_timeout(WAIT_LIMIT).unwrap();
     release
 }
 

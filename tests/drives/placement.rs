@@ -63,12 +63,12 @@ fn cores_of_progress(progress: &Progress) -> Vec<usize> {
 fn await_housekeeper_on(cores: &[usize]) {
     until(|| {
         let mut tasks = std::fs::read_dir("/proc/self/task").unwrap().map(Result::unwrap);
-        let keeper = tasks.find(|task| {
+        let housekeeper = tasks.find(|task| {
             std::fs::read_to_string(task.path().join("comm"))
                 .is_ok_and(|name| name.contains("keeper"))
         })?;
-        let keeper = Pid::from_raw(keeper.file_name().to_str()?.parse().ok()?);
-        (cores_of(keeper) == cores).then_some(())
+        let housekeeper = Pid::from_raw(housekeeper.file_name().to_str()?.parse().ok()?);
+        (cores_of(housekeeper) == cores).then_some(())
     });
 }
 

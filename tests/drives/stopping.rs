@@ -5,7 +5,7 @@ use std::thread;
 use tickwire::{Error, Job, Options, Progress, Source, Tag};
 
 use crate::futures::block_on;
-use crate::{LONG, PATIENCE, alone, config, hold, pair};
+use crate::{LONG, WAIT_LIMIT, alone, config, hold, pair};
 
 #[test]
 fn every_waiter_gets_an_error_however_the_thread_ends() {
@@ -71,7 +71,7 @@ fn a_close_delivers_what_was_posted_and_returns_every_buffer() {
     let closer = thread::spawn(move || progress.close());
     drop(held);
 
-    let options = Options::new(Tag(1)).timeout(PATIENCE);
+    let options = Options::new(Tag(1)).timeout(WAIT_LIMIT);
     for number in 0..1000u32 {
         let mut got = [0];
         inline.recv_blocking(to_driven, options, &mut got).unwrap();

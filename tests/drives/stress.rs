@@ -6,7 +6,7 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use tickwire::{Error, Handle, Options, Peer, Progress, Tag};
 
-use crate::{PATIENCE, engine};
+use crate::{WAIT_LIMIT, engine};
 
 const THREADS: u64 = 4;
 const MESSAGES: u64 = 1500;
@@ -24,7 +24,7 @@ fn converse(mut handle: Handle, peer: Peer, thread: u64) {
     while sent < MESSAGES || received < MESSAGES || owed > 0 {
         while posted < MESSAGES.min(received + 32) {
             let options =
-                if random.random() { tag.into() } else { Options::new(tag).timeout(PATIENCE) };
+                if random.random() { tag.into() } else { Options::new(tag).timeout(WAIT_LIMIT) };
             handle.recv(peer, options, vec![0u64; MOST_WORDS], posted).unwrap();
             posted += 1;
         }
@@ -40,7 +40,7 @@ fn converse(mut handle: Handle, peer: Peer, thread: u64) {
             sent += u64::from(!refused && result.map(|()| true).unwrap());
         }
         let event = match refused || sent == MESSAGES && (received < MESSAGES || owed > 0) {
-            true => Some(handle.wait_event(Some(PATIENCE)).unwrap()),
+            true => Some(handle.wait_event(Some(WAIT_LIMIT)).unwrap()),
             false => handle.next_event(),
         };
         let Some(tickwire::Event::Completed(done)) = event else { continue };

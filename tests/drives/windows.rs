@@ -3,7 +3,7 @@
 use tickwire::{Allow, Error, Options, RemoteWindow, Tag};
 
 use crate::futures::block_on;
-use crate::{PATIENCE, alone, pair};
+use crate::{WAIT_LIMIT, alone, pair};
 
 #[test]
 fn a_handle_has_every_access() {
@@ -12,7 +12,7 @@ fn a_handle_has_every_access() {
     let window = inline.open_window(memory, Allow::ALL).unwrap();
     let (mut handle, remote) = (progress.handle(), RemoteWindow::new(owner, window.key().clone()));
     let notified = std::thread::spawn(move || {
-        let options = Options::new(Tag(1)).timeout(PATIENCE);
+        let options = Options::new(Tag(1)).timeout(WAIT_LIMIT);
         inline.recv_blocking(to_driven, options, &mut [0u64; 2]).map(|_| inline)
     });
     macro_rules! done {

@@ -128,6 +128,6 @@ fn without_pidfds_peers_connect_and_a_death_is_noticed() {
             rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL)
                 .unwrap();
         }
-        assert_eq!(node.departure(peer).cause(), Cause::Died);
+        assert_eq!(node.await_left(peer).cause(), Cause::Died);
     });
 }

@@ -135,8 +135,8 @@ fn a_peer_killed_in_mid_rendezvous_gives_every_buffer_back() {
         node.send_copy(peer, Tag(1), &pattern(1, SHORT)).unwrap();
         // A vectored buffer cannot be read from outside, so its receive needs the sender's help.
         let helpless = Payload::vectored([pattern(2, LONG), vec![0]]);
-        let mut doomed = vec![node.send(peer, Tag(2), helpless, 0).unwrap()];
-        doomed.push(node.send(peer, Tag(3), pattern(3, LONG + 1), 0).unwrap());
+        let mut failing = vec![node.send(peer, Tag(2), helpless, 0).unwrap()];
+        failing.push(node.send(peer, Tag(3), pattern(3, LONG + 1), 0).unwrap());
         node.greet(peer);
         node.pause();
         if node.rank == 1 {
@@ -144,19 +144,19 @@ fn a_peer_killed_in_mid_rendezvous_gives_every_buffer_back() {
         }
         let open = node.recv(Source::Any, Tag(9), vec![0u8], 0).unwrap();
         for tag in [2, 4] {
-            doomed.push(node.recv(peer, Tag(tag), vec![0u8; LONG + 1], 0).unwrap());
+            failing.push(node.recv(peer, Tag(tag), vec![0u8; LONG + 1], 0).unwrap());
         }
         let flush = node.flush(peer, 0).unwrap();
         node.linger();
         kill_process(processes[1], Signal::KILL).unwrap();
-        for done in node.wait_all(&doomed).unwrap() {
+        for done in node.wait_all(&failing).unwrap() {
             assert_eq!(
                 (cause_of(&done.result.unwrap_err()), done.buffer.len()),
                 (Cause::Died, LONG + 1)
             );
         }
         assert_eq!(cause_of(&node.wait(flush).unwrap().result.unwrap_err()), Cause::Died);
-        assert_eq!(node.departure(peer).cause(), Cause::Died);
+        assert_eq!(node.await_left(peer).cause(), Cause::Died);
         node.expect(peer, Tag(1), 1, SHORT);
         assert_eq!(cause_of(&node.probe(peer, Tag(3)).unwrap_err()), Cause::Died);
         assert!(node.test(open).unwrap().is_none());

@@ -15,9 +15,9 @@ mod floods;
 mod hostile;
 mod huge;
 mod kills;
+mod mismatches;
 mod stalls;
 mod stopped;
-mod strangers;
 
 #[global_allocator]
 static HEAP: common::heap::Counting = common::heap::Counting;

@@ -144,7 +144,7 @@ fn a_disconnect_needs_no_help_from_a_stalled_peer() {
         },
         |node, peer| {
             stall(node, peer);
-            node.departure(peer);
+            node.await_left(peer);
         },
     );
 }

@@ -12,7 +12,7 @@ const CUTS: usize = 100;
 const CYCLE: Duration = Duration::from_millis(480);
 
 /// How long a check goes on after the last cut. A closing link cannot fail over, so a cut could take
-/// its farewell.
+/// its `Bye`.
 const CALM: Duration = Duration::from_secs(4);
 
 fn start(host: &Host, rank: usize, seed: usize, span: Duration) -> Child {

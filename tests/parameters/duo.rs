@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use tickwire::sim::{self, Fabric, Model};
 use tickwire::{Completion, Config, Engine, Payload, Peer, Request, Tag};
 
-use crate::common::{assert_received, patience, pattern};
+use crate::common::{assert_received, pattern, wait_limit};
 
 pub type Parameters<'a> = &'a [(&'a str, &'a str)];
 
@@ -64,7 +64,7 @@ impl Duo {
 
     #[track_caller]
     pub fn until<T>(&mut self, mut found: impl FnMut(&mut Self) -> Option<T>) -> T {
-        let deadline = Instant::now() + patience();
+        let deadline = Instant::now() + wait_limit();
         loop {
             if let Some(value) = found(self) {
                 return value;
@@ -96,8 +96,8 @@ impl Duo {
         (self.sender.send(self.to, Tag(1), buffer, 0).unwrap(), receive)
     }
 
-    /// How many pieces were read, written and copied.
-    pub fn pieces(&self) -> [u64; 3] {
+    /// How many chunks were read, written and copied.
+    pub fn chunks(&self) -> [u64; 3] {
         let matching = &self.receiver.counters().matching;
         [matching.pieces_read, matching.pieces_written, matching.pieces_copied]
     }

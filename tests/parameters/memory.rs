@@ -64,7 +64,7 @@ fn the_pool_shrinks_after_its_idle_timeout_even_if_the_engine_never_ticks() {
         engine
     });
     let kibibytes = |engine: &Engine| engine.stats().usage.pool_bytes_allocated >> 10;
-    let deadline = std::time::Instant::now() + crate::common::patience();
+    let deadline = std::time::Instant::now() + crate::common::wait_limit();
     while kibibytes(&brief) != 256 {
         assert!(std::time::Instant::now() < deadline, "{} KiB stay", kibibytes(&brief));
         std::thread::sleep(std::time::Duration::from_millis(1));

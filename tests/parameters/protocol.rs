@@ -43,25 +43,25 @@ fn the_budget_bounds_a_tick() {
     }
 }
 
-/// The pieces read, written and copied for one message, on an adapter where registering is costly.
-fn pieces(parameters: Parameters, len: usize) -> [u64; 3] {
-    Duo::sim(1, &Model { eager_limit: 0, ..Model::default() }, parameters).stream(1, len).pieces()
+/// The chunks read, written and copied for one message, on an adapter where registering is costly.
+fn chunks(parameters: Parameters, len: usize) -> [u64; 3] {
+    Duo::sim(1, &Model { eager_limit: 0, ..Model::default() }, parameters).stream(1, len).chunks()
 }
 
 #[test]
 fn a_forced_protocol_is_used() {
     for (protocol, expected) in [("rget", [1, 0, 0]), ("rput", [0, 1, 0]), ("r3", [0, 0, 1])] {
         let parameters = [("rendezvous.protocol", protocol)];
-        assert_eq!(pieces(&parameters, 300_000), expected);
-        assert_eq!(Duo::shm(&parameters).stream(1, 300_000).pieces(), expected);
+        assert_eq!(chunks(&parameters, 300_000), expected);
+        assert_eq!(Duo::shm(&parameters).stream(1, 300_000).chunks(), expected);
     }
 }
 
 #[test]
 fn messages_under_either_threshold_are_copied() {
     for name in ["rendezvous.copy_threshold", "rendezvous.unregistered_threshold"] {
-        assert_eq!(pieces(&[(name, "50000")], 49_999), [0, 0, 1]);
-        assert_eq!(pieces(&[(name, "50000")], 50_000), [1, 0, 0]);
+        assert_eq!(chunks(&[(name, "50000")], 49_999), [0, 0, 1]);
+        assert_eq!(chunks(&[(name, "50000")], 50_000), [1, 0, 0]);
     }
 }
 
@@ -73,7 +73,7 @@ fn a_pipeline_has_its_threshold_first_copy_and_piece_size() {
             ("rendezvous.pipeline_copy", copy),
             ("rendezvous.piece_size", size),
         ];
-        pieces(&parameters, len)
+        chunks(&parameters, len)
     };
     assert_eq!(pipeline("0", "100000", 399_999), [1, 0, 0]);
     assert_eq!(pipeline("0", "100000", 400_000), [0, 4, 0]);

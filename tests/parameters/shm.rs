@@ -45,7 +45,7 @@ fn a_message_goes_in_frames_of_the_frame_size() {
 
 #[test]
 fn without_single_copy_long_messages_take_the_ring_unless_they_are_in_the_pool() {
-    let copied = |duo: Duo| duo.pieces()[2];
+    let copied = |duo: Duo| duo.chunks()[2];
     assert_eq!(copied(receiver_with(&[]).stream(1, 300_000)), 0);
     let without = || receiver_with(&[("shm.single_copy", "false")]);
     assert_eq!(copied(without().stream(1, 300_000)), 1);
@@ -54,5 +54,5 @@ fn without_single_copy_long_messages_take_the_ring_unless_they_are_in_the_pool()
     let buffer = duo.sender.allocate(300_000).unwrap();
     let (_, receive) = duo.post(buffer.into());
     duo.received(receive).result.unwrap();
-    assert_eq!(duo.pieces(), [1, 0, 0]);
+    assert_eq!(duo.chunks(), [1, 0, 0]);
 }

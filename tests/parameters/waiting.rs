@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tickwire::{Engine, Error};
 
-use crate::common::patience;
+use crate::common::wait_limit;
 use crate::duo::{Parameters, config};
 
 /// Far more ticks than an idle wait makes if it sleeps, however long it is.
@@ -23,7 +23,7 @@ fn a_wait_sleeps_once_it_has_spun_unless_told_not_to() {
     {
         // A busy machine may leave a short wait no time to spin in.
         let spans = (0..).map(|doublings| Duration::from_millis(20 << doublings));
-        let mut spans = spans.take_while(|&span| span < patience());
+        let mut spans = spans.take_while(|&span| span < wait_limit());
         assert!(
             spans.any(|span| ticks_in_idle_wait(parameters, span) > SPINNING),
             "{parameters:?}"

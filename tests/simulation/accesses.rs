@@ -5,24 +5,24 @@ use std::time::Duration;
 use tickwire::{Error, Peer, RemoteWindow};
 
 use crate::actor::{Actor, Purpose, payload};
-use crate::ledger::Ledger;
+use crate::history::History;
 use crate::program::{Memory, Verb};
 
 impl Actor {
     /// Makes an access to the last window that `peer`, engine `owner`, opened.
     pub fn access(
         &mut self,
-        ledger: &mut Ledger,
+        history: &mut History,
         (owner, peer): (usize, Peer),
         (verb, len): (Verb, usize),
         timeout: Option<Duration>,
     ) {
-        let windows = &mut ledger.windows;
+        let windows = &mut history.windows;
         let len = if verb == Verb::PutCopy { len.min(self.engine.copy_limit()) } else { len };
-        let Some(site) = windows.latest(owner) else { return };
-        let Some(access) = windows.plan((self.index, peer), site, (verb, len)) else { return };
-        let attach = || RemoteWindow::new(peer, windows.sites[site].key.clone());
-        let remote = self.remotes.entry((peer, site)).or_insert_with(attach).clone();
+        let Some(record) = windows.latest(owner) else { return };
+        let Some(access) = windows.plan((self.index, peer), record, (verb, len)) else { return };
+        let attach = || RemoteWindow::new(peer, windows.records[record].key.clone());
+        let remote = self.remotes.entry((peer, record)).or_insert_with(attach).clone();
         let remote = &timeout.into_iter().fold(remote, RemoteWindow::timeout);
 
         let (engine, at, token) = (&mut self.engine, access.range.start, self.tokens);
@@ -64,9 +64,9 @@ impl Actor {
         assert!(overtaken.is_none(), "an access passed the fence behind {overtaken:?}");
     }
 
-    pub fn flush_windows(&mut self, ledger: &Ledger, peer: Peer) {
+    pub fn flush_windows(&mut self, history: &History, peer: Peer) {
         let (result, accesses) =
-            (self.engine.flush_windows(peer, self.tokens), ledger.windows.accesses.len());
+            (self.engine.flush_windows(peer, self.tokens), history.windows.accesses.len());
         let purpose = Purpose::Vouch { peer, before: 0, accesses, parts: false };
         if self.posted(result, purpose, None) {
             *self.fences.entry(peer).or_default() += 1;
@@ -74,10 +74,10 @@ impl Actor {
     }
 
     /// Closes the engine's window, if it has one open.
-    pub fn close_window(&mut self, ledger: &mut Ledger) {
-        if let Some((site, window)) = ledger.windows.closing(self.index) {
+    pub fn close_window(&mut self, history: &mut History) {
+        if let Some((record, window)) = history.windows.closing(self.index) {
             let request = self.engine.close_window(window, self.tokens).unwrap();
-            self.posted(Ok(request), Purpose::Close { site }, None);
+            self.posted(Ok(request), Purpose::Close { record }, None);
         }
     }
 }

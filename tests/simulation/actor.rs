@@ -16,14 +16,14 @@ use tickwire_engine::address::AddressExt;
 
 use crate::collectives::Collectives;
 use crate::drive::Drive;
+use crate::history::History;
 use crate::inspect::Inspect;
-use crate::ledger::Ledger;
 use crate::program::{Envelope, Machine, Memory, Scenario, Target};
 use crate::served::Clients;
 use crate::watchdog::Watchdog;
 
 /// Engines that are met only so that others are forgotten.
-static STRANGERS: LazyLock<Vec<Address>> = LazyLock::new(|| {
+static FILLERS: LazyLock<Vec<Address>> = LazyLock::new(|| {
     (1..32).map(|name| Address::new(Identity(name), std::iter::empty())).collect()
 });
 
@@ -55,7 +55,7 @@ pub enum Purpose {
         fences: u32,
     },
     Close {
-        site: usize,
+        record: usize,
     },
 }
 
@@ -66,9 +66,9 @@ impl Purpose {
     }
 
     /// Notes that the application has tried to give the operation up.
-    pub fn revoke(self, ledger: &mut Ledger) {
+    pub fn revoke(self, history: &mut History) {
         if let Self::Send { message, .. } = self {
-            ledger.messages[message].revocable = true;
+            history.messages[message].revocable = true;
         }
     }
 }
@@ -93,7 +93,7 @@ pub struct Open {
     pub origin: Origin,
     pub purpose: Purpose,
     /// Whether it was cancelled or has a deadline.
-    pub impatient: bool,
+    pub may_give_up: bool,
     pub watchdog: Option<Watchdog>,
 }
 
@@ -201,11 +201,11 @@ impl Actor {
     ) -> bool {
         let Some(origin) = self.accepted(result).map(Into::into) else { return false };
         let watchdog = timeout.map(|timeout| Watchdog::new([timeout, self.cancel_timeout]));
-        let impatient = timeout.is_some();
+        let may_give_up = timeout.is_some();
         if self.trace {
             println!("engine {}: token {} is {purpose:?}, {origin:?}", self.index, self.tokens);
         }
-        self.open.insert(self.tokens, Open { origin, purpose, impatient, watchdog });
+        self.open.insert(self.tokens, Open { origin, purpose, may_give_up, watchdog });
         self.tokens += 1;
         true
     }
@@ -226,7 +226,7 @@ impl Actor {
     pub fn forget(&mut self) {
         self.forgetful = true;
         let kept = sim::set_departed_kept(&mut self.engine, 0);
-        for address in STRANGERS.iter() {
+        for address in FILLERS.iter() {
             let peer = self.engine.connect(address);
             self.engine.abort_peer(peer).unwrap();
         }

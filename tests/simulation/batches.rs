@@ -3,27 +3,27 @@
 use tickwire::{Error, Peer, Refused, Source};
 
 use crate::actor::{Actor, Purpose, options};
+use crate::history::{History, Message, contents};
 use crate::inspect::Inspect;
-use crate::ledger::{Ledger, Message, contents};
 use crate::program::{Envelope, Memory, Target};
 
 impl Actor {
     /// Sends `count` messages that differ only in their bytes, and so can share a record.
-    pub fn send_batch(&mut self, ledger: &mut Ledger, message: Message, count: usize) {
-        let (first, token) = (ledger.messages.len(), self.tokens);
+    pub fn send_batch(&mut self, history: &mut History, message: Message, count: usize) {
+        let (first, token) = (history.messages.len(), self.tokens);
         let options = options(message.envelope, None);
         let mut sends = (0..count)
             .map(|index| (options, contents(first + index, message.len), token + index as u64));
         let result = self.engine.send_batch(message.conversation.1, &mut sends);
         for number in (first..).take(self.taken(result, count - sends.len())) {
             self.posted_in_batch(Purpose::Send { message: number, synchronous: false });
-            ledger.sent(message);
+            history.sent(message);
         }
     }
 
     pub fn receive_batch(
         &mut self,
-        ledger: &mut Ledger,
+        history: &mut History,
         (source, envelope): (Option<Peer>, Envelope),
         (capacity, count): (usize, usize),
     ) {
@@ -33,9 +33,9 @@ impl Actor {
         let result =
             self.engine.recv_batch(source.map_or(Source::Any, Source::Peer), &mut receives);
         for _ in 0..self.taken(result, count - receives.len()) {
-            let (receive, target) = (ledger.receives.len(), Target::Buffer(Memory::Heap));
+            let (receive, target) = (history.receives.len(), Target::Buffer(Memory::Heap));
             self.posted_in_batch(Purpose::Receive { receive, capacity, target });
-            self.record_receive(ledger, (source, envelope, u64::MAX), (capacity, target), None);
+            self.record_receive(history, (source, envelope, u64::MAX), (capacity, target), None);
         }
     }
 

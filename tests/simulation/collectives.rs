@@ -9,7 +9,7 @@ use tickwire::{Error, Job};
 
 use crate::actor::Actor;
 use crate::drive::Drive;
-use crate::ledger::{Ledger, contents};
+use crate::history::{History, contents};
 use crate::random::pick;
 
 /// A rank's place in the job's sequence of collectives, which the seed fixes.
@@ -58,7 +58,7 @@ impl Collectives {
 
 impl Actor {
     /// Takes the rank's collectives as far as they go now, and says whether one has ended.
-    pub fn step_collectives(&mut self, ledger: &mut Ledger) -> bool {
+    pub fn step_collectives(&mut self, history: &mut History) -> bool {
         let (Drive::Rank(job), state) = (&mut self.engine, &mut self.collectives) else {
             return false;
         };
@@ -77,14 +77,14 @@ impl Actor {
         match result {
             Ok(data) => assert!(data == *expected && !state.failed, "a collective is wrong"),
             Err(Error::Collective { .. })
-                if !ledger.departures.is_empty() || !ledger.parted.is_empty() =>
+                if !history.left.is_empty() || !history.parted.is_empty() =>
             {
                 state.failed = true
             }
             Err(error) => panic!("a collective of rank {} failed: {error}", self.index),
         }
         state.running = None;
-        ledger.clock += 1;
+        history.clock += 1;
         true
     }
 }

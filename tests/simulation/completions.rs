@@ -6,15 +6,15 @@ use tickwire_components::memory::Carried;
 use tickwire_components::time::Time;
 
 use crate::actor::{Actor, Open, Origin, Purpose};
+use crate::history::{Fate, History, contents};
 use crate::inspect::Inspect;
-use crate::ledger::{Fate, Ledger, contents};
 use crate::program::Target;
 
 impl Actor {
     /// Takes every event, and says whether there was any.
-    pub fn take_events(&mut self, ledger: &mut Ledger) -> bool {
+    pub fn take_events(&mut self, history: &mut History) -> bool {
         if self.clients.is_some() {
-            return self.take_replies(ledger);
+            return self.take_replies(history);
         }
         // Every other engine reaps in batches.
         let mut batch = Vec::new();
@@ -24,17 +24,17 @@ impl Actor {
         let (mut any, mut batch) = (false, batch.into_iter());
         while let Some(event) = batch.next().or_else(|| self.engine.next_event()) {
             any = true;
-            self.take_event(ledger, event);
+            self.take_event(history, event);
         }
         any
     }
 
-    pub fn take_event(&mut self, ledger: &mut Ledger, event: Event) {
+    pub fn take_event(&mut self, history: &mut History, event: Event) {
         if self.trace {
             println!("engine {}: {event:?}", self.index);
         }
         match event {
-            Event::Completed(completion) => self.complete(ledger, completion),
+            Event::Completed(completion) => self.complete(history, completion),
             Event::Joined(peer) => {
                 assert!(!self.present.contains(&peer), "{peer:?} joined twice");
                 self.present.push(peer);
@@ -65,19 +65,19 @@ impl Actor {
     }
 
     /// Notes that an operation's completion will never be seen.
-    pub fn forsake(&mut self, ledger: &mut Ledger, token: u64) {
+    pub fn forsake(&mut self, history: &mut History, token: u64) {
         match self.open.remove(&token).expect("it is open").purpose {
-            Purpose::Send { message, .. } if ledger.messages[message].revocable => {
-                ledger.messages[message].fate = Fate::Doubtful;
+            Purpose::Send { message, .. } if history.messages[message].revocable => {
+                history.messages[message].fate = Fate::Doubtful;
             }
-            Purpose::Receive { receive, .. } => ledger.release(receive),
+            Purpose::Receive { receive, .. } => history.release(receive),
             _ => {}
         }
     }
 
-    pub fn forsake_all(&mut self, ledger: &mut Ledger) {
+    pub fn forsake_all(&mut self, history: &mut History) {
         while let Some(&token) = self.open.keys().next() {
-            self.forsake(ledger, token);
+            self.forsake(history, token);
         }
     }
 
@@ -87,18 +87,18 @@ impl Actor {
             (Error::Truncated(_), _) => true,
             (Error::Denied(_) | Error::Indeterminate(_), purpose) => purpose.is_one_sided(),
             (Error::Stopped | Error::Abandoned(_), _) if !self.engine.is_in_reach() => true,
-            // A server that takes a disconnect after the peer's farewell refuses it in the completion.
+            // A server that takes a disconnect after the peer's `Bye` refuses it in the completion.
             (_, Purpose::Vouch { parts: true, .. }) if self.calm => {
                 self.clients.is_some() && matches!(error, Error::PeerGone(..))
             }
-            (Error::Cancelled | Error::Abandoned(_), _) => open.impatient,
-            (Error::TimedOut, _) => open.impatient || self.partings,
+            (Error::Cancelled | Error::Abandoned(_), _) => open.may_give_up,
+            (Error::TimedOut, _) => open.may_give_up || self.partings,
             (Error::PeerGone(..), _) => self.partings,
             _ => false,
         }
     }
 
-    fn complete(&mut self, ledger: &mut Ledger, completion: Completion) {
+    fn complete(&mut self, history: &mut History, completion: Completion) {
         let Completion { request, token, result, buffer, more, .. } = completion;
         let open = self.open.get(&token).expect("a request completed twice");
         if let Origin::Engine(posted) | Origin::Handle(_, posted) = open.origin {
@@ -114,8 +114,8 @@ impl Actor {
                 self.index
             );
         }
-        if let Purpose::Close { site } = open.purpose {
-            ledger.windows.closed(site, buffer.into_buffer().expect("a window lost its buffer"));
+        if let Purpose::Close { record } = open.purpose {
+            history.windows.closed(record, buffer.into_buffer().expect("a window lost its buffer"));
             self.open.remove(&token);
             return;
         }
@@ -129,7 +129,7 @@ impl Actor {
         }
         match open.purpose {
             Purpose::Send { message: number, synchronous } => {
-                let (receives, message) = (ledger.receives.len(), &mut ledger.messages[number]);
+                let (receives, message) = (history.receives.len(), &mut history.messages[number]);
                 assert!(kept || bytes == contents(number, message.len), "a send's buffer changed");
                 match result {
                     Ok(_) if synchronous => {
@@ -148,37 +148,37 @@ impl Actor {
                 let own = matches!(target, Target::Buffer(_) | Target::Claimed);
                 assert!(!own || kept || bytes.len() == capacity, "a receive lost its buffer");
                 if target != Target::Many || more {
-                    ledger.received(receive, &result, bytes, !own);
+                    history.received(receive, &result, bytes, !own);
                 } else if result == Err(Error::Stopped) {
-                    ledger.release(receive);
-                } else if !ledger.is_draining || result == Err(Error::TimedOut) {
+                    history.release(receive);
+                } else if !history.is_draining || result == Err(Error::TimedOut) {
                     // It gives back what it had held back from a slow consumer.
-                    ledger.receives[receive].released = Some(ledger.now());
+                    history.receives[receive].released = Some(history.now());
                 }
             }
             Purpose::Vouch { peer, before, accesses, parts } => match result {
                 Ok(_) => {
                     let fate = if parts { Fate::Delivered } else { Fate::Confirmed };
-                    ledger.tell((self.index, Some(peer)), before, fate);
-                    ledger.windows.confirm((self.index, peer), accesses);
+                    history.tell((self.index, Some(peer)), before, fate);
+                    history.windows.confirm((self.index, peer), accesses);
                 }
                 // A flush that was given up says nothing either way.
                 Err(Error::Cancelled | Error::Stopped) if !parts => {}
                 // Its count is of all that is lost by now, also of later messages.
                 Err(error @ Error::PeerGone(..)) => {
-                    ledger.tell((self.index, Some(peer)), ledger.messages.len(), Fate::Reported);
+                    history.tell((self.index, Some(peer)), history.messages.len(), Fate::Reported);
                     // A server's refusal of the disconnect may come before the conversation's end.
                     if parts && request != Request::NONE {
-                        ledger.count(self.index, &error);
+                        history.count(self.index, &error);
                     }
                 }
-                Err(_) => ledger.tell((self.index, Some(peer)), before, Fate::Reported),
+                Err(_) => history.tell((self.index, Some(peer)), before, Fate::Reported),
             },
             Purpose::Access { access, peer, fences } => {
                 if result.is_ok() {
                     self.check_fences(peer, fences);
                 }
-                ledger.windows.ended(access, result.as_ref().map(drop), bytes);
+                history.windows.ended(access, result.as_ref().map(drop), bytes);
             }
             Purpose::Close { .. } => {}
         }

@@ -7,8 +7,8 @@ use tickwire::{Engine, Error, Job};
 use tickwire_components::time::Time;
 
 use crate::actor::Actor;
+use crate::history::{Fate, History};
 use crate::inspect::Inspect;
-use crate::ledger::{Fate, Ledger};
 use crate::served::Clients;
 use crate::watchdog::Watchdog;
 
@@ -82,8 +82,8 @@ impl Drive {
 
 impl Actor {
     /// Starts to close or drop the engine, with whatever it has under way.
-    pub fn exit(&mut self, ledger: &mut Ledger, exit: Exit) {
-        self.take_events(ledger);
+    pub fn exit(&mut self, history: &mut History, exit: Exit) {
+        self.take_events(history);
         self.collectives.abandon();
         // The close, the abort after it, and a server's giving up on what is left.
         let (close, cancel) = (self.close_timeout, self.cancel_timeout);
@@ -91,7 +91,7 @@ impl Actor {
     }
 
     /// Starts a server if the engine owes no completion, or takes the engine back from one.
-    pub fn switch_drive(&mut self, ledger: &mut Ledger) {
+    pub fn switch_drive(&mut self, history: &mut History) {
         if self.clients.is_some() {
             let take_back = |drive| match drive {
                 Drive::Served(server) => Outcome::Engine(Box::new(server.into_engine())),
@@ -99,7 +99,7 @@ impl Actor {
             };
             return self.call(Watchdog::new([]), take_back);
         }
-        self.take_events(ledger);
+        self.take_events(history);
         if matches!(self.engine, Drive::Inline(_))
             && self.engine.core().owed().next().is_none()
             && let Drive::Inline(engine) = std::mem::replace(&mut self.engine, Drive::Ended)
@@ -117,16 +117,16 @@ impl Actor {
     }
 
     /// Lets the blocking call tick once.
-    pub fn step_call(&mut self, ledger: &mut Ledger, now: Time) {
+    pub fn step_call(&mut self, history: &mut History, now: Time) {
         let Drive::InCall(call, watchdog) = &mut self.engine else { return };
         let Some(outcome) = call.step() else {
             let overdue = watchdog.is_overdue(now);
             return assert!(!overdue, "past its time-out: the call of engine {}", self.index);
         };
         self.engine = Drive::Ended;
-        ledger.clock += 1;
+        history.clock += 1;
         if self.clients.is_some() {
-            self.take_replies(ledger);
+            self.take_replies(history);
             assert!(self.open.is_empty(), "a server has ended, and left {:?}", self.open);
             self.clients = None;
         }
@@ -139,13 +139,13 @@ impl Actor {
                 match &result {
                     // An error for a message would have come first.
                     Err(Error::Denied(_) | Error::Indeterminate(_))
-                        if ledger.windows.may_have_denied(self.index) =>
+                        if history.windows.may_have_denied(self.index) =>
                     {
                         true
                     }
                     Err(error) => {
                         assert!(!self.calm, "a false alarm at {}: {error}", self.index);
-                        ledger.count(self.index, error);
+                        history.count(self.index, error);
                         false
                     }
                     Ok(()) => true,
@@ -153,14 +153,14 @@ impl Actor {
             }
             Outcome::Dropped => {
                 let report = self.reports.try_iter().find(|report| report.contains("was dropped"));
-                let is_excused = !self.calm || ledger.windows.may_have_denied(self.index);
+                let is_excused = !self.calm || history.windows.may_have_denied(self.index);
                 assert!(report.is_none() || is_excused, "a false alarm: {report:?}");
                 report.is_none()
             }
         };
-        self.forsake_all(ledger);
+        self.forsake_all(history);
         // An engine that ends does not answer for its messages to itself.
-        for message in &mut ledger.messages {
+        for message in &mut history.messages {
             if (message.conversation.0, message.to) == (self.index, self.index)
                 && message.fate == Fate::Accepted
             {
@@ -168,6 +168,6 @@ impl Actor {
             }
         }
         let fate = if delivered { Fate::Delivered } else { Fate::Reported };
-        ledger.tell((self.index, None), ledger.messages.len(), fate);
+        history.tell((self.index, None), history.messages.len(), fate);
     }
 }

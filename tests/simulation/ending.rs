@@ -28,13 +28,13 @@ impl Run {
     }
 
     pub fn cancel_receives(&mut self) {
-        self.each(|actor, ledger| {
+        self.each(|actor, history| {
             let receives = actor
                 .open
                 .iter()
                 .filter(|(_, open)| matches!(open.purpose, Purpose::Receive { .. }));
             for token in receives.map(|(&token, _)| token).collect::<Vec<_>>() {
-                actor.cancel(ledger, token);
+                actor.cancel(history, token);
             }
         });
     }
@@ -43,7 +43,7 @@ impl Run {
     fn catch_up(&mut self) {
         let wanted = self.in_reach().map(|actor| actor.collectives.wanted).max().unwrap_or(0);
         // A rank that has gone may have left the messages of one that nobody else joined.
-        let failed = self.is_job && !self.ledger.departures.is_empty();
+        let failed = self.is_job && !self.history.left.is_empty();
         self.each(|actor, _| {
             let unaware = failed && !actor.collectives.failed && actor.collectives.open() == 0;
             actor.collectives.wanted = wanted + usize::from(unaware);
@@ -59,22 +59,22 @@ impl Run {
         if self.trace {
             println!("draining");
         }
-        self.ledger.is_draining = true;
+        self.history.is_draining = true;
         // One context's messages can hold up another's, and a full table may hold just one receive.
         let mut idle_turns = 0;
         for context in (0..CONTEXTS).cycle() {
             self.catch_up();
-            let (before, mut posted) = (self.ledger.clock, self.calls() == 0);
-            self.each(|actor, ledger| {
+            let (before, mut posted) = (self.history.clock, self.calls() == 0);
+            self.each(|actor, history| {
                 let pattern = (None, Envelope { context, tag: 0 }, 0);
-                posted &= actor.receive(ledger, pattern, (LONGEST, Target::Many), None);
+                posted &= actor.receive(history, pattern, (LONGEST, Target::Many), None);
             });
             self.settle_fully();
             let open = self.open();
             self.cancel_receives();
             self.settle();
             let usual = self.actors.iter().flatten().count();
-            let idle = posted && self.ledger.clock == before && open - self.open() == usual;
+            let idle = posted && self.history.clock == before && open - self.open() == usual;
             idle_turns = if idle { idle_turns + 1 } else { 0 };
             assert!(self.fabric.now().0 < MAX_NANOSECONDS, "stuck: {}", self.describe());
             if idle_turns == CONTEXTS {
@@ -91,7 +91,7 @@ impl Run {
         self.each(|actor, _| {
             assert!(actor.crowded.is_empty(), "no word of room at {}", actor.index)
         });
-        if !self.ledger.windows.sites.is_empty() {
+        if !self.history.windows.records.is_empty() {
             self.each(Actor::close_window);
             self.settle_fully();
             assert!(self.open() == 0, "a close is stuck: {}", self.describe());
@@ -106,8 +106,8 @@ impl Run {
         }
         self.each(|actor, _| actor.partings = true);
         while self.in_reach().any(|actor| !actor.present.is_empty()) {
-            self.each(|actor, ledger| {
-                actor.present.clone().into_iter().for_each(|peer| actor.vouch(ledger, peer, true));
+            self.each(|actor, history| {
+                actor.present.clone().into_iter().for_each(|peer| actor.vouch(history, peer, true));
             });
             self.settle_fully();
             assert!(self.open() == 0, "a disconnect is stuck: {}", self.describe());
@@ -129,7 +129,7 @@ impl Run {
                 // A peer that came and went unasked for is the one that its address gives at first.
                 self.actors[from].as_mut().unwrap().peer(&self.addresses[to]);
                 let (envelope, receive) =
-                    (Envelope { context: 0, tag: 0 }, self.ledger.receives.len());
+                    (Envelope { context: 0, tag: 0 }, self.history.receives.len());
                 let (mode, target) = (Mode::Standard(Memory::Heap), Target::Buffer(Memory::Heap));
                 for (engine, action) in [
                     (
@@ -147,7 +147,7 @@ impl Run {
                     self.step(&Step { engine, action, timeout: None });
                 }
                 self.settle();
-                let met = self.ledger.receives[receive].got.len() == 1;
+                let met = self.history.receives[receive].got.len() == 1;
                 assert!(met, "engine {from} cannot dial {to} again: {}", self.describe());
             }
         }
@@ -156,10 +156,10 @@ impl Run {
     /// Closes or drops every engine at once, so that each sender hears of every message.
     pub fn close_all(&mut self) {
         let is_job = self.is_job;
-        self.each(|actor, ledger| {
+        self.each(|actor, history| {
             actor.partings = true;
             let drops = !is_job && actor.random.random_bool(0.3);
-            actor.exit(ledger, if drops { Exit::Drop } else { Exit::Finish });
+            actor.exit(history, if drops { Exit::Drop } else { Exit::Finish });
         });
         self.outwait();
     }

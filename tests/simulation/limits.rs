@@ -30,7 +30,7 @@ fn model(rails: [u32; 2]) -> Model {
 }
 
 /// A host, which keeps to the limits, and a guest, which the tests tamper with.
-struct Visit {
+struct Pair {
     fabric: Fabric,
     host: Engine,
     guest: Engine,
@@ -38,7 +38,7 @@ struct Visit {
     to_guest: Peer,
 }
 
-impl Visit {
+impl Pair {
     fn new(parameters: &[(&str, &str)]) -> Self {
         Self::on(1, &model([100_000; 2]), [parameters, &[]])
     }
@@ -55,9 +55,9 @@ impl Visit {
         });
         let (to_host, to_guest) = (guest.connect(&host.address()), host.connect(&guest.address()));
         guest.dial(to_host).unwrap();
-        let mut visit = Self { fabric, host, guest, to_host, to_guest };
-        assert_eq!(visit.run(10, |_| ()), None);
-        visit
+        let mut pair = Self { fabric, host, guest, to_host, to_guest };
+        assert_eq!(pair.run(10, |_| ()), None);
+        pair
     }
 
     /// Acts and ticks, until the host loses the guest or for this many rounds.
@@ -115,7 +115,7 @@ impl Visit {
     /// Leaves the host no credit for answers, which the guest's engine would not know.
     fn gag_the_host(&mut self) {
         self.withhold_credits();
-        self.run(20, |visit| visit.host.send_copy(visit.to_guest, Tag(0), b"").unwrap());
+        self.run(20, |pair| pair.host.send_copy(pair.to_guest, Tag(0), b"").unwrap());
     }
 
     fn skip_an_ordered_frame(&mut self) {
@@ -147,9 +147,9 @@ const MESSAGE_LIMITS: [(&str, &str); 2] =
 #[test]
 fn a_peer_that_ignores_its_admission_is_failed() {
     for limit in MESSAGE_LIMITS {
-        let mut visit = Visit::new(&[limit]);
-        visit.ignore_admission();
-        visit.expels("admitted", Visit::send);
+        let mut pair = Pair::new(&[limit]);
+        pair.ignore_admission();
+        pair.expels("admitted", Pair::send);
     }
 }
 
@@ -157,61 +157,60 @@ fn a_peer_that_ignores_its_admission_is_failed() {
 fn a_peer_that_obeys_is_not_failed_though_the_best_rail_holds_up_its_admission() {
     let bound = [("rails.policy", "binding")];
     for limit in MESSAGE_LIMITS {
-        let mut visits =
-            (0..).map(|seed| Visit::on(seed, &model([1, 100_000]), [&[limit], &bound]));
-        let mut visit = visits.find(|visit| sim::identity(&visit.guest).0 % 2 == 1).unwrap();
+        let mut pairs = (0..).map(|seed| Pair::on(seed, &model([1, 100_000]), [&[limit], &bound]));
+        let mut pair = pairs.find(|pair| sim::identity(&pair.guest).0 % 2 == 1).unwrap();
         // This keeps the host's first rail busy for 30 ms, while the guest sends on the second.
-        visit.host.send_copy(visit.to_guest, Tag(0), &[0u8; 4000]).unwrap();
-        assert_eq!(visit.run(ROUNDS, Visit::send), None);
-        assert_eq!(visit.guest.counters().matching.messages, 0);
-        assert!(visit.host.core().world().unexpected.count() >= 10);
+        pair.host.send_copy(pair.to_guest, Tag(0), &[0u8; 4000]).unwrap();
+        assert_eq!(pair.run(ROUNDS, Pair::send), None);
+        assert_eq!(pair.guest.counters().matching.messages, 0);
+        assert!(pair.host.core().world().unexpected.count() >= 10);
     }
 }
 
 #[test]
 fn a_peer_that_sends_on_after_a_missing_frame_is_silenced_or_else_failed() {
     for heeds in [true, false] {
-        let mut visit = Visit::new(&[("window.native", "no")]);
-        let window = visit.window();
-        visit.tamper(|world, _| world.tuning.bounds.questions = usize::MAX);
-        visit.skip_an_ordered_frame();
-        let talk = |visit: &mut Visit| {
-            visit.send();
-            let _ = visit.guest.flush(visit.to_host, 0);
-            let _ = visit.guest.put(&window, 0, vec![1u8; 200], 0);
-            visit.say(Record::Withdraw { send: 0 });
+        let mut pair = Pair::new(&[("window.native", "no")]);
+        let window = pair.window();
+        pair.tamper(|world, _| world.tuning.bounds.questions = usize::MAX);
+        pair.skip_an_ordered_frame();
+        let talk = |pair: &mut Pair| {
+            pair.send();
+            let _ = pair.guest.flush(pair.to_host, 0);
+            let _ = pair.guest.put(&window, 0, vec![1u8; 200], 0);
+            pair.say(Record::Withdraw { send: 0 });
         };
         if heeds {
-            assert_eq!(visit.run(ROUNDS, talk), None);
-            assert!(visit.host_session().ordering.early_bytes < 4 * BOUNDS.early_bytes);
+            assert_eq!(pair.run(ROUNDS, talk), None);
+            assert!(pair.host_session().ordering.early_bytes < 4 * BOUNDS.early_bytes);
         } else {
-            visit.ignore_admission();
-            visit.expels("admitted", talk);
+            pair.ignore_admission();
+            pair.expels("admitted", talk);
         }
     }
 }
 
 #[test]
 fn one_missing_unordered_frame_costs_nothing_and_a_peer_that_skips_many_is_failed() {
-    let mut visit = Visit::new(&[]);
+    let mut pair = Pair::new(&[]);
     let nothing_new = Record::Admit { serial: 0, level: 0 };
-    let say = |visit: &mut Visit, skipped| {
-        visit.tamper_with_session(|session| {
+    let say = |pair: &mut Pair, skipped| {
+        pair.tamper_with_session(|session| {
             session.ordering.unordered_sent += skipped;
             session.control.urgent.push_back(nothing_new);
         })
     };
-    say(&mut visit, 1);
-    assert_eq!(visit.run(ROUNDS, |visit| say(visit, 0)), None);
-    assert_eq!(visit.host_session().ordering.gaps(), 1);
-    visit.expels("skipped", |visit| say(visit, 1));
+    say(&mut pair, 1);
+    assert_eq!(pair.run(ROUNDS, |pair| say(pair, 0)), None);
+    assert_eq!(pair.host_session().ordering.gaps(), 1);
+    pair.expels("skipped", |pair| say(pair, 1));
 }
 
 #[test]
 fn a_peer_that_asks_without_end_and_takes_no_answer_is_failed() {
     for kind in 0..6 {
-        let mut visit = Visit::new(&[]);
-        let (access, window, offset) = (0, visit.window().key().id().to_bits(), 0);
+        let mut pair = Pair::new(&[]);
+        let (access, window, offset) = (0, pair.window().key().id().to_bits(), 0);
         let question = [
             Record::Flush { flush: 0 },
             Record::Get { access, window, offset, len: 256 },
@@ -220,37 +219,37 @@ fn a_peer_that_asks_without_end_and_takes_no_answer_is_failed() {
             Record::FetchAdd { access, window, offset, addend: 1 },
             Record::Seal { access, link: 0 },
         ][kind];
-        visit.gag_the_host();
-        visit.expels("await an answer", |visit| visit.say(question));
+        pair.gag_the_host();
+        pair.expels("await an answer", |pair| pair.say(question));
     }
 }
 
 #[test]
 fn an_honest_peer_waits_for_its_answers_however_many_it_wants() {
-    let mut visit = Visit::new(&[("window.native", "no")]);
-    let window = visit.window();
+    let mut pair = Pair::new(&[("window.native", "no")]);
+    let window = pair.window();
     for _ in 0..200 {
-        visit.guest.flush(visit.to_host, 0).unwrap();
+        pair.guest.flush(pair.to_host, 0).unwrap();
     }
     for _ in 0..200 {
-        visit.guest.get(&window, 0, vec![0u8; 256], 0).unwrap();
+        pair.guest.get(&window, 0, vec![0u8; 256], 0).unwrap();
     }
-    assert_eq!(visit.run(ROUNDS, |_| ()), None);
-    assert_eq!(visit.guest.take_completions(|done| assert!(done.result.is_ok())), 400);
+    assert_eq!(pair.run(ROUNDS, |_| ()), None);
+    assert_eq!(pair.guest.take_completions(|done| assert!(done.result.is_ok())), 400);
 }
 
 #[test]
 fn a_peer_that_announces_without_end_is_failed_though_nothing_is_kept_as_unexpected() {
     for matched in [true, false] {
-        let mut visit = Visit::new(&[]);
-        visit.ignore_admission();
-        visit.gag_the_host();
+        let mut pair = Pair::new(&[]);
+        pair.ignore_admission();
+        pair.gag_the_host();
         if matched {
-            visit.host.recv_many(Source::Any, Tag(0), 64, 0).unwrap();
+            pair.host.recv_many(Source::Any, Tag(0), 64, 0).unwrap();
         }
-        visit.expels("admitted", |visit| {
-            visit.say(Record::Announce { context: 0, tag: 0, len: 64, send: 0 });
-            visit.say(Record::Withdraw { send: 0 });
+        pair.expels("admitted", |pair| {
+            pair.say(Record::Announce { context: 0, tag: 0, len: 64, send: 0 });
+            pair.say(Record::Withdraw { send: 0 });
         });
     }
 }
@@ -263,24 +262,24 @@ fn a_peer_that_asks_for_writes_without_end_is_failed() {
         let limits =
             QueueLimits { frame_bytes: 65_536, credits: 2, window: 1, repost_batch: 1, reserve: 4 };
         let model = Model { queues: vec![Queue::PerPeer(limits)], ..model([100_000; 2]) };
-        let mut visit = Visit::on(1, &model, [&direct, &[("coalesce.budget", "1M")]]);
-        let window = visit.guest.open_window(Region::new(64).into_buffer(), Allow::PUT).unwrap();
-        let world = visit.guest.core().world();
+        let mut pair = Pair::on(1, &model, [&direct, &[("coalesce.budget", "1M")]]);
+        let window = pair.guest.open_window(Region::new(64).into_buffer(), Allow::PUT).unwrap();
+        let world = pair.guest.core().world();
         let rail =
-            world.endpoints.session[visit.to_host.row()].as_ref().unwrap().connection.rails[0];
+            world.endpoints.session[pair.to_host.row()].as_ref().unwrap().connection.rails[0];
         let (link, domain) =
             (world.queue_pairs.link(rail).name, world.queue_pairs.link(rail).local_domain);
-        let entrance = window.key().remote_key(kinds::SIM, domain, Verb::Write).unwrap();
-        let send = visit.host.send(visit.to_guest, Tag(0), vec![1u8; 1 << 20], 0).unwrap();
-        visit.withhold_credits();
-        visit.run(1, |_| ());
-        let (send, address, key) = (send.to_bits(), entrance.address, entrance.key);
+        let remote_key = window.key().remote_key(kinds::SIM, domain, Verb::Write).unwrap();
+        let send = pair.host.send(pair.to_guest, Tag(0), vec![1u8; 1 << 20], 0).unwrap();
+        pair.withhold_credits();
+        pair.run(1, |_| ());
+        let (send, address, key) = (send.to_bits(), remote_key.address, remote_key.key);
         let pull =
             Record::PullWrite { send, chunk: u64::MAX, offset: 0, len: 64, link, address, key };
-        let ask = |visit: &mut Visit, count| (0..count).for_each(|_| visit.say(pull));
+        let ask = |pair: &mut Pair, count| (0..count).for_each(|_| pair.say(pull));
         if at_once {
-            ask(&mut visit, 1100);
+            ask(&mut pair, 1100);
         }
-        visit.expels("pulls", |visit| ask(visit, if at_once { 0 } else { 10 }));
+        pair.expels("pulls", |pair| ask(pair, if at_once { 0 } else { 10 }));
     }
 }

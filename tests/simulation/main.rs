@@ -20,8 +20,8 @@ mod ending;
 mod fairness;
 mod fallback;
 mod faults;
+mod history;
 mod inspect;
-mod ledger;
 mod limits;
 mod memory;
 mod posting;
@@ -80,14 +80,14 @@ fn random_messages() {
     explore(Hazards::NONE, Run::play);
 }
 
-const IMPATIENCE: Hazards = Hazards { impatience: true, ..Hazards::NONE };
-const FAILOVERS: Hazards = Hazards { failovers: true, ..IMPATIENCE };
-const PARTINGS: Hazards = Hazards { partings: true, ..IMPATIENCE };
+const CANCELS: Hazards = Hazards { cancels: true, ..Hazards::NONE };
+const FAILOVERS: Hazards = Hazards { failovers: true, ..CANCELS };
+const PARTINGS: Hazards = Hazards { partings: true, ..CANCELS };
 const EXITS: Hazards = Hazards { exits: true, ..PARTINGS };
 
 #[test]
 fn random_cancels_and_deadlines() {
-    explore(IMPATIENCE, Run::play);
+    explore(CANCELS, Run::play);
 }
 
 #[test]
@@ -142,7 +142,7 @@ fn random_accesses_between_devices() {
 
 #[test]
 fn random_handles_and_futures() {
-    explore(Hazards { servers: true, ..IMPATIENCE }, Run::play);
+    explore(Hazards { servers: true, ..CANCELS }, Run::play);
 }
 
 #[test]

@@ -23,7 +23,7 @@ pub fn held(engine: &Engine, parted: bool) -> [(&'static str, usize); 9] {
     [
         ("requests", usage.requests as usize),
         ("completions", usage.completions as usize),
-        ("pieces", world.chunks.count()),
+        ("chunks", world.chunks.count()),
         ("unexpected messages", usage.unexpected as usize),
         ("unexpected bytes", usage.unexpected_bytes as usize),
         ("copied bytes", world.endpoints.copied.iter().sum()),

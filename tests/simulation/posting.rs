@@ -9,8 +9,8 @@ use tickwire::{Context, Error, Peer, Source, Tag};
 use tickwire_components::tables::requests::Phase;
 
 use crate::actor::{Actor, Origin, Purpose, options, payload};
+use crate::history::{Fate, History, Message, Receive, contents};
 use crate::inspect::Inspect;
-use crate::ledger::{Fate, Ledger, Message, Receive, contents};
 use crate::program::{Envelope, Memory, Mode, Target};
 use crate::served::Route;
 use crate::watchdog::Watchdog;
@@ -18,16 +18,16 @@ use crate::watchdog::Watchdog;
 impl Actor {
     pub fn send(
         &mut self,
-        ledger: &mut Ledger,
+        history: &mut History,
         mut message: Message,
         mode: Mode,
         timeout: Option<Duration>,
     ) {
-        let (number, peer) = (ledger.messages.len(), message.conversation.1);
+        let (number, peer) = (history.messages.len(), message.conversation.1);
         let bytes = contents(number, message.len);
         let accepted = match mode {
-            Mode::Lone if self.inject(peer, message.envelope, &bytes) => true,
-            Mode::Buffered | Mode::Lone => {
+            Mode::Inject if self.inject(peer, message.envelope, &bytes) => true,
+            Mode::Buffered | Mode::Inject => {
                 let options = options(message.envelope, None);
                 let result = match self.route(false, bytes.len()) {
                     Some((Route::Handle(index), clients)) => {
@@ -64,7 +64,7 @@ impl Actor {
             if self.trace {
                 println!("engine {}: message {number} is {message:?}", self.index);
             }
-            ledger.sent(message);
+            history.sent(message);
         }
     }
 
@@ -77,7 +77,7 @@ impl Actor {
     /// Says whether the receive was posted.
     pub fn receive(
         &mut self,
-        ledger: &mut Ledger,
+        history: &mut History,
         (source, envelope, mask): (Option<Peer>, Envelope, u64),
         (capacity, mut target): (usize, Target),
         timeout: Option<Duration>,
@@ -113,7 +113,7 @@ impl Actor {
                     let (probed, claimed) =
                         (self.engine.probe(from, options), self.engine.claim(from, options));
                     let Some(claimed) = self.accepted(claimed).flatten() else { return false };
-                    // A probe fails at the gap that a departed peer has left, as the receive will.
+                    // A probe fails at the gap that a peer has left behind, as the receive will.
                     let is_gap = self.partings && matches!(probed, Err(Error::PeerGone(..)));
                     assert!(is_gap || probed == Ok(Some(claimed.status())), "probed {probed:?}");
                     self.engine
@@ -125,24 +125,24 @@ impl Actor {
         };
         // The receive of a claimed message takes no options.
         let timeout = timeout.filter(|_| target != Target::Claimed);
-        let purpose = Purpose::Receive { receive: ledger.receives.len(), capacity, target };
+        let purpose = Purpose::Receive { receive: history.receives.len(), capacity, target };
         let posted = self.posted(result, purpose, timeout);
         if posted {
-            self.record_receive(ledger, (source, envelope, mask), (capacity, target), timeout);
+            self.record_receive(history, (source, envelope, mask), (capacity, target), timeout);
         }
         posted
     }
 
     pub fn record_receive(
         &self,
-        ledger: &mut Ledger,
+        history: &mut History,
         (source, envelope, mask): (Option<Peer>, Envelope, u64),
         (capacity, target): (usize, Target),
         timeout: Option<Duration>,
     ) {
         // A deadline or the source's leaving can end it at any moment.
         let fragile = timeout.is_some() || source.is_some() && self.partings;
-        ledger.receives.push(Receive {
+        history.receives.push(Receive {
             engine: self.index,
             source,
             envelope,
@@ -158,7 +158,7 @@ impl Actor {
     }
 
     /// Flushes or, if it `parts`, disconnects.
-    pub fn vouch(&mut self, ledger: &mut Ledger, peer: Peer, parts: bool) {
+    pub fn vouch(&mut self, history: &mut History, peer: Peer, parts: bool) {
         let token = self.tokens;
         let result = match self.route(true, 0) {
             None if parts => self.engine.disconnect(peer, token).map(Origin::Engine),
@@ -169,16 +169,16 @@ impl Actor {
             Some((Route::Futures, clients)) => clients
                 .as_future(|wire| if parts { wire.disconnect(peer) } else { wire.flush(peer) }),
         };
-        let (before, accesses) = (ledger.messages.len(), ledger.windows.accesses.len());
+        let (before, accesses) = (history.messages.len(), history.windows.accesses.len());
         if let Err(Error::PeerGone(..)) = result {
-            ledger.tell((self.index, Some(peer)), before, Fate::Reported);
+            history.tell((self.index, Some(peer)), before, Fate::Reported);
         }
         let timeout = parts.then_some(self.close_timeout);
         self.posted(result, Purpose::Vouch { peer, before, accesses, parts }, timeout);
     }
 
     /// Gives an operation up. A handle's own `cancel` would wait for a turn, so the handle is dropped.
-    pub fn cancel(&mut self, ledger: &mut Ledger, token: u64) {
+    pub fn cancel(&mut self, history: &mut History, token: u64) {
         let Some(open) = self.open.get_mut(&token) else { return };
         match &open.origin {
             Origin::Engine(request) => {
@@ -186,7 +186,7 @@ impl Actor {
                 if let Purpose::Receive { receive, .. } = open.purpose {
                     // It waits for a message that was still on its way when another gave it back.
                     let inherits = state.is_some_and(|state| state.phase == Phase::Inheriting);
-                    ledger.receives[receive].may_hold |= inherits;
+                    history.receives[receive].may_hold |= inherits;
                 }
                 if let Err(error) = self.engine.cancel(*request) {
                     return assert_eq!(error, Error::TooLate);
@@ -194,13 +194,13 @@ impl Actor {
                 open.watchdog = Some(Watchdog::new([self.cancel_timeout]));
             }
             Origin::Future(future) if self.random.random_bool(0.25) => future.cancel(),
-            Origin::Future(_) => return self.drop_future(ledger, token),
-            &Origin::Handle(index, _) => return self.drop_handle(ledger, index),
+            Origin::Future(_) => return self.drop_future(history, token),
+            &Origin::Handle(index, _) => return self.drop_handle(history, index),
         }
-        open.impatient = true;
-        open.purpose.revoke(ledger);
+        open.may_give_up = true;
+        open.purpose.revoke(history);
         if let Purpose::Receive { receive, .. } = open.purpose {
-            ledger.receives[receive].given_up.get_or_insert(ledger.clock);
+            history.receives[receive].given_up.get_or_insert(history.clock);
         }
     }
 }

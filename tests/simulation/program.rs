@@ -26,7 +26,7 @@ pub enum Mode {
     Synchronous(Memory),
     Buffered,
     /// As a blocking call sends: straight into a frame if it can, and otherwise buffered.
-    Lone,
+    Inject,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

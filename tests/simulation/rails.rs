@@ -63,7 +63,7 @@ fn rails_add_up_though_they_claim_the_same_speed() {
 
 #[test]
 fn a_disconnect_says_so_if_its_only_rail_fails_under_the_last_frames() {
-    // The rail fails before the farewell is packed, before the link is closed, or as it lingers.
+    // The rail fails before the `Bye` is packed, before the link is closed, or as it lingers.
     // The receiver may then die, while the rail is being dialled again.
     let ways = [(true, false), (false, false), (true, true)];
     for (ticks, (replaceable, dies)) in (0..6).flat_map(|ticks| ways.map(|way| (ticks, way))) {
@@ -192,7 +192,7 @@ fn a_last_rail_is_given_up_once_sixteen_links_in_a_row_have_carried_nothing() {
 }
 
 #[test]
-fn a_peer_that_hangs_up_on_a_farewell_has_not_died() {
+fn a_peer_that_hangs_up_on_a_bye_has_not_died() {
     for hangs_up_first in [true, false] {
         let fabric = Fabric::new(1);
         let [mut leaver, mut other] = pair(&fabric, &Config::new(), &Model::default());

@@ -16,7 +16,7 @@ use crate::program::{
 #[derive(Clone, Copy, Debug)]
 pub struct Hazards {
     /// Cancels and deadlines.
-    pub impatience: bool,
+    pub cancels: bool,
     /// Cuts and repairs that always leave a rail.
     pub failovers: bool,
     /// Disconnects, aborts, reconnects, deaths, and cuts of any rail.
@@ -30,7 +30,7 @@ pub struct Hazards {
     pub unplugs: bool,
     /// Engines that are closed or dropped in mid-run, or forget their peers. This needs `partings`.
     pub exits: bool,
-    /// Servers, with handles and futures that are dropped at any moment. This needs `impatience`.
+    /// Servers, with handles and futures that are dropped at any moment. This needs `cancels`.
     pub servers: bool,
     /// Collectives. A job cannot reconnect, so the only partings are then deaths and exits.
     pub collectives: bool,
@@ -42,7 +42,7 @@ pub struct Hazards {
 
 impl Hazards {
     pub const NONE: Self = Self {
-        impatience: false,
+        cancels: false,
         failovers: false,
         partings: false,
         windows: false,
@@ -191,7 +191,7 @@ fn action(
         70..78 if batches => Action::ReceiveBatch { from, envelope, capacity, count },
         0..70 => {
             let (standard, copied) =
-                (Mode::Standard(memory), pick(random, &[Mode::Buffered, Mode::Lone]));
+                (Mode::Standard(memory), pick(random, &[Mode::Buffered, Mode::Inject]));
             let mode = pick(random, &[standard, standard, Mode::Synchronous(memory), copied]);
             Action::Send { to: other, envelope, len: length(random), mode }
         }
@@ -209,7 +209,7 @@ fn action(
         },
         125..131 => Action::Flush(other),
         131..134 => Action::Pause(random.random_range(0..60)),
-        134..148 if hazards.impatience => Action::Cancel(pick(random, &[0, 0, 1, 2, 5, 20])),
+        134..148 if hazards.cancels => Action::Cancel(pick(random, &[0, 0, 1, 2, 5, 20])),
         148..152 if faulty => Action::Cut(rail),
         152..160 if faulty => Action::Restore(rail),
         160..164 if hangs_up => Action::Disconnect(other),
@@ -266,7 +266,7 @@ impl Scenario {
                 action(random, (engines, &fragile), hazards, batches),
             );
             let timeout = Duration::from_micros(pick(random, &[0, 3, 20, 100, 2000]));
-            let timeout = (hazards.impatience && random.random_bool(0.15)).then_some(timeout);
+            let timeout = (hazards.cancels && random.random_bool(0.15)).then_some(timeout);
             let to_first =
                 matches!(action, Action::Send { to: 0, .. } | Action::SendBatch { to: 0, .. });
             if !(limited && engine == 0 && to_first) {

@@ -14,8 +14,8 @@ use tickwire_systems::device::Rest;
 
 use crate::actor::{self, Actor};
 use crate::drive::{Drive, Exit};
+use crate::history::{Fate, History, Left, Message};
 use crate::inspect::Inspect;
-use crate::ledger::{Departure, Fate, Ledger, Message};
 use crate::program::{Action, Envelope, LONGEST, Scenario, Step, Target};
 use crate::{credits, delivery, memory};
 
@@ -27,7 +27,7 @@ pub struct Run {
     pub identities: Vec<Identity>,
     /// How many steps the fabric had taken when every message had been received.
     pub steps_before_parting: u64,
-    pub ledger: Ledger,
+    pub history: History,
     /// An engine that has died or ended is dropped.
     pub actors: Vec<Option<Actor>>,
     pub addresses: Arc<[Address]>,
@@ -73,7 +73,7 @@ impl Run {
             addresses,
             rails: scenario.machines[0].models[0].rails.len() as u8,
             steps_before_parting: 0,
-            ledger: Ledger::default(),
+            history: History::default(),
             sleepy: random.random(),
             fabric,
             random,
@@ -103,16 +103,16 @@ impl Run {
         if !self.is_job {
             self.meet_again();
         }
-        self.ledger.windows.check();
+        self.history.windows.check();
         self.close_all();
         for (from, &sender) in self.identities.iter().enumerate() {
             for (to, &receiver) in self.identities.iter().enumerate() {
                 if self.fabric.has_dropped_frames(sender, receiver) {
-                    self.ledger.dropped.push((from, to));
+                    self.history.dropped.push((from, to));
                 }
             }
         }
-        delivery::check(&self.ledger);
+        delivery::check(&self.history);
         counters
     }
 
@@ -123,9 +123,9 @@ impl Run {
         self.garbled = true;
         self.each(|actor, _| (actor.partings, actor.nonsense) = (true, true));
         steps.iter().for_each(|step| self.step(step));
-        self.each(|actor, ledger| {
+        self.each(|actor, history| {
             let pattern = (None, Envelope { context: 0, tag: 0 }, 0);
-            actor.receive(ledger, pattern, (LONGEST, Target::Many), None);
+            actor.receive(history, pattern, (LONGEST, Target::Many), None);
         });
         self.settle();
         self.cancel_receives();
@@ -148,8 +148,8 @@ impl Run {
             let addresses = self.addresses.clone();
             self.each(|actor, _| addresses.iter().for_each(|address| _ = actor.peer(address)));
         }
-        let (ledger, addresses, identity) =
-            (&mut self.ledger, &self.addresses, self.identities[engine]);
+        let (history, addresses, identity) =
+            (&mut self.history, &self.addresses, self.identities[engine]);
         let Some(actor) = &mut self.actors[engine] else { return };
         let of_the_world = matches!(
             action,
@@ -163,9 +163,9 @@ impl Run {
         if !of_the_world && !actor.engine.is_in_reach() {
             return;
         }
-        let message = |ledger: &Ledger, actor: &mut Actor, (to, envelope, len): (usize, _, _)| {
+        let message = |history: &History, actor: &mut Actor, (to, envelope, len): (usize, _, _)| {
             let conversation = (engine, actor.peer(&addresses[to]));
-            let (len, fate) = (ledger.distinct(to, envelope, len), Fate::Accepted);
+            let (len, fate) = (history.distinct(to, envelope, len), Fate::Accepted);
             Message {
                 conversation,
                 to,
@@ -188,27 +188,27 @@ impl Run {
                     | Action::Die
             )
         {
-            (0..addresses.len()).for_each(|other| ledger.part(engine, other));
+            (0..addresses.len()).for_each(|other| history.part(engine, other));
         }
         match action {
             Action::Send { to, envelope, len, mode } => {
-                let message = message(ledger, actor, (to, envelope, len));
-                actor.send(ledger, message, mode, timeout);
+                let message = message(history, actor, (to, envelope, len));
+                actor.send(history, message, mode, timeout);
             }
             Action::SendBatch { .. } | Action::ReceiveBatch { .. } if actor.clients.is_some() => {}
             Action::SendBatch { to, envelope, len, count } => {
-                let message = message(ledger, actor, (to, envelope, len));
-                actor.send_batch(ledger, message, count);
+                let message = message(history, actor, (to, envelope, len));
+                actor.send_batch(history, message, count);
             }
             Action::ReceiveBatch { from, envelope, capacity, count } => {
                 let source = from.map(|from| actor.peer(&addresses[from]));
-                actor.receive_batch(ledger, (source, envelope), (capacity, count));
+                actor.receive_batch(history, (source, envelope), (capacity, count));
             }
-            Action::OpenWindow => ledger.windows.open(engine, &mut actor.engine),
-            Action::CloseWindow => actor.close_window(ledger),
+            Action::OpenWindow => history.windows.open(engine, &mut actor.engine),
+            Action::CloseWindow => actor.close_window(history),
             Action::Access { to, verb, len } => {
                 let peer = actor.peer(&addresses[to]);
-                actor.access(ledger, (to, peer), (verb, len), timeout);
+                actor.access(history, (to, peer), (verb, len), timeout);
             }
             Action::Fence(other) => {
                 let peer = actor.peer(&addresses[other]);
@@ -216,35 +216,36 @@ impl Run {
             }
             Action::FlushWindows(other) => {
                 let peer = actor.peer(&addresses[other]);
-                actor.flush_windows(ledger, peer);
+                actor.flush_windows(history, peer);
             }
             Action::Receive { from, envelope, mask, capacity, target } => {
                 let source = from.map(|from| actor.peer(&addresses[from]));
-                actor.receive(ledger, (source, envelope, mask), (capacity, target), timeout);
+                actor.receive(history, (source, envelope, mask), (capacity, target), timeout);
             }
             Action::Flush(other) => {
                 let peer = actor.peer(&addresses[other]);
-                actor.vouch(ledger, peer, false);
+                actor.vouch(history, peer, false);
             }
             Action::Cancel(back) => {
                 if let Some(&token) = actor.open.keys().nth_back(back) {
-                    actor.cancel(ledger, token);
+                    actor.cancel(history, token);
                 }
             }
             Action::Disconnect(other) | Action::Abort(other) => {
                 let peer = actor.peer(&addresses[other]);
-                ledger.part(engine, other);
+                history.part(engine, other);
                 // An abort passes the commands that a server has yet to take.
                 let passes = actor.clients.is_some() && matches!(action, Action::Abort(_));
-                let before = ledger.hang_ups.entry((engine, peer)).or_insert(ledger.messages.len());
+                let before =
+                    history.hang_ups.entry((engine, peer)).or_insert(history.messages.len());
                 *before = if passes { 0 } else { *before };
                 match action {
                     Action::Abort(_) => _ = actor.engine.abort_peer(peer),
-                    _ => actor.vouch(ledger, peer, true),
+                    _ => actor.vouch(history, peer, true),
                 }
             }
-            Action::Close => actor.exit(ledger, Exit::Close),
-            Action::Drop => actor.exit(ledger, Exit::Drop),
+            Action::Close => actor.exit(history, Exit::Close),
+            Action::Drop => actor.exit(history, Exit::Drop),
             Action::Forget => {
                 // A thousand peers do not come and go before a conversation's last dials have been
                 // refused, and the news of its closed links has travelled.
@@ -253,7 +254,7 @@ impl Run {
                 self.fabric.advance(Duration::from_millis(1));
                 actor.forget();
             }
-            Action::SwitchDrive => actor.switch_drive(ledger),
+            Action::SwitchDrive => actor.switch_drive(history),
             Action::Collective => actor.collectives.wanted += 1,
             Action::Die => self.fabric.inflict(Mishap::Kill(identity)),
             Action::Cut(rail) => self.fabric.inflict(Mishap::Cut(identity, rail)),
@@ -292,7 +293,7 @@ impl Run {
         }
         if !actor.engine.is_in_reach() {
             let steps = self.fabric.steps();
-            actor.step_call(&mut self.ledger, self.fabric.now());
+            actor.step_call(&mut self.history, self.fabric.now());
             let rests =
                 matches!(&actor.engine, Drive::InCall(call, _) if call.rest() != Rest::Busy);
             return !rests || self.fabric.steps() != steps;
@@ -313,7 +314,7 @@ impl Run {
         if self.partings && !self.fabric.is_alive(self.identities[index]) {
             return true;
         }
-        if actor.take_events(&mut self.ledger) | actor.step_collectives(&mut self.ledger) {
+        if actor.take_events(&mut self.history) | actor.step_collectives(&mut self.history) {
             // Dropped pool buffers wake nobody.
             if !served {
                 actor.engine.tick();
@@ -327,12 +328,12 @@ impl Run {
     /// Drops an engine that has died or ended, and notes what had reached it.
     fn remove(&mut self, index: usize) {
         let Some(mut actor) = self.actors[index].take() else { return };
-        actor.forsake_all(&mut self.ledger);
+        actor.forsake_all(&mut self.history);
         let arrivals = (actor.engine.is_in_reach() && !actor.forgetful).then(|| {
             self.identities.iter().map(|&sender| actor.engine.arrivals_from(sender)).collect()
         });
         if !self.drained {
-            self.ledger.departures.insert(index, Departure { when: self.ledger.now(), arrivals });
+            self.history.left.insert(index, Left { when: self.history.now(), arrivals });
         }
     }
 
@@ -367,9 +368,9 @@ impl Run {
         self.actors.iter().flatten().filter(|actor| actor.engine.is_in_reach())
     }
 
-    pub fn each(&mut self, mut act: impl FnMut(&mut Actor, &mut Ledger)) {
+    pub fn each(&mut self, mut act: impl FnMut(&mut Actor, &mut History)) {
         let actors = self.actors.iter_mut().flatten().filter(|actor| actor.engine.is_in_reach());
-        actors.for_each(|actor| act(actor, &mut self.ledger));
+        actors.for_each(|actor| act(actor, &mut self.history));
     }
 
     /// How many applications are in a blocking call.
@@ -393,15 +394,15 @@ impl Run {
             }
             let endpoints = &world.endpoints;
             for peer in endpoints.slots.iter().filter(|_| self.trace) {
-                let (row, standing) = (peer.row(), endpoints.state_of(peer));
+                let (row, state) = (peer.row(), endpoints.state_of(peer));
                 let Some(session) = endpoints.session[row].as_ref() else { continue };
                 let other =
                     self.identities.iter().position(|&other| other == endpoints.identity[row]);
                 text += &format!(
-                    "\n  {peer:?}: engine {other:?}, round {}, {standing:?}",
+                    "\n  {peer:?}: engine {other:?}, round {}, {state:?}",
                     endpoints.round[row]
                 );
-                if standing != EndpointState::Gone {
+                if state != EndpointState::Gone {
                     text += &format!(
                         " {:?} {:?} {session:?}",
                         endpoints.send_queue[row], endpoints.received[row]

@@ -9,7 +9,7 @@ use tickwire::{AsyncHandle, Error, Event, Handle, Operation};
 
 use crate::actor::{Actor, Origin, Purpose};
 use crate::drive::Drive;
-use crate::ledger::{Fate, Ledger};
+use crate::history::{Fate, History};
 
 /// Well below `thread.ring`, since a handle whose ring is full would wait for a turn that never comes.
 const MAX_UNSERVED_ENTRIES: usize = 512;
@@ -95,7 +95,7 @@ impl Actor {
     }
 
     /// Takes what the handles have been told, and polls every future. Says whether there was anything.
-    pub fn take_replies(&mut self, ledger: &mut Ledger) -> bool {
+    pub fn take_replies(&mut self, history: &mut History) -> bool {
         let Some(clients) = &mut self.clients else { return false };
         let mut events: Vec<_> = std::iter::from_fn(|| clients.watcher.next_event()).collect();
         for handle in &mut clients.handles {
@@ -112,12 +112,12 @@ impl Actor {
             }
         }
         let any = !events.is_empty();
-        events.into_iter().for_each(|event| self.take_event(ledger, event));
+        events.into_iter().for_each(|event| self.take_event(history, event));
         any
     }
 
     /// Drops a handle, with whatever it has posted or not yet read, and makes another in its place.
-    pub fn drop_handle(&mut self, ledger: &mut Ledger, index: usize) {
+    pub fn drop_handle(&mut self, history: &mut History, index: usize) {
         if self.trace {
             println!("engine {} drops handle {index}", self.index);
         }
@@ -128,7 +128,7 @@ impl Actor {
             .iter()
             .filter(|(_, open)| matches!(open.origin, Origin::Handle(by, _) if by == index));
         for token in posted.map(|(&token, _)| token).collect::<Vec<_>>() {
-            self.discard(ledger, token);
+            self.discard(history, token);
         }
         // The new handle is another route, whose commands must not pass those that the old one left.
         let clients = self.clients.as_mut().expect("a handle has a server");
@@ -138,19 +138,19 @@ impl Actor {
     }
 
     /// Drops a future, which cancels it if it can be.
-    pub fn drop_future(&mut self, ledger: &mut Ledger, token: u64) {
+    pub fn drop_future(&mut self, history: &mut History, token: u64) {
         if self.trace {
             println!("engine {} drops future {token}", self.index);
         }
-        self.open[&token].purpose.revoke(ledger);
-        self.discard(ledger, token);
+        self.open[&token].purpose.revoke(history);
+        self.discard(history, token);
     }
 
-    fn discard(&mut self, ledger: &mut Ledger, token: u64) {
+    fn discard(&mut self, history: &mut History, token: u64) {
         // Whoever drops a flush ignores its answer, as if that had been an error.
         if let Purpose::Vouch { peer, before, .. } = self.open[&token].purpose {
-            ledger.tell((self.index, Some(peer)), before, Fate::Reported);
+            history.tell((self.index, Some(peer)), before, Fate::Reported);
         }
-        self.forsake(ledger, token);
+        self.forsake(history, token);
     }
 }

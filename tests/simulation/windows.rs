@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use tickwire::{Allow, Buffer, Denial, Engine, Error, Region, Window, WindowKey};
 
-use crate::ledger::{Conversation, contents};
+use crate::history::{Conversation, contents};
 use crate::program::{LONGEST_ACCESS, Verb};
 
 const WORD: usize = 8;
@@ -25,7 +25,7 @@ enum State {
 }
 
 /// One window, from its opening on.
-pub struct Site {
+pub struct WindowRecord {
     pub owner: usize,
     pub key: WindowKey,
     state: State,
@@ -35,7 +35,7 @@ pub struct Site {
     added: u64,
 }
 
-impl Site {
+impl WindowRecord {
     fn window(&self) -> Option<&Window> {
         if let State::Open(window) = &self.state { Some(window) } else { None }
     }
@@ -54,7 +54,7 @@ impl Site {
 #[derive(Debug)]
 pub struct Access {
     conversation: Conversation,
-    site: usize,
+    record: usize,
     pub verb: Verb,
     pub range: Range<usize>,
     /// What it writes, adds or reads.
@@ -72,8 +72,8 @@ impl Access {
     }
 
     /// What it has left in a window, unless that is out of sight.
-    fn trace(&self, site: &Site) -> Option<Vec<u8>> {
-        let bytes = site.read(&self.range)?;
+    fn trace(&self, record: &WindowRecord) -> Option<Vec<u8>> {
+        let bytes = record.read(&self.range)?;
         Some(match self.verb {
             Verb::FetchAdd => (word(&bytes) & (3 * self.word())).to_ne_bytes().into(),
             _ => bytes,
@@ -87,7 +87,7 @@ fn word(bytes: &[u8]) -> u64 {
 
 #[derive(Default)]
 pub struct Windows {
-    pub sites: Vec<Site>,
+    pub records: Vec<WindowRecord>,
     /// In the order they were posted.
     pub accesses: Vec<Access>,
 }
@@ -95,55 +95,63 @@ pub struct Windows {
 impl Windows {
     /// The last window that an engine opened.
     pub fn latest(&self, owner: usize) -> Option<usize> {
-        self.sites.iter().rposition(|site| site.owner == owner)
+        self.records.iter().rposition(|record| record.owner == owner)
     }
 
     /// Whether an engine has made a copied put, which has no completion, to a window that is closed.
     pub fn may_have_denied(&self, engine: usize) -> bool {
         self.accesses.iter().any(|access| {
             (access.conversation.0, access.verb) == (engine, Verb::PutCopy)
-                && self.sites[access.site].window().is_none()
+                && self.records[access.record].window().is_none()
         })
     }
 
     /// Opens a window, unless the engine has one open.
     pub fn open(&mut self, owner: usize, engine: &mut Engine) {
-        if self.latest(owner).is_some_and(|site| self.sites[site].window().is_some()) {
+        if self.latest(owner).is_some_and(|record| self.records[record].window().is_some()) {
             return;
         }
         let mut buffer = Region::new(SIZE).into_buffer();
-        buffer[CONSTANT].copy_from_slice(&contents(self.sites.len(), CONSTANT.len()));
+        buffer[CONSTANT].copy_from_slice(&contents(self.records.len(), CONSTANT.len()));
         let window = engine.open_window(buffer, Allow::ALL).unwrap();
         let (key, state) = (window.key().clone(), State::Open(window));
-        self.sites.push(Site { owner, key, state, free: CONSTANT.end, additions: 0, added: 0 });
+        self.records.push(WindowRecord {
+            owner,
+            key,
+            state,
+            free: CONSTANT.end,
+            additions: 0,
+            added: 0,
+        });
     }
 
     /// Gives up the engine's open window to be closed, if it has one.
     pub fn closing(&mut self, owner: usize) -> Option<(usize, Window)> {
-        let site = self.latest(owner).filter(|&site| self.sites[site].window().is_some())?;
-        match std::mem::replace(&mut self.sites[site].state, State::Closing) {
-            State::Open(window) => Some((site, window)),
+        let record =
+            self.latest(owner).filter(|&record| self.records[record].window().is_some())?;
+        match std::mem::replace(&mut self.records[record].state, State::Closing) {
+            State::Open(window) => Some((record, window)),
             _ => None,
         }
     }
 
-    pub fn closed(&mut self, site: usize, buffer: Buffer) {
+    pub fn closed(&mut self, record: usize, buffer: Buffer) {
         let bytes = buffer.to_vec();
-        self.sites[site].state = State::Closed(buffer, bytes);
+        self.records[record].state = State::Closed(buffer, bytes);
     }
 
     /// Finds an access its place, unless the window has run out of them.
     pub fn plan(
         &mut self,
         conversation: Conversation,
-        site: usize,
+        record: usize,
         (verb, len): (Verb, usize),
     ) -> Option<Access> {
-        let (number, at) = (self.accesses.len(), &mut self.sites[site]);
+        let (number, at) = (self.accesses.len(), &mut self.records[record]);
         let (start, bytes) = match verb {
             Verb::Get => {
                 let skipped = number * 37 % LONGEST_ACCESS;
-                (CONSTANT.start + skipped, contents(site, skipped + len).split_off(skipped))
+                (CONSTANT.start + skipped, contents(record, skipped + len).split_off(skipped))
             }
             Verb::FetchAdd => {
                 at.additions += 1;
@@ -159,7 +167,7 @@ impl Windows {
         let follows = at.added;
         (range.end <= SIZE).then_some(Access {
             conversation,
-            site,
+            record,
             verb,
             range,
             bytes,
@@ -171,8 +179,8 @@ impl Windows {
     /// Checks and records an access's completion, which has these bytes in its buffer.
     pub fn ended(&mut self, number: usize, result: Result<(), &Error>, buffer: &[u8]) {
         let access = &mut self.accesses[number];
-        let site = &mut self.sites[access.site];
-        let (verb, open) = (access.verb, site.window().is_some());
+        let record = &mut self.records[access.record];
+        let (verb, open) = (access.verb, record.window().is_some());
         let kept =
             buffer.is_empty() && matches!(result, Err(Error::Abandoned(_) | Error::PeerGone(..)));
         let whole = buffer.len() == access.bytes.len();
@@ -182,7 +190,7 @@ impl Windows {
             (Ok(()), Verb::FetchAdd) => {
                 assert!(word(buffer) & (3 * access.word()) == 0, "addition {number} saw itself");
                 assert!(!word(buffer) & access.follows == 0, "addition {number} missed another");
-                site.added |= access.word();
+                record.added |= access.word();
             }
             (Ok(()), Verb::Swap | Verb::CompareSwap) => {
                 assert!(word(buffer) == 0, "swap {number} found a word that nobody wrote")
@@ -200,7 +208,7 @@ impl Windows {
                     _ => true,
                 };
                 assert!(excused, "access {number} has no reason to be indeterminate");
-                access.left = access.trace(site);
+                access.left = access.trace(record);
             }
             Err(Error::Abandoned(_) | Error::PeerGone(..)) => {}
             Err(error) => {
@@ -218,7 +226,7 @@ impl Windows {
             // An earlier flush may have reported that the window was closed.
             if (access.conversation, access.verb) == (conversation, Verb::PutCopy)
                 && access.left.is_none()
-                && self.sites[access.site].window().is_some()
+                && self.records[access.record].window().is_some()
             {
                 self.landed(number);
             }
@@ -227,11 +235,11 @@ impl Windows {
 
     fn landed(&mut self, number: usize) {
         let access = &mut self.accesses[number];
-        let site = &self.sites[access.site];
-        let there = access.trace(site).is_none_or(|trace| trace == access.bytes);
+        let record = &self.records[access.record];
+        let there = access.trace(record).is_none_or(|trace| trace == access.bytes);
         assert!(there, "access {number} succeeded, but was not applied once");
         let left = access.left.insert(access.bytes.clone());
-        if let Some(window) = site.window().filter(|_| access.verb != Verb::FetchAdd) {
+        if let Some(window) = record.window().filter(|_| access.verb != Verb::FetchAdd) {
             left.fill(REUSED);
             window.write(access.range.start, left).unwrap();
         }
@@ -239,17 +247,17 @@ impl Windows {
 
     /// Checks what is in the windows at the end.
     pub fn check(&self) {
-        for (number, site) in self.sites.iter().enumerate() {
-            if let State::Closed(buffer, bytes) = &site.state {
+        for (number, record) in self.records.iter().enumerate() {
+            if let State::Closed(buffer, bytes) = &record.state {
                 assert!(buffer[..] == bytes[..], "an access landed after window {number} closed");
                 assert!(bytes[CONSTANT] == contents(number, CONSTANT.len()), "a stray write");
-                assert!(bytes.iter().skip(site.free).all(|&byte| byte == 0), "a stray write");
+                assert!(bytes.iter().skip(record.free).all(|&byte| byte == 0), "a stray write");
             }
         }
         let writes =
             self.accesses.iter().enumerate().filter(|(_, access)| access.verb != Verb::Get);
         for (number, access) in writes {
-            let Some(trace) = access.trace(&self.sites[access.site]) else { continue };
+            let Some(trace) = access.trace(&self.records[access.record]) else { continue };
             let right = match &access.left {
                 Some(left) => trace == *left,
                 None => trace.iter().zip(&access.bytes).all(|(&is, &put)| is == 0 || is == put),

@@ -142,8 +142,8 @@ impl Pair {
         self.until(|pair| count(pair, |event| matches!(event, Event::RailUp(_))) > cut);
     }
 
-    /// How many pieces the receiver has read, had written and had copied.
-    fn pieces(&self) -> [u64; 3] {
+    /// How many chunks the receiver has read, had written and had copied.
+    fn chunks(&self) -> [u64; 3] {
         let counts = &self.receiver.engine.counters().matching;
         [counts.pieces_read, counts.pieces_written, counts.pieces_copied]
     }
@@ -170,7 +170,7 @@ fn the_protocol_follows_size_registration_and_the_parameter() {
             false => bytes.into(),
         });
         pair.transfer(source, target);
-        pair.pieces()
+        pair.chunks()
     };
     assert_eq!(used("auto", 12 << 10, false), [0, 0, 0], "eager");
     assert_eq!(used("auto", 20_000, false), [0, 0, 1], "too short to be worth registering");
@@ -196,7 +196,7 @@ fn scattered_ranges_of_a_region_cost_each_end_one_registration() {
         );
     }
     pair.finish(1000);
-    assert_eq!(pair.pieces(), [1000, 0, 0]);
+    assert_eq!(pair.chunks(), [1000, 0, 0]);
     assert_eq!([&pair.sender, &pair.receiver].map(|end| end.counter("registrations")), [1, 1]);
 }
 

@@ -22,7 +22,7 @@ fn with_nothing_more_to_lock_messages_are_copied_and_windows_are_served() {
     let mut pair = Pair::new(&[SMALL_QUEUES]);
     let limit = Lowered::to(Resource::Memlock, 64 << 10);
     pair.transfer(pattern(1 << 20, 3).into(), vec![0u8; 1 << 20].into());
-    assert!(matches!(pair.pieces(), [0, 0, copied] if copied > 0), "{:?}", pair.pieces());
+    assert!(matches!(pair.chunks(), [0, 0, copied] if copied > 0), "{:?}", pair.chunks());
     // More frames than the send pools start with.
     (0..60).for_each(|seed| pair.post(pattern(9000, seed).into(), vec![0u8; 9000].into(), seed));
     pair.finish(60);

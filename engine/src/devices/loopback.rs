@@ -169,7 +169,7 @@ impl Frames for Loopback {
         }
         if let Some((link, _)) = self.link {
             for (bytes, len) in self.frames.range(self.reported..).take(batch.room()) {
-                // SAFETY: a reported frame's bytes are neither freed nor lent until `refill`.
+                // SAFETY: a reported frame's bytes are neither freed nor reserved until `refill`.
                 let frame = unsafe { Incoming::new(bytes.as_ptr(), *len) };
                 batch.frame(link.queue_pair(0), frame);
                 self.reported += 1;
@@ -191,7 +191,7 @@ impl Frames for Loopback {
 
     fn commit(&mut self, _queue_pair: QueuePairId, len: usize) {
         let bytes = self.spare.pop().filter(|bytes| len <= bytes.len());
-        self.frames.push_back((bytes.expect("a commit follows a lend"), len));
+        self.frames.push_back((bytes.expect("a commit follows a reservation"), len));
     }
 
     fn submit(&mut self) {}

@@ -1,4 +1,4 @@
-//! The engine that survives, and what it does with each kind of visitor.
+//! The engine that survives, and what it does with each kind of client.
 
 use std::os::unix::process::ExitStatusExt;
 use std::time::{Duration, Instant};
@@ -10,9 +10,9 @@ use rustix::process::Signal;
 use tickwire::{Cause, Engine, Error, Event, Source};
 
 use super::census::{Census, Holdings};
+use super::client::{Client, Part};
 use super::talk::{self, HELLO, Parting, Talk, finish};
-use super::visitor::{Part, Visitor};
-use crate::common::{Node, cause_of, patience};
+use crate::common::{Node, cause_of, wait_limit};
 
 /// An engine remembers this many departed peers, so its heap is level only after as many have left.
 pub const DEPARTED_KEPT: u64 = 1024;
@@ -33,7 +33,7 @@ struct Tally {
 }
 
 impl Tally {
-    fn departures(&self) -> u64 {
+    fn peers_left(&self) -> u64 {
         let joined = self.killed_in_the_first_round + self.killed_later;
         self.connections + self.killed_before_joining + joined
     }
@@ -43,10 +43,10 @@ pub struct Host<'a> {
     node: &'a mut Node,
     devices: &'static [&'static str],
     /// A peer on each device that stays throughout, and must never notice the others.
-    residents: Vec<(Talk, Visitor)>,
+    residents: Vec<(Talk, Client)>,
     /// After the residents, which must not see it close.
     engine: Engine,
-    /// What it held before any other visitor came.
+    /// What it held before any other client came.
     at_rest: Holdings,
     random: SmallRng,
     /// Where the last kill fell in the range of delays, from 0 to 1.
@@ -63,19 +63,18 @@ impl<'a> Host<'a> {
         for _ in 0..DEPARTED_KEPT + 64 {
             let peer = engine.connect(&engine.address());
             engine.abort_peer(peer).unwrap();
-            talk::departure(&mut engine, peer);
+            talk::await_left(&mut engine, peer);
         }
         let settle_in = |device: &&str| {
-            let mut visitor =
-                Visitor::start(Part::Resident, 0, (device, "auto"), &engine.address());
-            let peer = engine.connect(&visitor.address);
+            let mut client = Client::start(Part::Resident, 0, (device, "auto"), &engine.address());
+            let peer = engine.connect(&client.address);
             // Dials that crossed could leave a call behind for a moment, to be counted.
             engine.dial(peer).unwrap();
             while engine.device(peer).is_none() {
-                engine.wait_event(Some(patience())).expect("the resident never joined");
+                engine.wait_event(Some(wait_limit())).expect("the resident never joined");
             }
-            visitor.go();
-            (Talk::new(&mut engine, peer, true), visitor)
+            client.go();
+            (Talk::new(&mut engine, peer, true), client)
         };
         let residents = devices.iter().map(settle_in).collect();
         let (random, tally) = (SmallRng::seed_from_u64(1), Tally::default());
@@ -87,16 +86,16 @@ impl<'a> Host<'a> {
         host
     }
 
-    pub fn departures(&self) -> u64 {
-        self.tally.departures()
+    pub fn peers_left(&self) -> u64 {
+        self.tally.peers_left()
     }
 
-    fn start(&mut self, part: Part, number: u64) -> Visitor {
+    fn start(&mut self, part: Part, number: u64) -> Client {
         // The conductor takes a long silence for a hang.
         self.node.meet();
         let device = self.devices.choose(&mut self.random).unwrap();
         let protocol = PROTOCOLS.choose(&mut self.random).unwrap();
-        Visitor::start(part, number, (device, protocol), &self.engine.address())
+        Client::start(part, number, (device, protocol), &self.engine.address())
     }
 
     /// Sleeps in the engine. No request may be open.
@@ -124,7 +123,7 @@ impl<'a> Host<'a> {
         }
     }
 
-    /// Talks to a visitor until it is killed, while the residents' messages arrive too.
+    /// Talks to a client until it is killed, while the residents' messages arrive too.
     pub fn see_one_killed(&mut self) {
         // From 20 µs to 80 ms, with each doubling as likely, so that the short handshake gets its share.
         // Steps of about the golden ratio spread even a few kills over all of that.
@@ -153,7 +152,7 @@ impl<'a> Host<'a> {
         // Whoever has a dead peer's port next may leave probes unanswered.
         assert!(matches!(cause, Cause::Died | Cause::Unreachable | Cause::TimedOut), "{error}");
         assert_eq!(victim.process.wait().unwrap().signal(), Some(Signal::KILL.as_raw()));
-        talk::departure(&mut self.engine, peer);
+        talk::await_left(&mut self.engine, peer);
         self.tally.rounds += talk.rounds;
         *match (self.engine.counters().poll.peers_joined > joined_before, talk.rounds) {
             (false, _) => &mut self.tally.killed_before_joining,
@@ -188,12 +187,12 @@ impl<'a> Host<'a> {
         }
     }
 
-    /// Waits until the process has let go of what its visitors had, as far as `settled` asks.
+    /// Waits until the process has let go of what its clients had, as far as `settled` asks.
     fn rest(&mut self, settled: impl Fn(&Census) -> bool) -> Result<Census, Census> {
-        if self.departures() >= DEPARTED_KEPT / 2 {
+        if self.peers_left() >= DEPARTED_KEPT / 2 {
             self.idle(LINKS_REMEMBERED);
         }
-        let deadline = Instant::now() + patience();
+        let deadline = Instant::now() + wait_limit();
         loop {
             self.idle(Duration::from_millis(10));
             talk::drain(&mut self.engine);

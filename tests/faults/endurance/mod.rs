@@ -9,9 +9,9 @@
 //! With `--nocapture` each test prints what it counted.
 
 mod census;
+mod client;
 mod host;
 mod talk;
-mod visitor;
 
 use std::time::{Duration, Instant};
 
@@ -26,7 +26,7 @@ fn count(variable: &str, default: u64) -> u64 {
 /// Runs `body` in a process of its own, whose figures no other test disturbs. The processes that it
 /// starts come here too.
 fn survive(devices: &'static [&'static str], body: impl Fn(&mut Host) + Send + Sync + 'static) {
-    visitor::play_if_asked();
+    client::play_if_asked();
     Plan::shm().ranks(1).run(move |node| {
         drop(node.take());
         body(&mut Host::new(node, devices));
@@ -85,7 +85,7 @@ fn soak(host: &mut Host, enough: impl Fn(&Host) -> bool) {
 fn a_soak_on_both_devices_leaves_nothing_behind() {
     let seconds = count("TICKWIRE_TEST_SOAK_SECONDS", 1);
     survive(&["shm", "udp"], move |host| {
-        soak(host, |host| host.departures() >= (2 * seconds).min(DEPARTED_KEPT));
+        soak(host, |host| host.peers_left() >= (2 * seconds).min(DEPARTED_KEPT));
         host.holds_steady(|host| {
             let end = Instant::now() + Duration::from_secs(seconds);
             soak(host, |_| Instant::now() >= end);

@@ -5,7 +5,7 @@ use tickwire::{
     RemoteWindow, Request, Source, Tag, Window, WindowKey,
 };
 
-use crate::common::{LONG, SHORT, assert_pattern, assert_received, patience, pattern};
+use crate::common::{LONG, SHORT, assert_pattern, assert_received, pattern, wait_limit};
 
 /// Eager in one frame, eager in several, and by rendezvous from the heap and from the pool.
 const LENGTHS: [usize; 4] = [SHORT, 20_000, LONG, LONG + 1];
@@ -36,15 +36,15 @@ pub fn engine(devices: &str, protocol: &str) -> Engine {
 
 /// Waits for the one request that is open.
 pub fn finish(engine: &mut Engine, request: Request) -> Result<Completion, Error> {
-    let done = engine.wait_completion(Some(patience())).expect("a request never completed");
+    let done = engine.wait_completion(Some(wait_limit())).expect("a request never completed");
     assert_eq!(done.request, request, "{done:?}");
     done.result.clone().map(|_| done)
 }
 
 /// Waits until `peer` has left. No request may be open.
-pub fn departure(engine: &mut Engine, peer: Peer) -> Fault {
+pub fn await_left(engine: &mut Engine, peer: Peer) -> Fault {
     loop {
-        match engine.wait_event(Some(patience())).expect("the peer never left") {
+        match engine.wait_event(Some(wait_limit())).expect("the peer never left") {
             Event::Left(left, fault) if left == peer => return fault,
             Event::Completed(done) => panic!("a stray completion: {done:?}"),
             _ => {}
@@ -131,7 +131,8 @@ impl Talk {
             }
         }
         while !open.is_empty() {
-            let done = engine.wait_completion(Some(patience())).expect("a request never completed");
+            let done =
+                engine.wait_completion(Some(wait_limit())).expect("a request never completed");
             let place = open.iter().position(|(request, _)| *request == done.request);
             let (_, len) = open.swap_remove(place.expect("it completed twice"));
             assert_eq!(done.buffer.len(), len, "its buffer did not come back: {done:?}");
@@ -168,36 +169,36 @@ impl Talk {
 /// The ways in which a connection ends, which take turns.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Parting {
-    VisitorDisconnects,
+    ClientDisconnects,
     HostDisconnects,
-    VisitorAborts,
+    ClientAborts,
     HostAborts,
     /// The next connection is from a new engine.
-    VisitorCloses,
+    ClientCloses,
 }
 
 impl Parting {
     pub fn of(connection: u64) -> Self {
         use Parting::*;
-        [VisitorDisconnects, HostDisconnects, VisitorAborts, HostAborts, VisitorCloses]
+        [ClientDisconnects, HostDisconnects, ClientAborts, HostAborts, ClientCloses]
             [connection as usize % 5]
     }
 
-    /// Has one round, and parts. A visitor that is to close its engine does so afterwards.
+    /// Has one round, and parts. A client that is to close its engine does so afterwards.
     pub fn converse(self, engine: &mut Engine, mut talk: Talk, is_host: bool) {
         let ours = matches!(self, Self::HostDisconnects | Self::HostAborts) == is_host;
         talk.round(engine).unwrap();
         talk.settle(engine, ours);
         match self {
             _ if !ours => {}
-            Self::VisitorCloses => return,
-            Self::VisitorAborts | Self::HostAborts => engine.abort_peer(talk.peer).unwrap(),
-            Self::VisitorDisconnects | Self::HostDisconnects => {
+            Self::ClientCloses => return,
+            Self::ClientAborts | Self::HostAborts => engine.abort_peer(talk.peer).unwrap(),
+            Self::ClientDisconnects | Self::HostDisconnects => {
                 let disconnect = engine.disconnect(talk.peer, 0).unwrap();
                 drop(finish(engine, disconnect).unwrap());
             }
         }
-        departure(engine, talk.peer);
+        await_left(engine, talk.peer);
         talk.end(engine);
     }
 }

@@ -169,7 +169,7 @@ fn copies_are_refused_and_those_that_were_accepted_arrive() {
 fn a_request_table_that_cannot_grow_refuses_and_gives_the_buffer_back() {
     Plan::shm().ranks(1).run(|node| {
         let (own, mut posted) = (node.peer(0), 0);
-        let stranger = Engine::with_config(&node.config()).unwrap();
+        let outsider = Engine::with_config(&node.config()).unwrap();
         let limit = heap_room(2 * MIB);
         while node.recv(Source::Any, Tag(posted), Vec::<u8>::new(), posted).is_ok() {
             posted += 1;
@@ -178,7 +178,7 @@ fn a_request_table_that_cannot_grow_refuses_and_gives_the_buffer_back() {
         assert_out_of(&refused.error, "the request table");
         assert_eq!(refused.buffer.bytes(), Some(&[7][..]));
         // A disconnect's own request needs no more memory.
-        let other = node.connect(&stranger.address());
+        let other = node.connect(&outsider.address());
         node.abort_peer(other).unwrap();
         drop(limit);
         for tag in 0..posted {
@@ -264,7 +264,7 @@ fn a_message_that_cannot_be_kept_fails_its_sender_and_leaves_no_gap() {
             node.greet(peer);
             let limit = heap_room(1200 << 10);
             node.meet();
-            let fault = node.departure(peer);
+            let fault = node.await_left(peer);
             assert_eq!(fault.cause(), Cause::Exhausted);
             assert_says(&fault, &["unexpected messages", "memory", WORDS[1]]);
             drop(limit);

@@ -16,7 +16,7 @@ use tickwire::{Cause, Config, Engine, Peer, Source, Tag};
 
 use self::lowered::Lowered;
 use crate::common::drive::Driver;
-use crate::common::{LONG, Node, SHORT, assert_received, cause_of, patience, pattern};
+use crate::common::{LONG, Node, SHORT, assert_received, cause_of, pattern, wait_limit};
 
 /// A figure of `/proc/self/status`.
 pub fn status_kib(name: &str) -> u64 {
@@ -34,7 +34,7 @@ fn assert_says(error: &impl Display, words: &[&str]) {
 /// Checks that two engines of one process can exchange a short and a long message.
 fn assert_works(one: &mut Engine, other: &mut Engine) {
     let (there, back) = (one.connect(&other.address()), other.connect(&one.address()));
-    let deadline = Instant::now() + patience();
+    let deadline = Instant::now() + wait_limit();
     for len in [SHORT, LONG] {
         one.send_buffered(there, Tag(1), &pattern(1, len)).unwrap();
         let receive = other.recv(back, Tag(1), vec![0u8; len], 0).unwrap();

@@ -50,15 +50,15 @@ pub struct Plug {
     info: LinkInfo,
     rails: Vec<Rail>,
     events: Vec<DeviceEvent>,
-    lent: Vec<u8>,
+    reserved: Vec<u8>,
     /// Frames that the engine is reading. Each is an allocation of its own, for a sanitizer's sake.
     reported: Vec<Box<[u8]>>,
 }
 
 impl Plug {
     pub fn new(cable: Arc<Mutex<Cable>>, side: usize, index: DeviceIndex, info: LinkInfo) -> Self {
-        let (rails, events, lent, reported) = Default::default();
-        Self { cable, side, index, info, rails, events, lent, reported }
+        let (rails, events, reserved, reported) = Default::default();
+        Self { cable, side, index, info, rails, events, reserved, reported }
     }
 
     fn cable(&self) -> MutexGuard<'_, Cable> {
@@ -145,13 +145,13 @@ impl Frames for Plug {
 
     fn reserve(&mut self, queue_pair: QueuePairId, len: usize) -> Option<Outgoing<'_>> {
         assert!(len <= self.info.queues[queue_pair.queue()].send.frame_bytes as usize);
-        self.lent = vec![0; len];
-        Some(Outgoing::from(&mut self.lent[..]))
+        self.reserved = vec![0; len];
+        Some(Outgoing::from(&mut self.reserved[..]))
     }
 
     fn commit(&mut self, queue_pair: QueuePairId, len: usize) {
         let rail = self.rail_of(queue_pair.link()).expect("a closed link is not used");
-        let frame = Frame { rail, queue: queue_pair.queue(), bytes: self.lent[..len].to_vec() };
+        let frame = Frame { rail, queue: queue_pair.queue(), bytes: self.reserved[..len].to_vec() };
         let mut cable = self.cable();
         if !cable.severed[rail] {
             cable.arriving[1 - self.side].push_back(frame);

@@ -16,7 +16,7 @@ use rand::{Rng, SeedableRng};
 use tickwire::{Allow, Cause, Config, Engine, RemoteWindow, Tag};
 
 use super::user::{Lengths, User, call};
-use crate::common::{LONG, Plan, assert_received, patience, pattern};
+use crate::common::{LONG, Plan, assert_received, pattern, wait_limit};
 use crate::denied::deny;
 
 const LENGTHS: Lengths = [0, 8, 200, 900, 3000, 5000, 40_000, LONG];
@@ -98,7 +98,7 @@ impl View {
 
 impl Drop for View {
     fn drop(&mut self) {
-        // SAFETY: the mapping is this view's own, and its words are not lent beyond it.
+        // SAFETY: the mapping is this view's own, and its words are not borrowed beyond it.
         unsafe { libc::munmap(self.words.as_ptr().cast_mut().cast(), size_of_val(self.words)) };
     }
 }
@@ -116,7 +116,7 @@ fn engine(round: u64) -> Engine {
 }
 
 fn until(mut done: impl FnMut() -> bool) {
-    let deadline = Instant::now() + patience();
+    let deadline = Instant::now() + wait_limit();
     while !done() {
         assert!(Instant::now() < deadline, "the condition never came true");
         std::thread::yield_now();
@@ -157,7 +157,7 @@ fn round(round: u64, racing: bool) -> Option<Cause> {
     std::thread::scope(|scope| {
         scope.spawn(|| {
             let (mut random, deadline) =
-                (SmallRng::seed_from_u64(!round), Instant::now() + patience());
+                (SmallRng::seed_from_u64(!round), Instant::now() + wait_limit());
             while racing && !over.load(Relaxed) && Instant::now() < deadline {
                 racers[random.random_range(0..5)].scribble(&mut random);
             }

@@ -13,7 +13,7 @@ use crate::cm::MAX_UNAUTHENTICATED;
 use crate::cm::message::{self as control, Body, Challenge, Dismissal, Frame, frame_len};
 use crate::key::JobKey;
 
-const PATIENT: Duration = Duration::from_secs(60);
+const WAIT_LIMIT: Duration = Duration::from_secs(60);
 /// A time-out that is waited for, but must leave a descheduled thread time for its handshake.
 const BRIEF: Duration = Duration::from_secs(4);
 const KEY: &str = "open sesame";
@@ -63,12 +63,12 @@ fn hold_place(port: &ReservedPort, rank: u32, size: u32) -> Caller {
         endpoint: port.address().into(),
         purpose: Purpose::Root,
         key: key(),
-        timeout: PATIENT,
+        timeout: WAIT_LIMIT,
     };
     let mut holder = root.call(|root, _| Ok(root)).unwrap();
     holder.send(&Message::Join { rank, size, address: "holder".into() });
     assert!(
-        failure(start(port, rank, size, KEY, PATIENT))
+        failure(start(port, rank, size, KEY, WAIT_LIMIT))
             .contains(&format!("already joined the job as rank {rank}"))
     );
     holder
@@ -79,9 +79,9 @@ fn ranks_meet_whenever_rank_zero_starts() {
     for earlier_ranks in [0, 3, 39] {
         let port = ReservedPort::new().unwrap();
         let mut ranks: Vec<_> =
-            (1..=earlier_ranks).map(|rank| start(&port, rank, 40, KEY, PATIENT)).collect();
-        ranks.insert(0, start(&port, 0, 40, KEY, PATIENT));
-        ranks.extend((earlier_ranks + 1..40).map(|rank| start(&port, rank, 40, KEY, PATIENT)));
+            (1..=earlier_ranks).map(|rank| start(&port, rank, 40, KEY, WAIT_LIMIT)).collect();
+        ranks.insert(0, start(&port, 0, 40, KEY, WAIT_LIMIT));
+        ranks.extend((earlier_ranks + 1..40).map(|rank| start(&port, rank, 40, KEY, WAIT_LIMIT)));
         assert_all_met(ranks, 40);
     }
 }
@@ -89,44 +89,48 @@ fn ranks_meet_whenever_rank_zero_starts() {
 #[test]
 fn misfits_get_their_own_errors_and_the_job_still_forms() {
     let port = ReservedPort::new().unwrap();
-    let root = start(&port, 0, 3, KEY, PATIENT);
-    assert!(failure(start(&port, 1, 3, "open barley", PATIENT)).contains("different job key"));
+    let root = start(&port, 0, 3, KEY, WAIT_LIMIT);
+    assert!(failure(start(&port, 1, 3, "open barley", WAIT_LIMIT)).contains("different job key"));
     assert_eq!(
-        failure(start(&port, 1, 4, KEY, PATIENT)),
+        failure(start(&port, 1, 4, KEY, WAIT_LIMIT)),
         "TICKWIRE_SIZE is 4 here but 3 on rank 0"
     );
-    assert!(failure(start(&port, 0, 3, KEY, PATIENT)).contains("in use"));
-    let as_server = look_up(&port.address().to_string(), &key(), PATIENT).unwrap_err().to_string();
+    assert!(failure(start(&port, 0, 3, KEY, WAIT_LIMIT)).contains("in use"));
+    let as_server =
+        look_up(&port.address().to_string(), &key(), WAIT_LIMIT).unwrap_err().to_string();
     assert!(as_server.contains("is rank 0, not a listening engine"), "{as_server}");
     let mut browser = TcpStream::connect(port.address()).unwrap();
     browser.write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
     let _silent = TcpStream::connect(port.address()).unwrap();
     // A rank that dies while waiting gives up its place to the process that is restarted in its stead.
     drop(hold_place(&port, 1, 3));
-    assert_all_met([root, start(&port, 1, 3, KEY, PATIENT), start(&port, 2, 3, KEY, PATIENT)], 3);
+    assert_all_met(
+        [root, start(&port, 1, 3, KEY, WAIT_LIMIT), start(&port, 2, 3, KEY, WAIT_LIMIT)],
+        3,
+    );
 }
 
 #[test]
 fn a_running_job_refuses_a_duplicate_and_the_next_job_waits_for_the_port() {
     let port = ReservedPort::new().unwrap();
     let [root, other] = [0, 1]
-        .map(|rank| start(&port, rank, 2, KEY, PATIENT))
+        .map(|rank| start(&port, rank, 2, KEY, WAIT_LIMIT))
         .map(|rank| rank.join().unwrap().unwrap());
-    assert!(failure(start(&port, 1, 2, KEY, PATIENT)).contains("already joined"));
+    assert!(failure(start(&port, 1, 2, KEY, WAIT_LIMIT)).contains("already joined"));
     drop(other);
     assert!(
         failure(start(&port, 1, 2, KEY, Duration::from_millis(100)))
             .contains("no answer from rank 0")
     );
-    let next = start(&port, 1, 2, KEY, PATIENT);
+    let next = start(&port, 1, 2, KEY, WAIT_LIMIT);
     drop(root);
-    assert_all_met([start(&port, 0, 2, KEY, PATIENT), next], 2);
+    assert_all_met([start(&port, 0, 2, KEY, WAIT_LIMIT), next], 2);
 }
 
 #[test]
 fn rank_zeros_time_out_tells_every_rank_who_is_missing() {
     let port = ReservedPort::new().unwrap();
-    for rank in [start(&port, 2, 4, KEY, PATIENT), start(&port, 0, 4, KEY, BRIEF)] {
+    for rank in [start(&port, 2, 4, KEY, WAIT_LIMIT), start(&port, 0, 4, KEY, BRIEF)] {
         assert!(failure(rank).ends_with("waiting for ranks 1, 3"));
     }
 }
@@ -138,12 +142,15 @@ fn a_rank_that_gives_up_first_learns_who_is_missing_and_can_come_back() {
         failure(start(&port, 1, 3, KEY, Duration::from_millis(50)))
             .contains("no answer from rank 0 at 127.0.0.1:")
     );
-    let root = start(&port, 0, 3, KEY, PATIENT);
+    let root = start(&port, 0, 3, KEY, WAIT_LIMIT);
     assert_eq!(
         failure(start(&port, 1, 3, KEY, BRIEF)),
         "timed out after 4s (job.timeout) waiting for rank 2"
     );
-    assert_all_met([root, start(&port, 1, 3, KEY, PATIENT), start(&port, 2, 3, KEY, PATIENT)], 3);
+    assert_all_met(
+        [root, start(&port, 1, 3, KEY, WAIT_LIMIT), start(&port, 2, 3, KEY, WAIT_LIMIT)],
+        3,
+    );
 }
 
 #[test]
@@ -153,13 +160,13 @@ fn an_offer_answers_holders_of_the_key_until_it_is_dropped() {
     let offer = Offer::open(&endpoint, &key(), "here").unwrap();
     assert_eq!(offer.local_address(), port.address());
     assert!(matches!(
-        look_up(&endpoint, &JobKey::new(b"other"), PATIENT),
+        look_up(&endpoint, &JobKey::new(b"other"), WAIT_LIMIT),
         Err(BootstrapError::WrongKey { .. })
     ));
-    assert_eq!(look_up(&endpoint, &key(), PATIENT).unwrap(), "here");
+    assert_eq!(look_up(&endpoint, &key(), WAIT_LIMIT).unwrap(), "here");
     assert!(matches!(Offer::open(&endpoint, &key(), "there"), Err(BootstrapError::Listen { .. })));
     drop(offer);
-    assert!(look_up(&endpoint, &key(), PATIENT).unwrap_err().to_string().contains("refused"));
+    assert!(look_up(&endpoint, &key(), WAIT_LIMIT).unwrap_err().to_string().contains("refused"));
 }
 
 #[test]
@@ -168,7 +175,7 @@ fn silent_strays_are_displaced_oldest_first_and_keep_nobody_out() {
     let mut strays: Vec<_> = (0..MAX_UNAUTHENTICATED + 10)
         .map(|_| TcpStream::connect(offer.local_address()).unwrap())
         .collect();
-    assert_eq!(look_up(&offer.local_address().to_string(), &key(), PATIENT).unwrap(), "here");
+    assert_eq!(look_up(&offer.local_address().to_string(), &key(), WAIT_LIMIT).unwrap(), "here");
     for stray in &mut strays[..10] {
         // Far sooner than its time to prove the key is up.
         stray.set_read_timeout(Some(BRIEF)).unwrap();
@@ -226,8 +233,8 @@ fn challenge(call: &control::Message<'_>) -> Vec<u8> {
 #[test]
 fn a_listener_that_is_something_else_is_named_as_such() {
     let says = |words: &[u8], timeout| look_up_scripted(|_| words.to_vec(), timeout).0;
-    assert!(says(b"220 ready\r\n", PATIENT).contains("not as Tickwire does"));
-    assert!(says(b"tkwr\x09\0", PATIENT).contains("speaks version 9"));
+    assert!(says(b"220 ready\r\n", WAIT_LIMIT).contains("not as Tickwire does"));
+    assert!(says(b"tkwr\x09\0", WAIT_LIMIT).contains("speaks version 9"));
     assert!(says(b"", BRIEF).contains("fell silent"));
 
     let unproved = |call: control::Message<'_>| {
@@ -235,7 +242,7 @@ fn a_listener_that_is_something_else_is_named_as_such() {
         [challenge(&call), call.reply(Body::Accept(&offer)).seal(&JobKey::new(b"")).to_vec()]
             .concat()
     };
-    let (error, heard) = look_up_scripted(unproved, PATIENT);
+    let (error, heard) = look_up_scripted(unproved, WAIT_LIMIT);
     assert!(error.contains("different job key"), "{error}");
     assert!(!heard.windows(KEY.len()).any(|window| window == KEY.as_bytes()));
 }
@@ -254,7 +261,7 @@ fn a_proof_made_for_another_call_is_refused() {
         let refusal = call.reply(Body::Dismissed(Dismissal::WrongKey));
         [challenge(&call), refusal.seal(&key()).to_vec()].concat()
     };
-    let answers = answers_to(&look_up_scripted(refuse, PATIENT).1);
+    let answers = answers_to(&look_up_scripted(refuse, WAIT_LIMIT).1);
     assert!(answers[0].starts_with("Challenge"), "{answers:?}");
     assert_eq!(answers[1..], ["Dismissed(WrongKey)"]);
 }

@@ -12,7 +12,7 @@ use super::job::CHUNK_BYTES;
 use super::layout::{End, Page, Shared, WindowDirectory};
 use super::link::Slot;
 use super::reach::{Direction, Reach, Refusal};
-use super::transfers::{Workshop, pop_and_shrink};
+use super::transfers::{CopyContext, pop_and_shrink};
 use super::windows::is_window;
 
 /// Accesses up to this long are made as they are posted, and not in the next poll.
@@ -91,7 +91,7 @@ impl Accesses {
         &mut self,
         reach: &mut Reach,
         theirs: &End,
-        shop: &mut Workshop,
+        copies: &mut CopyContext,
     ) -> Result<(), Cause> {
         let mut budget = CHUNK_BYTES;
         while budget > 0
@@ -103,11 +103,11 @@ impl Accesses {
             let part = Part { verb, remote, local: local.start(), total, done, len };
             // SAFETY: the engine keeps an operation's span valid until its outcome.
             let result = unsafe { self.access(reach, theirs, part) };
-            shop.bytes_copied += result.map_or(0, |()| len as u64);
+            copies.bytes_copied += result.map_or(0, |()| len as u64);
             (self.done, budget) = (done + len, budget.saturating_sub(len.max(64)));
             if self.done == total || result.is_err() {
                 self.done = 0;
-                shop.finish(operation, result)?;
+                copies.finish(operation, result)?;
                 pop_and_shrink(&mut self.queue);
             }
         }
@@ -153,9 +153,9 @@ impl Accesses {
     }
 
     /// Reports every access as lost.
-    pub fn abandon(&mut self, shop: &mut Workshop) {
+    pub fn abandon(&mut self, copies: &mut CopyContext) {
         let lost = |operation: Operation| DeviceEvent::Finished(operation.id, Outcome::Lost);
-        shop.events.extend(self.queue.drain(..).map(lost));
+        copies.events.extend(self.queue.drain(..).map(lost));
     }
 }
 

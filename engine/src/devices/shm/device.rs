@@ -26,7 +26,7 @@ use super::layout::{self, Front, Page, Shared};
 use super::link::{Link, State};
 use super::row_set::RowSet;
 use super::service::{Command, Connector, Notice};
-use super::transfers::Workshop;
+use super::transfers::CopyContext;
 use super::windows::Windows;
 use crate::devices::Setup;
 use crate::housekeeping::Port;
@@ -37,7 +37,7 @@ use crate::shortage::SystemError;
 /// While others are polled too, a link is left to the doorbell after this many empty polls, divided
 /// by the square of their number: the longer the list, the more each poll costs.
 const IDLE_POLLS: u32 = 16_384;
-/// Shorter fragments of a lone message would cost more in frames than they gain by overlapping.
+/// Shorter fragments of a single message would cost more in frames than they gain by overlapping.
 const FRAGMENT_BYTES: u32 = (8 << 10) + 128;
 /// Once a poll has copied this much, the other links wait for the next, so that a tick stays short
 /// however many peers have copies under way.
@@ -81,7 +81,7 @@ pub struct Shm {
     open_links: u64,
     doorbells: u64,
     ring_stalls: u64,
-    shop: Workshop,
+    copies: CopyContext,
     windows: Windows,
     index: DeviceIndex,
     pool: u64,
@@ -115,7 +115,7 @@ impl Shm {
                 open_links: 0,
                 doorbells: 0,
                 ring_stalls: 0,
-                shop: Workshop::default(),
+                copies: CopyContext::default(),
                 windows: Windows::new(directory),
                 index: setup.index,
                 pool: pool.id(),
@@ -152,7 +152,7 @@ impl Shm {
     /// Looks at a link that may have news of any kind, and polls its ring from now on.
     fn rouse(&mut self, row: usize) {
         let link = self.links.at(row);
-        link.inspect(&mut self.shop);
+        link.inspect(&mut self.copies);
         link.empty_polls = 0;
         if matches!(link.state, State::Open | State::Draining) {
             self.hot.insert(row);
@@ -170,19 +170,19 @@ impl Shm {
             self.doorbells += rung.len() as u64;
             rung.into_iter().for_each(|row| self.rouse(row));
         }
-        let copied = |shop: &Workshop| shop.bytes_copied + shop.bytes_helped;
-        let (enough, open_links) = (copied(&self.shop) + POLL_BYTES, self.open_links);
+        let copied = |copies: &CopyContext| copies.bytes_copied + copies.bytes_helped;
+        let (enough, open_links) = (copied(&self.copies) + POLL_BYTES, self.open_links);
         for _ in 0..self.slow_rows.len() {
             let Some(row) = self.slow_rows.pop_front() else { break };
             if self.slow_step(row) {
                 self.slow_rows.push_back(row);
             }
-            if copied(&self.shop) >= enough {
+            if copied(&self.copies) >= enough {
                 break;
             }
         }
         self.eventful = !self.slow_rows.is_empty();
-        batch.events.append(&mut self.shop.events);
+        batch.events.append(&mut self.copies.events);
         if self.open_links < open_links {
             self.forget_finished_links();
         }
@@ -203,7 +203,7 @@ impl Shm {
             self.slow_rows.shrink_to(rows);
         }
         // It has held the outcome of every operation that they had queued.
-        self.shop.events.shrink_to(KEPT_ROWS);
+        self.copies.events.shrink_to(KEPT_ROWS);
     }
 
     /// Takes one step with a listed link, and says whether it stays listed.
@@ -211,7 +211,7 @@ impl Shm {
         let link = self.links.at(row);
         let id = link.queue_pair.link();
         if link.state == State::Open {
-            link.copy(&mut self.shop);
+            link.copy(&mut self.copies);
         }
         let fault = match link.state {
             State::Open => {
@@ -232,9 +232,9 @@ impl Shm {
             }
             State::Closing if !link.is_fenced() => return true,
             State::Closing => {
-                link.transfers.abandon(&mut self.shop);
-                link.accesses.abandon(&mut self.shop);
-                self.shop.events.push(DeviceEvent::Closed(id));
+                link.transfers.abandon(&mut self.copies);
+                link.accesses.abandon(&mut self.copies);
+                self.copies.events.push(DeviceEvent::Closed(id));
                 let slot = link.slot;
                 (self.links.0[row], self.row_of_slot[slot.0 as usize]) = (None, None);
                 self.accessing.remove(row);
@@ -244,7 +244,7 @@ impl Shm {
             }
         };
         (link.state, link.listed) = (State::Down, false);
-        self.shop.events.push(DeviceEvent::Down(id, fault));
+        self.copies.events.push(DeviceEvent::Down(id, fault));
         self.hot.remove(row);
         false
     }
@@ -367,7 +367,7 @@ impl Device for Shm {
         self.hot.retain(|row| !self.links.at(row).stop_polling());
         let busy = !self.doorbell.fall_asleep()
             || !self.hot.rows().is_empty()
-            || !self.shop.events.is_empty()
+            || !self.copies.events.is_empty()
             || self.slow_rows.iter().any(|&row| self.links.at(row).can_advance());
         if busy {
             Rest::Busy
@@ -386,9 +386,9 @@ impl Device for Shm {
         vec![
             ("doorbells", self.doorbells),
             ("ring_stalls", self.ring_stalls),
-            ("bytes_copied", self.shop.bytes_copied),
-            ("bytes_helped", self.shop.bytes_helped),
-            ("copies_refused", self.shop.refused),
+            ("bytes_copied", self.copies.bytes_copied),
+            ("bytes_helped", self.copies.bytes_helped),
+            ("copies_refused", self.copies.refused),
         ]
     }
 
@@ -484,11 +484,11 @@ impl RemoteAccess for Shm {
         if operation.id.is_access() {
             let link = self.links.at(row);
             if link.accesses.post(operation) && link.state == State::Open {
-                link.access(&mut self.shop);
+                link.access(&mut self.copies);
             }
             return self.list(row);
         }
-        let to = self.shop.registry.key_of(operation.registration, &operation.local);
+        let to = self.copies.registry.key_of(operation.registration, &operation.local);
         let link = self.links.at(row);
         link.transfers.post(operation, to);
         if link.transfers.publish(&link.consumer.storage().reader) {
@@ -515,11 +515,11 @@ impl Registrar for Shm {
 
     fn register(&mut self, _: Domain, span: &Span, rights: Rights) -> Result<Registration, Fault> {
         let pool_offset = self.pool_offset(span);
-        Ok(self.shop.registry.insert(span, rights, pool_offset))
+        Ok(self.copies.registry.insert(span, rights, pool_offset))
     }
 
     fn deregister(&mut self, registration: Registration) {
-        self.shop.registry.remove(registration);
+        self.copies.registry.remove(registration);
     }
 
     fn atomics(&self, _: Domain, span: &Span) -> Atomics {

@@ -12,7 +12,7 @@ use super::copier::Copier;
 use super::layout::{Lines, Page, Shared};
 use super::reach::Reach;
 use super::ring::{Claim, Consumer, Producer};
-use super::transfers::{Transfers, Workshop};
+use super::transfers::{CopyContext, Transfers};
 use super::unseen::Listing;
 use crate::wake::Bell;
 
@@ -180,20 +180,20 @@ impl Link {
     }
 
     /// Looks at everything but frames that the peer rings for.
-    pub fn inspect(&mut self, shop: &mut Workshop) {
+    pub fn inspect(&mut self, copies: &mut CopyContext) {
         if self.transfers.reach.is_gone() || self.producer.storage().reader.copy_guard.0.is_closed()
         {
             self.fail(Cause::Died);
         }
         if self.state == State::Open && self.stalled.is_some_and(|len| self.find_room(len)) {
             self.stalled = None;
-            shop.events.push(DeviceEvent::Room(self.queue_pair));
+            copies.events.push(DeviceEvent::Room(self.queue_pair));
         }
         self.may_help = true;
     }
 
     /// Does a bounded share of the copying, for our operations and for the peer's.
-    pub fn copy(&mut self, shop: &mut Workshop) {
+    pub fn copy(&mut self, copies: &mut CopyContext) {
         let (ours, theirs) = (&*self.consumer.storage().reader, &*self.producer.storage().reader);
         let transfers = &mut self.transfers;
         if transfers.publish(ours) {
@@ -201,24 +201,24 @@ impl Link {
         }
         // Our own reads come first: when both ends read, each is best left to its own.
         let occupied = transfers.can_advance(ours);
-        let result = (transfers.advance_alone(theirs, shop))
-            .and_then(|()| transfers.advance_shared(ours, theirs, shop));
+        let result = (transfers.advance_alone(theirs, copies))
+            .and_then(|()| transfers.advance_shared(ours, theirs, copies));
         if self.may_help && !occupied {
-            self.may_help = transfers.help(theirs, shop);
+            self.may_help = transfers.help(theirs, copies);
             if self.may_help {
                 self.announce();
             }
         }
         match result {
-            Ok(()) => self.access(shop),
+            Ok(()) => self.access(copies),
             Err(cause) => self.fail(cause),
         }
     }
 
     /// Does a bounded share of our accesses to the peer's windows.
-    pub fn access(&mut self, shop: &mut Workshop) {
+    pub fn access(&mut self, copies: &mut CopyContext) {
         let theirs = &self.producer.storage().reader;
-        if let Err(cause) = self.accesses.advance(&mut self.transfers.reach, theirs, shop) {
+        if let Err(cause) = self.accesses.advance(&mut self.transfers.reach, theirs, copies) {
             self.fail(cause);
         }
     }

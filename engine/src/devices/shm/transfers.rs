@@ -29,7 +29,7 @@ pub fn pop_and_shrink<T>(queue: &mut VecDeque<T>) -> Option<T> {
 
 /// What the device's links share while they copy.
 #[derive(Default)]
-pub struct Workshop {
+pub struct CopyContext {
     pub(super) registry: Registry,
     /// For the next poll to report.
     pub events: Vec<DeviceEvent>,
@@ -41,7 +41,7 @@ pub struct Workshop {
     pub refused: u64,
 }
 
-impl Workshop {
+impl CopyContext {
     /// Reports an operation's end, unless the peer has gone: then the link's closing does.
     pub fn finish(
         &mut self,
@@ -129,7 +129,7 @@ impl Transfers {
     }
 
     /// Copies about a chunk's worth for the operations that we do alone.
-    pub fn advance_alone(&mut self, theirs: &End, shop: &mut Workshop) -> Result<(), Cause> {
+    pub fn advance_alone(&mut self, theirs: &End, copies: &mut CopyContext) -> Result<(), Cause> {
         let mut budget = CHUNK_BYTES;
         while budget > 0
             && let Some((operation, done)) = self.alone.front_mut()
@@ -148,10 +148,10 @@ impl Transfers {
                 _ => Some(Err(Refusal::Forbidden)),
             };
             let result = result.ok_or(Cause::Died)?;
-            shop.bytes_copied += result.map_or(0, |()| len as u64);
+            copies.bytes_copied += result.map_or(0, |()| len as u64);
             (*done, budget) = (*done + len, budget.saturating_sub(len.max(LEAST_COST)));
             if *done == total || result.is_err() {
-                shop.finish(operation, result)?;
+                copies.finish(operation, result)?;
                 pop_and_shrink(&mut self.alone);
             }
         }
@@ -163,7 +163,7 @@ impl Transfers {
         &mut self,
         ours: &End,
         theirs: &End,
-        shop: &mut Workshop,
+        copies: &mut CopyContext,
     ) -> Result<(), Cause> {
         let mut budget = CHUNK_BYTES;
         for (index, read) in self.shared.iter_mut().take(self.published).enumerate() {
@@ -174,8 +174,8 @@ impl Transfers {
                 read.claimed += 1;
                 read.result = read.result.and_then(|()| {
                     let target = self.reach.locate(order.from, order.len)?;
-                    (budget, shop.bytes_copied) =
-                        (budget.saturating_sub(len), shop.bytes_copied + len as u64);
+                    (budget, copies.bytes_copied) =
+                        (budget.saturating_sub(len), copies.bytes_copied + len as u64);
                     // SAFETY: the engine keeps the span valid until the outcome, and the chunk is in it.
                     unsafe { target.copy(Direction::In, read.operation.local.start(), offset, len) }
                 });
@@ -189,7 +189,7 @@ impl Transfers {
                 return Err(Cause::Died);
             }
             if intact {
-                shop.finish(&self.shared[0].operation, self.shared[0].result)?;
+                copies.finish(&self.shared[0].operation, self.shared[0].result)?;
             }
             let read = pop_and_shrink(&mut self.shared).filter(|_| !intact);
             self.alone.extend(read.map(|read| (read.operation, 0)));
@@ -200,11 +200,11 @@ impl Transfers {
     }
 
     /// Copies about a chunk's worth for the peer's reads, and says whether there may be more to do.
-    pub fn help(&mut self, theirs: &End, shop: &mut Workshop) -> bool {
+    pub fn help(&mut self, theirs: &End, copies: &mut CopyContext) -> bool {
         let (mut budget, mut passed_over, mut forbidden) = (CHUNK_BYTES, 0, false);
         theirs.copy_guard.0.pass(|| {
             while budget > 0 && passed_over < JOBS && !forbidden {
-                let (registry, reach) = (&shop.registry, &mut self.reach);
+                let (registry, reach) = (&copies.registry, &mut self.reach);
                 let helped = theirs.jobs[self.helping].help(
                     |order| {
                         let local = registry.resolve(order.from, order.len, Rights::READ)?;
@@ -221,7 +221,7 @@ impl Transfers {
                     Some(len) => {
                         // A lost race costs something too, so that no peer can keep us here.
                         budget = budget.saturating_sub(len.max(LEAST_COST));
-                        shop.bytes_helped += len as u64;
+                        copies.bytes_helped += len as u64;
                     }
                     None => {
                         (self.helping, passed_over) = ((self.helping + 1) % JOBS, passed_over + 1)
@@ -236,10 +236,12 @@ impl Transfers {
     }
 
     /// Reports every operation as lost. The peer must be unable to write any more.
-    pub fn abandon(&mut self, shop: &mut Workshop) {
+    pub fn abandon(&mut self, copies: &mut CopyContext) {
         let alone = self.alone.drain(..).map(|(operation, _)| operation);
         let all = alone.chain(self.shared.drain(..).map(|read| read.operation));
-        shop.events.extend(all.map(|operation| DeviceEvent::Finished(operation.id, Outcome::Lost)));
+        copies
+            .events
+            .extend(all.map(|operation| DeviceEvent::Finished(operation.id, Outcome::Lost)));
         self.published = 0;
     }
 }

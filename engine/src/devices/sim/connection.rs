@@ -38,7 +38,7 @@ impl EndId {
 
 /// One direction of a queue pair, kept at its receiving end.
 #[derive(Default)]
-pub struct Lane {
+pub struct Direction {
     pub queue: Option<Queue>,
     pub wire: VecDeque<Vec<u8>>,
     last_due: Time,
@@ -66,7 +66,7 @@ pub struct End {
     pub node: usize,
     pub route: Route,
     pub phase: Phase,
-    pub lanes: Vec<Lane>,
+    pub directions: Vec<Direction>,
     pub operations: u32,
     pub counts: Counts,
     /// In shared memory, the frames that the other end has yet to take.
@@ -99,7 +99,7 @@ impl Network {
     }
 
     pub fn dial(&mut self, node: usize, route: Route, ticket: Ticket, since: Time) {
-        if !self.nodes[node].alive || !self.nodes[node].wishes.contains(&route) {
+        if !self.nodes[node].alive || !self.nodes[node].dials.contains(&route) {
             return;
         }
         let (rail, back) = (route.path.0 as u8, Route { peer: self.nodes[node].identity, ..route });
@@ -119,7 +119,7 @@ impl Network {
             }
         };
         let (Route { peer, path, .. }, node) = (route, &mut self.nodes[node]);
-        node.wishes.remove(&route);
+        node.dials.remove(&route);
         let failure = DeviceEvent::DialFailed {
             device: node.model.kind(),
             peer,
@@ -170,14 +170,24 @@ impl Network {
                 megabits_per_second: ours.nominal_speed.unwrap_or(speed),
             };
             let (id, at) = (EndId { name, side }, &mut self.nodes[node]);
-            at.wishes.remove(&route);
+            at.dials.remove(&route);
             at.routes.insert(route, id);
             at.inbox.push_back(Item::Up(id, Box::new(info)));
-            let lanes =
-                (0..queues).map(|index| Lane { queue: queue(side, index), ..Lane::default() });
+            let directions = (0..queues)
+                .map(|index| Direction { queue: queue(side, index), ..Direction::default() });
             let reliable = Reliable::new(name, ours);
-            let (lanes, counts, untaken) = (lanes.collect(), Counts::default(), VecDeque::new());
-            End { node, route, phase: Phase::Open, lanes, operations: 0, counts, untaken, reliable }
+            let (directions, counts, untaken) =
+                (directions.collect(), Counts::default(), VecDeque::new());
+            End {
+                node,
+                route,
+                phase: Phase::Open,
+                directions,
+                operations: 0,
+                counts,
+                untaken,
+                reliable,
+            }
         });
         let is_in_memory = models.iter().all(|model| model.shared_memory);
         let (severed, cause) = (false, Cause::Died);
@@ -204,12 +214,12 @@ impl Network {
             false => {}
         }
         let due = whole.then(|| self.transmit(node, rail, speed, frame.len()));
-        let lanes = &mut self.end(from.other()).expect("it was just found").lanes;
-        let gated = matches!(lanes[0].queue, Some(Queue::Gated(_)));
-        let lane = &mut lanes[queue];
-        let kind = lane.queue.expect("`lend` checked the queue");
-        lane.outstanding += 1;
-        if lane.outstanding > kind.limits().credits + kind.limits().reserve {
+        let directions = &mut self.end(from.other()).expect("it was just found").directions;
+        let gated = matches!(directions[0].queue, Some(Queue::Gated(_)));
+        let direction = &mut directions[queue];
+        let kind = direction.queue.expect("`reserve` checked the queue");
+        direction.outstanding += 1;
+        if direction.outstanding > kind.limits().credits + kind.limits().reserve {
             match kind {
                 _ if misled => return self.sever(from.name, Cause::Protocol),
                 Queue::PerPeer(_) => panic!("sim: no receive buffer is posted on queue {queue}"),
@@ -217,9 +227,9 @@ impl Network {
             }
         }
         let Some(due) = due else { return self.send_in_datagrams(from, queue, &frame) };
-        lane.wire.push_back(frame);
-        lane.last_due = lane.last_due.max(due);
-        let due = lane.last_due;
+        direction.wire.push_back(frame);
+        direction.last_due = direction.last_due.max(due);
+        let due = direction.last_due;
         if is_in_memory {
             self.deliver(from.other(), queue);
         } else {
@@ -248,11 +258,15 @@ impl Network {
     pub fn deliver(&mut self, id: EndId, queue: usize) {
         let Some(connection) = self.connections.get_mut(&id.name) else { return };
         let end = &mut connection.ends[id.side];
-        let (Some(lane), node) = (end.lanes.get_mut(queue), &mut self.nodes[end.node]) else {
+        let (Some(direction), node) = (end.directions.get_mut(queue), &mut self.nodes[end.node])
+        else {
             return;
         };
         let listening = end.phase == Phase::Open && node.alive;
-        if listening && !lane.wire.is_empty() && matches!(lane.queue, Some(Queue::Shared { .. })) {
+        if listening
+            && !direction.wire.is_empty()
+            && matches!(direction.queue, Some(Queue::Shared { .. }))
+        {
             let stock = &mut node.stocks[queue];
             if stock.free == 0 {
                 node.empty_shared_queue += 1;
@@ -260,7 +274,7 @@ impl Network {
             }
             stock.free -= 1;
         }
-        let Some(frame) = lane.wire.pop_front() else { return };
+        let Some(frame) = direction.wire.pop_front() else { return };
         if listening {
             end.counts.arrived += 1;
             node.inbox.push_back(Item::Frame(id, queue, frame));
@@ -292,8 +306,8 @@ impl Network {
             return;
         }
         connection.cause = cause;
-        for lane in connection.ends.iter_mut().flat_map(|end| &mut end.lanes) {
-            lane.wire.truncate(self.random.random_range(0..=lane.wire.len()));
+        for direction in connection.ends.iter_mut().flat_map(|end| &mut end.directions) {
+            direction.wire.truncate(self.random.random_range(0..=direction.wire.len()));
         }
         for (side, node) in connection.ends.each_ref().map(|end| end.node).into_iter().enumerate() {
             let (id, slowness) = (EndId { name, side }, self.random.random_range(1..=8));
@@ -323,7 +337,10 @@ impl Network {
             self.stop_receiving(id);
         }
         // What is on its way here is dropped, so the other end need not linger over it.
-        self.end(id).into_iter().flat_map(|end| &mut end.lanes).for_each(|lane| lane.wire.clear());
+        self.end(id)
+            .into_iter()
+            .flat_map(|end| &mut end.directions)
+            .for_each(|direction| direction.wire.clear());
         self.end_linger(id.other());
         if how == Closing::Abort {
             self.sever(id.name, Cause::Died);
@@ -359,9 +376,9 @@ impl Network {
     /// Frees a connection once the second of its ends has reported `Closed`, or has died.
     pub fn forget(&mut self, id: EndId) {
         let Some(connection) = self.connections.get_mut(&id.name) else { return };
-        connection.ends[id.side].lanes.clear();
+        connection.ends[id.side].directions.clear();
         let nodes = &self.nodes;
-        if connection.ends.iter().all(|end| end.lanes.is_empty() || !nodes[end.node].alive) {
+        if connection.ends.iter().all(|end| end.directions.is_empty() || !nodes[end.node].alive) {
             self.connections.remove(&id.name);
         }
     }

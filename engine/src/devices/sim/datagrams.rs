@@ -32,7 +32,7 @@ pub struct Reliable {
 }
 
 impl Reliable {
-    /// The layer for link `name`, if this hardware has one. Its two queues are the two channels.
+    /// The layer for link `name`, if this hardware has one. Its two queues are the two directions.
     pub fn new(name: u64, model: &Model) -> Option<Box<Self>> {
         let network = model.datagrams?;
         let terms = Terms {

@@ -38,7 +38,7 @@ pub struct Sim {
     model: Model,
     links: HashMap<LinkId, Link>,
     ids: HashMap<EndId, LinkId>,
-    lent: Option<(QueuePairId, Vec<u8>)>,
+    reserved: Option<(QueuePairId, Vec<u8>)>,
     unsubmitted: bool,
     /// The links that came up in the last poll.
     fresh: Vec<EndId>,
@@ -59,7 +59,7 @@ impl Sim {
             index,
             links: HashMap::new(),
             ids: HashMap::new(),
-            lent: None,
+            reserved: None,
             unsubmitted: false,
             fresh: Vec::new(),
             reported: Vec::new(),
@@ -79,7 +79,7 @@ impl Sim {
 
     /// Acts on the network, unless this engine has been killed.
     fn act<T>(&self, act: impl FnOnce(&mut Network) -> T) -> Option<T> {
-        assert!(self.lent.is_none(), "sim: a lend was not followed by its commit");
+        assert!(self.reserved.is_none(), "sim: a reservation was not followed by its commit");
         let mut network = self.fabric.lock();
         network.nodes[self.node].alive.then(|| act(&mut network))
     }
@@ -113,10 +113,10 @@ impl Sim {
                 }
                 let Some((id, _)) = self.listening(end) else { return };
                 network.note_taken(end);
-                let lane = &mut network.end(end).expect("the link is open").lanes[queue];
+                let direction = &mut network.end(end).expect("the link is open").directions[queue];
                 match kind {
-                    Queue::PerPeer(_) => lane.consumed += 1,
-                    _ => lane.outstanding -= 1,
+                    Queue::PerPeer(_) => direction.consumed += 1,
+                    _ => direction.outstanding -= 1,
                 }
                 // SAFETY: the bytes stay where they are until the tick after they are poisoned.
                 let bytes = unsafe { Incoming::new(frame.as_ptr(), frame.len()) };
@@ -184,7 +184,7 @@ impl Device for Sim {
         self.act(|network| {
             let (node, ticket, since) = (self.node, dial.ticket, network.now);
             let at = &mut network.nodes[node];
-            if !at.routes.contains_key(&route) && at.wishes.insert(route) {
+            if !at.routes.contains_key(&route) && at.dials.insert(route) {
                 network.soon(node, Action::Dial { node, route, ticket, since });
             }
         });
@@ -276,8 +276,8 @@ impl Frames for Sim {
     fn reserve(&mut self, queue_pair: QueuePairId, len: usize) -> Option<Outgoing<'_>> {
         let (link, queue) = (self.open(queue_pair.link()), queue_pair.queue());
         let (layout, end) = (link.info.queues[queue], link.end);
-        assert!(!layout.gated, "sim: a lend on a queue that is shut");
-        assert!(layout.send.credits > 0, "sim: a lend on a queue that carries nothing");
+        assert!(!layout.gated, "sim: a reservation on a queue that is shut");
+        assert!(layout.send.credits > 0, "sim: a reservation on a queue that carries nothing");
         assert!(len <= layout.send.frame_bytes as usize, "sim: an oversize frame of {len} bytes");
         if link.refused {
             return None;
@@ -290,12 +290,13 @@ impl Frames for Sim {
             self.open(queue_pair.link()).refused = true;
             return None;
         }
-        Some(self.lent.insert((queue_pair, vec![POISON; len])).1.as_mut_slice().into())
+        Some(self.reserved.insert((queue_pair, vec![POISON; len])).1.as_mut_slice().into())
     }
 
     fn commit(&mut self, queue_pair: QueuePairId, len: usize) {
-        let lent = self.lent.take().filter(|(on, frame)| *on == queue_pair && len <= frame.len());
-        let (_, mut frame) = lent.expect("sim: a commit of what was not lent");
+        let reserved =
+            self.reserved.take().filter(|(on, frame)| *on == queue_pair && len <= frame.len());
+        let (_, mut frame) = reserved.expect("sim: a commit of what was not reserved");
         // With no early exit, this vectorises.
         let strays = frame[len..].iter().fold(0, |strays, byte| strays | (byte ^ POISON));
         assert!(strays == 0, "sim: a write beyond the frame");
@@ -316,10 +317,13 @@ impl Frames for Sim {
         self.poison();
         if let Queue::PerPeer(_) = self.model.queues[queue] {
             self.act(|network| {
-                let lane = &mut network.end(end).expect("the link is open").lanes[queue];
-                assert!(count <= lane.consumed, "sim: more buffers reposted than were consumed");
-                (lane.consumed, lane.outstanding) =
-                    (lane.consumed - count, lane.outstanding - count);
+                let direction = &mut network.end(end).expect("the link is open").directions[queue];
+                assert!(
+                    count <= direction.consumed,
+                    "sim: more buffers reposted than were consumed"
+                );
+                (direction.consumed, direction.outstanding) =
+                    (direction.consumed - count, direction.outstanding - count);
             });
         }
     }
@@ -381,7 +385,7 @@ impl Registrar for Sim {
         rights: Rights,
     ) -> Result<Registration, Fault> {
         let mut registration = self.register(domain, span, rights)?;
-        self.fabric.lock().nodes[self.node].memory.expose(&mut registration);
+        self.fabric.lock().nodes[self.node].memory.mark_as_window(&mut registration);
         Ok(registration)
     }
 }

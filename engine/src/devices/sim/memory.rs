@@ -46,7 +46,7 @@ impl Memory {
     }
 
     /// Notes that a registration is of the whole of a window.
-    pub fn expose(&mut self, registration: &mut Registration) {
+    pub fn mark_as_window(&mut self, registration: &mut Registration) {
         self.entries.entry(registration.handle).and_modify(|entry| entry.is_window = true);
         registration.remote.key |= WINDOW;
     }

@@ -81,7 +81,7 @@ pub struct Model {
     pub failed_registrations: f64,
     /// The chance that an operation turns out to be unsupported.
     pub unsupported_operations: f64,
-    /// The chance that the device refuses to lend.
+    /// The chance that the device refuses to reserve a frame.
     pub refusals: f64,
     /// The chance that a dial from here fails, if it would start a conversation.
     pub failed_dials: f64,

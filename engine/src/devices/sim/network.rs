@@ -83,7 +83,7 @@ pub struct Node {
     pub rails: Vec<Rail>,
     pub memory: Memory,
     /// The routes being dialled.
-    pub wishes: HashSet<Route>,
+    pub dials: HashSet<Route>,
     /// The ends that the engine has not closed.
     pub routes: HashMap<Route, EndId>,
     pub empty_shared_queue: u64,
@@ -150,7 +150,7 @@ impl Network {
             stocks: model.queues.iter().map(stock).collect(),
             rails: model.rails.iter().map(|_| Rail { cut: false, free_at: Time(0) }).collect(),
             memory: Memory::default(),
-            wishes: HashSet::new(),
+            dials: HashSet::new(),
             routes: HashMap::new(),
             empty_shared_queue: 0,
             reliability: Counters::default(),

@@ -35,8 +35,8 @@ impl Network {
         let connection = self.connections.get(&from.name)?;
         let (end, read) = (&connection.ends[1 - from.side], operation.verb == Verb::Read);
         let node = &mut self.nodes[end.node];
-        let doomed = connection.severed || end.phase > Phase::Down;
-        if !node.alive || end.phase >= Phase::Fenced || (read && doomed) {
+        let is_failing = connection.severed || end.phase > Phase::Down;
+        if !node.alive || end.phase >= Phase::Fenced || (read && is_failing) {
             return None;
         }
         let (len, needs) =

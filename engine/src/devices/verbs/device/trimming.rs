@@ -1,4 +1,4 @@
-//! Gives back the memory of past bursts and of departed links.
+//! Gives back the memory of past bursts and of ended links.
 
 use std::time::Instant;
 

@@ -50,7 +50,7 @@ pub fn registration_failure(adapter: &Adapter, len: usize, error: &io::Error) ->
     }
 }
 
-/// An adapter's queues are pinned too, so its want of memory as it opens is the standing limit on
+/// An adapter's queues are pinned too, so its want of memory as it opens is the lasting limit on
 /// locked memory. Under that limit a host simply does not have the device.
 pub fn blame_locked_memory(error: SystemError) -> SystemError {
     match error.shortage() {

@@ -107,7 +107,7 @@ fn a_window_waits_for_an_initiator_on_a_link_that_is_not_reported_yet_but_not_fo
 }
 
 #[test]
-fn departed_links_leave_nothing_behind_and_their_rounds_can_be_dialled_again() {
+fn ended_links_leave_nothing_behind_and_their_rounds_can_be_dialled_again() {
     const LINKS: usize = 2 * KEPT_ROWS;
     let mut hosts = [Host::new(SMALL_RING), Host::new(SMALL_RING)];
     for dialler in [0, 1, 0] {

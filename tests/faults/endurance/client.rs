@@ -11,9 +11,9 @@ use tickwire::Address;
 
 use super::talk::{self, HELLO, Parting, Talk};
 
-const PART_VARIABLE: &str = "TICKWIRE_TEST_VISITOR";
+const PART_VARIABLE: &str = "TICKWIRE_TEST_CLIENT";
 
-/// What a visitor does. Each has a number to go by.
+/// What a client does. Each has a number to go by.
 #[derive(Clone, Copy, Debug)]
 pub enum Part {
     /// Has as many rounds as each hello asks for, until it is killed from outside.
@@ -24,14 +24,14 @@ pub enum Part {
     Caller,
 }
 
-/// A visitor's process, which waits to be told to [`go`](Self::go).
-pub struct Visitor {
+/// A client's process, which waits to be told to [`go`](Self::go).
+pub struct Client {
     pub process: Child,
     pub address: Address,
     line: UnixStream,
 }
 
-impl Visitor {
+impl Client {
     pub fn start(
         part: Part,
         number: u64,
@@ -54,7 +54,7 @@ impl Visitor {
     }
 }
 
-impl Drop for Visitor {
+impl Drop for Client {
     fn drop(&mut self) {
         let _ = self.process.kill().and_then(|()| self.process.wait());
     }
@@ -65,7 +65,7 @@ fn read_line(line: &UnixStream) -> String {
 }
 
 /// Has the kernel kill this process after `delay`, at whatever instruction each thread is then.
-fn doom(delay: Duration) {
+fn kill_self_after(delay: Duration) {
     // SAFETY: both structures are plain C, for which zero is valid, and outlive the calls.
     unsafe {
         let (mut event, mut when): (libc::sigevent, libc::itimerspec) = std::mem::zeroed();
@@ -77,7 +77,7 @@ fn doom(delay: Duration) {
     }
 }
 
-/// In a visitor's process, plays its part and exits.
+/// In a client's process, plays its part and exits.
 pub fn play_if_asked() {
     let Ok(orders) = std::env::var(PART_VARIABLE) else { return };
     set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
@@ -96,7 +96,7 @@ pub fn play_if_asked() {
             engine.send_copy::<u8>(peer, HELLO, &[]).unwrap();
             let talk = Talk::new(&mut engine, peer, connection.is_multiple_of(2));
             parting.converse(&mut engine, talk, false);
-            if parting == Parting::VisitorCloses {
+            if parting == Parting::ClientCloses {
                 std::mem::replace(&mut engine, talk::engine(device, protocol)).close().unwrap();
             }
         }
@@ -106,7 +106,7 @@ pub fn play_if_asked() {
     let peer = engine.connect(&host);
     let mut talk = Talk::new(&mut engine, peer, number.is_multiple_of(2));
     if part == "Victim" {
-        doom(Duration::from_micros(number));
+        kill_self_after(Duration::from_micros(number));
         loop {
             talk.round(&mut engine).unwrap();
         }

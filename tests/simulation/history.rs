@@ -53,7 +53,7 @@ pub struct Moment {
 
 /// An engine that has died, closed or been dropped.
 #[derive(Debug)]
-pub struct Departure {
+pub struct Left {
     pub when: Moment,
     /// How many messages its engine had had from each other, if that could be seen.
     pub arrivals: Option<Vec<u64>>,
@@ -90,7 +90,7 @@ impl Receive {
 
 /// Messages and receives, each in the order they were posted.
 #[derive(Default)]
-pub struct Ledger {
+pub struct History {
     pub messages: Vec<Message>,
     pub receives: Vec<Receive>,
     pub windows: Windows,
@@ -104,7 +104,7 @@ pub struct Ledger {
     pub hang_ups: HashMap<Conversation, usize>,
     /// Whether the program has ended, and what is left is being received.
     pub is_draining: bool,
-    pub departures: BTreeMap<usize, Departure>,
+    pub left: BTreeMap<usize, Left>,
     /// Ticks whenever anything is recorded.
     pub clock: u64,
     names: HashMap<(usize, u32, u64, usize), Range<usize>>,
@@ -123,7 +123,7 @@ pub fn contents(message: usize, len: usize) -> Vec<u8> {
     bytes
 }
 
-impl Ledger {
+impl History {
     /// The first length from `len` on that would make a message distinct.
     pub fn distinct(&self, to: usize, Envelope { context, tag }: Envelope, len: usize) -> usize {
         (len..).find(|&len| !self.names.contains_key(&(to, context, tag, len))).unwrap()
