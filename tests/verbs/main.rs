@@ -1,6 +1,7 @@
 //! Whole engines over the `verbs` device. `.ci/verbs` runs these in the guest, one at a time.
 #![cfg(feature = "verbs")]
 
+mod fallback;
 #[path = "../common/lowered.rs"]
 mod lowered;
 mod shortages;

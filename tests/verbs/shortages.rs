@@ -9,7 +9,7 @@ use super::*;
 
 /// Holds this test's thread, and the threads that it starts, to `ulimit -l`. It comes before any
 /// engine: Soft-RoCE's doorbell refuses a thread whose credentials have changed since it was opened.
-fn obey_the_lock_limit() {
+pub fn obey_the_lock_limit() {
     let mut weaker = capabilities(None).unwrap();
     weaker.effective.remove(CapabilitySet::IPC_LOCK);
     set_capabilities(None, weaker).unwrap();
