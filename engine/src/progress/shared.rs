@@ -23,6 +23,7 @@ use crate::config::sections::wait::WaitSettings;
 use crate::core::{Core, Operation};
 use crate::process::Origin;
 use crate::rings::{Sleeper, ring_pair};
+use crate::sync;
 use crate::wake::Signal;
 
 /// Names a handle for its whole life. Its place among the thread's handles is reused, and this is not.
@@ -65,7 +66,7 @@ pub struct Shared {
     pub(super) has_drops: Apart<AtomicBool>,
     /// These have a queue of their own, since the thread admits them in mid-turn, before a peer event.
     pub(super) new_handles: ConcurrentQueue<HandleState>,
-    pub(super) sleeper: Arc<Apart<Sleeper>>,
+    pub(super) sleeper: sync::Arc<Apart<Sleeper>>,
     /// Where dropped receives leave their messages once the thread has ended.
     returns: Arc<Returns>,
     returns_signal: Signal,
@@ -85,7 +86,7 @@ impl Shared {
             control: ConcurrentQueue::unbounded(),
             has_drops: Apart(AtomicBool::new(false)),
             new_handles: ConcurrentQueue::unbounded(),
-            sleeper: Arc::new(Apart(Sleeper::seldom())),
+            sleeper: sync::Arc::new(Apart(Sleeper::seldom())),
             returns: core.world.returns.clone(),
             returns_signal: core.returns_signal(),
             serials: AtomicU64::new(0),
