@@ -102,7 +102,14 @@ impl PollBatch {
     /// Reports a frame, for which there must be [room](Self::room).
     #[inline]
     pub fn frame(&mut self, queue_pair: QueuePairId, frame: Incoming<'static>) {
-        self.headers[self.arrivals.len()] = { frame }.read().unwrap_or(FrameHeader::MISSING);
+        let header = &mut self.headers[self.arrivals.len()];
+        // Two stores, and not one of either value, which would go by way of the stack.
+        if let Some(read) = { frame }.read() {
+            *header = read;
+        } else {
+            std::hint::cold_path();
+            *header = FrameHeader::MISSING;
+        }
         self.arrivals.push(Arrival { queue_pair, frame });
     }
 

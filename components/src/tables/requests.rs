@@ -327,11 +327,13 @@ impl Requests {
             (free, queue),
             #[inline(always)]
             |(free, queue), count| {
-                queue.extend(free.iter().rev().take(count).copied());
-                free.truncate(free.len() - count);
+                let left = free.len() - count;
+                queue.extend(free[left..].iter().rev().copied());
+                free.truncate(left);
             },
         );
-        for &row in moved.lists.0.iter().rev().take(most) {
+        let spare = moved.lists.0.len().saturating_sub(most);
+        for &row in moved.lists.0[spare..].iter().rev() {
             let Some(cells) = next() else { break };
             hot.fill(row, state, cells);
             moved.count += 1;

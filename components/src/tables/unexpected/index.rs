@@ -30,7 +30,7 @@ impl Class {
         match self {
             Self::Receive { any_source, mask } => {
                 let source = if any_source { ANY_SOURCE } else { status.source };
-                Key(source, status.context, Tag(status.tag.0 & mask))
+                Key(Tag(status.tag.0 & mask), status.context, source)
             }
             _ => self.rare_key(rows, row),
         }
@@ -46,27 +46,28 @@ impl Class {
     }
 }
 
-/// What the messages that one look-up may find have in common.
+/// What the messages that one look-up may find have in common. The tag comes first because it is
+/// what differs most, so a comparison seldom reads on.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Key(Peer, Context, Tag);
+pub(super) struct Key(Tag, Context, Peer);
 
 impl Key {
     #[inline]
     pub(super) fn of(pattern: &Pattern) -> Self {
-        Self(pattern.source, pattern.context, pattern.tag)
+        Self(pattern.tag, pattern.context, pattern.source)
     }
 
     pub(super) fn of_source(source: Peer) -> Self {
-        Self(source, Context(0), Tag(0))
+        Self(Tag(0), Context(0), source)
     }
 
     pub(super) fn of_send(source: Peer, send: Request) -> Self {
-        Self(source, Context(1), Tag(send.to_bits()))
+        Self(Tag(send.to_bits()), Context(1), source)
     }
 
     #[inline(always)]
     fn pattern(self) -> Pattern {
-        Pattern::new(self.0, self.1, self.2, u64::MAX)
+        Pattern::new(self.2, self.1, self.0, u64::MAX)
     }
 }
 

@@ -49,9 +49,10 @@ fn send_frame<D: Device>(
     peer: Peer,
     has_records: bool,
 ) -> Result<usize, Stall> {
-    let first = world.endpoints.send_queue[peer.row()].first();
-    let is_ready = first.is_some_and(|&row| is_eager(world, peer, row as usize));
-    if !is_ready && !prepare(world, devices, peer) && !has_records {
+    let first = world.endpoints.send_queue[peer.row()].first().copied();
+    let is_ready = first
+        .is_some_and(|row| is_eager(world, peer, row as usize) || prepare(world, devices, peer));
+    if !is_ready && !has_records {
         // It may have held nothing but withdrawn entries.
         let is_empty = world.endpoints.send_queue[peer.row()].is_empty();
         return if is_empty { Ok(0) } else { Err(Stall::Shut) };
@@ -63,7 +64,10 @@ fn send_frame<D: Device>(
     let written =
         frame::send(world, devices, ordered, |world, frame| packed = pack(world, peer, frame))?;
     world.endpoints.send_sequence[peer.row()] = sequence.wrapping_add(1);
-    eager::settle(&mut world.tables(), peer, packed);
+    // A frame of control records alone has no sends to end.
+    if first.is_some() {
+        eager::settle(&mut world.tables(), peer, packed);
+    }
     Ok(written)
 }
 
@@ -71,9 +75,10 @@ fn send_frame<D: Device>(
 #[inline(never)]
 fn pack(world: &mut World, peer: Peer, frame: &mut Outgoing<'_>) -> usize {
     let records = &mut world.endpoints.session(peer).control.records;
-    while let Some(record) =
-        records.pop_front_if(|record| record.size() + record.fragment() as usize <= frame.room())
+    while let Some(&record) = records.front()
+        && record.size() + record.fragment() as usize <= frame.room()
     {
+        records.pop_front();
         record.write(frame);
         if let Record::Address { offset, fragment, .. } = record {
             frame.append(world.address[offset as usize..][..fragment as usize].into());
@@ -81,13 +86,14 @@ fn pack(world: &mut World, peer: Peer, frame: &mut Outgoing<'_>) -> usize {
     }
     let end = world.endpoints.send_queue[peer.row()].len().min(world.tuning.coalesce_messages);
     let (mut packed, mut others) = (0, 0);
-    loop {
+    while packed < end {
         packed = eager::pack_runs(&mut world.tables(), peer, frame, packed..end);
         if packed == end || !pack_other(world, peer, frame, packed, &mut others) {
-            return packed;
+            break;
         }
         packed += 1;
     }
+    packed
 }
 
 /// Readies the sends at the front of the send queue that go by rendezvous, since memory cannot be

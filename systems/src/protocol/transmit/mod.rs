@@ -247,7 +247,8 @@ fn send_unordered<D: Device>(
 /// Returns each window of credits that no other frame has carried. Says whether all could go.
 fn send_credits<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> bool {
     let mut all = true;
-    for link in world.endpoints.session(peer).connection.rails.clone() {
+    for rail in 0..world.endpoints.rails(peer).len() {
+        let link = world.endpoints.rails(peer)[rail];
         let rows = world.queue_pairs.rows(link);
         while world.queue_pairs.receive[rows.clone()].iter().any(|credits| credits.owes_window()) {
             if send_credit(world, devices, peer, link).is_err() {
