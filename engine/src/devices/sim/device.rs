@@ -297,9 +297,11 @@ impl Frames for Sim {
         let reserved =
             self.reserved.take().filter(|(on, frame)| *on == queue_pair && len <= frame.len());
         let (_, mut frame) = reserved.expect("sim: a commit of what was not reserved");
-        // With no early exit, this vectorises.
-        let strays = frame[len..].iter().fold(0, |strays, byte| strays | (byte ^ POISON));
-        assert!(strays == 0, "sim: a write beyond the frame");
+        if let [first, later @ ..] = &frame[len..] {
+            // Bytes are all alike if each equals the next, which one `memcmp` finds out.
+            let is_untouched = *first == POISON && *later == frame[len..][..later.len()];
+            assert!(is_untouched, "sim: a write beyond the frame");
+        }
         frame.truncate(len);
         let link = self.open(queue_pair.link());
         let (end, rail) = (link.end, link.info.path.0 as usize);
