@@ -65,7 +65,7 @@ fn await_housekeeper_on(cores: &[usize]) {
         let mut tasks = std::fs::read_dir("/proc/self/task").unwrap().map(Result::unwrap);
         let housekeeper = tasks.find(|task| {
             std::fs::read_to_string(task.path().join("comm"))
-                .is_ok_and(|name| name.contains("keeper"))
+                .is_ok_and(|name| name.contains("tickwire-house"))
         })?;
         let housekeeper = Pid::from_raw(housekeeper.file_name().to_str()?.parse().ok()?);
         (cores_of(housekeeper) == cores).then_some(())
