@@ -75,7 +75,7 @@ fn settings(shape: u8) -> Settings {
                 ("rendezvous.unregistered_threshold", "500"),
                 ("rendezvous.pipeline_threshold", "2000"),
                 ("rendezvous.pipeline_copy", "100"),
-                ("rendezvous.chunk_size", "512"),
+                ("rendezvous.piece_size", "512"),
                 ("rails.stripe_threshold", "1000"),
                 ("unexpected.budget", cramped("1M", "200")),
                 ("unexpected.max_envelopes", cramped("1000", "3")),
