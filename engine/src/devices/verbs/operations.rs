@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use tickwire_components::poll_batch::{DeviceEvent, PollBatch};
-use tickwire_components::remote::{Operation, Outcome, Verb};
+use tickwire_components::remote::{Operation, OperationId, Outcome, Verb};
 
 use super::cache::local_key;
 use super::fabric::Segment;
@@ -66,6 +66,8 @@ pub struct Operations {
     queue: VecDeque<Progress>,
     /// How many at the front are wholly in work requests.
     fed: usize,
+    /// The one that the peer's adapter refused, until that is reported.
+    denied: Option<OperationId>,
     max_message: u32,
     /// The path's MTU. An access of no more than this happens whole or not at all.
     packet: u32,
@@ -73,7 +75,7 @@ pub struct Operations {
 
 impl Operations {
     pub fn new(max_message: u32, packet: u32) -> Self {
-        Self { queue: VecDeque::new(), fed: 0, max_message, packet }
+        Self { queue: VecDeque::new(), fed: 0, denied: None, max_message, packet }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -142,18 +144,28 @@ impl Operations {
     }
 
     /// The peer's adapter refused request `number`. If that was the whole of the oldest operation,
-    /// or its write through the guard, nothing was touched, and it is reported as denied. Otherwise
-    /// it is lost with the link.
-    pub fn deny(&mut self, number: Number, batch: &mut PollBatch) {
+    /// or its write through the guard, nothing was touched, and it counts as denied. Otherwise it is
+    /// lost with the link.
+    pub fn deny(&mut self, number: Number) {
         if let Some(progress) = self.queue.pop_front_if(|oldest| oldest.opening == Some(number)) {
             // What is left of it was queued behind the refusal, and the adapter will not touch it.
             self.fed = self.fed.saturating_sub(1);
-            batch.event(DeviceEvent::Finished(progress.operation.id, Outcome::Denied));
+            self.denied = Some(progress.operation.id);
+        }
+    }
+
+    /// Reports a denial. The refusal has killed the link, so this waits until the engine hears of that
+    /// too. Any sooner, the application's next access could go to the dead link and end as
+    /// indeterminate.
+    pub fn report_denial(&mut self, batch: &mut PollBatch) {
+        if let Some(id) = self.denied.take() {
+            batch.event(DeviceEvent::Finished(id, Outcome::Denied));
         }
     }
 
     /// Reports the rest as lost. Their queue pair must have been destroyed.
     pub fn lose(&mut self, batch: &mut PollBatch) {
+        self.report_denial(batch);
         self.fed = 0;
         for progress in self.queue.drain(..) {
             batch.event(DeviceEvent::Finished(progress.operation.id, Outcome::Lost));

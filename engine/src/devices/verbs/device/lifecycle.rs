@@ -267,6 +267,7 @@ impl Verbs {
             State::Ending(ref fault, mark)
                 if queue.has_passed(mark) && link.fast_path.peek(&mut self.copy).is_none() =>
             {
+                link.operations.report_denial(batch);
                 batch.event(DeviceEvent::Down(link.id, fault.clone()));
                 link.state = State::Down(fault.clone());
                 self.stop_polling_ring(row);

@@ -88,7 +88,7 @@ impl Verbs {
             if qp_index + 1 == link.send_queues.len() {
                 link.operations.finish(&link.send_queues[qp_index], batch);
                 if failure == Some(status::IBV_WC_REM_ACCESS_ERR) {
-                    link.operations.deny(Number(id.index), batch);
+                    link.operations.deny(Number(id.index));
                 }
                 if link.operations.has_unfed() {
                     link.touch(&mut self.dirty);

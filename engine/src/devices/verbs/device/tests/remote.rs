@@ -91,6 +91,7 @@ fn the_right_to_write_ends_with_its_registration_even_in_a_cached_region() {
 
     for Registration { remote, .. } in [writable, cached] {
         assert_eq!(run(&mut a, Verb::Write, &source, remote), Seen::Finished(Outcome::Denied));
+        assert_eq!(a.rig.seen, [Seen::Down(Cause::LinkFailed)], "both come in one poll");
         for host in [&mut a, &mut b] {
             assert_eq!(host.rig.next(), Seen::Down(Cause::LinkFailed));
             host.rig.device.close(host.rig.link(), Closing::Abort);
