@@ -3,13 +3,15 @@
 use std::ops::{Deref, DerefMut};
 
 /// One column. It reads as a slice, and only its table can resize it.
+///
+/// Views skip bounds checks on that ground. So a column has no default, which would let anybody
+/// leave an empty one in its place:
+///
+/// ```compile_fail,E0277
+/// let mut endpoints = tickwire_components::tables::endpoints::Endpoints::default();
+/// drop(std::mem::take(&mut endpoints.route));
+/// ```
 pub struct Column<T>(pub(super) Vec<T>);
-
-impl<T> Default for Column<T> {
-    fn default() -> Self {
-        Self(Vec::new())
-    }
-}
 
 impl<T> Deref for Column<T> {
     type Target = [T];
@@ -42,11 +44,20 @@ macro_rules! table {
         }
     ) => {
         $(#[$doc])*
-        #[derive(Default)]
         pub struct $Table {
             $($(#[$column_doc])* pub $column: $crate::tables::columns::Column<$Type>,)*
             $($(#[$field_doc])* $visibility $field: $Field,)*
             rows: usize,
+        }
+
+        impl Default for $Table {
+            fn default() -> Self {
+                Self {
+                    $($column: $crate::tables::columns::Column(Vec::new()),)*
+                    $($field: Default::default(),)*
+                    rows: 0,
+                }
+            }
         }
 
         #[doc = concat!("The columns of [`", stringify!($Table), "`], for a path that touches several.")]
