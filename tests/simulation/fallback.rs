@@ -8,6 +8,8 @@ use rand::rngs::SmallRng;
 use tickwire::sim::{self, Fabric, Mishap, Model};
 use tickwire::{Cause, Config, Engine, Event, Peer, Source, Tag};
 
+use crate::inspect::Inspect;
+
 /// Two engines with an adapter and a datagram device. Only the first knows the other's address.
 struct Pair {
     fabric: Fabric,
@@ -137,4 +139,34 @@ fn a_peer_that_no_device_reaches_fails() {
         causes.len() == 2
     });
     assert_eq!(causes, [Cause::LinkFailed; 2]);
+}
+
+#[test]
+fn the_failed_dials_of_an_outage_that_is_over_have_no_say_in_the_next() {
+    let mut pair = Pair::connected();
+    pair.exchange(Some(Mishap::Unplug(sim::identity(&pair.engines[0]))));
+    for (engine, &peer) in pair.engines.iter().zip(&pair.peers) {
+        let session = engine.core().world().endpoints.session_of(peer).unwrap();
+        assert_eq!(session.connection.fault, None);
+    }
+}
+
+#[test]
+fn a_first_dial_goes_on_to_the_next_device_once_each_path_has_failed_once() {
+    // The first path is being dialled again when the second fails, and so on for some rounds.
+    let cut_dial_times = [3, 5].map(Duration::from_secs).into();
+    let adapter = Model { rails: vec![100_000; 2], cut_dial_times, ..Model::default() };
+    let datagrams = Model::random_lossy(&mut SmallRng::seed_from_u64(1), 1);
+    let (fabric, models) = (Fabric::new(1), [adapter, datagrams]);
+    let [mut dialler, dialled] = [(); 2]
+        .map(|()| sim::engine_with_devices(&fabric, &Config::new(), models.clone()).unwrap());
+    sim::set_reporter(&mut dialler, |_| {});
+    fabric.inflict(Mishap::Unplug(sim::identity(&dialled)));
+    let peer = dialler.connect(&dialled.address());
+    dialler.dial(peer).unwrap();
+    for _ in 0..1100 {
+        fabric.advance(Duration::from_millis(5));
+        dialler.tick();
+    }
+    assert_eq!(dialler.device(peer), Some("udp"));
 }

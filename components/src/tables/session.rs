@@ -24,7 +24,7 @@ pub struct Path {
     pub id: DevicePath,
     /// Whether a dial is under way.
     pub dialling: bool,
-    /// Whether a dial has failed since the peer lost its last rail.
+    /// Whether a dial has failed since the peer was first dialled, or lost its last rail.
     pub tried: bool,
     /// Whether it has failed as a rail, so that its return is news.
     pub failed: bool,

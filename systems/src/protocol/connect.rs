@@ -220,7 +220,7 @@ pub(crate) fn dial_failed<D: Device>(
     else {
         return;
     };
-    (failed.dialling, failed.tried) = (false, connection.joined);
+    (failed.dialling, failed.tried) = (false, true);
     tracing::debug!(?peer, ?path, %fault, "a dial failed");
     if !connection.rails.is_empty() {
         // A slower device is looked for again when it is next needed.
@@ -250,6 +250,8 @@ pub(crate) fn dial_failed<D: Device>(
         let kind = devices[usize::from(path.device.0)].kind();
         connection.passed_over.get_or_insert_with(|| (kind, format!("dialling failed: {fault}")));
         connection.fault = Some(fault);
+        // This device's paths are forgotten now, and some may be on their second try.
+        rounds::abandon_dials(world, peer);
         dial(world, devices, peer);
     }
 }
@@ -290,7 +292,7 @@ pub(crate) fn link_up<D: Device>(
         settle_on(world, peer, index);
         let session = world.endpoints.session(peer);
         (session.connection.frame_bytes, session.connection.retains) = (frame_bytes, retains);
-        (session.rounds.spent_round, session.connection.fault) = (true, None);
+        session.rounds.spent_round = true;
         (session.eager.send_eager_limit, session.eager.receive_eager_limit) =
             (info.send_eager_limit, info.receive_eager_limit);
         rounds::first_link(world, peer);
@@ -322,6 +324,8 @@ pub(crate) fn link_up<D: Device>(
     }
     failover::add(world, peer, link);
     if was_alone {
+        // A conclusive fault that stayed would keep the next outage from trying other devices.
+        world.endpoints.session(peer).connection.fault = None;
         detour::check(world, devices, peer);
     }
 }

@@ -108,7 +108,15 @@ impl Network {
         let cause = match self.living(route.peer, self.nodes[node].model.kind()) {
             None => Cause::Unreachable,
             Some(_) if refused => Cause::Exhausted,
-            Some(peer) if cut(node) || cut(peer) => Cause::LinkFailed,
+            Some(peer) if cut(node) || cut(peer) => {
+                match self.nodes[node].model.cut_dial_times.get(usize::from(rail)) {
+                    Some(&time) if self.now < since + time => {
+                        let again = Action::Dial { node, route, ticket, since };
+                        return self.schedule(since + time, again);
+                    }
+                    _ => Cause::LinkFailed,
+                }
+            }
             Some(peer) if !self.nodes[peer].routes.contains_key(&back) => {
                 return self.join([(node, route), (peer, back)], rail, ticket);
             }

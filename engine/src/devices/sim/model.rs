@@ -85,6 +85,8 @@ pub struct Model {
     pub refusals: f64,
     /// The chance that a dial from here fails, if it would start a conversation.
     pub failed_dials: f64,
+    /// How long a dial from here takes to fail on each rail, if that is cut. The others fail at once.
+    pub cut_dial_times: Vec<Duration>,
 }
 
 fn limits(frame_bytes: u32, credits: u32, repost_batch: u32, reserve: u32) -> QueueLimits {
@@ -115,6 +117,7 @@ impl Default for Model {
             unsupported_operations: 0.0,
             refusals: 0.0,
             failed_dials: 0.0,
+            cut_dial_times: Vec::new(),
         }
     }
 }
@@ -204,6 +207,7 @@ impl Model {
             unsupported_operations: pick(random, &[0.0, 0.0, 0.0, 0.2, 1.0]),
             refusals: pick(random, &[0.0, 0.0, 0.05, 0.4]),
             failed_dials: 0.0,
+            cut_dial_times: Vec::new(),
         }
     }
 }
