@@ -16,6 +16,7 @@ use crate::protocol::rails;
 use crate::world::World;
 
 /// Whether a peer has nothing one-sided to be packed.
+#[inline]
 pub(super) fn is_empty(world: &World, peer: Peer) -> bool {
     one_sided::existing(world, peer).is_none_or(|traffic| traffic.outbound.is_empty())
 }

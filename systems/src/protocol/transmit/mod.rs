@@ -42,35 +42,56 @@ fn send_all<D: Device>(world: &mut World, devices: &mut [D], peer: Peer) -> bool
     // What leaves now may be what it was throttled for, or the last that its parting waits for.
     world.review_later(peer);
     let mut more = false;
-    // A frame that is resent carries fresh credits too.
-    send_throttles(world, devices, peer);
-    let outcome = resend(world, devices, peer).and_then(|()| {
-        let urgent = send_urgent(world, devices, peer).and(send_written(world, devices, peer));
-        // Each class has a budget of its own, so that neither starves the other.
-        let ordered = messages::send(world, devices, peer).map(|cut| more |= cut);
-        let pulled = send_pulled(world, devices, peer).map(|cut| more |= cut);
-        let accessed = accesses::send(world, devices, peer).map(|cut| more |= cut);
-        [urgent, ordered, pulled, accessed]
-            .into_iter()
-            .filter_map(Result::err)
-            .min_by_key(|&stall| stall as u8)
-            .map_or(Ok(()), Err)
-    });
+    let outcome = if has_only_ordered(world, peer) {
+        messages::send(world, devices, peer).map(|cut| more = cut)
+    } else {
+        send_each_class(world, devices, peer, &mut more)
+    };
     let credited = send_credits(world, devices, peer);
     if let Err(cause) = outcome {
         stall(world, devices, peer, cause);
     }
-    let accessed = accesses::is_empty(world, peer);
-    let session = world.endpoints.session(peer);
-    let told = session.control.urgent.is_empty() && session.admission.untold.is_empty();
-    let said = accessed && told && session.control.records.is_empty();
-    let moved = session.rendezvous.pulls.is_empty() && session.rendezvous.written.is_empty();
-    let done = credited && said && moved && session.connection.resend.is_empty();
+    let said = world.endpoints.session(peer).control.records.is_empty();
+    let done = credited && said && has_only_ordered(world, peer);
     // A peer that is parting or finishing has to be looked at again whenever something leaves.
     world.endpoints.has_control[peer.row()] =
         !done || world.endpoints.state[peer.row()] == EndpointState::Draining || world.is_finishing;
     world.endpoints.stalled[peer.row()] |= !credited;
     more
+}
+
+/// Whether nothing waits to go to a peer but messages, the records among them, and credits.
+#[inline]
+fn has_only_ordered(world: &mut World, peer: Peer) -> bool {
+    let accessed = accesses::is_empty(world, peer);
+    let session = world.endpoints.session(peer);
+    let told = session.control.urgent.is_empty() && session.admission.untold.is_empty();
+    let moved = session.rendezvous.pulls.is_empty() && session.rendezvous.written.is_empty();
+    accessed && told && moved && session.connection.resend.is_empty()
+}
+
+/// Gives each class of traffic its turn, and sets `more` if a budget cut one short.
+#[inline(never)]
+fn send_each_class<D: Device>(
+    world: &mut World,
+    devices: &mut [D],
+    peer: Peer,
+    more: &mut bool,
+) -> Result<(), Stall> {
+    // A frame that is resent carries fresh credits too.
+    send_throttles(world, devices, peer);
+    resend(world, devices, peer).and_then(|()| {
+        let urgent = send_urgent(world, devices, peer).and(send_written(world, devices, peer));
+        // Each class has a budget of its own, so that neither starves the other.
+        let ordered = messages::send(world, devices, peer).map(|cut| *more |= cut);
+        let pulled = send_pulled(world, devices, peer).map(|cut| *more |= cut);
+        let accessed = accesses::send(world, devices, peer).map(|cut| *more |= cut);
+        [urgent, ordered, pulled, accessed]
+            .into_iter()
+            .filter_map(Result::err)
+            .min_by_key(|&stall| stall as u8)
+            .map_or(Ok(()), Err)
+    })
 }
 
 /// Parks a peer until a frame or an event from it changes something.
