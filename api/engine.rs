@@ -88,7 +88,7 @@ impl Engine {
     }
 
     /// Takes the oldest completion, leaving peers' events queued. It does not tick.
-    #[inline(always)]
+    #[inline]
     pub fn next_completion(&mut self) -> Option<Completion> {
         let request = self.core.next_ready()?;
         Some(self.core.take(request))

@@ -127,7 +127,7 @@ impl Handle {
     }
 
     /// Takes this handle's oldest completion, leaving peers' events queued.
-    #[inline(always)]
+    #[inline]
     pub fn next_completion(&mut self) -> Option<Completion> {
         self.client.next_completion()
     }

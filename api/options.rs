@@ -21,7 +21,7 @@ pub enum Source {
 
 impl Source {
     /// As the tables have it.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn id(self) -> Peer {
         match self {
             Self::Any => ANY_SOURCE,
@@ -120,12 +120,12 @@ impl Options {
         Self { context: Context(Context::FIRST_RESERVED.0 + offset as u32), reserved: true, ..self }
     }
 
-    #[inline(always)]
+    #[inline]
     fn has_usable_context(&self) -> bool {
         self.reserved || self.context < Context::FIRST_RESERVED
     }
 
-    #[inline(always)]
+    #[inline]
     fn check_context(&self) -> Result<(), Error> {
         if self.has_usable_context() {
             Ok(())
@@ -135,7 +135,7 @@ impl Options {
     }
 
     /// The destination and envelope of a send.
-    #[inline(always)]
+    #[inline]
     fn envelope(&self, peer: Peer) -> Result<Destination, Error> {
         self.check_context()?;
         if self.mask != u64::MAX {
@@ -145,7 +145,7 @@ impl Options {
     }
 
     /// The same, if the options say nothing more than that.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn plain_envelope(&self, peer: Peer) -> Option<Destination> {
         let plain = self.mask == u64::MAX && !self.synchronous && self.timeout.is_none();
         (plain && self.has_usable_context()).then_some(Destination {
@@ -156,7 +156,7 @@ impl Options {
     }
 
     /// The same, for a send that has no completion.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn copy_envelope(&self, peer: Peer) -> Result<Destination, Error> {
         if self.synchronous || self.timeout.is_some() {
             return Err(Error::Invalid(
@@ -167,7 +167,7 @@ impl Options {
     }
 
     /// The pattern of a receive or probe.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn pattern(&self, source: Source) -> Result<Pattern, Error> {
         self.check_context()?;
         if self.synchronous {
@@ -185,14 +185,14 @@ impl Options {
     }
 
     /// A send with these options.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn send(self, peer: Peer) -> Result<Borrowed<'static>, Error> {
         let action = Action::Send { to: self.envelope(peer)?, synchronous: self.synchronous };
         Ok(Borrowed { action, timeout: self.timeout })
     }
 
     /// A receive into `buffer`.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn receive(
         self,
         source: Source,
@@ -216,7 +216,7 @@ impl Options {
 }
 
 /// Checks the buffer of a receive.
-#[inline(always)]
+#[inline]
 pub(crate) fn writable(buffer: &Payload) -> Result<(), Error> {
     if buffer.is_writable() {
         Ok(())

@@ -84,7 +84,7 @@ impl Engine {
     }
 }
 
-#[inline(always)]
+#[inline]
 fn items(
     items: impl IntoIterator<Item = (impl Into<Options>, impl Into<Payload>, u64)>,
 ) -> impl Iterator<Item = batches::Item<Options>> {

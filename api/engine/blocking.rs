@@ -30,7 +30,7 @@ impl Engine {
     /// [`timeout`](Options::timeout).
     ///
     /// It fails only for a stale request. How the operation went is in the completion's `result`.
-    #[inline(always)]
+    #[inline]
     pub fn wait(&mut self, request: Request) -> Result<Completion, Error> {
         self.core.check_origin()?;
         self.core.block_on(request);
@@ -47,7 +47,7 @@ impl Engine {
     }
 
     /// Waits for the next completion. Fails with [`Error::TimedOut`] after `timeout`, if there is one.
-    #[inline(always)]
+    #[inline]
     pub fn wait_completion(&mut self, timeout: Option<Duration>) -> Result<Completion, Error> {
         let request = match self.core.next_ready() {
             Some(request) => request,
@@ -73,7 +73,7 @@ impl Engine {
     /// long or synchronous, received. If the peer's queue is full, it waits for room.
     ///
     /// With a timeout it sends a copy, so that it can return while the peer holds on.
-    #[inline(always)]
+    #[inline]
     pub fn send_blocking<T: Plain>(
         &mut self,
         peer: Peer,
@@ -112,7 +112,7 @@ impl Engine {
 
     /// Receives into a slice. With a timeout it receives into a buffer of its own first, so that it
     /// can return while the peer holds on.
-    #[inline(always)]
+    #[inline]
     pub fn recv_blocking<T: Plain>(
         &mut self,
         source: impl Into<Source>,
@@ -160,7 +160,7 @@ impl Engine {
         self.core.check_origin().err().unwrap_or(Error::TimedOut)
     }
 
-    #[inline(always)]
+    #[inline]
     fn outlast(
         &mut self,
         post: impl FnOnce(&mut Self) -> Result<Request, Error>,

@@ -39,7 +39,7 @@ impl Engine {
 
     /// Like [`send_copy`](Self::send_copy), for any size: a long message is copied to the heap,
     /// and counts against `peer.max_copied` until the peer has it.
-    #[inline(always)]
+    #[inline]
     pub fn send_buffered<T: Plain>(
         &mut self,
         peer: Peer,
@@ -76,7 +76,7 @@ impl Engine {
 }
 
 /// Checks the length of a copy.
-#[inline(always)]
+#[inline]
 pub(crate) fn within(len: usize, limit: usize) -> Result<(), Error> {
     if len > limit { Err(too_long(len, limit)) } else { Ok(()) }
 }

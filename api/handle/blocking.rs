@@ -25,7 +25,7 @@ impl Handle {
 
     /// Waits for this handle's next completion. Fails with [`Error::TimedOut`] after `timeout`, if
     /// there is one, and with [`Error::Stopped`] once the thread has ended and no completion is left.
-    #[inline(always)]
+    #[inline]
     pub fn wait_completion(&mut self, timeout: Option<Duration>) -> Result<Completion, Error> {
         self.client.wait_completion(deadline(timeout))
     }

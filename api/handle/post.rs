@@ -9,7 +9,7 @@ use crate::{Claimed, Error, Handle, Options, Peer, Plain, Refused, Request, Sour
 
 impl Handle {
     /// Puts an operation on the command ring.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn post(
         &mut self,
         (operation, buffer): Described<'_>,
@@ -22,7 +22,7 @@ impl Handle {
     }
 
     /// As [`Engine::send_copy`](crate::Engine::send_copy). The bytes travel in the ring.
-    #[inline(always)]
+    #[inline]
     pub fn send_copy<T: Plain>(
         &mut self,
         peer: Peer,
@@ -34,7 +34,7 @@ impl Handle {
     }
 
     /// As [`Engine::send_buffered`](crate::Engine::send_buffered).
-    #[inline(always)]
+    #[inline]
     pub fn send_buffered<T: Plain>(
         &mut self,
         peer: Peer,

@@ -14,14 +14,14 @@ pub struct Apart<T>(pub T);
 impl<T> Deref for Apart<T> {
     type Target = T;
 
-    #[inline(always)]
+    #[inline]
     fn deref(&self) -> &T {
         &self.0
     }
 }
 
 impl<T> DerefMut for Apart<T> {
-    #[inline(always)]
+    #[inline]
     fn deref_mut(&mut self) -> &mut T {
         &mut self.0
     }
@@ -37,7 +37,7 @@ pub enum Purpose {
 }
 
 /// Starts to fetch the line at `address`, which need not be valid.
-#[inline(always)]
+#[inline]
 pub fn prefetch<T>(address: *const T, purpose: Purpose) {
     macro_rules! hint {
         ($instruction:literal) => {

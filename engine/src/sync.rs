@@ -24,7 +24,7 @@ impl<T> UnsafeCell<T> {
     }
 
     /// Lends a pointer to the value, for the length of `access`.
-    #[inline(always)]
+    #[inline]
     pub fn with_mut<R>(&self, access: impl FnOnce(*mut T) -> R) -> R {
         access(self.0.get())
     }

@@ -24,7 +24,7 @@ impl Core {
     }
 
     /// Each system is given the tables that it uses. Only the slow path has the whole world.
-    #[inline(always)]
+    #[inline]
     fn run_systems(&mut self) {
         let (world, devices, pool) = (&mut self.world, &mut self.devices[..], &mut self.pool);
         world.counters.ticks += 1;

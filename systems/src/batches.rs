@@ -30,7 +30,7 @@ pub enum Stop<O> {
 
 impl<O> Stop<O> {
     /// The first item that has not been posted.
-    #[inline(always)]
+    #[inline]
     pub fn next(self, items: &mut impl Iterator<Item = Item<O>>) -> Option<Item<O>> {
         match self {
             Self::End => None,
@@ -41,7 +41,7 @@ impl<O> Stop<O> {
 }
 
 /// Queues up to `most` sends to `peer`, while `plain` gives their envelopes and nothing could refuse them.
-#[inline(always)]
+#[inline]
 pub fn send<O>(
     world: &mut World,
     (peer, most): (Peer, usize),
@@ -61,7 +61,7 @@ pub fn send<O>(
 }
 
 /// Posts receives from `source` likewise, unless a message is kept that one of them could match.
-#[inline(always)]
+#[inline]
 pub fn receive<O>(
     world: &mut World,
     source: Peer,
@@ -89,22 +89,17 @@ fn post<O>(
     let (mut stop, (kind, phase)) = (Stop::Full, state());
     // What `stop` holds before has nothing to drop.
     let mut stop_at = |place| std::mem::forget(std::mem::replace(&mut stop, place));
-    requests.insert_while(
-        queue,
-        (kind, phase, Report::Queue),
-        #[inline(always)]
-        || {
-            let Some(item) = items.next() else {
-                stop_at(Stop::End);
-                return None;
-            };
-            let Some(Destination { peer, context, tag }) = vet(&item) else {
-                stop_at(Stop::At(item));
-                return None;
-            };
-            Some((Status::new(peer, context, tag, item.1.len()), item.1, item.2))
-        },
-    );
+    requests.insert_while(queue, (kind, phase, Report::Queue), || {
+        let Some(item) = items.next() else {
+            stop_at(Stop::End);
+            return None;
+        };
+        let Some(Destination { peer, context, tag }) = vet(&item) else {
+            stop_at(Stop::At(item));
+            return None;
+        };
+        Some((Status::new(peer, context, tag, item.1.len()), item.1, item.2))
+    });
     stop
 }
 
@@ -126,11 +121,7 @@ fn take_successes(
     cq: &mut CompletionQueue,
     each: &mut impl FnMut(Completion),
 ) -> usize {
-    cq.take_successes(
-        requests,
-        #[inline(always)]
-        |request, (status, buffer, token)| {
-            each(completion(request, token, Ok(status), buffer));
-        },
-    )
+    cq.take_successes(requests, |request, (status, buffer, token)| {
+        each(completion(request, token, Ok(status), buffer));
+    })
 }

@@ -9,7 +9,7 @@ use tickwire_components::tables::queue_pairs::{QueuePairs, Retained};
 use crate::world::Work;
 
 /// Walks the batch's headers and `work.owing`. It schedules the peers that can now send, or must.
-#[inline(always)]
+#[inline]
 pub fn run(
     batch: &PollBatch,
     queue_pairs: &mut QueuePairs,

@@ -147,7 +147,7 @@ pub trait Frames {
 
     /// Reserves a frame, has `fill` write it, and commits it. Returns its length. A type that stands
     /// for several devices overrides this, to choose among them once.
-    #[inline(always)]
+    #[inline]
     fn send(
         &mut self,
         queue_pair: QueuePairId,

@@ -29,7 +29,7 @@ pub struct Tables<'a> {
 }
 
 impl<'a> From<&'a mut World> for Tables<'a> {
-    #[inline(always)]
+    #[inline]
     fn from(world: &'a mut World) -> Self {
         let World { batch, queue_pairs, endpoints, posted, requests, cq, counters, .. } = world;
         Self {
@@ -74,13 +74,13 @@ pub(crate) struct Messages<'a> {
 
 impl<'a> Messages<'a> {
     /// The first one's payload.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn payload(&self) -> Option<Incoming<'a>> {
         { self.payloads }.split(self.status.len)
     }
 
     /// Moves on by `count` messages.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn skip(&mut self, count: usize) {
         self.payloads.split(count * self.status.len);
         self.ordinal.0 += count as u64;
@@ -138,7 +138,7 @@ pub(crate) fn match_records<'a>(
 }
 
 /// Counts messages that have begun to arrive, and returns the place of the first.
-#[inline(always)]
+#[inline]
 pub(crate) fn count(
     endpoints: &mut EndpointColumns<'_>,
     counters: &mut MatchCounters,
@@ -201,22 +201,18 @@ fn fill_in_order(
     messages: &Messages<'_>,
 ) -> usize {
     let (mut requests, mut messages) = (requests.hot(), *messages);
-    cq.push_while(
-        &receives[..messages.count.min(receives.len())],
-        #[inline(always)]
-        |&row| {
-            let at = row as usize;
-            let is_filled = requests.state[at].report == Report::Queue
-                && asks_for(&requests, at, &messages.status)
-                && fill(&mut requests, at, &messages);
-            messages.skip(1);
-            is_filled.then(|| requests.state[at].complete(row))
-        },
-    )
+    cq.push_while(&receives[..messages.count.min(receives.len())], |&row| {
+        let at = row as usize;
+        let is_filled = requests.state[at].report == Report::Queue
+            && asks_for(&requests, at, &messages.status)
+            && fill(&mut requests, at, &messages);
+        messages.skip(1);
+        is_filled.then(|| requests.state[at].complete(row))
+    })
 }
 
 /// Whether a posted receive has a buffer and no mask, and matches a message.
-#[inline(always)]
+#[inline]
 fn asks_for(requests: &Hot<'_>, row: usize, message: &Status) -> bool {
     let (state, wanted) = (&requests.state[row], &requests.status[row]);
     state.kind == Kind::Receive
@@ -226,7 +222,7 @@ fn asks_for(requests: &Hot<'_>, row: usize, message: &Status) -> bool {
 }
 
 /// Copies the first message into the receive that it has matched, if that has room in one piece.
-#[inline(always)]
+#[inline]
 fn fill(requests: &mut Hot<'_>, row: usize, messages: &Messages<'_>) -> bool {
     let fits = messages.payload().is_some_and(|bytes| requests.payload[row].try_fill(bytes));
     if fits {

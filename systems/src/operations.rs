@@ -32,7 +32,7 @@ pub enum Overdraft {
 }
 
 /// Checks that a copied send to `peer` can be accepted now, if there is room for the copy itself.
-#[inline(always)]
+#[inline]
 pub fn admit_copy(world: &mut World, peer: Peer) -> Result<(), Error> {
     admit_send(world, peer)?;
     if world.endpoints.copied[peer.row()] >= world.tuning.max_copied {
@@ -87,7 +87,7 @@ fn send_from_heap(world: &mut World, to: Destination, bytes: Vec<u8>) -> Request
 }
 
 /// Checks that a receive can be accepted now, and finds the message that it would take.
-#[inline(always)]
+#[inline]
 pub fn admit_receive(world: &mut World, pattern: &Pattern) -> Result<Option<u32>, Error> {
     let open = pattern.source == ANY_SOURCE || world.endpoints.view().is_connected(pattern.source);
     if open && world.unexpected.is_empty() && world.requests.has_free_row() {
@@ -156,7 +156,7 @@ pub fn receive(
 }
 
 /// The same for a plain receive, whose capacity is its buffer's length.
-#[inline(always)]
+#[inline]
 pub fn receive_into(
     world: &mut World,
     admitted: (&Pattern, Option<u32>),
@@ -192,7 +192,7 @@ pub fn redeem(world: &mut World, claim: Request) -> Result<(Pattern, Option<u32>
 }
 
 /// Takes the oldest queued completion.
-#[inline(always)]
+#[inline]
 pub fn next_completion(world: &mut World) -> Option<Completion> {
     let request = next_ready(world)?;
     Some(complete::take(world, request))
@@ -204,7 +204,7 @@ pub fn is_stale(world: &World, request: Request) -> bool {
 }
 
 /// Whether [`test()`] would give something other than "not yet".
-#[inline(always)]
+#[inline]
 pub fn is_settled(world: &World, request: Request) -> bool {
     !world
         .requests
@@ -213,19 +213,19 @@ pub fn is_settled(world: &World, request: Request) -> bool {
 }
 
 /// Whether a send to `peer` would be told to try again.
-#[inline(always)]
+#[inline]
 pub fn is_full(world: &World, peer: Peer) -> bool {
     world.endpoints.slots.contains(peer) && world.endpoints.queued(peer) >= world.tuning.max_queued
 }
 
 /// Takes the oldest queued completion's place in the queue, for [`take`].
-#[inline(always)]
+#[inline]
 pub fn next_ready(world: &mut World) -> Option<Request> {
     world.cq.next_completion(&world.requests)
 }
 
 /// Takes the completion of a request that [`next_ready`] gave, or of a private one that is settled.
-#[inline(always)]
+#[inline]
 pub fn take(world: &mut World, request: Request) -> Completion {
     complete::take(world, request)
 }

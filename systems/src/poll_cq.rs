@@ -7,7 +7,7 @@ use crate::device::{Activity, Frames};
 use crate::world::Work;
 
 /// Walks `work.awake`, and fills the batch that the later systems walk.
-#[inline(always)]
+#[inline]
 pub fn run(devices: &mut [impl Frames], batch: &mut PollBatch, work: &mut Work) {
     let first = work.first_polled.0;
     for step in DeviceSet(work.awake.0.rotate_right(first.into())) {

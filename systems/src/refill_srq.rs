@@ -13,7 +13,7 @@ use crate::world::Work;
 
 /// Empties the batch. A queue pair's own buffers go back once it is down to its low-water mark; shared
 /// queues and rings are topped up by their device's `refill`.
-#[inline(always)]
+#[inline]
 pub fn run(
     devices: &mut [impl Frames],
     batch: &mut PollBatch,

@@ -61,7 +61,7 @@ pub struct Work {
 
 impl Work {
     /// Puts a peer on the list of those with something to send.
-    #[inline(always)]
+    #[inline]
     pub fn schedule(&mut self, endpoints: &mut EndpointColumns<'_>, peer: Peer) {
         if !endpoints.scheduled[peer.row()] {
             endpoints.scheduled[peer.row()] = true;

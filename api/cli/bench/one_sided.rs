@@ -64,7 +64,7 @@ pub fn put(pair: &mut Pair<'_>, size: usize) -> Result<f64, Error> {
     verify(&[landed.into()]).map(|()| seconds / 2.0)
 }
 
-#[inline(always)]
+#[inline]
 fn watch(pair: &mut Pair<'_>, window: &Window, offset: usize, round: u64) -> Result<(), Error> {
     let messaged = pair.engine.counters().window.served > 0;
     let mut ticks = 0;

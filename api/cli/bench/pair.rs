@@ -133,7 +133,7 @@ pub fn verify(buffers: &[Payload]) -> Result<(), Error> {
 }
 
 /// Takes `count` completions, checks each, and has `keep` put its buffer away by its token.
-#[inline(always)]
+#[inline]
 pub fn reap(
     engine: &mut Engine,
     count: usize,
@@ -141,14 +141,10 @@ pub fn reap(
 ) -> Result<(), Error> {
     let (mut taken, mut outcome) = (0, Ok(()));
     while taken < count && outcome.is_ok() {
-        taken += engine.wait_completions(
-            None,
-            #[inline(always)]
-            |done| match done.result {
-                Ok(_) => keep(done.token, done.buffer),
-                Err(error) => outcome = Err(error),
-            },
-        );
+        taken += engine.wait_completions(None, |done| match done.result {
+            Ok(_) => keep(done.token, done.buffer),
+            Err(error) => outcome = Err(error),
+        });
     }
     outcome
 }

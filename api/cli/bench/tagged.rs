@@ -29,7 +29,7 @@ fn numbered(buffers: &mut Vec<Payload>) -> impl DoubleEndedIterator<Item = (Tag,
 }
 
 /// The follower tells the leader that it is ready.
-#[inline(always)]
+#[inline]
 fn acknowledge(pair: &mut Pair<'_>) -> Result<(), Error> {
     match pair.leads {
         true => pair.engine.recv_blocking::<u8>(pair.peer, ACKNOWLEDGE, &mut []).map(drop),

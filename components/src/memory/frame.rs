@@ -61,7 +61,7 @@ pub struct Incoming<'a> {
 unsafe impl Send for Incoming<'_> {}
 
 impl<'a> From<&'a [u8]> for Incoming<'a> {
-    #[inline(always)]
+    #[inline]
     fn from(bytes: &'a [u8]) -> Self {
         Self { start: bytes.as_ptr(), len: bytes.len(), memory: PhantomData }
     }
@@ -73,25 +73,25 @@ impl<'a> Incoming<'a> {
     /// # Safety
     /// The `len` bytes at `start` are initialised, and stay readable while the view is in use. For
     /// an arrival, that is until the device's next `repost` or `refill`.
-    #[inline(always)]
+    #[inline]
     pub unsafe fn new(start: *const u8, len: usize) -> Self {
         Self { start, len, memory: PhantomData }
     }
 
     /// How many bytes are left.
-    #[inline(always)]
+    #[inline]
     pub fn len(&self) -> usize {
         self.len
     }
 
     /// Whether no byte is left.
-    #[inline(always)]
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
 
     /// Splits off the next `len` bytes, if there are that many.
-    #[inline(always)]
+    #[inline]
     pub fn split(&mut self, len: usize) -> Option<Incoming<'a>> {
         let rest = self.len.checked_sub(len)?;
         let front = Self { len, ..*self };
@@ -100,7 +100,7 @@ impl<'a> Incoming<'a> {
     }
 
     /// Copies out the next value, if it is all there.
-    #[inline(always)]
+    #[inline]
     pub fn read<T: FromBytes>(&mut self) -> Option<T> {
         let bytes = self.split(size_of::<T>())?;
         // SAFETY: the bytes are readable, and any bytes are a valid `T`.
@@ -164,7 +164,7 @@ pub struct Outgoing<'a> {
 }
 
 impl<'a> From<&'a mut [u8]> for Outgoing<'a> {
-    #[inline(always)]
+    #[inline]
     fn from(bytes: &'a mut [u8]) -> Self {
         // SAFETY: the borrow is unique, and lasts as long as the value.
         unsafe { Self::new(bytes.as_mut_ptr(), bytes.len()) }
@@ -177,25 +177,25 @@ impl<'a> Outgoing<'a> {
     /// # Safety
     /// The `capacity` bytes at `start` stay writable while the value lives, and no reference to
     /// them exists.
-    #[inline(always)]
+    #[inline]
     pub unsafe fn new(start: *mut u8, capacity: usize) -> Self {
         Self { start, len: 0, capacity, bulk: None, memory: PhantomData }
     }
 
     /// Has `bulk` make the long copies.
-    #[inline(always)]
+    #[inline]
     pub fn copied_by(self, bulk: &'a mut dyn BulkCopy) -> Self {
         Self { bulk: Some(bulk), ..self }
     }
 
     /// How many bytes have been written.
-    #[inline(always)]
+    #[inline]
     pub fn written(&self) -> usize {
         self.len
     }
 
     /// How many more bytes fit.
-    #[inline(always)]
+    #[inline]
     pub fn room(&self) -> usize {
         self.capacity - self.len
     }
@@ -208,7 +208,7 @@ impl<'a> Outgoing<'a> {
     }
 
     /// Replaces bytes that were written before.
-    #[inline(always)]
+    #[inline]
     pub fn rewrite<T: IntoBytes + Immutable>(&mut self, offset: usize, value: T) {
         assert!(offset <= self.len && size_of::<T>() <= self.len - offset);
         // SAFETY: the range was just checked to be inside the written part.
@@ -225,7 +225,7 @@ impl<'a> Outgoing<'a> {
 
     /// Appends `len` bytes for each of `sources`, until they do not fit, or `bytes` gives none or
     /// another length. Returns how many that was.
-    #[inline(always)]
+    #[inline]
     pub fn append_while<'s, S>(
         &mut self,
         (sources, len): (&[S], usize),
@@ -246,14 +246,14 @@ impl<'a> Outgoing<'a> {
     }
 
     /// Counts the next `len` bytes as written, and gives them as space of their own.
-    #[inline(always)]
+    #[inline]
     pub(super) fn split(&mut self, len: usize) -> Outgoing<'_> {
         Outgoing { start: self.advance(len), len: 0, capacity: len, ..self.reborrow() }
     }
 
     /// Lets a function that is not inlined write. It works on a copy of the cursor, so that the
     /// original can stay in registers.
-    #[inline(always)]
+    #[inline]
     pub fn detached<T>(&mut self, write: impl FnOnce(&mut Outgoing<'_>) -> T) -> T {
         let mut copy = self.reborrow();
         let result = write(&mut copy);
@@ -262,12 +262,12 @@ impl<'a> Outgoing<'a> {
     }
 
     /// What has been written.
-    #[inline(always)]
+    #[inline]
     pub fn view(&self) -> Incoming<'_> {
         Incoming { start: self.start, len: self.len, memory: PhantomData }
     }
 
-    #[inline(always)]
+    #[inline]
     fn reborrow(&mut self) -> Outgoing<'_> {
         let Self { start, len, capacity, .. } = *self;
         let bulk = self.bulk.as_mut().map(|bulk| &mut **bulk as &mut dyn BulkCopy);
@@ -290,7 +290,7 @@ impl<'a> Outgoing<'a> {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn advance(&mut self, len: usize) -> *mut u8 {
         assert!(len <= self.room(), "frame overflow");
         self.len += len;

@@ -111,7 +111,7 @@ impl Default for Payload {
 }
 
 impl Drop for Payload {
-    #[inline(always)]
+    #[inline]
     fn drop(&mut self) {
         if let Some(drop) = self.kind.drop {
             // SAFETY: the function is the one made for these parts, which are not used again.
@@ -310,7 +310,7 @@ impl Carried for Payload {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn scatter(&mut self, offset: usize, bytes: Incoming<'_>) {
         assert!(self.kind.writable);
         let (mut from, len) = (bytes.start, bytes.len().min(self.len.saturating_sub(offset)));
@@ -338,7 +338,7 @@ impl Carried for Payload {
         fits
     }
 
-    #[inline(always)]
+    #[inline]
     fn view(&self) -> Option<Incoming<'_>> {
         // SAFETY: a payload that is not vectored keeps its initialised bytes alive.
         (!self.start.is_null()).then(|| unsafe { Incoming::new(self.start, self.len) })

@@ -32,7 +32,7 @@ mod arch {
     }
 
     /// Orders streamed stores before the stores that follow.
-    #[inline(always)]
+    #[inline]
     pub fn fence() {
         // SAFETY: as above.
         unsafe { _mm_sfence() }

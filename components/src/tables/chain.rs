@@ -13,7 +13,7 @@ pub(super) struct Neighbours {
 }
 
 /// Puts `row` last in the circle that starts at `head`. A row that is its own head starts a circle.
-#[inline(always)]
+#[inline]
 pub(super) fn link(neighbours: &mut [Neighbours], head: u32, row: u32) {
     if head == row {
         neighbours[row as usize] = Neighbours { previous: row, next: row };
@@ -26,7 +26,7 @@ pub(super) fn link(neighbours: &mut [Neighbours], head: u32, row: u32) {
 }
 
 /// Takes `row` out of its circle, and returns the row after it unless it was alone.
-#[inline(always)]
+#[inline]
 pub(super) fn unlink(neighbours: &mut [Neighbours], row: u32) -> Option<u32> {
     let Neighbours { previous, next } = neighbours[row as usize];
     if next == row {
@@ -60,13 +60,13 @@ impl Chains {
         self.heads.iter().flat_map(|&head| circle(&self.neighbours, Some(head)))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn oldest(&self, pattern: &Pattern, key: impl Fn(u32) -> Pattern) -> Option<u32> {
         self.heads.find(pattern.hash(), |&head| key(head) == *pattern).copied()
     }
 
     /// Takes a chain's oldest row out, unless it `stays`, in one look-up. Also says whether it did.
-    #[inline(always)]
+    #[inline]
     pub(super) fn take_oldest(
         &mut self,
         pattern: &Pattern,
@@ -82,7 +82,7 @@ impl Chains {
         Some((row, true))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn append(&mut self, row: u32, key: impl Fn(u32) -> Pattern) {
         let pattern = key(row);
         let found = |&head: &u32| key(head) == pattern;
@@ -93,7 +93,7 @@ impl Chains {
         link(&mut self.neighbours, head, row);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn remove(&mut self, row: u32, pattern: &Pattern) {
         let next = unlink(&mut self.neighbours, row);
         if let Ok(entry) = self.heads.find_entry(pattern.hash(), |&head| head == row) {
@@ -102,7 +102,7 @@ impl Chains {
     }
 }
 
-#[inline(always)]
+#[inline]
 fn replace_head(mut entry: OccupiedEntry<'_, u32>, next: Option<u32>) {
     match next {
         Some(next) => *entry.get_mut() = next,

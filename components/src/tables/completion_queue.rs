@@ -41,7 +41,7 @@ pub struct CompletionQueue {
 
 impl CompletionQueue {
     /// Queues a completion.
-    #[inline(always)]
+    #[inline]
     pub fn push(&mut self, request: Request) {
         self.queue.push_back(request);
     }
@@ -61,7 +61,7 @@ impl CompletionQueue {
     }
 
     /// Queues a completion for each of `rows` until `complete` gives none. Returns how many that was.
-    #[inline(always)]
+    #[inline]
     pub fn push_while(
         &mut self,
         rows: &[u32],
@@ -72,7 +72,7 @@ impl CompletionQueue {
 
     /// Takes the oldest completions and frees their rows, up to the first entry that is anything but
     /// a final success. Returns how many that was.
-    #[inline(always)]
+    #[inline]
     pub fn take_successes(
         &mut self,
         requests: &mut Requests,
@@ -105,7 +105,7 @@ impl CompletionQueue {
     }
 
     /// The next completion, leaving notices queued.
-    #[inline(always)]
+    #[inline]
     pub fn next_completion(&mut self, requests: &Requests) -> Option<Request> {
         loop {
             let request = self.queue.pop_front()?;
@@ -164,7 +164,7 @@ impl CompletionQueue {
     }
 }
 
-#[inline(always)]
+#[inline]
 fn is_current(requests: &Requests, request: Request) -> bool {
     requests.get(request).is_some_and(|state| state.report == Report::Queued)
 }

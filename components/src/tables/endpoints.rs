@@ -227,7 +227,7 @@ impl Endpoints {
     }
 
     /// Where a peer stands. An id that is stale, or not of this engine, is `Gone`.
-    #[inline(always)]
+    #[inline]
     pub fn state_of(&self, peer: Peer) -> EndpointState {
         let is_current = self.occupant.get(peer.row()) == Some(&peer);
         if is_current { self.state[peer.row()] } else { EndpointState::Gone }

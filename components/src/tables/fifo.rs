@@ -21,7 +21,7 @@ impl<T> Default for Fifo<T> {
 impl<T> Deref for Fifo<T> {
     type Target = [T];
 
-    #[inline(always)]
+    #[inline]
     fn deref(&self) -> &[T] {
         // SAFETY: no method lets `taken` pass the vector's length.
         unsafe { self.items.get_unchecked(self.taken..) }
@@ -36,14 +36,14 @@ impl<T> DerefMut for Fifo<T> {
 
 impl<T: Copy> Fifo<T> {
     /// Adds the newest item.
-    #[inline(always)]
+    #[inline]
     pub fn push_back(&mut self, item: T) {
         self.extend_while(&[item], |&item| Some(item));
     }
 
     /// Adds an item for each of `sources` until `make` gives none, and returns how many that was.
     /// The length is stored once, at the end, so a panic adds nothing.
-    #[inline(always)]
+    #[inline]
     pub fn extend_while<S>(
         &mut self,
         sources: &[S],
@@ -66,7 +66,7 @@ impl<T: Copy> Fifo<T> {
     }
 
     /// Adds items.
-    #[inline(always)]
+    #[inline]
     pub fn extend(&mut self, items: impl ExactSizeIterator<Item = T>) {
         if self.items.capacity() - self.items.len() < items.len() {
             self.make_room(items.len());
@@ -75,7 +75,7 @@ impl<T: Copy> Fifo<T> {
     }
 
     /// Takes the oldest item.
-    #[inline(always)]
+    #[inline]
     pub fn pop_front(&mut self) -> Option<T> {
         let item = *self.items.get(self.taken)?;
         self.taken += 1;
@@ -89,7 +89,7 @@ impl<T: Copy> Fifo<T> {
     }
 
     /// Drops the oldest `count` items, or all if there are fewer.
-    #[inline(always)]
+    #[inline]
     pub fn skip(&mut self, count: usize) {
         self.taken += count.min(self.len());
     }

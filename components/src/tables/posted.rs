@@ -25,13 +25,13 @@ impl Class {
         Self { mask: pattern.mask, any_source: pattern.source == ANY_SOURCE, receives: 0 }
     }
 
-    #[inline(always)]
+    #[inline]
     fn has(&self, pattern: &Pattern) -> bool {
         (self.mask, self.any_source) == (pattern.mask, pattern.source == ANY_SOURCE)
     }
 
     /// The pattern of this class that matches a message.
-    #[inline(always)]
+    #[inline]
     fn pattern(&self, message: &Status) -> Pattern {
         let source = if self.any_source { ANY_SOURCE } else { message.source };
         Pattern::new(source, message.context, message.tag, self.mask)
@@ -52,32 +52,32 @@ pub struct Posted {
 
 impl Posted {
     /// Adds the newest receive.
-    #[inline(always)]
+    #[inline]
     pub fn push(&mut self, row: usize) {
         self.fresh.push_back(row as u32);
     }
 
     /// The queue that new receives join.
-    #[inline(always)]
+    #[inline]
     pub fn newest(&mut self) -> &mut Fifo<u32> {
         &mut self.fresh
     }
 
     /// The oldest receives in order, or none if some are hashed. For a program that receives in
     /// order, matching is a walk along these.
-    #[inline(always)]
+    #[inline]
     pub fn in_order(&self) -> &[u32] {
         if self.classes.is_empty() { &self.fresh } else { &[] }
     }
 
     /// Takes out the first `count` of the receives [in order](Self::in_order).
-    #[inline(always)]
+    #[inline]
     pub fn skip(&mut self, count: usize) {
         self.fresh.skip(count);
     }
 
     /// Finds the oldest receive that matches, and takes it out unless it is one that stays.
-    #[inline(always)]
+    #[inline]
     pub fn take(&mut self, requests: &Requests, message: &Status) -> Option<usize> {
         let hashed = match &mut self.classes[..] {
             [] => None,
@@ -157,7 +157,7 @@ impl Posted {
         rows
     }
 
-    #[inline(always)]
+    #[inline]
     fn unlist_by_source(&mut self, requests: &Requests, row: u32) {
         #[cold]
         #[inline(never)]
@@ -175,7 +175,7 @@ impl Posted {
     }
 
     /// Hashes the oldest queued receives for as long as they are `passed` over.
-    #[inline(always)]
+    #[inline]
     fn hash_while(&mut self, requests: &Requests, passed: impl Fn(&Pattern) -> bool) {
         let key = |row: u32| requests.pattern(row as usize);
         while let Some(first) = self.fresh.first().map(|&row| key(row)).filter(&passed) {
@@ -205,7 +205,7 @@ impl Posted {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn unhash(&mut self, requests: &Requests, row: usize) {
         let pattern = requests.pattern(row);
         self.chains.remove(row as u32, &pattern);
@@ -219,7 +219,7 @@ impl Posted {
     }
 }
 
-#[inline(always)]
+#[inline]
 fn stays(requests: &Requests, row: u32) -> bool {
     requests.state[row as usize].kind == Kind::ReceiveMany
 }

@@ -162,7 +162,7 @@ pub struct Hot<'a> {
 }
 
 impl Hot<'_> {
-    #[inline(always)]
+    #[inline]
     fn fill(
         &mut self,
         row: u32,
@@ -179,7 +179,7 @@ impl Hot<'_> {
         Request::new(row, generation)
     }
 
-    #[inline(always)]
+    #[inline]
     fn vacate(&mut self, row: usize) -> Payload {
         let state = &mut self.state[row];
         (state.generation, state.report) = (state.generation.wrapping_add(1), Report::Nobody);
@@ -196,14 +196,14 @@ struct Moved<L, F: Fn(&mut L, usize)> {
 }
 
 impl<L, F: Fn(&mut L, usize)> Moved<L, F> {
-    #[inline(always)]
+    #[inline]
     fn new(lists: L, settle: F) -> Self {
         Self { lists, count: 0, settle }
     }
 }
 
 impl<L, F: Fn(&mut L, usize)> Drop for Moved<L, F> {
-    #[inline(always)]
+    #[inline]
     fn drop(&mut self) {
         (self.settle)(&mut self.lists, self.count);
     }
@@ -285,7 +285,7 @@ impl Requests {
     }
 
     /// Whether a row is free without growing the table.
-    #[inline(always)]
+    #[inline]
     pub fn has_free_row(&self) -> bool {
         !self.free.is_empty()
     }
@@ -315,7 +315,7 @@ impl Requests {
     }
 
     /// Fills up to `most` rows that are free now, until `next` gives nothing, and adds them to `queue`.
-    #[inline(always)]
+    #[inline]
     pub fn insert_while(
         &mut self,
         (queue, most): (&mut Fifo<u32>, usize),
@@ -323,15 +323,11 @@ impl Requests {
         mut next: impl FnMut() -> Option<(Status, Payload, u64)>,
     ) {
         let (mut hot, free) = self.hot_and_free();
-        let mut moved = Moved::new(
-            (free, queue),
-            #[inline(always)]
-            |(free, queue), count| {
-                let left = free.len() - count;
-                queue.extend(free[left..].iter().rev().copied());
-                free.truncate(left);
-            },
-        );
+        let mut moved = Moved::new((free, queue), |(free, queue), count| {
+            let left = free.len() - count;
+            queue.extend(free[left..].iter().rev().copied());
+            free.truncate(left);
+        });
         let spare = moved.lists.0.len().saturating_sub(most);
         for &row in moved.lists.0[spare..].iter().rev() {
             let Some(cells) = next() else { break };
@@ -341,7 +337,7 @@ impl Requests {
     }
 
     /// Frees a row that is `Done`, and returns its payload.
-    #[inline(always)]
+    #[inline]
     pub fn remove(&mut self, row: usize) -> Payload {
         let payload = self.hot().vacate(row);
         // The list has room for every row. Saying so spares the push a call that could unwind.
@@ -353,7 +349,7 @@ impl Requests {
 
     /// Frees the rows of the first requests in `queue` for as long as they are current and `pass`,
     /// and gives each one's cells to `each`. Returns how many that was.
-    #[inline(always)]
+    #[inline]
     pub(super) fn remove_while(
         &mut self,
         queue: &mut Fifo<Request>,
@@ -361,14 +357,10 @@ impl Requests {
         mut each: impl FnMut(Request, (Status, Payload, u64)),
     ) -> usize {
         let (mut hot, free) = self.hot_and_free();
-        let mut moved = Moved::new(
-            (queue, free),
-            #[inline(always)]
-            |(queue, free), count| {
-                free.extend(queue[..count].iter().map(|request| request.row() as u32));
-                queue.skip(count);
-            },
-        );
+        let mut moved = Moved::new((queue, free), |(queue, free), count| {
+            free.extend(queue[..count].iter().map(|request| request.row() as u32));
+            queue.skip(count);
+        });
         for &request in moved.lists.0.iter() {
             let row = request.row();
             let state = hot.state.get(row);
@@ -384,7 +376,7 @@ impl Requests {
     }
 
     /// The state of a request, unless its row has been freed since.
-    #[inline(always)]
+    #[inline]
     pub fn get(&self, request: Request) -> Option<State> {
         self.state
             .get(request.row())
@@ -399,7 +391,7 @@ impl Requests {
     }
 
     /// The pattern of a posted receive.
-    #[inline(always)]
+    #[inline]
     pub fn pattern(&self, row: usize) -> Pattern {
         let mask =
             if self.state[row].uses.contains(Uses::MASK) { self.mask[row] } else { u64::MAX };

@@ -69,7 +69,7 @@ impl Core {
     }
 
     /// Hands over every queued completion, oldest first, and returns how many there were.
-    #[inline(always)]
+    #[inline]
     pub fn take_completions(&mut self, each: impl FnMut(Completion)) -> usize {
         batches::take(&mut self.world, each)
     }

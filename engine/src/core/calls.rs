@@ -107,7 +107,7 @@ impl Core {
     }
 
     /// Queues a copy of `bytes`.
-    #[inline(always)]
+    #[inline]
     pub fn send_copy(&mut self, to: Destination, bytes: &[u8]) -> Result<(), Error> {
         self.check_origin()?;
         operations::send_copy(&mut self.world, to, bytes)
@@ -165,7 +165,7 @@ impl Core {
     }
 
     /// Takes the oldest completion's place in the queue, for [`take`](Self::take).
-    #[inline(always)]
+    #[inline]
     pub fn next_ready(&mut self) -> Option<Request> {
         operations::next_ready(&mut self.world)
     }
@@ -187,7 +187,7 @@ impl Core {
     }
 
     /// Takes a request's final completion, if it has come.
-    #[inline(always)]
+    #[inline]
     pub fn test(&mut self, request: Request) -> Result<Option<Completion>, Error> {
         operations::test(&mut self.world, request)
     }

@@ -81,7 +81,7 @@ pub struct Core {
 
 impl Core {
     /// Fails in a forked child, which shares the parent's rings and sockets and must not use them.
-    #[inline(always)]
+    #[inline]
     pub fn check_origin(&self) -> Result<(), Error> {
         if self.origin.is_forked() { Err(Error::Forked) } else { Ok(()) }
     }

@@ -88,7 +88,7 @@ pub struct Refused {
 }
 
 /// A [`Refused`], which other crates cannot write out.
-#[inline(always)]
+#[inline]
 pub fn refused(error: Error, buffer: Payload) -> Refused {
     Refused { error, buffer }
 }
@@ -108,7 +108,7 @@ impl From<Refused> for Error {
 }
 
 impl<W> From<Action<W>> for Operation<W> {
-    #[inline(always)]
+    #[inline]
     fn from(action: Action<W>) -> Self {
         Self { action, timeout: None }
     }
@@ -148,7 +148,7 @@ impl<W: Borrow<Arc<Attachment>>> Access<W> {
         Access { peer, window: window.borrow().clone(), offset, verb, notification }
     }
 
-    #[inline(always)]
+    #[inline]
     fn order(&self) -> Order<'_> {
         let &Self { peer, ref window, offset, verb, notification } = self;
         Order { peer, window: window.borrow(), offset, verb, notification }

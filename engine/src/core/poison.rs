@@ -20,7 +20,7 @@ impl Drop for Guard<'_> {
 
 impl Core {
     /// Runs systems, at no cost unless they panic.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn guarded<T>(&mut self, systems: impl FnOnce(&mut Self) -> T) -> T {
         let guard = Guard(self);
         let value = systems(guard.0);

@@ -21,7 +21,7 @@ const UNASKED_TICK: Duration = Duration::from_millis(20);
 impl Core {
     /// Ticks until `done` gives a value, or until `deadline`, which [`Clock::deadline`] makes. In a
     /// forked child it gives up.
-    #[inline(always)]
+    #[inline]
     pub fn block<T>(
         &mut self,
         deadline: Option<Instant>,
@@ -60,7 +60,7 @@ impl Core {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn tick_until<T>(
         &mut self,
         deadline: Option<Instant>,

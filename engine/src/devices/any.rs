@@ -61,9 +61,9 @@ impl Frames for AnyDevice {
         fn commit(self: &mut Self, queue_pair: QueuePairId, len: usize);
         #[inline(always)]
         fn submit(self: &mut Self);
-        #[inline(always)]
+        #[inline]
         fn repost(self: &mut Self, queue_pair: QueuePairId, count: u32);
-        #[inline(always)]
+        #[inline]
         fn refill(self: &mut Self);
         fn undelivered(self: &mut Self, link: LinkId, each: &mut dyn FnMut(Incoming<'_>)) -> Receipts;
     }

@@ -246,7 +246,7 @@ impl EventLoop {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn next_outcome(&mut self) -> Option<Outcome> {
         let world = &mut self.core.world;
         let request = operations::next_ready(world)?;

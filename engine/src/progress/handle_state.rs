@@ -188,7 +188,7 @@ impl HandleState {
 
     /// Submits an operation that the handle has accepted. It is given as a function, so that only a
     /// refusal has to put it together in memory.
-    #[inline(always)]
+    #[inline]
     fn submit(
         &mut self,
         core: &mut Core,

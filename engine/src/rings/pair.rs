@@ -58,26 +58,26 @@ pub struct HandleEnd<C, R> {
 
 impl<C, R> HandleEnd<C, R> {
     /// Whether a command can be sent.
-    #[inline(always)]
+    #[inline]
     pub fn has_room(&mut self) -> bool {
         self.commands.has_room()
     }
 
     /// Sends a command, once [`has_room`](Self::has_room) has said that it can.
-    #[inline(always)]
+    #[inline]
     pub fn send(&mut self, label: u32, command: impl FnOnce() -> C) {
         self.commands.push(label, command);
         self.thread.wake();
     }
 
     /// Takes the oldest reply.
-    #[inline(always)]
+    #[inline]
     pub fn receive(&mut self) -> Option<(u32, R)> {
         self.front().map(|front| (front.label(), front.take()))
     }
 
     /// The oldest reply, in its place.
-    #[inline(always)]
+    #[inline]
     pub fn front(&mut self) -> Option<Front<'_, R>> {
         if self.replies.release() {
             self.thread.wake();
@@ -97,13 +97,13 @@ impl<C, R> HandleEnd<C, R> {
     }
 
     /// Whether the thread has closed the rings, or is about to, so that a command may never be served.
-    #[inline(always)]
+    #[inline]
     pub fn is_shut(&self) -> bool {
         self.shared.shut.load(Ordering::Relaxed)
     }
 
     /// Whether the thread has closed the rings.
-    #[inline(always)]
+    #[inline]
     pub fn is_closed(&self) -> bool {
         self.shared.closed.load(Ordering::Acquire)
     }
@@ -131,7 +131,7 @@ pub struct ThreadEnd<C, R> {
 
 impl<C, R> ThreadEnd<C, R> {
     /// The oldest command, in its place. A [`flush`](Self::flush) frees the slots of those taken.
-    #[inline(always)]
+    #[inline]
     pub fn front(&mut self) -> Option<Front<'_, C>> {
         self.commands.as_mut()?.front()
     }
@@ -148,13 +148,13 @@ impl<C, R> ThreadEnd<C, R> {
     }
 
     /// Whether a reply would go straight into the ring.
-    #[inline(always)]
+    #[inline]
     pub fn has_room(&mut self) -> bool {
         self.backlog.is_empty() && self.replies.has_room()
     }
 
     /// Adds a reply, which the first [`flush`](Self::flush) with room for it sends.
-    #[inline(always)]
+    #[inline]
     pub fn reply(&mut self, label: u32, reply: R) {
         if self.has_room() {
             self.reply_in_room(label, || reply);
@@ -164,7 +164,7 @@ impl<C, R> ThreadEnd<C, R> {
     }
 
     /// The same, once [`has_room`](Self::has_room) has said so.
-    #[inline(always)]
+    #[inline]
     pub fn reply_in_room(&mut self, label: u32, reply: impl FnOnce() -> R) {
         self.replies.stage(label, reply);
     }
@@ -179,7 +179,7 @@ impl<C, R> ThreadEnd<C, R> {
     }
 
     /// Sends the kept replies that now fit, and wakes the handle if it has anything new.
-    #[inline(always)]
+    #[inline]
     pub fn flush(&mut self) {
         if !self.backlog.is_empty() {
             self.catch_up();
@@ -203,7 +203,7 @@ impl<C, R> ThreadEnd<C, R> {
     }
 
     /// Whether a command waits.
-    #[inline(always)]
+    #[inline]
     pub fn has_commands(&self) -> bool {
         self.commands.as_ref().is_some_and(|commands| !commands.is_empty())
     }

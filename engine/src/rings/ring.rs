@@ -41,14 +41,14 @@ unsafe impl<T: Send> Sync for Shared<T> {}
 struct Slots<'a, T>(&'a [Slot<T>]);
 
 impl<'a, T> Slots<'a, T> {
-    #[inline(always)]
+    #[inline]
     fn at(&self, position: u32) -> &'a Slot<T> {
         // SAFETY: there is at least one slot, so the mask is less than their number.
         unsafe { self.0.get_unchecked(position as usize & (self.0.len() - 1)) }
     }
 
     /// The label of the entry at `position`, if it has been published.
-    #[inline(always)]
+    #[inline]
     fn label(&self, position: u32) -> Option<u32> {
         let stamp = self.at(position).stamp.load(Ordering::Acquire);
         (stamp as u32 == position.wrapping_add(1)).then_some((stamp >> 32) as u32)
@@ -58,7 +58,7 @@ impl<'a, T> Slots<'a, T> {
     ///
     /// # Safety
     /// `next` is the first position whose entry has not been taken, and no other thread takes entries.
-    #[inline(always)]
+    #[inline]
     unsafe fn front(self, next: &'a mut u32) -> Option<Front<'a, T>> {
         let label = self.label(*next)?;
         prefetch(self.at(next.wrapping_add(READ_AHEAD)), Purpose::Reading);
@@ -75,13 +75,13 @@ pub struct Front<'a, T> {
 
 impl<T> Front<'_, T> {
     /// The entry's label.
-    #[inline(always)]
+    #[inline]
     pub fn label(&self) -> u32 {
         self.label
     }
 
     /// Moves the value out of the ring.
-    #[inline(always)]
+    #[inline]
     pub fn take(self) -> T {
         // SAFETY: the stamp said that the value is written, and the producer leaves the slot alone
         // until this position is released. Moving `next` on keeps it from being read again.
@@ -94,7 +94,7 @@ impl<T> Front<'_, T> {
 impl<T> Deref for Front<'_, T> {
     type Target = T;
 
-    #[inline(always)]
+    #[inline]
     fn deref(&self) -> &T {
         // SAFETY: as in `take`, which cannot be called while this borrow lasts.
         self.slot.value.with_mut(|value| unsafe { &*value.cast::<T>() })
@@ -145,7 +145,7 @@ pub struct Producer<T> {
 
 impl<T> Producer<T> {
     /// Whether an entry can be pushed.
-    #[inline(always)]
+    #[inline]
     pub fn has_room(&mut self) -> bool {
         if self.next == self.end {
             let released = self.shared.released.0.load(Ordering::Acquire);
@@ -165,20 +165,20 @@ impl<T> Producer<T> {
     }
 
     /// Publishes an entry, once [`has_room`](Self::has_room) has said that it can.
-    #[inline(always)]
+    #[inline]
     pub fn push(&mut self, label: u32, value: impl FnOnce() -> T) {
         self.write(label, value, false);
     }
 
     /// Like [`push`](Self::push), but the entry is hidden until [`publish`](Self::publish). A waiting
     /// consumer then leaves a batch's cache lines alone until all are written.
-    #[inline(always)]
+    #[inline]
     pub fn stage(&mut self, label: u32, value: impl FnOnce() -> T) {
         self.write(label, value, self.withheld.is_none());
     }
 
     /// Shows the staged entries, and says whether there were any.
-    #[inline(always)]
+    #[inline]
     pub fn publish(&mut self) -> bool {
         let Some(stamp) = self.withheld.take() else { return false };
         let position = (stamp as u32).wrapping_sub(1);
@@ -186,7 +186,7 @@ impl<T> Producer<T> {
         true
     }
 
-    #[inline(always)]
+    #[inline]
     fn write(&mut self, label: u32, value: impl FnOnce() -> T, withhold: bool) {
         let (slots, position) = (Slots(&self.shared.slots), self.next);
         assert!(position != self.end, "the ring is full");
@@ -220,26 +220,26 @@ pub struct Consumer<T> {
 
 impl<T> Consumer<T> {
     /// Whether [`pop`](Self::pop) would find nothing.
-    #[inline(always)]
+    #[inline]
     pub fn is_empty(&self) -> bool {
         Slots(&self.shared.slots).label(self.next).is_none()
     }
 
     /// Takes the oldest entry.
-    #[inline(always)]
+    #[inline]
     pub fn pop(&mut self) -> Option<(u32, T)> {
         self.front().map(|front| (front.label, front.take()))
     }
 
     /// The oldest entry, in its place.
-    #[inline(always)]
+    #[inline]
     pub fn front(&mut self) -> Option<Front<'_, T>> {
         // SAFETY: this is the only consumer, and it takes each position once.
         unsafe { Slots(&self.shared.slots).front(&mut self.next) }
     }
 
     /// Gives the producer the slots of the entries taken, if they make a batch, and says whether it did.
-    #[inline(always)]
+    #[inline]
     pub fn release(&mut self) -> bool {
         let due = self.next.wrapping_sub(self.released) >= self.batch;
         if due {

@@ -58,7 +58,7 @@ impl Sleeper {
     }
 
     /// Wakes the sleeper, if there is one. Call it after publishing work.
-    #[inline(always)]
+    #[inline]
     pub fn wake(&self) {
         if self.fences_for_wakers {
             compiler_fence(Ordering::SeqCst);

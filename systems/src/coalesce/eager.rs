@@ -15,7 +15,7 @@ use crate::device::Frames;
 use crate::world::notify;
 
 /// Whether a queued request is an eager message that has not begun to leave.
-#[inline(always)]
+#[inline]
 pub(crate) fn is_eager(state: &State, len: usize, eager_below: u32) -> bool {
     state.phase == Phase::Queued
         && matches!(state.kind, Kind::Send | Kind::SendCopy)

@@ -10,7 +10,7 @@ use crate::device::Frames;
 
 /// Packs a message into a frame of its own, if it fits one, nothing is queued ahead of it and it can
 /// leave now. It then needs no request. Otherwise this does nothing, and says so.
-#[inline(always)]
+#[inline]
 pub fn inject(
     mut tables: Tables<'_>,
     devices: &mut [impl Frames],

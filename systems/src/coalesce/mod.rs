@@ -36,7 +36,7 @@ pub struct Tables<'a> {
 }
 
 impl<'a> From<&'a mut World> for Tables<'a> {
-    #[inline(always)]
+    #[inline]
     fn from(world: &'a mut World) -> Self {
         let World { work, endpoints, queue_pairs, requests, vbufs, cq, counters, .. } = world;
         let (tuning, identity) = (&world.tuning, &world.identity);
@@ -50,14 +50,14 @@ pub(crate) trait HasTables {
 }
 
 impl HasTables for World {
-    #[inline(always)]
+    #[inline]
     fn tables(&mut self) -> Tables<'_> {
         self.into()
     }
 }
 
 impl HasTables for Tables<'_> {
-    #[inline(always)]
+    #[inline]
     fn tables(&mut self) -> Tables<'_> {
         let Self { work, endpoints, queue_pairs, requests, vbufs, cq, counters, tuning, identity } =
             self;
@@ -115,7 +115,7 @@ pub fn run(mut tables: Tables<'_>, devices: &mut [impl Frames]) -> Option<Handov
 
 /// Ends a peer's turn. It stays scheduled only if the budget has cut it short: whatever ends a stall
 /// schedules it again.
-#[inline(always)]
+#[inline]
 pub(crate) fn end_turn(tables: &mut Tables<'_>, peer: Peer, has_more: bool) {
     tables.endpoints.scheduled[peer.row()] = has_more;
     if has_more {

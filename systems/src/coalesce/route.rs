@@ -11,7 +11,7 @@ use crate::settings::RailPolicy;
 const RECORDS_COUNTED: usize = 64;
 
 /// The queue pair for the peer's next ordered frame, and how long that frame may be.
-#[inline(always)]
+#[inline]
 pub(crate) fn ordered(tables: &mut Tables<'_>, peer: Peer) -> Result<(QueuePairId, usize), Stall> {
     let (endpoints, queue_pairs) = (tables.endpoints.view(), tables.queue_pairs.view());
     let only = endpoints.route[peer.row()];

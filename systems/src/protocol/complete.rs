@@ -104,7 +104,7 @@ fn take_failure(world: &mut World, row: usize) -> Box<Failure> {
 }
 
 /// Takes a request's final completion, if it has come.
-#[inline(always)]
+#[inline]
 pub fn test(world: &mut World, request: Request) -> Result<Option<Completion>, Error> {
     match world.requests.get(request).map(|state| state.report) {
         Some(Report::Queue | Report::Private) => Ok(None),
@@ -119,7 +119,7 @@ pub fn test(world: &mut World, request: Request) -> Result<Option<Completion>, E
 }
 
 /// The place among its sender's messages of the one that a completed request has, if it is a receive.
-#[inline(always)]
+#[inline]
 pub fn ordinal(world: &mut World, request: Request) -> Option<Ordinal> {
     let (requests, row) = (world.requests.hot(), request.row());
     requests.state[row].kind.is_receive().then(|| requests.ordinal[row])

@@ -22,7 +22,7 @@ pub struct Destination {
 }
 
 /// Checks that a send or flush to `peer` can be accepted now.
-#[inline(always)]
+#[inline]
 pub fn admit_send(world: &mut World, peer: Peer) -> Result<(), Error> {
     let endpoints = world.endpoints.view();
     let open = endpoints.is_connected(peer)

@@ -24,7 +24,7 @@ impl Class {
         Self::Receive { any_source: pattern.source == ANY_SOURCE, mask: pattern.mask }
     }
 
-    #[inline(always)]
+    #[inline]
     fn key(self, rows: &Rows, row: u32) -> Key {
         let status = rows.status(row);
         match self {
@@ -65,7 +65,7 @@ impl Key {
         Self(Tag(send.to_bits()), Context(1), source)
     }
 
-    #[inline(always)]
+    #[inline]
     fn pattern(self) -> Pattern {
         Pattern::new(self.2, self.1, self.0, u64::MAX)
     }

@@ -389,7 +389,7 @@ impl Unexpected {
     }
 
     /// Returns a row's `word` for a body, and whether that is an index into `bodies`.
-    #[inline(always)]
+    #[inline]
     fn store(&mut self, body: Body) -> (u64, bool) {
         self.headroom.take(ROW_BYTES + body.payload_len());
         if let Body::Announced(send, None) = body {
@@ -401,7 +401,7 @@ impl Unexpected {
         (index as u64, true)
     }
 
-    #[inline(always)]
+    #[inline]
     fn unstore(&mut self, row: u32) -> Body {
         let word = self.rows.word[row as usize];
         let body = if self.rows.place[row as usize].has_body {

@@ -119,26 +119,23 @@ impl Accesses {
     ///
     /// # Safety
     /// The part's local side is valid for its verb.
-    #[inline(always)]
+    #[inline]
     unsafe fn access(&self, reach: &mut Reach, theirs: &End, part: Part) -> Result<(), Refusal> {
         let (presence, guard) = (&theirs.presence.0, &theirs.copy_guard.0);
         presence.announce(part.remote.key);
         // Passing the guard is the full fence that the directory needs.
-        let result = guard.pass(
-            #[inline(always)]
-            || {
-                let (initiators, Slot(slot)) = &self.initiators;
-                presence.be_seen(initiators, *slot);
-                if reach.is_gone() {
-                    Err(Refusal::Gone)
-                } else if part.done == 0 && !self.admits(part) {
-                    Err(Refusal::BadRange)
-                } else {
-                    // SAFETY: the caller's promise.
-                    unsafe { perform(reach, part) }
-                }
-            },
-        );
+        let result = guard.pass(|| {
+            let (initiators, Slot(slot)) = &self.initiators;
+            presence.be_seen(initiators, *slot);
+            if reach.is_gone() {
+                Err(Refusal::Gone)
+            } else if part.done == 0 && !self.admits(part) {
+                Err(Refusal::BadRange)
+            } else {
+                // SAFETY: the caller's promise.
+                unsafe { perform(reach, part) }
+            }
+        });
         let result = result.unwrap_or(Err(Refusal::Gone));
         if part.done + part.len == part.total || result.is_err() {
             presence.leave();
@@ -163,7 +160,7 @@ impl Accesses {
 ///
 /// # Safety
 /// The part's local side is valid for its verb.
-#[inline(always)]
+#[inline]
 unsafe fn perform(reach: &mut Reach, part: Part) -> Result<(), Refusal> {
     let Part { verb, remote, local, total, done, len } = part;
     let target = reach.locate(remote, total)?;

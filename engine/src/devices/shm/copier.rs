@@ -42,7 +42,7 @@ impl Copier {
     }
 
     /// Orders every copy so far before the stores that follow.
-    #[inline(always)]
+    #[inline]
     pub fn finish(&mut self) {
         if self.unfenced {
             self.unfenced = false;

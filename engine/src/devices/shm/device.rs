@@ -470,7 +470,7 @@ impl Frames for Shm {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn refill(&mut self) {
         if !self.unreleased.is_empty() {
             self.release_rings();
@@ -497,7 +497,7 @@ impl RemoteAccess for Shm {
         self.list(row);
     }
 
-    #[inline(always)]
+    #[inline]
     fn put_now(&mut self, link: LinkId, remote: RemoteKey, bytes: &[u8]) -> bool {
         self.links.at(link.row()).put_now(remote, bytes)
     }

@@ -154,7 +154,7 @@ impl Storage for Lines {
 
 impl Producer<Lines> {
     /// Takes the line of the next frame from the peer that polls it.
-    #[inline(always)]
+    #[inline]
     pub fn prepare(&self) {
         prefetch(self.storage().line(self.next_line()), Purpose::Writing);
     }
@@ -180,7 +180,7 @@ impl Producer<Lines> {
 
 impl Consumer<Lines> {
     /// Lets the producer see which frames have been taken.
-    #[inline(always)]
+    #[inline]
     pub fn show_taken(&self) {
         self.storage().reader.taken.0.store(self.position(), Ordering::Relaxed);
     }
@@ -189,7 +189,7 @@ impl Consumer<Lines> {
     ///
     /// # Safety
     /// The consumer outlives every use of the frame.
-    #[inline(always)]
+    #[inline]
     pub unsafe fn frame(&mut self, claim: Claim) -> Result<Incoming<'static>, Corrupt> {
         let (line, len) = self.take(claim)?;
         let start = self.storage().line(line);
@@ -242,7 +242,7 @@ impl Layout {
 
 /// Fetches the lines after the first of a frame that takes `bytes` of the ring, unless it is long:
 /// a long copy fetches ahead by itself, and loses by this.
-#[inline(always)]
+#[inline]
 fn prefetch_frame(start: *const u8, bytes: usize, purpose: Purpose) {
     if (LINE + 1..=BULK_BYTES).contains(&bytes) {
         (1..bytes.div_ceil(LINE)).for_each(|nth| prefetch(start.wrapping_add(nth * LINE), purpose));

@@ -105,7 +105,7 @@ impl Link {
 
     /// Reports the frame that was just seen, and any after it, as far as they fit. Returns false if
     /// the ring is corrupt.
-    #[inline(always)]
+    #[inline]
     pub fn receive(&mut self, mut claim: Claim, batch: &mut PollBatch) -> bool {
         while batch.room() > 0 {
             // SAFETY: the device drops a link only in a poll that reports none of its frames, or
@@ -127,7 +127,7 @@ impl Link {
     }
 
     /// Tells a peer that is not polling the ring to look at it.
-    #[inline(always)]
+    #[inline]
     pub fn announce(&self) {
         if self.producer.storage().reader.unpolled.0.trip() {
             self.peer_bell.ring();
@@ -224,7 +224,7 @@ impl Link {
     }
 
     /// Makes a whole put into a window of the peer's, or nothing.
-    #[inline(always)]
+    #[inline]
     pub fn put_now(&mut self, remote: RemoteKey, bytes: &[u8]) -> bool {
         let theirs = &self.producer.storage().reader;
         self.accesses.put_now(&mut self.transfers.reach, theirs, remote, bytes)

@@ -72,7 +72,7 @@ impl Reach {
     }
 
     /// Finds the `len` bytes that an untrusted key names.
-    #[inline(always)]
+    #[inline]
     pub fn locate(&mut self, key: RemoteKey, len: usize) -> Result<Target<'_>, Refusal> {
         if key.key & IN_POOL == 0 {
             let process = self.process.ok_or(Refusal::Forbidden)?;

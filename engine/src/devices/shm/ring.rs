@@ -68,7 +68,7 @@ impl Shape {
         (self.lines() + lines_for(self.frame_bytes)) as usize * LINE
     }
 
-    #[inline(always)]
+    #[inline]
     fn lines(self) -> u64 {
         self.mask + 1
     }
@@ -79,7 +79,7 @@ impl Shape {
     }
 }
 
-#[inline(always)]
+#[inline]
 fn lines_for(len: usize) -> u64 {
     ((HEADER + LINE - 1 + len) / LINE) as u64
 }
@@ -96,12 +96,12 @@ struct Place {
 impl Place {
     const START: Self = Self { position: 0, stamp: (FIRST_LAP as u32) << LENGTH_BITS };
 
-    #[inline(always)]
+    #[inline]
     fn line(self, shape: Shape) -> usize {
         (self.position & shape.mask) as usize
     }
 
-    #[inline(always)]
+    #[inline]
     fn after(self, len: usize, shape: Shape) -> Self {
         let (position, last) = (self.position + lines_for(len), self.position | shape.mask);
         if position <= last {
@@ -111,14 +111,14 @@ impl Place {
         self.next_lap(shape)
     }
 
-    #[inline(always)]
+    #[inline]
     fn next_lap(self, shape: Shape) -> Self {
         let stamp = self.stamp.wrapping_add(1 << LENGTH_BITS);
         Self { position: (self.position | shape.mask) + 1, stamp }
     }
 
     /// Steps over the frame whose header has this word, and returns its line and its length.
-    #[inline(always)]
+    #[inline]
     fn take(&mut self, word: usize, shape: Shape) -> Result<(usize, usize), Corrupt> {
         let line = self.line(shape);
         if word <= shape.frame_bytes {
@@ -134,7 +134,7 @@ impl Place {
     }
 
     /// The length that `header` gives, perhaps with [`EARLY_END`], if it belongs to this lap.
-    #[inline(always)]
+    #[inline]
     fn length(self, header: u32) -> Option<usize> {
         let len = header ^ self.stamp;
         (len >> LENGTH_BITS == 0).then_some(len as usize)
@@ -162,19 +162,19 @@ impl<S: Storage> Producer<S> {
     }
 
     /// The ring's memory.
-    #[inline(always)]
+    #[inline]
     pub fn storage(&self) -> &S {
         &self.storage
     }
 
     /// The line where the next frame will start.
-    #[inline(always)]
+    #[inline]
     pub fn next_line(&self) -> usize {
         self.place.line(self.storage.shape())
     }
 
     /// Whether there is known to be room for a frame of `len` bytes.
-    #[inline(always)]
+    #[inline]
     pub fn has_room(&self, len: usize) -> bool {
         // One more line than the frame takes must be free: `commit` may write the next header.
         self.place.position + lines_for(len) < self.limit
@@ -272,13 +272,13 @@ impl<S: Storage> Consumer<S> {
     }
 
     /// The ring's memory.
-    #[inline(always)]
+    #[inline]
     pub fn storage(&self) -> &S {
         &self.storage
     }
 
     /// What the next frame claims to be, if there is one.
-    #[inline(always)]
+    #[inline]
     pub fn peek(&self) -> Option<Claim> {
         // SAFETY: `line` masks the position.
         let header = unsafe { self.storage.header(self.place.line(self.storage.shape())) };
@@ -287,20 +287,20 @@ impl<S: Storage> Consumer<S> {
 
     /// Steps over the frame that `peek` found, and returns its line and its length. The frame lies
     /// within the ring's footprint, and stays as it is until `release`.
-    #[inline(always)]
+    #[inline]
     pub fn take(&mut self, Claim(word): Claim) -> Result<(usize, usize), Corrupt> {
         self.place.take(word, self.storage.shape())
     }
 
     /// Where the next frame starts, in lines since the ring was made.
-    #[inline(always)]
+    #[inline]
     pub fn position(&self) -> u64 {
         self.place.position
     }
 
     /// Whether enough lines wait to be released: a quarter of the ring at most, on which a producer
     /// never stalls.
-    #[inline(always)]
+    #[inline]
     pub fn release_is_due(&self) -> bool {
         self.place.position >= self.release_at
     }

@@ -11,7 +11,7 @@ pub struct RowSet {
 }
 
 impl RowSet {
-    #[inline(always)]
+    #[inline]
     pub fn rows(&self) -> &[usize] {
         &self.rows
     }

@@ -116,7 +116,7 @@ pub struct CopyGuard {
 
 impl CopyGuard {
     /// Runs the initiator's `write`, unless the owner has closed the guard.
-    #[inline(always)]
+    #[inline]
     pub fn pass<T>(&self, write: impl FnOnce() -> T) -> Option<T> {
         self.busy.store(1, Ordering::Relaxed);
         let result = (!self.is_closed()).then(write);

@@ -78,7 +78,7 @@ impl Client {
     }
 
     /// Sends a copy of `bytes`, with no completion. One that fits a vbuf travels in the ring.
-    #[inline(always)]
+    #[inline]
     pub fn send_copy(&mut self, to: Destination, bytes: &[u8]) -> Result<(), Error> {
         let fits_vbuf = bytes.len() <= self.shared.copy_limit;
         self.make_room()?;
@@ -192,7 +192,7 @@ impl Client {
     }
 }
 
-#[inline(always)]
+#[inline]
 fn padded<const LEN: usize>(bytes: &[u8]) -> [u8; LEN] {
     let mut padded = [0; LEN];
     padded[..bytes.len()].copy_from_slice(bytes);

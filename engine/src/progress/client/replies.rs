@@ -15,13 +15,13 @@ use crate::progress::slots::Slots;
 
 impl Client {
     /// Takes the oldest completion, leaving peers' events queued.
-    #[inline(always)]
+    #[inline]
     pub fn next_completion(&mut self) -> Option<Completion> {
         if self.has_completion() { Some(self.take_completion()) } else { None }
     }
 
     /// Whether the slots have a completion, or else a plain success is first in the ring.
-    #[inline(always)]
+    #[inline]
     pub(super) fn has_completion(&mut self) -> bool {
         while !self.slots.has_completions() {
             match self.rings.front().map(|front| matches!(*front, Reply::Done { .. })) {
@@ -42,7 +42,7 @@ impl Client {
 
     /// Takes the completion that [`has_completion`](Self::has_completion) has found. A plain success
     /// goes from the ring straight to the caller.
-    #[inline(always)]
+    #[inline]
     pub(super) fn take_completion(&mut self) -> Completion {
         if !self.slots.has_completions()
             && let Some(front) = self.rings.front()

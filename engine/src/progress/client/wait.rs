@@ -31,7 +31,7 @@ impl Client {
     }
 
     /// Waits for the next completion.
-    #[inline(always)]
+    #[inline]
     pub fn wait_completion(&mut self, deadline: Option<Instant>) -> Result<Completion, Error> {
         self.await_completion(deadline)?;
         Ok(self.take_completion())
@@ -58,7 +58,7 @@ impl Client {
     }
 
     /// Waits until the ring has room for a command. It fails once the thread takes no more.
-    #[inline(always)]
+    #[inline]
     pub fn make_room(&mut self) -> Result<(), Error> {
         if self.rings.has_room() && !self.is_shut_out() { Ok(()) } else { self.await_room() }
     }
@@ -88,7 +88,7 @@ impl Client {
     }
 
     /// Polls until `done` gives a value, the deadline passes or the thread has ended.
-    #[inline(always)]
+    #[inline]
     fn block<T>(
         &mut self,
         deadline: Option<Instant>,

@@ -25,7 +25,7 @@ const MAX_BYTES: usize = 16 << 10;
 const PER_TICK: u32 = 255;
 
 /// The device, link and address for an access of `len` bytes that nothing forbids or holds back.
-#[inline(always)]
+#[inline]
 fn way<'a, D: Device>(
     world: &World,
     devices: &'a mut [D],
@@ -48,7 +48,7 @@ fn way<'a, D: Device>(
 }
 
 /// Makes a put that has no completion.
-#[inline(always)]
+#[inline]
 pub fn put<D: Device>(
     world: &mut World,
     devices: &mut [D],

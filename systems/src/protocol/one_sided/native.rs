@@ -21,7 +21,7 @@ use crate::world::World;
 const MAX_LOSSES: u8 = 2;
 
 /// The window's first byte as a link names it, if the parameters and both ends let `verb` use it.
-#[inline(always)]
+#[inline]
 pub(super) fn remote_key<D: Device>(
     world: &World,
     devices: &[D],
