@@ -117,7 +117,8 @@ impl fmt::Debug for AsyncHandle {
 /// Dropping it cancels the operation, and frees the buffer once the engine has done with it. A send
 /// may have left already. If a receive has matched already, its message goes to the next receive
 /// of any kind that matches it, in its place among its sender's messages. So a receive can lose a
-/// `select!` or a time-out again and again, and no message is lost or reordered. Until then the message
+/// `select!` or a time-out again and again, and no message is lost or reordered, unless another
+/// receive has taken a later one already. Until it is received, the message
 /// counts against `unexpected.budget`, so [`discard`](Self::discard) one that nobody will ask for.
 #[must_use = "dropping an operation cancels it"]
 pub struct Operation {

@@ -82,8 +82,8 @@ operations! {
 
     /// Parts from a peer in good order. New operations on it are refused, and receives that name
     /// it fail; accepted sends are delivered first, for up to `peer.close_timeout`. The completion
-    /// has an error if one may not have arrived, whose [`Fault`](crate::Fault) counts them. So has the
-    /// refusal for a peer that has left already.
+    /// has an error if one may not have arrived, whose [`Fault`](crate::Fault) counts them. If the peer
+    /// has left already, the call itself fails, with the same counts.
     fn disconnect(peer: Peer) -> Error {
         bufferless(Ok(Action::Disconnect(peer).into()))
     }

@@ -40,7 +40,7 @@ operations! {
     /// Adds to the word at `offset`, a multiple of 8, wrapping.
     /// [`Completion::fetched`](crate::Completion::fetched) gives its earlier value.
     ///
-    /// An atomic operation is applied at most once. One that was on a rail when that failed
+    /// An atomic operation is applied at most once. One that an adapter had on a rail when that failed
     /// completes with [`Error::Indeterminate`].
     fn fetch_add(window: &RemoteWindow, offset: usize, addend: u64) -> Error {
         bufferless(Ok(window.operation(offset, Verb::FetchAdd(addend), None)))

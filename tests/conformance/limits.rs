@@ -81,6 +81,8 @@ fn a_full_request_table_refuses_until_a_completion_is_taken() {
     let plan = Plan::everywhere().set("requests.initial", 2).set("requests.increment", 4);
     plan.set("requests.max", 7).both(|node, peer| {
         let receives = [(); 7].map(|()| node.recv(peer, Tag(1), vec![0u8; SHORT], 0).unwrap());
+        // A handle hears of the full table with this answer.
+        node.counters();
         let (error, mut buffer) =
             node.refusal(|node| node.send(peer, Tag(1), pattern(1, SHORT), 0));
         assert_eq!(error, Error::PoolFull("requests.max"));

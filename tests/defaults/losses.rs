@@ -205,20 +205,42 @@ fn a_handle_accepts_nothing_while_its_thread_closes() {
 }
 
 #[test]
-fn a_close_counts_a_dropped_handles_sends_that_found_no_room() {
+fn what_a_handle_has_accepted_arrives_though_the_request_table_is_full() {
     let ((sender, to), (receiver, from)) =
         pair("shm", &[("requests.initial", "64"), ("requests.max", "64")]);
     let progress = Progress::start(sender).unwrap();
-    let mut handle = progress.handle();
-    for _ in 0..100 {
-        handle.send(to, Options::new(Tag(1)).synchronous(), vec![0u8], 0).unwrap();
-    }
+    let (mut handle, (release, released)) = (progress.handle(), mpsc::channel());
+    let ((entry, entered), synchronous) = (mpsc::channel(), Options::new(Tag(1)).synchronous());
+    // The thread sees none of the sends until all have been accepted.
+    drop(progress.async_handle().with(move |_| entry.send(()).map(|()| released.recv())));
+    entered.recv().unwrap();
+    (0..100u64).for_each(|number| _ = handle.send(to, synchronous, vec![number], 0).unwrap());
+    release.send(()).unwrap();
     handle.counters().unwrap();
+    let refused = handle.send(to, Tag(1), vec![100u64], 0).unwrap_err();
+    assert_eq!(refused.error, Error::PoolFull("requests.max"));
     drop(handle);
-    let receiver = Progress::start(receiver).unwrap();
-    let mut taker = receiver.handle();
-    (0..64).for_each(|_| _ = taker.recv_blocking(from, Tag(1), &mut [0u8]).unwrap());
-    assert_eq!(fault(progress.close()).undelivered(), 36);
+    let mut receiver = receiver;
+    (0..100).for_each(|number| assert_eq!(next(&mut receiver, from), Ok(number)));
+    let _receiver = Progress::start(receiver).unwrap();
+    assert_eq!(progress.close(), Ok(()));
+}
+
+#[test]
+fn a_close_reports_a_refused_put_whose_flush_was_dropped_unread() {
+    let ((initiator, to), (mut owner, _)) = pair("shm", &[]);
+    let buffer = owner.allocate(64).unwrap();
+    let window = owner.open_window(buffer, Allow::ALL).unwrap();
+    let remote = RemoteWindow::new(to, window.key().clone());
+    let closing = owner.close_window(window, 0).unwrap();
+    owner.wait(closing).unwrap().result.unwrap();
+    let (_owner, progress) = (Progress::start(owner).unwrap(), Progress::start(initiator).unwrap());
+    let mut handle = progress.handle();
+    handle.put_copy(&remote, 0, &[7u64]).unwrap();
+    handle.flush(to, 0).unwrap();
+    assert_eq!(handle.flush_blocking(to), Ok(()));
+    drop(handle);
+    assert_eq!(progress.close(), Err(Error::Denied(Denial::Closed)));
 }
 
 #[test]

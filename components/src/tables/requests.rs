@@ -410,7 +410,14 @@ impl Requests {
         self.state.len()
     }
 
+    /// Whether as many rows are in use as the maximum allows.
+    #[inline]
+    pub fn is_at_limit(&self) -> bool {
+        self.limits.max.is_some_and(|max| self.in_use() >= max)
+    }
+
     /// How many rows are in use.
+    #[inline]
     pub fn in_use(&self) -> usize {
         self.state.len() - self.free.len()
     }

@@ -29,6 +29,7 @@ enum Refusal {
 enum Change {
     Peer(Peer, Option<Refusal>),
     Vbufs(Option<Error>),
+    OutOfRequests(bool),
 }
 
 /// The thread's end and the handle's. Changes bypass the reply ring, since a handle that only sends
@@ -41,8 +42,9 @@ pub fn channel() -> (BackPressure, Refusals) {
             full: HashMap::new(),
             spills: Vec::new(),
             is_out_of_vbufs: false,
+            is_out_of_requests: false,
         },
-        Refusals { changes, peers: HashMap::new(), vbufs: None },
+        Refusals { changes, peers: HashMap::new(), vbufs: None, is_out_of_requests: false },
     )
 }
 
@@ -54,6 +56,7 @@ pub struct BackPressure {
     /// The copies that went to the heap for want of a vbuf, and their lengths.
     spills: Vec<(Request, usize)>,
     is_out_of_vbufs: bool,
+    is_out_of_requests: bool,
 }
 
 impl BackPressure {
@@ -97,9 +100,14 @@ impl BackPressure {
         true
     }
 
-    /// Lets the handle send copies again, once a vbuf would be free even if the spills were in vbufs.
+    /// Has the handle refuse sends for as long as the request table is full. Lets it send copies again,
+    /// once a vbuf would be free even if the spills were in vbufs.
     #[inline]
     pub fn review(&mut self, world: &World) {
+        if world.requests.is_at_limit() != self.is_out_of_requests {
+            self.is_out_of_requests ^= true;
+            self.tell(Change::OutOfRequests(self.is_out_of_requests));
+        }
         if self.is_out_of_vbufs {
             self.review_spills(world);
         }
@@ -129,6 +137,7 @@ pub struct Refusals {
     changes: Arc<ConcurrentQueue<Change>>,
     peers: HashMap<Peer, Refusal>,
     vbufs: Option<Error>,
+    is_out_of_requests: bool,
 }
 
 impl Refusals {
@@ -139,6 +148,13 @@ impl Refusals {
             return Ok(());
         }
         self.look_up(peer, false)
+    }
+
+    /// The same for a send, which the thread takes past `requests.max` and so must be refused here.
+    #[inline]
+    pub fn admit_send(&mut self, peer: Peer) -> Result<(), Error> {
+        self.admit(peer)?;
+        if self.is_out_of_requests { Err(Error::PoolFull("requests.max")) } else { Ok(()) }
     }
 
     /// The same for a copied message, which may need a vbuf.
@@ -180,6 +196,7 @@ impl Refusals {
                 Change::Peer(peer, Some(refusal)) => self.refuse(peer, refusal),
                 Change::Peer(peer, None) => _ = self.peers.remove(&peer),
                 Change::Vbufs(error) => self.vbufs = error,
+                Change::OutOfRequests(is_out) => self.is_out_of_requests = is_out,
             }
         }
     }

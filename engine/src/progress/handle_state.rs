@@ -9,7 +9,7 @@ use tickwire_components::error::{Cause, Error, Fault, FaultExt, costing};
 use tickwire_components::ids::{Id, Peer, Request};
 use tickwire_components::memory::Payload;
 use tickwire_components::tables::completion_queue::Notice;
-use tickwire_components::tables::requests::Report;
+use tickwire_components::tables::requests::{Kind, Report};
 use tickwire_components::tally::Tally;
 use tickwire_systems::operations::{self, Destination, Overdraft, completion};
 use tickwire_systems::protocol::give_back::GiveBack;
@@ -52,7 +52,7 @@ pub struct HandleState {
     bindings: Vec<Binding>,
     /// The chunks of a copied message so far.
     chunks: Vec<u8>,
-    /// By slot, the peers of the sends that the engine had no room for, in case the handle never looks.
+    /// By slot, the peers of the sends that the engine had no memory for, in case the handle never looks.
     unsent: HashMap<u32, Peer>,
     /// Whether the oldest command has let the control messages go first.
     has_yielded: bool,
@@ -203,7 +203,7 @@ impl HandleState {
         }
     }
 
-    /// Takes an operation past a full queue, and completes one that has any other refusal.
+    /// Takes an operation past a full queue, or a send past a full table, and completes one that has any other refusal.
     #[cold]
     #[inline(never)]
     fn resubmit(
@@ -222,6 +222,15 @@ impl HandleState {
             }
         }
         let Refused { mut error, buffer } = refused;
+        // A later send may find room before the handle hears of this one, and would leave a gap.
+        if let (Error::PoolFull(_), Action::Send { to, synchronous }) = (&error, &operation.action)
+        {
+            let kind = if *synchronous { Kind::SendSynchronous } else { Kind::Send };
+            let request =
+                operations::send(&mut core.world, *to, (kind, Report::Queue), buffer, token);
+            operation.timeout.into_iter().for_each(|timeout| core.set_timeout(request, timeout));
+            return self.bind(slot, request);
+        }
         self.unsent.remove(&slot);
         if let Action::Send { to, .. } = operation.action {
             match error.clone() {
@@ -231,9 +240,7 @@ impl HandleState {
                     losses::refused(&mut core.world, peer, ONE_MESSAGE, error, false);
                     error = Error::PeerGone(peer, costing(fault, ONE_MESSAGE));
                 }
-                Error::PoolFull(_) | Error::OutOfMemory { .. } => {
-                    _ = self.unsent.insert(slot, to.peer)
-                }
+                Error::OutOfMemory { .. } => _ = self.unsent.insert(slot, to.peer),
                 _ => {}
             }
         }

@@ -53,8 +53,8 @@ impl GiveBack {
 
     /// Takes back a completion that was never looked at.
     pub fn completion(&mut self, world: &mut World, done: Completion, ordinal: Option<Ordinal>) {
-        if let Err(Error::PeerGone(peer, fault)) = &done.result {
-            losses::untell(world, *peer, fault);
+        if let Err(error) = &done.result {
+            losses::unread(world, error);
         }
         unread(done, ordinal).into_iter().for_each(|unread| self.unread(world, unread));
     }

@@ -111,8 +111,22 @@ pub(crate) fn end(world: &mut World, row: usize, otherwise: Result<(), Error>) {
     complete::end(world, row, loss.map_or(otherwise, Err));
 }
 
+/// Notes that a failed completion was dropped unread.
+pub(crate) fn unread(world: &mut World, error: &Error) {
+    match error {
+        Error::PeerGone(peer, fault) => untell(world, *peer, fault),
+        // A flush reports a failed put only once. These errors name no conversation, so the close
+        // of the engine has to.
+        Error::Denied(_) | Error::Indeterminate(_) => {
+            let loss = Loss { untold: true, ..Loss::default() };
+            world.endpoints.forgotten.add(Some(error.clone()), &loss);
+        }
+        _ => {}
+    }
+}
+
 /// Notes that a completion which may have told of a peer's loss was dropped unread.
-pub(crate) fn untell(world: &mut World, peer: Peer, fault: &Fault) {
+fn untell(world: &mut World, peer: Peer, fault: &Fault) {
     let loss = world.endpoints.session_of(peer).map(|session| &session.delivery.loss);
     if loss.is_some_and(|loss| loss.tally != loss.told) {
         world.endpoints.session(peer).delivery.loss.untold = true;
@@ -151,9 +165,8 @@ pub fn report_untold(world: &mut World) -> Result<(), Error> {
         if world.requests.state[row].report == Report::Queued
             && !world.requests.state[row].kind.is_receive()
             && let Some(failure) = &world.requests.failure[row]
-            && let Error::PeerGone(peer, fault) = failure.error.clone()
         {
-            untell(world, peer, &fault);
+            unread(world, &failure.error.clone());
         }
     }
     for row in world.requests.unfinished().collect::<Vec<_>>() {

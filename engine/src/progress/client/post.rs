@@ -59,8 +59,8 @@ impl Client {
         }
         self.make_room()?;
         match action {
-            Action::Send { to: Destination { peer, .. }, .. }
-            | Action::Access(Access { peer, .. }) => self.refusals.admit(peer),
+            Action::Send { to, .. } => self.refusals.admit_send(to.peer),
+            Action::Access(Access { peer, .. }) => self.refusals.admit(peer),
             Action::Flush(peer) => match self.refusals.admit(peer) {
                 // A flush to a peer that has left succeeds if that peer had everything.
                 Err(Error::PeerGone(..)) => Ok(()),
