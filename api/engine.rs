@@ -9,15 +9,16 @@ mod windows;
 
 use std::fmt;
 
-use tickwire_engine::Core;
 use tickwire_engine::config::Resolve;
+use tickwire_engine::{Core, Worker};
 
 use crate::{Address, Buffer, Completion, Config, Error, Event, Peer, Request};
 
 /// One endpoint of communication, driven by the thread that owns it.
 ///
 /// Operations are posted, make progress in [`tick`](Self::tick), and end in a [`Completion`] that
-/// gives their buffer back. Blocking calls tick for you.
+/// gives their buffer back. Blocking calls tick for you, and so does a background thread if you stay
+/// away for a few milliseconds.
 ///
 /// ```
 /// use tickwire::{Config, Engine, Tag};
@@ -38,7 +39,7 @@ use crate::{Address, Buffer, Completion, Config, Error, Event, Peer, Request};
 /// [`Error::Forked`].
 #[repr(transparent)]
 pub struct Engine {
-    pub(crate) core: Core,
+    pub(crate) worker: Worker,
 }
 
 impl Engine {
@@ -49,61 +50,60 @@ impl Engine {
 
     /// An engine with these parameters.
     pub fn with_config(config: &Config) -> Result<Self, Error> {
-        Core::open(config.resolve()?).map(|core| Self { core })
+        Core::open(config.resolve()?).map(Self::of)
     }
 
     /// What another engine needs, besides the job key, to reach this one.
     pub fn address(&self) -> Address {
-        self.core.address().clone()
+        self.worker.address().clone()
     }
 
     /// The peer at an address, which may be this engine's own. The connection is made on first use.
     ///
     /// An address gives the same peer until that has left, and then a new one.
     pub fn connect(&mut self, address: &Address) -> Peer {
-        self.core.introduce(address)
+        self.worker.enter().introduce(address)
     }
 
     /// Starts to connect now, and not on first use. [`Event::Joined`] or [`Event::Left`] follows,
     /// unless the peer has joined already.
     pub fn dial(&mut self, peer: Peer) -> Result<(), Error> {
-        self.core.dial(peer)
+        self.worker.enter().dial(peer)
     }
 
     /// Parts from a peer at once, without its help. Its unfinished operations fail.
     pub fn abort_peer(&mut self, peer: Peer) -> Result<(), Error> {
-        self.core.abort_peer(peer)
+        self.worker.enter().abort_peer(peer)
     }
 
     /// Delivers what was accepted, for up to `peer.close_timeout`, and parts from every peer. The
     /// error says how many messages did not reach which peers, those that left earlier included.
     pub fn close(mut self) -> Result<(), Error> {
-        self.core.close()
+        self.worker.enter().close()
     }
 
     /// Makes progress: runs each of the six systems once. It never blocks.
     #[inline]
     pub fn tick(&mut self) {
-        self.core.tick();
+        self.worker.enter().tick();
     }
 
     /// Takes the oldest completion, leaving peers' events queued. It does not tick.
     #[inline]
     pub fn next_completion(&mut self) -> Option<Completion> {
-        let request = self.core.next_ready()?;
-        Some(self.core.take(request))
+        self.worker.enter().next_completion()
     }
 
     /// Takes the oldest completion or peer event. It does not tick.
     #[inline]
     pub fn next_event(&mut self) -> Option<Event> {
-        self.core.next_event().map(Event::of)
+        self.worker.enter().next_event().map(Event::of)
     }
 
     /// Takes a request's final completion, if it has come. It does not tick.
     #[inline]
     pub fn test(&mut self, request: Request) -> Result<Option<Completion>, Error> {
-        self.core.test(request)
+        self.worker.enter().test(request)
     }
 
     /// Asks for a request to end. It still gets its one final completion, which says what happened:
@@ -111,7 +111,7 @@ impl Engine {
     ///
     /// Fails with [`Error::TooLate`] for a receive that has matched, or a request that has completed.
     pub fn cancel(&mut self, request: Request) -> Result<(), Error> {
-        self.core.cancel(request)
+        self.worker.enter().cancel(request)
     }
 
     /// Has a receive throw its message away, now or when it comes: for an answer that is no longer
@@ -121,24 +121,28 @@ impl Engine {
     /// A request that has completed loses its completion. Any other that is no receive of one message
     /// is [`Error::Invalid`].
     pub fn discard(&mut self, request: Request) -> Result<(), Error> {
-        self.core.discard(request)
+        self.worker.enter().discard(request)
     }
 
     /// Takes `len` bytes from the engine's pool. They stay registered, and peers on this host copy
     /// large messages to and from them directly. They hold whatever they held before.
     pub fn allocate(&mut self, len: usize) -> Result<Buffer, Error> {
-        self.core.allocate(len)
+        self.worker.enter().allocate(len)
     }
 
     /// The engine that a progress thread lends to a closure.
-    pub(crate) fn around(core: &mut Core) -> &mut Self {
-        // SAFETY: an engine is a transparent wrapper of its core.
-        unsafe { &mut *std::ptr::from_mut(core).cast() }
+    pub(crate) fn around(worker: &mut Worker) -> &mut Self {
+        // SAFETY: an engine is a transparent wrapper of its worker.
+        unsafe { &mut *std::ptr::from_mut(worker).cast() }
+    }
+
+    pub(crate) fn of(core: Core) -> Self {
+        Self { worker: Worker::new(core) }
     }
 }
 
 impl fmt::Debug for Engine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Engine").field(self.core.address()).finish()
+        f.debug_tuple("Engine").field(self.worker.address()).finish()
     }
 }

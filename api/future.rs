@@ -61,7 +61,7 @@ impl AsyncHandle {
         T: Send + 'static,
         F: FnOnce(&mut Engine) -> T + Send + 'static,
     {
-        self.shared.call(|core| work(Engine::around(core)))
+        self.shared.call(|worker| work(Engine::around(worker)))
     }
 
     /// As [`Engine::connect`].

@@ -66,7 +66,7 @@ impl Handle {
         &mut self,
         work: impl FnOnce(&mut Engine) -> T + Send + 'static,
     ) -> Result<T, Error> {
-        self.client.call(|core| work(Engine::around(core)))
+        self.client.call(|worker| work(Engine::around(worker)))
     }
 
     /// As [`Engine::address`].

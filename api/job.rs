@@ -62,11 +62,11 @@ impl Job {
         let key = settings.job.key.as_ref().map(|key| key.expose());
         let mut bootstrap = Bootstrap::start(key, settings.job.timeout)?;
         settings.job.key = Some(bootstrap.key().to_owned().into());
-        let engine = Engine { core: Core::open(settings)? };
+        let engine = Engine::of(Core::open(settings)?);
         bootstrap.exchange(&engine.address().to_string())?;
         let mut job = Self { ranks: Ranks::launched(&engine, bootstrap), engine };
         let dialled = job.dial_up_front()?;
-        job.engine.core.await_dials(dialled);
+        job.engine.worker.enter().await_dials(dialled);
         Ok(job)
     }
 
@@ -86,7 +86,7 @@ impl Job {
     fn dial_up_front(&mut self) -> Result<Vec<Peer>, Error> {
         let (own, size) = (self.rank(), self.size());
         let mut peers = Vec::new();
-        if size <= self.engine.core.settings().job.connect_up_to as usize {
+        if size <= self.engine.worker.enter().settings().job.connect_up_to as usize {
             for rank in (own + 1..size).chain(0..own) {
                 let peer = self.try_peer(rank)?;
                 self.engine.dial(peer)?;
@@ -154,7 +154,7 @@ impl Job {
     /// Dropping a job does not wait for the other ranks. After a drop, or if this call fails, the
     /// process's exit status decides: 0 is a success, and any other ends the whole job.
     pub fn finish(mut self) -> Result<(), Error> {
-        self.engine.core.begin_finishing()?;
+        self.engine.worker.enter().begin_finishing()?;
         // Past the first meeting every rank answers every message, so no flush can hang. The second
         // keeps each rank from closing before the others' messages are in.
         let met = (self.meet_to_finish().and_then(|()| self.flush_ranks()))
@@ -173,10 +173,11 @@ impl Job {
     /// job may never tick, so they are left to the close, which has a time limit.
     fn flush_ranks(&mut self) -> Result<(), Error> {
         let mut peers = Vec::new();
-        for peer in self.engine.core.unconfirmed_peers() {
+        let unconfirmed = self.engine.worker.enter().unconfirmed_peers();
+        for peer in unconfirmed {
             peers.extend(self.rank_of(peer)?.map(|_| peer));
         }
-        self.engine.core.flush_to_finish(&peers)
+        self.engine.worker.enter().flush_to_finish(&peers)
     }
 
     /// Takes the engine out, to drive it in another way. It first fetches every rank's address, so that

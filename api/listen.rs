@@ -25,28 +25,28 @@ impl Engine {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn listen(&mut self, host_and_port: impl Display) -> Result<SocketAddr, Error> {
-        self.core.check_origin()?;
-        let key = JobKey::from_settings(self.core.settings());
+        self.worker.enter().check_origin()?;
+        let key = JobKey::from_settings(self.worker.enter().settings());
         let offer =
-            Offer::open(&host_and_port.to_string(), &key, &self.core.address().to_string())?;
+            Offer::open(&host_and_port.to_string(), &key, &self.worker.address().to_string())?;
         let endpoint = offer.local_address();
-        self.core.offers().push(offer);
+        self.worker.enter().offers().push(offer);
         Ok(endpoint)
     }
 
     /// Closes every port that [`listen`](Self::listen) opened. Peers, and whoever has the address, are unaffected.
     pub fn stop_listening(&mut self) {
-        if self.core.check_origin().is_ok() {
-            self.core.offers().clear();
+        if self.worker.enter().check_origin().is_ok() {
+            self.worker.enter().offers().clear();
         }
     }
 
     /// The peer that [listens](Self::listen) on a `host:port`. It blocks, without ticking, while it asks for
     /// the address: for `job.timeout` at most, and not at all if nothing listens there.
     pub fn connect_to(&mut self, host_and_port: impl Display) -> Result<Peer, Error> {
-        self.core.check_origin()?;
-        let address = Enquiry::new(self.core.settings()).ask(host_and_port)?;
-        Ok(self.connect(&address))
+        self.worker.enter().check_origin()?;
+        let enquiry = Enquiry::new(self.worker.enter().settings());
+        Ok(self.connect(&enquiry.ask(host_and_port)?))
     }
 }
 
@@ -64,7 +64,7 @@ impl Handle {
 
     /// As [`Engine::connect_to`]. Only the calling thread waits for the address.
     pub fn connect_to(&mut self, host_and_port: impl Display) -> Result<Peer, Error> {
-        let enquiry = self.with(|engine| Enquiry::new(engine.core.settings()))?;
+        let enquiry = self.with(|engine| Enquiry::new(engine.worker.enter().settings()))?;
         self.connect(&enquiry.ask(host_and_port)?)
     }
 }

@@ -41,7 +41,7 @@ impl Progress {
     /// Fails, dropping the engine, if `thread.core` is not among the cores that the calling thread
     /// may use, or if a completion of the engine's has yet to be taken.
     pub fn start(engine: Engine) -> Result<Self, Error> {
-        Thread::start(engine.core).map(|thread| Self { thread })
+        Thread::start(engine.worker).map(|thread| Self { thread })
     }
 
     /// A handle for one thread. The first gets every peer event that the engine had not yet given
@@ -70,7 +70,7 @@ impl Progress {
     /// peer, and loses no message: unfinished operations complete with [`Error::Stopped`], but sends
     /// carry on in the engine, and what receives had matched goes to its next receives.
     pub fn into_engine(mut self) -> Result<Engine, Error> {
-        Ok(Engine { core: self.thread.stop(Ending::Keep)?.core })
+        Ok(Engine { worker: self.thread.stop(Ending::Keep)?.worker })
     }
 }
 

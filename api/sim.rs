@@ -41,7 +41,7 @@ pub fn engine_with_devices(
     let makers = models.into_iter().map(plug_in);
     let mut engine =
         Engine::from_core(Core::with_devices(config.resolve()?, identity, clock, makers)?);
-    if !fabric.is_in_real_time() && engine.core.settings().log.stderr {
+    if !fabric.is_in_real_time() && engine.worker.enter().settings().log.stderr {
         // The test harness keeps what goes this way, and shows it only for a test that fails.
         set_reporter(&mut engine, |report| eprintln!("tickwire: {report}"));
     }
@@ -50,27 +50,32 @@ pub fn engine_with_devices(
 
 /// Gives `reporter` what the engine would say on standard error.
 pub fn set_reporter(engine: &mut Engine, reporter: impl Fn(&str) + Send + 'static) {
-    engine.core.parts().world.warn = Box::new(reporter);
+    engine.worker.enter().parts().world.warn = Box::new(reporter);
 }
 
 /// Has the engine forget a peer that has left once `count` more have. Returns the old count.
 pub fn set_departed_kept(engine: &mut Engine, count: usize) -> usize {
-    std::mem::replace(&mut engine.core.parts().world.endpoints.departed_kept, count)
+    std::mem::replace(&mut engine.worker.enter().parts().world.endpoints.departed_kept, count)
 }
 
 /// Changes the protocol's own limits. An engine's peers must be given the same.
 pub fn set_bounds(engine: &mut Engine, bounds: Bounds) {
-    engine.core.parts().world.tuning.bounds = bounds;
+    engine.worker.enter().parts().world.tuning.bounds = bounds;
 }
 
 /// What a [`Mishap`] knows an engine by.
 pub fn identity(engine: &Engine) -> Identity {
-    engine.core.identity()
+    engine.worker.peek(Core::identity)
+}
+
+/// Keeps the housekeeping thread from ticking for the engine, until the end of its next call.
+pub fn stall(engine: &Engine) {
+    engine.worker.hold();
 }
 
 /// Whether a blocking call would put the engine to sleep now.
 pub fn would_sleep(engine: &mut Engine) -> bool {
-    engine.core.arm() != Rest::Busy
+    engine.worker.enter().arm() != Rest::Busy
 }
 
 /// An engine's tables and devices.
@@ -96,15 +101,15 @@ pub trait Internals {
 
 impl Internals for Engine {
     fn from_core(core: Core) -> Self {
-        Self { core }
+        Self::of(core)
     }
 
     unsafe fn core(&self) -> &Core {
-        &self.core
+        self.worker.hold()
     }
 
     unsafe fn core_mut(&mut self) -> &mut Core {
-        &mut self.core
+        self.worker.hold_mut()
     }
 }
 

@@ -16,6 +16,7 @@ const MIB: usize = 1 << 20;
 
 fn engine(parameters: &[(&str, &str)]) -> Engine {
     let config = Config::new().set("device.include", "shm").unwrap();
+    let config = config.set("thread.async_progress", false).unwrap();
     let set = |config: Config, &(name, value): &(&str, &str)| config.set(name, value).unwrap();
     Engine::with_config(&parameters.iter().fold(config, set)).unwrap()
 }

@@ -67,7 +67,7 @@ impl Pending {
     ) -> Result<Self, Failure> {
         Self::posted(rank, || {
             let to = Destination { peer: job.try_peer(rank)?, context: channel.context(), tag };
-            job.engine.core.send_exempt(to, data.into())
+            job.engine.worker.enter().send_exempt(to, data.into())
         })
     }
 
@@ -82,7 +82,7 @@ impl Pending {
             fallible::zeroed(len, PURPOSE).map_err(|error| Failure::of(job.rank(), error))?;
         Self::posted(rank, || {
             let pattern = Pattern::new(job.try_peer(rank)?, channel.context(), tag, u64::MAX);
-            job.engine.core.receive_exempt(pattern, buffer.into())
+            job.engine.worker.enter().receive_exempt(pattern, buffer.into())
         })
     }
 
@@ -122,7 +122,7 @@ pub(super) fn receive_arrived(
     envelope: (Channel, Tag),
     max_bytes: usize,
 ) -> Option<Request> {
-    let (pattern, core) = (from_anyone(envelope), &mut job.engine.core);
+    let (pattern, core) = (from_anyone(envelope), &mut *job.engine.worker.enter());
     let len = core.unexpected(&pattern)?.len.min(max_bytes);
     core.receive_exempt(pattern, vec![0u8; len].into()).ok()
 }

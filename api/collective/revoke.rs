@@ -102,7 +102,7 @@ pub(super) fn fail(
 /// Ticks until one of the `pending` operations has completed, or there is a notice to read.
 pub(super) fn await_news(job: &mut Job, pending: impl Iterator<Item = Pending> + Clone) {
     let arriving = job.ranks.collectives.arriving;
-    job.engine.core.block(None, |core| {
+    job.engine.worker.enter().block(None, |core| {
         let mut requests = pending.clone().map(|pending| pending.request).chain(arriving);
         let news = requests.any(|request| core.is_settled(request))
             || arriving.is_none() && channel::has_arrived(core, REVOKE);
@@ -113,7 +113,8 @@ pub(super) fn await_news(job: &mut Job, pending: impl Iterator<Item = Pending> +
 /// Ticks until the notices have left, since the caller may not tick again for a long time.
 pub(super) fn see_notices_off(job: &mut Job) {
     let (engine, history) = (&mut job.engine, &mut job.ranks.collectives);
-    engine.core.block(engine.core.clock().deadline(NOTICE_TIME), |core| {
+    let deadline = engine.worker.enter().clock().deadline(NOTICE_TIME);
+    engine.worker.enter().block(deadline, |core| {
         history.notices.iter().all(|&request| core.is_settled(request)).then_some(())
     });
     history.leftovers.append(&mut history.notices);

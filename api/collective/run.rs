@@ -236,7 +236,7 @@ impl<T: Plain + Copy> Collective<T> {
         job: &mut Job,
         mut operator: impl FnMut(T, T) -> T,
     ) -> Result<Vec<T>, Error> {
-        job.engine.core.check_origin()?;
+        job.engine.worker.enter().check_origin()?;
         loop {
             if let Poll::Ready(outcome) = self.step(job, &mut operator) {
                 return outcome.inspect_err(|_| revoke::see_notices_off(job));

@@ -41,7 +41,7 @@ impl Engine {
         sends: impl IntoIterator<Item = (impl Into<Options>, impl Into<Payload>, u64)>,
     ) -> Result<(), Refused> {
         let plain = move |options: &Options| options.plain_envelope(peer);
-        self.core.send_batch(peer, items(sends), plain, move |options| options.send(peer))
+        self.worker.enter().send_batch(peer, items(sends), plain, move |options| options.send(peer))
     }
 
     /// A [`recv`](Self::recv) from `source` for each item, as [`send_batch`](Self::send_batch) sends.
@@ -54,7 +54,7 @@ impl Engine {
         let source = source.into();
         let id = source.id();
         let plain = move |options: &Options| options.plain_envelope(id);
-        self.core.receive_batch(id, items(receives), plain, move |options, buffer| {
+        self.worker.enter().receive_batch(id, items(receives), plain, move |options, buffer| {
             options.receive(source, buffer)
         })
     }
@@ -63,7 +63,7 @@ impl Engine {
     /// [`next_completion`](Self::next_completion), it leaves peers' events queued and does not tick.
     #[inline]
     pub fn take_completions(&mut self, each: impl FnMut(Completion)) -> usize {
-        self.core.take_completions(each)
+        self.worker.enter().take_completions(each)
     }
 
     /// Waits for a completion, for `timeout` at most if there is one, and then
@@ -80,7 +80,7 @@ impl Engine {
 
     #[inline(never)]
     fn wait_for_any(&mut self, timeout: Option<Duration>) {
-        self.core.block(deadline(timeout), |core| core.has_completions().then_some(()));
+        self.worker.enter().block(deadline(timeout), |core| core.has_completions().then_some(()));
     }
 }
 

@@ -7,6 +7,7 @@ use tickwire_components::tables::requests::Report;
 use tickwire_engine::{Action, Core};
 use zerocopy::IntoBytes;
 
+use super::post::submit;
 use crate::described::bufferless;
 use crate::{
     Completion, Engine, Error, Event, Options, Payload, Peer, Plain, Request, Source, Status,
@@ -32,15 +33,17 @@ impl Engine {
     /// It fails only for a stale request. How the operation went is in the completion's `result`.
     #[inline]
     pub fn wait(&mut self, request: Request) -> Result<Completion, Error> {
-        self.core.check_origin()?;
-        self.core.block_on(request);
-        self.test(request)?.ok_or(Error::StaleRequest)
+        let core = &mut *self.worker.enter();
+        core.check_origin()?;
+        core.block_on(request);
+        core.test(request)?.ok_or(Error::StaleRequest)
     }
 
     /// Waits for several requests, and returns their completions in the same order. If one is stale
     /// or is named twice, no completion is taken.
     pub fn wait_all(&mut self, requests: &[Request]) -> Result<Vec<Completion>, Error> {
-        if has_repeat(requests) || requests.iter().any(|&request| self.core.is_stale(request)) {
+        let has_stale = |core: &Core| requests.iter().any(|&request| core.is_stale(request));
+        if has_repeat(requests) || has_stale(&self.worker.enter()) {
             return Err(Error::StaleRequest);
         }
         requests.iter().map(|&request| self.wait(request)).collect()
@@ -49,24 +52,20 @@ impl Engine {
     /// Waits for the next completion. Fails with [`Error::TimedOut`] after `timeout`, if there is one.
     #[inline]
     pub fn wait_completion(&mut self, timeout: Option<Duration>) -> Result<Completion, Error> {
-        let request = match self.core.next_ready() {
+        let core = &mut *self.worker.enter();
+        let request = match core.next_ready() {
             Some(request) => request,
-            None => self.wait_for_ready(timeout).ok_or_else(|| self.wait_error())?,
+            None => wait_for_ready(core, timeout).ok_or_else(|| wait_error(core))?,
         };
-        Ok(self.core.take(request))
-    }
-
-    #[inline(never)]
-    fn wait_for_ready(&mut self, timeout: Option<Duration>) -> Option<Request> {
-        self.core.block(deadline(timeout), Core::next_ready)
+        Ok(core.take(request))
     }
 
     /// Like [`wait_completion`](Self::wait_completion), for a completion or a peer event.
     pub fn wait_event(&mut self, timeout: Option<Duration>) -> Result<Event, Error> {
-        self.core
-            .block(deadline(timeout), Core::next_event)
+        let core = &mut *self.worker.enter();
+        core.block(deadline(timeout), Core::next_event)
             .map(Event::of)
-            .ok_or_else(|| self.wait_error())
+            .ok_or_else(|| wait_error(core))
     }
 
     /// Sends from a slice, and returns once the message has been handed to the device or, if it is
@@ -80,34 +79,14 @@ impl Engine {
         options: impl Into<Options>,
         data: &[T],
     ) -> Result<(), Error> {
-        self.core.check_origin()?;
-        let options = options.into();
+        let (options, core) = (options.into(), &mut *self.worker.enter());
+        core.check_origin()?;
         if let Some(to) = options.plain_envelope(peer)
-            && self.core.inject(peer, to.context, to.tag, data.as_bytes())
+            && core.inject(peer, to.context, to.tag, data.as_bytes())
         {
             return Ok(());
         }
-        self.send_queued(peer, options, data.as_bytes())
-    }
-
-    #[inline(never)]
-    fn send_queued(&mut self, peer: Peer, mut options: Options, data: &[u8]) -> Result<(), Error> {
-        if self.core.is_full(peer) {
-            self.wait_for_room(peer, &mut options)?;
-        }
-        let buffer = match options.timeout {
-            Some(_) => fallible::copied(data, STAND_IN)?.into(),
-            // SAFETY: `outlast` returns only with the final completion, which for a borrowed payload
-            // comes only once every access has ended.
-            None => unsafe { Payload::borrow(data) },
-        };
-        let post = |engine: &mut Self| {
-            let request = engine.post((options.send(peer), buffer), Report::Private, 0)?;
-            engine.core.send_now();
-            Ok(request)
-        };
-        let request = self.outlast(post)?;
-        self.core.take(request).result.map(drop)
+        send_queued(core, peer, options, data.as_bytes())
     }
 
     /// Receives into a slice. With a timeout it receives into a buffer of its own first, so that it
@@ -120,22 +99,18 @@ impl Engine {
         data: &mut [T],
     ) -> Result<Status, Error> {
         let (source, options, data) = (source.into(), options.into(), data.as_mut_bytes());
-        let buffer = match options.timeout {
-            Some(_) => fallible::zeroed::<u8>(data.len(), STAND_IN)?.into(),
-            // SAFETY: as in `send_blocking`.
-            None => unsafe { Payload::borrow_mut(data) },
-        };
-        let request = self.outlast(|engine| {
-            Ok(engine.post((options.receive(source, &buffer), buffer), Report::Private, 0)?)
-        })?;
-        let done = self.core.take(request);
-        if options.timeout.is_some() { copy_out(done, data) } else { done.result }
+        let core = &mut *self.worker.enter();
+        core.check_origin()?;
+        match core.extract(&options.pattern(source)?, data) {
+            Some(status) => Ok(status),
+            None => receive_posted(core, source, options, data),
+        }
     }
 
     /// A [`flush`](Self::flush) that waits.
     pub fn flush_blocking(&mut self, peer: Peer) -> Result<(), Error> {
-        self.core.check_origin()?;
-        self.wait_for_room(peer, &mut Options::any_tag())?;
+        self.worker.enter().check_origin()?;
+        wait_for_room(&mut self.worker.enter(), peer, &mut Options::any_tag())?;
         let request = self.post(bufferless(Ok(Action::Flush(peer).into())), Report::Private, 0)?;
         self.wait(request)?.result.map(drop)
     }
@@ -146,42 +121,92 @@ impl Engine {
         source: impl Into<Source>,
         options: impl Into<Options>,
     ) -> Result<Status, Error> {
-        self.core.check_origin()?;
+        self.worker.enter().check_origin()?;
         let options = options.into();
         let pattern = options.pattern(source.into())?;
-        let found =
-            self.core.block(deadline(options.timeout), |core| core.probe(pattern).transpose());
+        let found = self
+            .worker
+            .enter()
+            .block(deadline(options.timeout), |core| core.probe(pattern).transpose());
         found.ok_or(Error::TimedOut)?
     }
+}
 
-    /// Why a wait has ended with nothing.
-    #[cold]
-    fn wait_error(&self) -> Error {
-        self.core.check_origin().err().unwrap_or(Error::TimedOut)
-    }
+#[inline(never)]
+fn wait_for_ready(core: &mut Core, timeout: Option<Duration>) -> Option<Request> {
+    core.block(deadline(timeout), Core::next_ready)
+}
 
-    #[inline]
-    fn outlast(
-        &mut self,
-        post: impl FnOnce(&mut Self) -> Result<Request, Error>,
-    ) -> Result<Request, Error> {
-        let guard = Outlast;
-        let request = post(self);
-        if let Ok(request) = request {
-            self.core.block_on(request);
-        }
-        std::mem::forget(guard);
-        request
-    }
+/// Why a wait has ended with nothing.
+#[cold]
+fn wait_error(core: &Core) -> Error {
+    core.check_origin().err().unwrap_or(Error::TimedOut)
+}
 
-    /// Takes the time that it waits off the options' timeout.
-    #[cold]
-    fn wait_for_room(&mut self, peer: Peer, options: &mut Options) -> Result<(), Error> {
-        let deadline = deadline(options.timeout);
-        let room = self.core.block(deadline, |core| (!core.is_full(peer)).then_some(()));
-        *options = deadline.map_or(*options, |deadline| options.deadline(deadline));
-        room.ok_or(Error::TimedOut)
+#[inline(never)]
+fn send_queued(
+    core: &mut Core,
+    peer: Peer,
+    mut options: Options,
+    data: &[u8],
+) -> Result<(), Error> {
+    if core.is_full(peer) {
+        wait_for_room(core, peer, &mut options)?;
     }
+    let buffer = match options.timeout {
+        Some(_) => fallible::copied(data, STAND_IN)?.into(),
+        // SAFETY: `outlast` returns only with the final completion, which for a borrowed payload
+        // comes only once every access has ended.
+        None => unsafe { Payload::borrow(data) },
+    };
+    let request = outlast(core, |core| {
+        let request = submit(core, (options.send(peer), buffer), Report::Private, 0)?;
+        core.send_now();
+        Ok(request)
+    })?;
+    core.take(request).result.map(drop)
+}
+
+#[inline(never)]
+fn receive_posted(
+    core: &mut Core,
+    source: Source,
+    options: Options,
+    data: &mut [u8],
+) -> Result<Status, Error> {
+    let buffer = match options.timeout {
+        Some(_) => fallible::zeroed::<u8>(data.len(), STAND_IN)?.into(),
+        // SAFETY: as in `send_queued`.
+        None => unsafe { Payload::borrow_mut(data) },
+    };
+    let request = outlast(core, |core| {
+        Ok(submit(core, (options.receive(source, &buffer), buffer), Report::Private, 0)?)
+    })?;
+    let done = core.take(request);
+    if options.timeout.is_some() { copy_out(done, data) } else { done.result }
+}
+
+#[inline]
+fn outlast(
+    core: &mut Core,
+    post: impl FnOnce(&mut Core) -> Result<Request, Error>,
+) -> Result<Request, Error> {
+    let guard = Outlast;
+    let request = post(core);
+    if let Ok(request) = request {
+        core.tick_for(request);
+    }
+    std::mem::forget(guard);
+    request
+}
+
+/// Takes the time that it waits off the options' timeout.
+#[cold]
+fn wait_for_room(core: &mut Core, peer: Peer, options: &mut Options) -> Result<(), Error> {
+    let deadline = deadline(options.timeout);
+    let room = core.block(deadline, |core| (!core.is_full(peer)).then_some(()));
+    *options = deadline.map_or(*options, |deadline| options.deadline(deadline));
+    room.ok_or(Error::TimedOut)
 }
 
 #[inline]

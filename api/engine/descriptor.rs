@@ -34,14 +34,14 @@ impl Engine {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn arm(&mut self) -> Result<bool, Error> {
-        self.core.arm_descriptor()
+        self.worker.enter().arm_descriptor()
     }
 }
 
 /// The descriptor to wait on after [`Engine::arm`]. It is the same for the engine's whole life.
 impl AsFd for Engine {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.core.descriptor()
+        self.worker.descriptor()
     }
 }
 

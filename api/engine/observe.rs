@@ -6,22 +6,23 @@ use crate::{Engine, Peer};
 impl Engine {
     /// The name of the device that reaches a connected peer: `shm`, `verbs`, `ud`, `udp` or `self`.
     pub fn device(&self, peer: Peer) -> Option<&'static str> {
-        self.core.device_of(peer).map(|kind| kind.name)
+        self.worker.peek(|core| core.device_of(peer)).map(|kind| kind.name)
     }
 
-    /// What each system has done so far. This costs nothing.
+    /// What each system has done so far. It is a copy, which stays as it is until the engine is next
+    /// borrowed mutably.
     pub fn counters(&self) -> &Counters {
-        self.core.counters()
+        self.worker.counters()
     }
 
     /// A snapshot of the systems, pools, devices and peers.
     pub fn stats(&self) -> Stats {
-        self.core.stats()
+        self.worker.peek(|core| core.stats())
     }
 
     /// Explains a hang: every unfinished operation with what it waits for, and then the oldest
     /// messages that no receive has matched. Each prints as a sentence.
     pub fn pending(&self) -> Vec<Pending> {
-        self.core.pending()
+        self.worker.peek(|core| core.pending())
     }
 }

@@ -2,7 +2,7 @@
 
 use tickwire_components::error::too_long;
 use tickwire_components::tables::requests::Report;
-use tickwire_engine::refused;
+use tickwire_engine::{Core, refused};
 use zerocopy::IntoBytes;
 
 use crate::described::Described;
@@ -13,14 +13,11 @@ impl Engine {
     #[inline(always)]
     pub(crate) fn post(
         &mut self,
-        (operation, buffer): Described<'_>,
+        described: Described<'_>,
         report: Report,
         token: u64,
     ) -> Result<Request, Refused> {
-        match operation {
-            Ok(operation) => self.core.submit(&operation, buffer, report, token),
-            Err(error) => Err(refused(error, buffer)),
-        }
+        submit(&mut self.worker.enter(), described, report, token)
     }
 
     /// Sends a copy of up to [`copy_limit`](Self::copy_limit) bytes, without allocating. There is
@@ -33,8 +30,9 @@ impl Engine {
         options: impl Into<Options>,
         data: &[T],
     ) -> Result<(), Error> {
-        within(size_of_val(data), self.copy_limit())?;
-        self.send_buffered(peer, options, data)
+        let (to, mut core) = (options.into().copy_envelope(peer), self.worker.enter());
+        within(size_of_val(data), core.copy_limit())?;
+        core.send_copy(to?, data.as_bytes())
     }
 
     /// Like [`send_copy`](Self::send_copy), for any size: a long message is copied to the heap,
@@ -46,13 +44,13 @@ impl Engine {
         options: impl Into<Options>,
         data: &[T],
     ) -> Result<(), Error> {
-        self.core.send_copy(options.into().copy_envelope(peer)?, data.as_bytes())
+        self.worker.enter().send_copy(options.into().copy_envelope(peer)?, data.as_bytes())
     }
 
     /// The most bytes that [`send_copy`](Self::send_copy) takes: the parameter `vbuf.size`.
     #[inline]
     pub fn copy_limit(&self) -> usize {
-        self.core.copy_limit()
+        self.worker.peek(|core| core.copy_limit())
     }
 
     /// Describes the message that such a receive would take now, if one has arrived.
@@ -61,7 +59,7 @@ impl Engine {
         source: impl Into<Source>,
         options: impl Into<Options>,
     ) -> Result<Option<Status>, Error> {
-        self.core.probe(options.into().pattern(source.into())?)
+        self.worker.enter().probe(options.into().pattern(source.into())?)
     }
 
     /// A matched probe: like [`probe`](Self::probe), but no other receive can then take the message.
@@ -70,7 +68,7 @@ impl Engine {
         source: impl Into<Source>,
         options: impl Into<Options>,
     ) -> Result<Option<Claimed>, Error> {
-        let claimed = self.core.claim(options.into().pattern(source.into())?)?;
+        let claimed = self.worker.enter().claim(options.into().pattern(source.into())?)?;
         Ok(claimed.map(|(claim, status)| Claimed { claim, status }))
     }
 }
@@ -79,4 +77,18 @@ impl Engine {
 #[inline]
 pub(crate) fn within(len: usize, limit: usize) -> Result<(), Error> {
     if len > limit { Err(too_long(len, limit)) } else { Ok(()) }
+}
+
+/// Submits an operation, unless it could not even be described.
+#[inline]
+pub(crate) fn submit(
+    core: &mut Core,
+    (operation, buffer): Described<'_>,
+    report: Report,
+    token: u64,
+) -> Result<Request, Refused> {
+    match operation {
+        Ok(operation) => core.submit(&operation, buffer, report, token),
+        Err(error) => Err(refused(error, buffer)),
+    }
 }

@@ -39,13 +39,13 @@ impl Engine {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn open_window(&mut self, buffer: Buffer, allow: Allow) -> Result<Window, Refused> {
-        if let Err(error) = self.core.check_origin() {
+        if let Err(error) = self.worker.enter().check_origin() {
             return Err(refused(error, buffer.into()));
         }
         let unfit = Error::Invalid("a window is not empty, and starts at a multiple of 8 bytes");
         let memory =
             Arc::new(WindowMemory::new(buffer).map_err(|buffer| refused(unfit, buffer.into()))?);
-        let key = Box::new(self.core.open_window(memory.clone(), allow));
+        let key = Box::new(self.worker.enter().open_window(memory.clone(), allow));
         Ok(Window { memory, key })
     }
 
@@ -54,10 +54,10 @@ impl Engine {
     /// those that have reached it have ended, or their peers have left.
     pub fn close_window(&mut self, window: Window, token: u64) -> Result<Request, ForeignWindow> {
         // In a forked child the window is the parent's.
-        if self.core.check_origin().is_err() {
+        if self.worker.enter().check_origin().is_err() {
             return Err(ForeignWindow(window));
         }
-        let close = bufferless(Ok(window.into_close(self.core.identity())?));
+        let close = bufferless(Ok(window.into_close(self.worker.enter().identity())?));
         Ok(self.post(close, Report::Queue, token).expect("no limit refuses a close"))
     }
 
@@ -70,13 +70,14 @@ impl Engine {
         offset: usize,
         data: &[T],
     ) -> Result<(), Error> {
-        within(size_of_val(data), self.copy_limit())?;
-        self.core.put_copy(&window.access(offset, Verb::Write), data.as_bytes())
+        let mut core = self.worker.enter();
+        within(size_of_val(data), core.copy_limit())?;
+        core.put_copy(&window.access(offset, Verb::Write), data.as_bytes())
     }
 
     /// Has the accesses to a peer's windows that were posted so far end before any later one
     /// begins. It does not wait, and does not order messages.
     pub fn fence(&mut self, peer: Peer) -> Result<(), Error> {
-        self.core.fence(peer)
+        self.worker.enter().fence(peer)
     }
 }

@@ -5,6 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use tickwire_components::ids::Identity;
+use tickwire_engine::address::AddressExt;
 use tickwire_engine::bootstrap::{self, Bootstrap, BootstrapError, Place, RANKS_MAX};
 
 use crate::collective::History;
@@ -44,7 +45,7 @@ impl Ranks {
         if addresses.len() > RANKS_MAX as usize {
             return Err(Error::Invalid("a job has at most 16,777,216 ranks"));
         }
-        if addresses.get(rank) != Some(engine.core.address()) {
+        if addresses.get(rank) != Some(engine.worker.address()) {
             return Err(Error::Invalid("the list must have the engine's own address at its rank"));
         }
         let place = Place { rank: rank as u32, size: addresses.len() as u32, local_rank: None };
@@ -54,7 +55,7 @@ impl Ranks {
     fn new(engine: &Engine, place: Place, directory: Directory) -> Self {
         Self {
             place,
-            engine: engine.core.identity(),
+            engine: engine.worker.address().identity(),
             directory,
             peers: HashMap::new(),
             ranks: HashMap::new(),
@@ -104,7 +105,7 @@ impl Ranks {
     }
 
     pub(super) fn belongs_to(&self, engine: &Engine) -> bool {
-        self.engine == engine.core.identity()
+        self.engine == engine.worker.address().identity()
     }
 
     pub(super) fn resolve(&mut self, engine: &mut Engine, rank: usize) -> Result<Peer, Error> {
@@ -121,7 +122,7 @@ impl Ranks {
         if self.ranks.contains_key(&peer) {
             return Err(Error::Invalid("two ranks of the job have the same address"));
         }
-        engine.core.set_rank(peer, rank);
+        engine.worker.enter().set_rank(peer, rank);
         self.peers.insert(rank, peer);
         self.ranks.insert(peer, rank);
         Ok(peer)

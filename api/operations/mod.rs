@@ -23,7 +23,9 @@ macro_rules! operations {
             $(#[$engine])*
             #[inline(always)]
             pub fn $name(&mut self, $($argument: $Type,)* token: u64) -> Result<Request, $Refusal> {
-                self.post($describe, Report::Queue, token).map_err(Into::into)
+                // Entering comes first, so that the description is never stored and compiles away.
+                let core = &mut *self.worker.enter();
+                crate::engine::post::submit(core, $describe, Report::Queue, token).map_err(Into::into)
             }
         )*}
 

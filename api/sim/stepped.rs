@@ -15,7 +15,7 @@ pub struct Stepped(EventLoop);
 impl Stepped {
     /// As `Progress::start`, for an engine that owes no completion.
     pub fn start(engine: Engine) -> Self {
-        Self(EventLoop::new(engine.core).expect("the engine owes no completion"))
+        Self(EventLoop::new(engine.worker).expect("the engine owes no completion"))
     }
 
     /// A new handle.
@@ -30,18 +30,20 @@ impl Stepped {
 
     /// Takes commands in, ticks and gives completions out. Says whether a command came.
     pub fn turn(&mut self) -> bool {
+        self.0.core.refresh();
         self.0.turn()
     }
 
     /// The engine, between turns.
     pub fn engine(&self) -> &Engine {
-        // SAFETY: an engine is a transparent wrapper of its core.
-        unsafe { &*std::ptr::from_ref(&self.0.core).cast() }
+        // SAFETY: an engine is a transparent wrapper of its worker.
+        unsafe { &*std::ptr::from_ref(self.0.core.worker()).cast() }
     }
 
     /// The engine, for what `Handle::with` may do with it.
     pub fn engine_mut(&mut self) -> &mut Engine {
-        Engine::around(&mut self.0.core)
+        // SAFETY: the simulations and benchmarks that use this never replace the engine.
+        Engine::around(unsafe { self.0.core.worker_mut() })
     }
 
     /// As `Progress::close`.
@@ -56,7 +58,7 @@ impl Stepped {
 
     /// As `Progress::into_engine`.
     pub fn into_engine(self) -> Engine {
-        Engine { core: self.0.end(Ending::Keep).core }
+        Engine { worker: self.0.end(Ending::Keep).worker }
     }
 }
 

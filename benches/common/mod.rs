@@ -14,6 +14,8 @@ pub struct End {
 /// Two connected ends with `buffers` buffers of 8 bytes each.
 pub fn pair(buffers: usize) -> (End, End) {
     let config = Config::new().set("device.include", "shm").unwrap();
+    // Under an instruction counter one end waits long enough for another thread to do its work.
+    let config = config.set("thread.async_progress", "false").unwrap();
     let [mut one, mut other] = [(); 2].map(|()| Engine::with_config(&config).unwrap());
     let peers = connect::connect(&mut one, &mut other);
     let end = |engine, peer| End {

@@ -74,6 +74,8 @@ pub struct PollBatch {
     pub headers: [FrameHeader; BATCH_FRAMES],
     /// How many of the frames the match system has dealt with.
     pub matched: usize,
+    /// The most frames that this tick takes.
+    limit: usize,
     /// This tick's events, in order.
     pub events: Vec<DeviceEvent>,
     /// The ids of all devices' links. They are dense, so a device can index a `Vec` by their rows.
@@ -86,6 +88,7 @@ impl Default for PollBatch {
             arrivals: ArrayVec::new(),
             headers: [FrameHeader::MISSING; BATCH_FRAMES],
             matched: 0,
+            limit: BATCH_FRAMES,
             events: Vec::new(),
             links: Slots::default(),
         }
@@ -96,7 +99,13 @@ impl PollBatch {
     /// How many more frames fit in this tick.
     #[inline]
     pub fn room(&self) -> usize {
-        self.arrivals.remaining_capacity()
+        self.limit.saturating_sub(self.arrivals.len())
+    }
+
+    /// Has ticks take this many frames, as far as that is possible.
+    #[inline]
+    pub fn limit_to(&mut self, frames: usize) {
+        self.limit = frames.clamp(1, BATCH_FRAMES);
     }
 
     /// Reports a frame, for which there must be [room](Self::room).

@@ -213,6 +213,8 @@ records! {
     Address = 30 { len, offset, fragment }
     /// Part of a resent frame of `len` bytes. `frame` has that frame's class above its number.
     Part = 31 { frame, len, offset, fragment }
+    /// Announces a short synchronous message, and brings its payload in case a receive is waiting.
+    Synchronous = 32 { context, tag, fragment, send }
 }
 
 impl Record {
@@ -228,6 +230,7 @@ impl Record {
             | Self::Put { fragment, .. }
             | Self::PutMore { fragment }
             | Self::Address { fragment, .. }
+            | Self::Synchronous { fragment, .. }
             | Self::Part { fragment, .. }
             | Self::Got { fragment, .. } => fragment,
             _ => 0,
@@ -261,7 +264,7 @@ mod tests {
                 record.write(&mut out);
                 prop_assert_eq!(record.size(), out.written());
             } else {
-                prop_assert!(!(1..=31).contains(&kind) || bytes.len() < Record::MAX_BYTES);
+                prop_assert!(!(1..=32).contains(&kind) || bytes.len() < Record::MAX_BYTES);
             }
             prop_assert_eq!(out.view().to_vec(), &bytes[..out.written()]);
         }

@@ -4,6 +4,7 @@
 
 pub mod address;
 mod affinity;
+mod alarm;
 pub mod bootstrap;
 pub mod cache;
 mod clock;
@@ -17,6 +18,7 @@ pub mod fuzz;
 #[cfg(test)]
 #[path = "../../tests/common/heap.rs"]
 mod heap;
+pub mod heartbeat;
 pub mod housekeeping;
 pub mod key;
 pub mod kinds;
@@ -35,6 +37,7 @@ pub mod sync;
 mod tick;
 mod trim;
 pub mod wake;
+mod worker;
 
 pub use self::clock::Clock;
 #[cfg(any(test, feature = "sim"))]
@@ -42,6 +45,7 @@ pub use self::core::Parts;
 pub use self::core::{
     Access, Action, Backoff, Borrowed, Core, Operation, Refused, Unused, refused,
 };
+pub use self::worker::{Entered, Held, Worker};
 
 #[cfg(test)]
 #[global_allocator]

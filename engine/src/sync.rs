@@ -34,3 +34,25 @@ impl<T> UnsafeCell<T> {
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
+
+/// One side of a full fence whose other side is [`heavy_fence`]. It only holds the compiler back.
+#[inline]
+pub fn light_fence() {
+    #[cfg(loom)]
+    fence(Ordering::SeqCst);
+    #[cfg(not(loom))]
+    std::sync::atomic::compiler_fence(Ordering::SeqCst);
+}
+
+/// Asks the kernel for leave to use [`heavy_fence`].
+pub fn prepare_heavy_fence() -> std::io::Result<()> {
+    Ok(rustix::thread::membarrier(rustix::thread::MembarrierCommand::RegisterPrivateExpedited)?)
+}
+
+/// Makes a full fence on every running thread of the process, and says whether it could.
+#[must_use]
+pub fn heavy_fence() -> bool {
+    fence(Ordering::SeqCst);
+    cfg!(loom)
+        || rustix::thread::membarrier(rustix::thread::MembarrierCommand::PrivateExpedited).is_ok()
+}

@@ -1,12 +1,17 @@
-//! The tick, and the two ways to send without waiting for the next one.
+//! The tick, and the ways to send and to receive without waiting for the next one.
 
-use tickwire_components::envelope::{Context, Tag};
-use tickwire_components::ids::{DeviceSet, Peer};
+use tickwire_components::envelope::{Context, Pattern, Status, Tag};
+use tickwire_components::ids::{DeviceSet, Id, Peer, Request};
 use tickwire_systems::protocol::{give_back, slow_path};
-use tickwire_systems::{coalesce, credit_update, matching, poll_cq, post_sends, refill_srq};
+use tickwire_systems::{
+    coalesce, credit_update, extract, matching, operations, poll_cq, post_sends, refill_srq,
+};
 
 use crate::core::{Core, RETURNS};
 use crate::stats::Reporter;
+
+/// After this many messages that were received with no tick, there is one.
+const EXTRACTS_PER_TICK: u8 = 128;
 
 impl Core {
     /// Runs the six systems once.
@@ -16,21 +21,28 @@ impl Core {
             return;
         }
         self.world.now = None;
-        let raised = self.wake.take_raised();
+        let raised = self.wake.begin_tick();
         if self.armed || !raised.is_empty() || self.world.needs_time() {
             self.catch_up(raised);
         }
-        self.guarded(Self::run_systems);
+        self.guarded(|core| {
+            let world = &mut core.world;
+            world.counters.ticks += 1;
+
+            // 1. Poll CQ.
+            poll_cq::run(&mut core.devices, &mut world.batch, &mut world.work);
+
+            // The sooner an idle tick ends, the sooner the next one sees a message.
+            if !world.is_idle() {
+                core.run_after_poll();
+            }
+        });
     }
 
     /// Each system is given the tables that it uses. Only the slow path has the whole world.
-    #[inline]
-    fn run_systems(&mut self) {
+    #[inline(never)]
+    fn run_after_poll(&mut self) {
         let (world, devices, pool) = (&mut self.world, &mut self.devices[..], &mut self.pool);
-        world.counters.ticks += 1;
-
-        // 1. Poll CQ.
-        poll_cq::run(devices, &mut world.batch, &mut world.work);
         if !world.batch.events.is_empty() || world.now.is_some() {
             slow_path::after_poll(world, devices);
         }
@@ -101,12 +113,45 @@ impl Core {
         if !coalesce::inject(world.into(), devices, (peer, context, tag), bytes) {
             return false;
         }
-        post_sends::run(devices, &mut world.work, &mut world.counters.post);
         // The caller may stay away for long, and its sends to other peers should not wait for that.
         if !world.work.ready.is_empty() {
             self.send_now();
         }
         true
+    }
+
+    /// Receives a message within the call and with no request: one that has been kept, or the next from
+    /// its peer if the tables have nothing ahead of it. It waits a moment for one. Otherwise it does nothing.
+    #[inline]
+    pub fn extract(&mut self, pattern: &Pattern, buffer: &mut [u8]) -> Option<Status> {
+        if !self.world.unexpected.is_empty() {
+            // Without a tick now and then, a sender that is held back would not hear of the room.
+            self.may_extract().then(|| operations::copy_kept(&mut self.world, pattern, buffer))?
+        } else if self.world.posted.is_empty() && self.may_extract() {
+            self.extract_into(pattern, buffer)
+        } else {
+            None
+        }
+    }
+
+    #[inline(never)]
+    fn extract_into(&mut self, pattern: &Pattern, buffer: &mut [u8]) -> Option<Status> {
+        extract::into_slice(&mut self.world, &mut self.devices, pattern, buffer)
+    }
+
+    /// Likewise for the oldest posted receive, and says whether that has completed.
+    #[inline]
+    pub(crate) fn extract_for(&mut self, request: Request) -> bool {
+        self.world.posted.in_order().first() == Some(&(request.row() as u32))
+            && self.may_extract()
+            && extract::into_oldest_receive(&mut self.world, &mut self.devices)
+    }
+
+    /// Whether nothing calls for a tick. Other peers and the timers get one now and then in any case.
+    #[inline]
+    fn may_extract(&mut self) -> bool {
+        self.extracts = self.extracts.wrapping_add(1);
+        !self.armed && !self.world.has_work() && !self.extracts.is_multiple_of(EXTRACTS_PER_TICK)
     }
 
     /// Sends what is queued without polling first: a tick's fourth and fifth systems.

@@ -8,10 +8,10 @@ use std::task::{Wake, Waker};
 use std::time::Duration;
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, epoll, eventfd, poll};
-use rustix::time::{
-    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime,
-};
 use tickwire_components::ids::{DeviceIndex, DeviceSet};
+
+use crate::alarm::Alarm;
+use crate::heartbeat::Heartbeat;
 
 /// An eventfd: readable from when it is rung until it is quieted.
 #[derive(Debug)]
@@ -56,8 +56,9 @@ struct Shared {
     raised: AtomicU32,
     epoll: OwnedFd,
     bell: Bell,
-    /// A timerfd, made when a caller that sleeps by its own means first needs one.
-    alarm: OnceLock<OwnedFd>,
+    /// Made when a caller that sleeps by its own means first needs one.
+    alarm: OnceLock<Alarm>,
+    heartbeat: Heartbeat,
 }
 
 impl Wake for Shared {
@@ -66,20 +67,13 @@ impl Wake for Shared {
     }
 }
 
-/// Makes a timerfd unreadable until `span` has passed, or for good if that is zero.
-fn set_timer(timer: &OwnedFd, span: Duration) -> io::Result<()> {
-    let never = Timespec::default();
-    let setting = Itimerspec { it_interval: never, it_value: span.try_into().unwrap_or(never) };
-    timerfd_settime(timer, TimerfdTimerFlags::empty(), &setting)?;
-    Ok(())
-}
-
 impl WakeSet {
     /// A set with no device's descriptors in it.
     pub fn new() -> io::Result<Self> {
         let (epoll, bell) = (epoll::create(epoll::CreateFlags::CLOEXEC)?, Bell::new()?);
         let (raised, alarm) = (AtomicU32::new(0), OnceLock::new());
-        let set = Self(Arc::new(Shared { raised, epoll, bell, alarm }));
+        let set =
+            Self(Arc::new(Shared { raised, epoll, bell, alarm, heartbeat: Heartbeat::default() }));
         set.watch(&set.0.bell)?;
         Ok(set)
     }
@@ -115,12 +109,12 @@ impl WakeSet {
         let alarm = match self.0.alarm.get() {
             Some(alarm) => alarm,
             None => {
-                let alarm = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
+                let alarm = Alarm::new()?;
                 self.watch(&alarm)?;
                 self.0.alarm.get_or_init(|| alarm)
             }
         };
-        set_timer(alarm, span.max(Duration::from_nanos(1)))
+        alarm.set(span.max(Duration::from_nanos(1)))
     }
 
     /// The devices whose signals were raised since the last call: one load if there is none.
@@ -132,11 +126,18 @@ impl WakeSet {
         }
     }
 
+    /// The same at the start of a tick, which is also a sign of life.
+    #[inline]
+    pub fn begin_tick(&self) -> DeviceSet {
+        self.0.heartbeat.beat();
+        self.take_raised()
+    }
+
     /// Forgets earlier wake-ups, and says whether a signal is still waiting to be taken.
     pub fn quiet(&self) -> bool {
         self.0.bell.quiet();
         if let Some(alarm) = self.0.alarm.get() {
-            let _ = set_timer(alarm, Duration::ZERO);
+            let _ = alarm.set(Duration::ZERO);
         }
         self.0.raised.load(Ordering::SeqCst) != 0
     }
@@ -144,7 +145,14 @@ impl WakeSet {
     /// Sleeps until something in the set is readable, a signal handler runs, or `timeout` passes.
     pub fn sleep(&self, timeout: Option<Duration>) {
         let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
-        let _ = poll(&mut [PollFd::new(self, PollFlags::IN)], timeout.as_ref());
+        let sleep = || _ = poll(&mut [PollFd::new(self, PollFlags::IN)], timeout.as_ref());
+        self.0.heartbeat.during_sleep(sleep);
+    }
+
+    /// What shows the housekeeping thread that the engine is being ticked.
+    #[inline]
+    pub fn heartbeat(&self) -> &Heartbeat {
+        &self.0.heartbeat
     }
 }
 

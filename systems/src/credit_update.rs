@@ -1,10 +1,11 @@
 //! System 3: applies the credits that have arrived, and decides which to return.
 
-use tickwire_components::ids::{Id, MAX_QUEUES, Peer};
+use tickwire_components::ids::{Id, LinkId, MAX_QUEUES, Peer};
 use tickwire_components::memory::Vbufs;
 use tickwire_components::poll_batch::PollBatch;
 use tickwire_components::tables::endpoints::Endpoints;
 use tickwire_components::tables::queue_pairs::{QueuePairs, Retained};
+use tickwire_components::wire::FrameHeader;
 
 use crate::world::Work;
 
@@ -18,33 +19,44 @@ pub fn run(
     work: &mut Work,
 ) {
     for (arrival, header) in batch.arrivals.iter().zip(&batch.headers) {
-        let link = arrival.queue_pair.link();
-        // Credits are cumulative, so a count that a later one has overtaken is out of range, and ignored.
-        let reserve = &mut queue_pairs.reserve[link.row()];
-        let consumed = header.reserve.get().wrapping_sub(reserve.regained);
-        if consumed <= reserve.sent.wrapping_sub(reserve.regained) {
-            reserve.regained = header.reserve.get();
-        }
-
-        // A frame can return the credits of any queue pair of its link.
-        let row = link.queue_pair(usize::from(header.queue) % MAX_QUEUES).row();
-        let queue_pairs = queue_pairs.view();
-        let (peer, credits) = (queue_pairs.peer[row], &mut queue_pairs.send[row]);
-        let mut endpoints = endpoints.view();
-        let Some(&is_stalled) = endpoints.stalled.get(peer.row()) else { continue };
-        let gained = header.credits.get().wrapping_sub(credits.regained);
-        if gained <= credits.in_flight() {
-            credits.regained = header.credits.get();
-            if queue_pairs.retains[row] {
-                release_frames(&mut queue_pairs.retained[row], vbufs, gained);
-            }
-        }
-        if is_stalled {
-            work.schedule(&mut endpoints, peer);
-        }
+        apply((arrival.queue_pair.link(), header), queue_pairs, endpoints, vbufs, work);
     }
     if !work.owing.is_empty() {
         return_credits(queue_pairs, endpoints, work);
+    }
+}
+
+/// Applies the credits in the header of a frame that has come on a link.
+#[inline(always)]
+pub(crate) fn apply(
+    (link, header): (LinkId, &FrameHeader),
+    queue_pairs: &mut QueuePairs,
+    endpoints: &mut Endpoints,
+    vbufs: &mut Vbufs,
+    work: &mut Work,
+) {
+    // Credits are cumulative, so a count that a later one has overtaken is out of range, and ignored.
+    let reserve = &mut queue_pairs.reserve[link.row()];
+    let consumed = header.reserve.get().wrapping_sub(reserve.regained);
+    if consumed <= reserve.sent.wrapping_sub(reserve.regained) {
+        reserve.regained = header.reserve.get();
+    }
+
+    // A frame can return the credits of any queue pair of its link.
+    let row = link.queue_pair(usize::from(header.queue) % MAX_QUEUES).row();
+    let queue_pairs = queue_pairs.view();
+    let (peer, credits) = (queue_pairs.peer[row], &mut queue_pairs.send[row]);
+    let mut endpoints = endpoints.view();
+    let Some(&is_stalled) = endpoints.stalled.get(peer.row()) else { return };
+    let gained = header.credits.get().wrapping_sub(credits.regained);
+    if gained <= credits.in_flight() {
+        credits.regained = header.credits.get();
+        if queue_pairs.retains[row] {
+            release_frames(&mut queue_pairs.retained[row], vbufs, gained);
+        }
+    }
+    if is_stalled {
+        work.schedule(&mut endpoints, peer);
     }
 }
 

@@ -160,6 +160,35 @@ pub trait Frames {
         send_on(self, queue_pair, len, fill)
     }
 
+    /// Like [`send`](Self::send) and then [`submit`](Self::submit), between ticks.
+    #[inline]
+    fn send_at_once(
+        &mut self,
+        queue_pair: QueuePairId,
+        len: usize,
+        fill: impl FnOnce(&mut Outgoing<'_>),
+    ) -> Option<usize>
+    where
+        Self: Sized,
+    {
+        self.send(queue_pair, len, fill).inspect(|_| self.submit())
+    }
+
+    /// Shows `read` the next frame of a queue pair, between ticks, and takes it unless that gives
+    /// nothing. It may wait a microsecond or two for one. A device whose poll costs far more than a
+    /// tick does gains nothing by this, and never shows a frame.
+    #[inline]
+    fn take_next<T>(
+        &mut self,
+        _queue_pair: QueuePairId,
+        _read: impl FnOnce(Incoming<'_>) -> Option<T>,
+    ) -> Option<T>
+    where
+        Self: Sized,
+    {
+        None
+    }
+
     /// Sends what was committed and posted in this tick, with one doorbell for each queue pair.
     fn submit(&mut self);
 

@@ -15,6 +15,7 @@ pub mod coalesce;
 mod completion;
 pub mod credit_update;
 pub mod device;
+pub mod extract;
 pub mod matching;
 pub mod operations;
 pub mod poll_cq;

@@ -203,8 +203,8 @@ fn fill_in_order(
     let (mut requests, mut messages) = (requests.hot(), *messages);
     cq.push_while(&receives[..messages.count.min(receives.len())], |&row| {
         let at = row as usize;
-        let is_filled = requests.state[at].report == Report::Queue
-            && asks_for(&requests, at, &messages.status)
+        let is_filled = requests.state[at].is(Kind::Receive, Phase::Posted, Report::Queue)
+            && has_envelope(&requests.status[at], &messages.status)
             && fill(&mut requests, at, &messages);
         messages.skip(1);
         is_filled.then(|| requests.state[at].complete(row))
@@ -214,11 +214,21 @@ fn fill_in_order(
 /// Whether a posted receive has a buffer and no mask, and matches a message.
 #[inline]
 fn asks_for(requests: &Hot<'_>, row: usize, message: &Status) -> bool {
-    let (state, wanted) = (&requests.state[row], &requests.status[row]);
+    let state = &requests.state[row];
     state.kind == Kind::Receive
         && state.uses.is_empty()
-        && (wanted.tag, wanted.context) == (message.tag, message.context)
-        && (wanted.source == message.source || wanted.source == ANY_SOURCE)
+        && has_envelope(&requests.status[row], message)
+}
+
+#[inline]
+fn has_envelope(wanted: &Status, message: &Status) -> bool {
+    if wanted.source != message.source {
+        std::hint::cold_path();
+        if wanted.source != ANY_SOURCE {
+            return false;
+        }
+    }
+    (wanted.tag, wanted.context) == (message.tag, message.context)
 }
 
 /// Copies the first message into the receive that it has matched, if that has room in one piece.

@@ -5,13 +5,15 @@ use std::borrow::Cow;
 use tickwire_components::envelope::{ANY_SOURCE, Pattern, Status, StatusExt};
 use tickwire_components::error::Error;
 use tickwire_components::ids::{Id, Peer, Request};
-use tickwire_components::memory::Payload;
+use tickwire_components::memory::{Carried, Payload};
 use tickwire_components::tables::requests::{Kind, Phase, Report, Uses};
 
 pub use crate::completion::{Completion, Reported, completion};
 pub use crate::protocol::complete::{ordinal, test};
-pub use crate::protocol::enqueue::{Destination, admit_send, flush, refuse, send};
-use crate::protocol::{complete, connect, deliver, finishing, give_back};
+pub use crate::protocol::enqueue::{
+    Destination, admit_send, flush, is_behind_others, refuse, send,
+};
+use crate::protocol::{complete, connect, deliver, finishing, give_back, kept};
 use crate::world::World;
 
 /// The limit that something was taken past, because a handle had accepted it already.
@@ -89,21 +91,26 @@ fn send_from_heap(world: &mut World, to: Destination, bytes: Vec<u8>) -> Request
 /// Checks that a receive can be accepted now, and finds the message that it would take.
 #[inline]
 pub fn admit_receive(world: &mut World, pattern: &Pattern) -> Result<Option<u32>, Error> {
-    let open = pattern.source == ANY_SOURCE || world.endpoints.view().is_connected(pattern.source);
-    if open && world.unexpected.is_empty() && world.requests.has_free_row() {
-        return Ok(None);
-    }
-    admit_receive_slowly(world, *pattern)
+    if would_wait(world, pattern.source) { Ok(None) } else { admit_receive_slowly(world, pattern) }
 }
 
-#[cold]
-fn admit_receive_slowly(world: &mut World, pattern: Pattern) -> Result<Option<u32>, Error> {
+/// The same, for one that is unlikely to wait.
+#[inline(never)]
+pub fn admit_receive_slowly(world: &mut World, pattern: &Pattern) -> Result<Option<u32>, Error> {
     world.requests.make_room()?;
-    find(world, pattern)
+    find(world, *pattern)
+}
+
+/// Whether a receive would be admitted, and would find no message.
+#[inline]
+pub fn would_wait(world: &mut World, source: Peer) -> bool {
+    (source == ANY_SOURCE || world.endpoints.view().is_connected(source))
+        && world.unexpected.is_empty()
+        && world.requests.has_free_row()
 }
 
 /// The oldest kept message that matches. With none, a peer that can send no more is an error.
-#[inline(never)]
+#[inline]
 pub fn find(world: &mut World, pattern: Pattern) -> Result<Option<u32>, Error> {
     if world.returns.any() {
         give_back::collect(world);
@@ -166,6 +173,31 @@ pub fn receive_into(
 ) -> Request {
     let capacity = buffer.len();
     receive(world, admitted, (Kind::Receive, report), (buffer, capacity), token)
+}
+
+/// Completes an admitted receive within the call, if its message has been kept whole and fits.
+/// Otherwise the buffer comes back.
+#[inline]
+pub fn receive_kept(
+    world: &mut World,
+    message: u32,
+    mut buffer: Payload,
+    token: u64,
+) -> Result<Request, Payload> {
+    let fill = |bytes: &[u8]| buffer.try_fill(bytes.into());
+    let Some((status, ordinal)) = kept::copy_out(world, message, fill) else { return Err(buffer) };
+    let state = (Kind::Receive, Phase::Done, Report::Queued);
+    let request = world.requests.insert(state, status, buffer, token);
+    world.requests.ordinal[request.row()] = ordinal;
+    world.cq.push(request);
+    Ok(request)
+}
+
+/// Receives the oldest kept message that matches with no request, if it has been kept whole and fits.
+pub fn copy_kept(world: &mut World, pattern: &Pattern, buffer: &mut [u8]) -> Option<Status> {
+    let message = find(world, *pattern).ok()??;
+    let fill = |bytes: &[u8]| buffer.get_mut(..bytes.len()).map(|to| to.copy_from_slice(bytes));
+    kept::copy_out(world, message, |bytes| { fill }(bytes).is_some()).map(|(status, _)| status)
 }
 
 /// Sets the oldest matching message aside, under a request that only [`redeem`] ends.

@@ -9,6 +9,19 @@ use crate::world::Work;
 /// Walks `work.awake`, and fills the batch that the later systems walk.
 #[inline]
 pub fn run(devices: &mut [impl Frames], batch: &mut PollBatch, work: &mut Work) {
+    // Most engines have one device awake, and so no turns to keep.
+    if work.awake.0.is_power_of_two() {
+        let device = DeviceIndex(work.awake.0.trailing_zeros() as u8);
+        if devices[usize::from(device.0)].poll(batch) == Activity::Dormant {
+            work.awake.remove(device);
+        }
+    } else if !work.awake.is_empty() {
+        poll_in_turn(devices, batch, work);
+    }
+}
+
+#[inline(never)]
+fn poll_in_turn(devices: &mut [impl Frames], batch: &mut PollBatch, work: &mut Work) {
     let first = work.first_polled.0;
     for step in DeviceSet(work.awake.0.rotate_right(first.into())) {
         let device = DeviceIndex((first + step.0) % 32);

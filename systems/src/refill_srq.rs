@@ -2,10 +2,10 @@
 //! senders' credits.
 
 use tickwire_components::counters::Counters;
-use tickwire_components::ids::{DeviceSet, Id, Peer};
+use tickwire_components::ids::{DeviceSet, Id, Peer, QueuePairId};
 use tickwire_components::poll_batch::PollBatch;
 use tickwire_components::tables::endpoints::Endpoints;
-use tickwire_components::tables::queue_pairs::QueuePairs;
+use tickwire_components::tables::queue_pairs::{QueuePairColumns, QueuePairs};
 use tickwire_components::wire::FrameClass;
 
 use crate::device::Frames;
@@ -29,7 +29,8 @@ pub fn run(
     counters.poll.batches += 1;
     let mut delivered = DeviceSet::default();
     for (arrival, header) in batch.arrivals.iter().zip(&batch.headers) {
-        let (id, row, columns) = (arrival.queue_pair, arrival.queue_pair.row(), queue_pairs.view());
+        let (id, row, mut columns) =
+            (arrival.queue_pair, arrival.queue_pair.row(), queue_pairs.view());
         let (peer, device) = (columns.peer[row], columns.device[row]);
         delivered.insert(device);
         let count = if peer == Peer::NONE {
@@ -44,16 +45,8 @@ pub fn run(
             }
             1
         } else {
-            let credits = &mut columns.receive[row];
-            credits.spent += 1;
-            if credits.spent < credits.repost_batch {
-                continue;
-            }
-            credits.earned = credits.earned.wrapping_add(credits.spent);
-            if credits.owes_window() && !std::mem::replace(&mut columns.owing[row], true) {
-                work.owing.push(id);
-            }
-            std::mem::take(&mut credits.spent)
+            let Some(count) = spend(&mut columns, id, work) else { continue };
+            count
         };
         devices[usize::from(device.0)].repost(id, count);
         counters.refill.batches += 1;
@@ -63,4 +56,24 @@ pub fn run(
     for device in delivered {
         devices[usize::from(device.0)].refill();
     }
+}
+
+/// Counts a frame whose buffer is free. If that completes a batch to repost, the batch's credits are
+/// earned, and this returns its size.
+#[inline(always)]
+pub(crate) fn spend(
+    queue_pairs: &mut QueuePairColumns<'_>,
+    id: QueuePairId,
+    work: &mut Work,
+) -> Option<u32> {
+    let credits = &mut queue_pairs.receive[id.row()];
+    credits.spent += 1;
+    if credits.spent < credits.repost_batch {
+        return None;
+    }
+    credits.earned = credits.earned.wrapping_add(credits.spent);
+    if credits.owes_window() && !std::mem::replace(&mut queue_pairs.owing[id.row()], true) {
+        work.owing.push(id);
+    }
+    Some(std::mem::take(&mut credits.spent))
 }

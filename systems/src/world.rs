@@ -155,6 +155,15 @@ impl World {
         *slow_path || !ready.is_empty() || !owing.is_empty() || !submit.is_empty()
     }
 
+    /// Whether the systems after the poll have nothing to do.
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        let Work { starved, operations, .. } = &self.work;
+        let listed =
+            self.batch.arrivals.len() | self.batch.events.len() | starved.len() | operations.len();
+        listed == 0 && self.now.is_none() && !self.has_work()
+    }
+
     /// Puts a peer on the list of those with something to send.
     pub(crate) fn schedule(&mut self, peer: Peer) {
         self.work.schedule(&mut self.endpoints.view(), peer);

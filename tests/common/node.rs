@@ -93,8 +93,16 @@ impl Node {
         self.share("");
     }
 
-    /// Waits for every living rank, without ticking.
+    /// Waits for every living rank, while no thread ticks for an inline engine.
     pub fn meet_idle(&mut self) {
+        if let Some(Driver::Inline(engine)) = &self.driver {
+            tickwire::sim::stall(engine);
+        }
+        self.meet_computing();
+    }
+
+    /// Waits for every living rank, without calling the engine.
+    pub fn meet_computing(&mut self) {
         let driver = self.driver.take();
         self.meet();
         self.driver = driver;

@@ -2,12 +2,13 @@
 
 use tickwire::{Options, Progress, Source, Tag};
 
-use crate::{WAIT_LIMIT, engine, flush_with, join, pair, until, wait_with};
+use crate::{NO_ASYNC_PROGRESS, WAIT_LIMIT, engine, flush_with, join, pair, until, wait_with};
 
 #[test]
 fn a_device_that_fills_every_batch_keeps_no_other_out() {
-    let mut server = engine("shm,udp", &[]);
-    let (mut near, mut far) = (engine("shm", &[]), engine("udp", &[]));
+    let mut server = engine("shm,udp", &[NO_ASYNC_PROGRESS]);
+    let (mut near, mut far) =
+        (engine("shm", &[NO_ASYNC_PROGRESS]), engine("udp", &[NO_ASYNC_PROGRESS]));
     let ((near_to, from_near), (far_to, from_far)) =
         (join(&mut near, &mut server), join(&mut far, &mut server));
     server.recv_many(from_near, Tag(1), 8, 0).unwrap();

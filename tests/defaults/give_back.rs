@@ -5,7 +5,9 @@ use std::time::Duration;
 use pollster::block_on;
 use tickwire::{Error, Options, Payload, Progress, Source, Tag};
 
-use crate::{DEVICES, LONG, WAIT_LIMIT, engine, flush_with, next, pair, until, wait_with};
+use crate::{
+    DEVICES, LONG, NO_ASYNC_PROGRESS, WAIT_LIMIT, engine, flush_with, next, pair, until, wait_with,
+};
 
 /// A long message that cannot arrive unless its sender ticks.
 fn helpless(word: u64) -> Payload {
@@ -15,8 +17,10 @@ fn helpless(word: u64) -> Payload {
 #[test]
 fn a_message_outlives_any_number_of_time_outs() {
     for device in DEVICES {
-        let ((mut sender, to), (mut receiver, from)) =
-            pair(device, &[("peer.cancel_timeout", "1ms")]);
+        let ((mut sender, to), (mut receiver, from)) = pair(
+            device,
+            &[NO_ASYNC_PROGRESS, ("peer.drop_timeout", "100ms"), ("peer.cancel_timeout", "1ms")],
+        );
         let send = sender.send(to, Tag(1), helpless(0), 0).unwrap();
         sender.send_blocking(to, Tag(1), &[1u64]).unwrap();
         receiver.probe_blocking(from, Tag(1)).unwrap();
@@ -31,7 +35,7 @@ fn a_message_outlives_any_number_of_time_outs() {
 
 #[test]
 fn a_late_tick_does_not_time_out_a_message_that_is_behind_others() {
-    let ((mut sender, to), (mut receiver, from)) = pair("shm", &[]);
+    let ((mut sender, to), (mut receiver, from)) = pair("shm", &[NO_ASYNC_PROGRESS]);
     let receive =
         receiver.recv(from, Options::new(Tag(1)).timeout(Duration::ZERO), vec![0u64], 0).unwrap();
     // Each takes a frame, and they fill more than one batch.
@@ -43,7 +47,8 @@ fn a_late_tick_does_not_time_out_a_message_that_is_behind_others() {
 #[test]
 fn a_dropped_handle_gives_back_every_message_that_it_did_not_take() {
     for is_stream in [false, true] {
-        let ((mut sender, to), (receiver, from)) = pair("shm", &[("thread.ring", "8")]);
+        let ((mut sender, to), (receiver, from)) =
+            pair("shm", &[NO_ASYNC_PROGRESS, ("thread.ring", "8")]);
         let progress = Progress::start(receiver).unwrap();
         let (mut dropped, mut heir) = (progress.handle(), progress.handle());
         match is_stream {
@@ -93,7 +98,7 @@ fn a_dropped_future_leaves_its_message_in_its_place_for_any_receive() {
 
 #[test]
 fn into_engine_waits_for_nobody_and_loses_nothing() {
-    let for_ever = [("peer.cancel_timeout", "1h")];
+    let for_ever = [NO_ASYNC_PROGRESS, ("peer.cancel_timeout", "1h")];
     let ((mut other, to), (ours, from)) = pair("shm", &for_ever);
     let progress = Progress::start(ours).unwrap();
     let (wire, mut handle) = (progress.async_handle(), progress.handle());

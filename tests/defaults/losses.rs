@@ -7,7 +7,9 @@ use tickwire::{
     Allow, Cause, Denial, Engine, Error, Options, Progress, RemoteWindow, Source, Tag, sim,
 };
 
-use crate::{DEVICES, LONG, engine, fault, flush_with, join, next, pair, see_off, until};
+use crate::{
+    DEVICES, LONG, NO_ASYNC_PROGRESS, engine, fault, flush_with, join, next, pair, see_off, until,
+};
 
 fn reports(engine: &mut Engine) -> mpsc::Receiver<String> {
     let (sender, reports) = mpsc::channel();
@@ -42,7 +44,8 @@ fn a_receive_fails_at_the_gap_that_a_sender_leaves_behind() {
 #[test]
 fn every_later_call_counts_what_a_peer_that_had_left_did_not_get() {
     for device in DEVICES {
-        let ((mut sender, to), (mut receiver, _)) = pair(device, &[]);
+        let ((mut sender, to), (mut receiver, _)) =
+            pair(device, &[NO_ASYNC_PROGRESS, ("peer.close_timeout", "2s")]);
         (0..5u64).for_each(|word| sender.send_copy(to, Tag(1), &[word]).unwrap());
         flush_with(&mut sender, &mut receiver, to);
         receiver.close().unwrap();
@@ -68,7 +71,7 @@ fn a_peer_that_vanishes_with_everything_costs_nothing() {
 
 #[test]
 fn a_peer_that_vanishes_costs_just_what_it_had_not_taken() {
-    let ((mut sender, to), (mut receiver, from)) = pair("shm", &[]);
+    let ((mut sender, to), (mut receiver, from)) = pair("shm", &[NO_ASYNC_PROGRESS]);
     for words in [1, 1500, 1, 1] {
         sender.send_blocking(to, Tag(1), &vec![7u64; words]).unwrap();
         assert_eq!(next(&mut receiver, from), Ok(7));
@@ -137,7 +140,8 @@ fn a_drop_delivers_more_than_the_device_holds() {
 #[test]
 fn a_drop_reports_only_what_no_call_has() {
     for is_told in [false, true] {
-        let ((mut sender, to), _receiver) = pair("shm", &[("peer.drop_timeout", "20ms")]);
+        let ((mut sender, to), _receiver) =
+            pair("shm", &[NO_ASYNC_PROGRESS, ("peer.drop_timeout", "20ms")]);
         let reports = reports(&mut sender);
         sender.send(to, Tag(1), vec![0u64; LONG], 0).unwrap();
         if is_told {
@@ -245,7 +249,7 @@ fn a_close_reports_a_refused_put_whose_flush_was_dropped_unread() {
 
 #[test]
 fn what_a_bye_did_not_count_is_not_delivered() {
-    let ((mut sender, to), (mut receiver, from)) = pair("shm", &[]);
+    let ((mut sender, to), (mut receiver, from)) = pair("shm", &[NO_ASYNC_PROGRESS]);
     let parting = receiver.disconnect(from, 0).unwrap();
     let frames = receiver.counters().coalesce.frames;
     until(|| {
@@ -274,7 +278,7 @@ fn a_drop_gives_up_on_a_peer_that_only_asks_for_flushes() {
 
 #[test]
 fn a_receiver_that_lives_off_kept_messages_still_ticks() {
-    let ((mut sender, to), (mut receiver, from)) = pair("shm", &[]);
+    let ((mut sender, to), (mut receiver, from)) = pair("shm", &[NO_ASYNC_PROGRESS]);
     (0..10u64).for_each(|number| sender.send_copy(to, Tag(1), &[number]).unwrap());
     flush_with(&mut sender, &mut receiver, to);
     for number in 0..3 {

@@ -1,5 +1,6 @@
 //! The three rules under default settings: no silent loss, no silent hang, and no peer harms another.
 
+mod away;
 mod fairness;
 mod finish;
 mod give_back;
@@ -14,6 +15,9 @@ const WAIT_LIMIT: Duration = Duration::from_secs(60);
 
 /// A length in words that goes by rendezvous.
 const LONG: usize = 40_000;
+
+/// For a test that decides who ticks, and when.
+const NO_ASYNC_PROGRESS: (&str, &str) = ("thread.async_progress", "false");
 
 const DEVICES: [&str; 2] = ["shm", "udp"];
 

@@ -135,7 +135,8 @@ fn a_receive_that_waits_already_gets_the_message_and_hears_if_it_was_cut() {
 
 #[test]
 fn a_message_that_is_still_arriving_keeps_its_place() {
-    let ((progress, to_inline), (mut inline, to_driven)) = pair(&[("rendezvous.protocol", "copy")]);
+    let ((progress, to_inline), (mut inline, to_driven)) =
+        pair(&[("rendezvous.protocol", "copy"), ("thread.async_progress", "false")]);
     let wire = progress.async_handle();
     inline.send(to_driven, Tag(1), vec![1u8; LONG], 0).unwrap();
     inline.send_blocking(to_driven, Tag(1), &[2u8]).unwrap();

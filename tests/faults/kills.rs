@@ -50,7 +50,10 @@ impl Stream {
                 self.next[direction as usize] += 1;
                 self.open.insert(request, (number, start));
             }
-            Err(refused) => assert!(matches!(refused.error, Error::PeerGone(..))),
+            Err(refused) => {
+                assert!(matches!(refused.error, Error::PeerGone(..)));
+                self.failed += 1;
+            }
         }
     }
 

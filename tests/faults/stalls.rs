@@ -196,7 +196,7 @@ fn what_blocking_sends_have_posted_arrives_while_their_sender_computes() {
     Plan::processes().pair(
         |node, peer| {
             (0..20).for_each(|seed| node.send_blocking(peer, Tag(1), &pattern(seed, LEN)).unwrap());
-            node.meet_idle();
+            node.meet_computing();
         },
         |node, peer| {
             (0..20).for_each(|seed| _ = node.expect(peer, Tag(1), seed, LEN));

@@ -10,7 +10,8 @@ use crate::common::{assert_received, pattern, wait_limit};
 pub type Parameters<'a> = &'a [(&'a str, &'a str)];
 
 pub fn config(parameters: Parameters) -> Config {
-    let base = [("device.include", "shm"), ("net.include", "lo")];
+    // These tests count what each tick does, so nothing else may tick.
+    let base = [("device.include", "shm"), ("net.include", "lo"), ("thread.async_progress", "no")];
     let set = |config: Config, &(name, value): &(&str, &str)| config.set(name, value).unwrap();
     base.iter().chain(parameters).fold(Config::new(), set)
 }

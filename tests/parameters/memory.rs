@@ -77,7 +77,8 @@ fn max_copied_bounds_the_bytes_that_wait_for_a_peer() {
     for (limit, accepted) in [("4000", 4), ("9000", 9)] {
         let mut duo = Duo::shm(&[("peer.max_copied", limit)]);
         let copy = |duo: &mut Duo| duo.sender.send_copy(duo.to, Tag(1), &[0u8; 1000]);
-        (0..accepted).for_each(|_| copy(&mut duo).unwrap());
+        // One more leaves within its call, and so does not wait.
+        (0..=accepted).for_each(|_| copy(&mut duo).unwrap());
         assert_eq!(copy(&mut duo), Err(Error::TryAgain(duo.to)));
         duo.until(|duo| matches!(duo.sender.next_event(), Some(Event::Room(_))).then_some(()));
         copy(&mut duo).unwrap();

@@ -28,8 +28,9 @@ fn include_and_exclude_choose_the_devices() {
 
 #[test]
 fn max_messages_bounds_a_frame() {
-    for (most, frames) in [("255", 1), ("10", 6), ("1", 60)] {
-        assert_eq!(Duo::shm(&[("coalesce.max_messages", most)]).stream(60, 8).frames(), frames);
+    // The first send leaves within its call, in a frame of its own.
+    for (most, frames) in [("255", 2), ("10", 7), ("1", 61)] {
+        assert_eq!(Duo::shm(&[("coalesce.max_messages", most)]).stream(61, 8).frames(), frames);
     }
 }
 
@@ -37,9 +38,10 @@ fn max_messages_bounds_a_frame() {
 fn the_budget_bounds_a_tick() {
     for (budget, messages) in [("64K", 10), ("10K", 3), ("1", 1)] {
         let mut duo = Duo::shm(&[("coalesce.budget", budget), ("shm.frame_size", "4K")]);
-        (0..10).for_each(|_| _ = duo.post(pattern(1, 4000).into()));
+        (0..11).for_each(|_| _ = duo.post(pattern(1, 4000).into()));
+        let before = duo.sender.counters().coalesce.messages;
         duo.sender.tick();
-        assert_eq!(duo.sender.counters().coalesce.messages, messages);
+        assert_eq!(duo.sender.counters().coalesce.messages - before, messages);
     }
 }
 

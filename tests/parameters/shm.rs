@@ -31,7 +31,7 @@ fn longer_messages_than_the_eager_limit_are_announced() {
 #[test]
 fn the_ring_and_the_credits_bound_what_is_in_flight() {
     assert!((20..=36).contains(&capacity(&[("shm.ring_size", "32K")])));
-    assert!((105..=130).contains(&capacity(&[("shm.ring_size", "128K")])));
+    assert!((52..=68).contains(&capacity(&[("shm.ring_size", "64K")])));
     assert_eq!(capacity(&[("shm.credits", "7")]), 7);
 }
 
@@ -40,7 +40,8 @@ fn a_message_goes_in_frames_of_the_frame_size() {
     for (size, frames) in [("16K", 2), ("4K", 3), ("1K", 11)] {
         assert_eq!(receiver_with(&[("shm.frame_size", size)]).stream(1, 10_000).frames(), frames);
     }
-    assert_eq!(receiver_with(&[("shm.frame_size", "32K")]).stream(3, 10_000).frames(), 1);
+    // The first leaves alone, in two frames as above, and the other three share one.
+    assert_eq!(receiver_with(&[("shm.frame_size", "32K")]).stream(4, 10_000).frames(), 3);
 }
 
 #[test]

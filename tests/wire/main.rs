@@ -39,9 +39,9 @@ fn parts() -> [Vec<u8>; 2] {
 #[test]
 fn an_engine_writes_the_recorded_frames() {
     let mut deck = Deck::new();
-    deck.engine.send_copy(deck.peer, Tag(7), b"abc").unwrap();
-    deck.engine.send_copy(deck.peer, Tag(7), b"def").unwrap();
-    deck.engine.send_copy(deck.peer, Options::new(Tag(8)).context(Context(2)), b"").unwrap();
+    let (seven, eight) = (Options::new(Tag(7)), Options::new(Tag(8)).context(Context(2)));
+    let sends = [(seven, &b"abc"[..]), (seven, b"def"), (eight, b"")];
+    deck.engine.send_batch(deck.peer, sends.map(|(to, bytes)| (to, bytes.to_vec(), 0))).unwrap();
     assert_eq!(deck.recorded(), [bytes(RUNS)]);
     deck.engine.send_copy(deck.peer, Tag(9), &[5u8; 101]).unwrap();
     assert_eq!(deck.recorded(), parts());
@@ -120,6 +120,7 @@ fn every_record_keeps_its_number_and_the_order_of_its_fields() {
         Record::Rounds { dialled: 1, joined: 2 },
         Record::Address { len: 1, offset: 2, fragment: 3 },
         Record::Part { frame: 1, len: 2, offset: 3, fragment: 4 },
+        Record::Synchronous { context: 1, tag: 2, fragment: 3, send: 4 },
     ];
     for (kind, record) in (2u64..).zip(records) {
         let fields = 1..record.size() as u64 / 8;

@@ -107,14 +107,22 @@ impl CompletionQueue {
     /// The next completion, leaving notices queued.
     #[inline]
     pub fn next_completion(&mut self, requests: &Requests) -> Option<Request> {
-        loop {
-            let request = self.queue.pop_front()?;
-            if is_current(requests, request) {
-                return Some(request);
-            }
-            std::hint::cold_path();
-            self.skip(request);
+        let request = self.queue.pop_front()?;
+        if is_current(requests, request) {
+            Some(request)
+        } else {
+            self.skip_from(request, requests)
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn skip_from(&mut self, mut entry: Request, requests: &Requests) -> Option<Request> {
+        while !is_current(requests, entry) {
+            self.skip(entry);
+            entry = self.queue.pop_front()?;
+        }
+        Some(entry)
     }
 
     /// The next notice, if no completion comes before it.

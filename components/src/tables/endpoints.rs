@@ -104,6 +104,8 @@ table! {
         eager_below: u32 = 0,
         /// The number of the next ordered frame to send.
         send_sequence: u32 = FIRST_COUNT,
+        /// The number of the tick after which a send to the peer last found its queue empty.
+        sent_after: u64 = u64::MAX,
         /// The messages that have left.
         sent: Volume = Volume::default(),
 

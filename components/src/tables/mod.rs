@@ -21,6 +21,7 @@ pub mod windows;
 pub use crate::memory::Vbufs;
 
 /// Appends to a column, growing it by an eighth so that a long table wastes little.
+#[inline(never)]
 fn push<T>(column: &mut Vec<T>, value: T) {
     if column.len() == column.capacity() {
         column.reserve_exact(column.len() / 8 + 16);
@@ -29,6 +30,7 @@ fn push<T>(column: &mut Vec<T>, value: T) {
 }
 
 /// Sets a row of a column, which is at most one past its end.
+#[inline]
 fn set<T>(column: &mut Vec<T>, row: usize, value: T) {
     match column.get_mut(row) {
         Some(cell) => *cell = value,

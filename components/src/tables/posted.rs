@@ -169,7 +169,14 @@ impl Posted {
         }
     }
 
+    /// Whether no receive is posted.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.fresh.is_empty() && self.classes.is_empty()
+    }
+
     /// How many receives are posted.
+    #[inline]
     pub fn count(&self) -> usize {
         self.fresh.len() + self.classes.iter().map(|class| class.receives as usize).sum::<usize>()
     }

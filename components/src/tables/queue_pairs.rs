@@ -170,7 +170,7 @@ table! {
 
 impl QueuePairColumns<'_> {
     /// Whether a frame may be sent on a queue pair now.
-    #[inline]
+    #[inline(always)]
     pub fn can_send(&self, row: usize) -> bool {
         self.open[row] && self.send[row].in_flight() < self.send[row].limit
     }

@@ -122,6 +122,13 @@ pub struct State {
 }
 
 impl State {
+    /// Whether it is exactly this and uses no colder column, which takes one comparison.
+    #[inline]
+    pub fn is(&self, kind: Kind, phase: Phase, report: Report) -> bool {
+        let own = [self.kind as u8, self.phase as u8, self.report as u8, self.uses.bits()];
+        u32::from_ne_bytes(own) == u32::from_ne_bytes([kind as u8, phase as u8, report as u8, 0])
+    }
+
     /// Ends a request that is to go on the completion queue, and gives the id for the caller to queue.
     #[inline]
     pub fn complete(&mut self, row: u32) -> Request {
@@ -305,11 +312,14 @@ impl Requests {
         payload: Payload,
         token: u64,
     ) -> Request {
-        let row = loop {
-            match self.free.pop() {
-                Some(row) => break row,
-                None => self.grow_regardless(),
-            }
+        if self.free.is_empty() {
+            self.grow_regardless();
+        }
+        // SAFETY: growing frees a row, and the list holds only rows of the table, which never shrinks.
+        let row = unsafe {
+            let row = self.free.pop().unwrap_unchecked();
+            std::hint::assert_unchecked((row as usize) < self.state.len());
+            row
         };
         self.hot().fill(row, state, (status, payload, token))
     }

@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use crate::ids::{Peer, Request};
 use crate::link::DevicePath;
-use crate::poll_batch::BATCH_FRAMES;
 use crate::time::Time;
 
 /// What may have arrived and not been polled yet.
@@ -15,6 +14,8 @@ use crate::time::Time;
 pub struct Backlog {
     /// Whether this tick's batch is full, so that there may be any.
     pub is_batch_full: bool,
+    /// How many frames fill it.
+    pub batch_frames: usize,
     /// The most frames that there can be.
     pub most_frames: usize,
 }
@@ -105,7 +106,7 @@ impl Timers {
         // can be, so traffic that never lets up cannot put a timer off for ever.
         let has_more = std::mem::take(&mut self.expects_frames) || backlog.is_batch_full;
         let is_put_off = is_due && has_more && self.put_off_for <= backlog.most_frames;
-        self.put_off_for = if is_put_off { self.put_off_for + BATCH_FRAMES } else { 0 };
+        self.put_off_for = if is_put_off { self.put_off_for + backlog.batch_frames } else { 0 };
         self.due_by = (is_due && !is_put_off).then_some(now);
         self.due_by.is_some()
     }

@@ -4,7 +4,7 @@
 //! single operation, which finds out what is wrong with it or grows the table.
 
 use tickwire_components::error::Error;
-use tickwire_components::ids::Peer;
+use tickwire_components::ids::{Id, Peer};
 use tickwire_components::memory::Payload;
 use tickwire_components::tables::requests::Report;
 use tickwire_systems::batches::{self, Item, Stop};
@@ -31,7 +31,11 @@ impl Core {
         self.refuse_if_forked(&mut items)?;
         let overlaps = self.sends_on_commit(peer);
         let mut stride = if overlaps { FIRST_STRIDE } else { usize::MAX };
-        let (mut has_begun, mut result) = (false, Ok(()));
+        let endpoints = self.world.endpoints.view();
+        let is_open = endpoints.is_connected(peer);
+        let was_idle =
+            is_open && endpoints.send_queue[peer.row()].is_empty() && self.finds_idle(peer);
+        let (mut has_begun, mut result) = (was_idle, Ok(()));
         while result.is_ok()
             && let stop = batches::send(&mut self.world, (peer, stride), &mut items, plain)
             && let is_full = matches!(stop, Stop::Full)
@@ -44,8 +48,8 @@ impl Core {
             result = self.submit_item(describe(options), buffer, token);
         }
         // Some sends may have completed, and those must not wait for a tick to ring the peer.
-        if has_begun {
-            self.send_now();
+        if self.world.endpoints.slots.contains(peer) {
+            self.leave_queued(peer, has_begun);
         }
         result
     }
@@ -60,6 +64,7 @@ impl Core {
         describe: impl Fn(O, &Payload) -> Result<Borrowed<'static>, Error>,
     ) -> Result<(), Refused> {
         self.refuse_if_forked(&mut items)?;
+        self.wake.heartbeat().expect_absence();
         while let Some((options, buffer, token)) =
             batches::receive(&mut self.world, source, &mut items, plain).next(&mut items)
         {

@@ -1,13 +1,12 @@
 //! What the public API does to an engine besides submitting operations and ticking. These methods
 //! are all that it sees of the tables.
 
-use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use tickwire_components::counters::Counters;
 use tickwire_components::envelope::{Pattern, Status};
 use tickwire_components::error::Error;
-use tickwire_components::ids::{Identity, Peer, Request};
+use tickwire_components::ids::{Id, Identity, Peer, Request};
 use tickwire_components::link::Closing;
 use tickwire_components::memory::{Buffer, WindowMemory};
 use tickwire_components::tables::requests::Report;
@@ -69,15 +68,12 @@ impl Core {
         &mut self.offers
     }
 
-    /// The descriptor that [`arm_descriptor`](Self::arm_descriptor) prepares.
-    pub fn descriptor(&self) -> BorrowedFd<'_> {
-        self.wake.as_fd()
-    }
-
     /// Prepares for the application's own wait on the descriptor, and says whether it may wait.
     pub fn arm_descriptor(&mut self) -> Result<bool, Error> {
         self.check_origin()?;
-        if self.has_completions() {
+        self.has_lent_descriptor = true;
+        // The housekeeping thread may have ticked since the application last looked.
+        if std::mem::take(&mut self.has_unseen_news) || self.has_completions() {
             return Ok(false);
         }
         match self.arm() {
@@ -110,7 +106,12 @@ impl Core {
     #[inline]
     pub fn send_copy(&mut self, to: Destination, bytes: &[u8]) -> Result<(), Error> {
         self.check_origin()?;
-        operations::send_copy(&mut self.world, to, bytes)
+        let endpoints = self.world.endpoints.view();
+        if endpoints.is_connected(to.peer) && !endpoints.send_queue[to.peer.row()].is_empty() {
+            return operations::send_copy(&mut self.world, to, bytes);
+        }
+        operations::admit_copy(&mut self.world, to.peer)?;
+        self.send_first_copy(to, bytes)
     }
 
     /// Whether a send to `peer` would be told to try again.
@@ -162,6 +163,12 @@ impl Core {
     #[inline]
     pub fn has_completions(&self) -> bool {
         self.world.cq.completions() > 0
+    }
+
+    /// Takes the oldest completion.
+    #[inline(always)]
+    pub fn next_completion(&mut self) -> Option<Completion> {
+        operations::next_completion(&mut self.world)
     }
 
     /// Takes the oldest completion's place in the queue, for [`take`](Self::take).

@@ -3,6 +3,7 @@
 mod backoff;
 mod batch;
 mod calls;
+mod first_send;
 #[cfg(any(test, feature = "sim"))]
 mod inspect;
 mod job;
@@ -59,6 +60,12 @@ pub struct Core {
     pub(crate) armed: bool,
     /// Whether a panic has cut a tick short.
     poisoned: bool,
+    /// Counts the receives that might have done without a tick.
+    pub(crate) extracts: u8,
+    /// Whether the application has ever prepared to wait for the descriptor.
+    pub(crate) has_lent_descriptor: bool,
+    /// Whether the housekeeping thread's ticks have brought anything since it last did.
+    pub(crate) has_unseen_news: bool,
     /// Whether it has parted from its peers, so that its drop has nothing to wait for.
     is_closed: bool,
     /// When a blocking call that had nothing to wait for last ticked, by the coarse clock.

@@ -23,6 +23,10 @@ use tickwire_systems::protocol::teardown;
 
 use super::Core;
 
+/// The sender of a message this long may have to wait for its receiver, which should then not be
+/// away for long. Looking after shorter ones would cost them more than it gains.
+const LONG_RECEIVE: usize = 64 << 10;
+
 /// Anything that ends in a completion. Its options have been checked, and its buffer travels beside it.
 ///
 /// `W` is how it holds a peer's window. It borrows that within a call, which touches no reference
@@ -156,7 +160,8 @@ impl<W: Borrow<Arc<Attachment>>> Access<W> {
 }
 
 impl Core {
-    /// Admits an operation and gives it a row of the request table. It neither blocks nor ticks.
+    /// Admits an operation and gives it a row of the request table. It neither blocks nor ticks, but a
+    /// send may leave within the call.
     ///
     /// An access always completes on the queue, whatever the `report`.
     // Each caller knows the action, so inlining leaves one arm. An unoptimised build would keep all.
@@ -181,13 +186,30 @@ impl Core {
         let Self { world, devices, .. } = self;
         let request = match operation.action {
             Action::Send { to, synchronous } => {
-                or_refuse!(operations::admit_send(world, to.peer));
                 let kind = if synchronous { Kind::SendSynchronous } else { Kind::Send };
-                operations::send(world, to, (kind, report), buffer, token)
+                if operations::is_behind_others(world, to.peer) {
+                    operations::send(world, to, (kind, report), buffer, token)
+                } else {
+                    or_refuse!(operations::admit_send(world, to.peer));
+                    // Only copies go by address, so that the other branches keep these in registers.
+                    let Destination { peer, context, tag } = to;
+                    self.send_first(
+                        Destination { peer, context, tag },
+                        (kind, report),
+                        buffer,
+                        token,
+                    )
+                }
             }
             Action::Receive(pattern) => {
-                let found = or_refuse!(operations::admit_receive(world, &pattern));
-                operations::receive_into(world, (&pattern, found), report, buffer, token)
+                if buffer.len() < LONG_RECEIVE && operations::would_wait(world, pattern.source) {
+                    operations::receive_into(world, (&pattern, None), report, buffer, token)
+                } else {
+                    let Pattern { source, context, tag, mask } = pattern;
+                    let pattern = &Pattern { source, context, tag, mask };
+                    let found = or_refuse!(operations::admit_receive_slowly(world, pattern));
+                    self.receive_found((pattern, found), report, buffer, token)
+                }
             }
             Action::ReceiveSized { pattern, max_len, many } => {
                 let found = or_refuse!(operations::admit_receive(world, &pattern));
@@ -218,6 +240,10 @@ impl Core {
             }
             Action::CloseWindow(id) => window::close(world, devices, id, (report, token)),
         };
+        if !matches!(operation.action, Action::Send { .. } | Action::Receive(_) | Action::Access(_))
+        {
+            self.wake.heartbeat().expect_absence();
+        }
         // An access sets its own timer, since it needs none if it completes within the call.
         if let Some(timeout) = operation.timeout
             && !matches!(operation.action, Action::Access(_))
@@ -225,6 +251,27 @@ impl Core {
             self.set_timeout(request, timeout);
         }
         Ok(request)
+    }
+
+    /// Posts a receive that has been admitted, which completes at once if its message is here.
+    #[inline(never)]
+    fn receive_found(
+        &mut self,
+        (pattern, found): (&Pattern, Option<u32>),
+        report: Report,
+        mut buffer: Payload,
+        token: u64,
+    ) -> Request {
+        if let (Some(message), Report::Queue) = (found, report) {
+            match operations::receive_kept(&mut self.world, message, buffer, token) {
+                Ok(request) => return request,
+                Err(unused) => buffer = unused,
+            }
+        }
+        if buffer.len() >= LONG_RECEIVE {
+            self.wake.heartbeat().expect_absence();
+        }
+        operations::receive_into(&mut self.world, (pattern, found), report, buffer, token)
     }
 
     /// Submits for a caller that pushes back by other means, whatever the length of the peer's queue.
@@ -266,6 +313,7 @@ impl Core {
         initiator::admit(&mut self.world, &order, bytes.len())?;
         let mut copy = self.pool.allocate(bytes.len())?;
         copy.copy_from_slice(bytes);
+        self.wake.heartbeat().expect_absence();
         initiator::post(&mut self.world, order, (copy.into(), Report::Nobody), 0);
         Ok(())
     }
@@ -310,6 +358,7 @@ impl Core {
         if let Err(error) = initiator::admit(&mut self.world, &order, buffer.len()) {
             return Err(Refused { error, buffer });
         }
+        self.wake.heartbeat().expect_absence();
         let request = initiator::post(&mut self.world, order, (buffer, Report::Queue), token);
         if let Some(timeout) = timeout {
             self.set_timeout(request, timeout);

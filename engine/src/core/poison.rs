@@ -19,6 +19,11 @@ impl Drop for Guard<'_> {
 }
 
 impl Core {
+    /// Whether a panic has cut a tick short.
+    pub(crate) fn is_poisoned(&self) -> bool {
+        self.poisoned
+    }
+
     /// Runs systems, at no cost unless they panic.
     #[inline]
     pub(crate) fn guarded<T>(&mut self, systems: impl FnOnce(&mut Self) -> T) -> T {

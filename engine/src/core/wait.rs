@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use tickwire_components::ids::Request;
+use tickwire_components::poll_batch::BATCH_FRAMES;
 use tickwire_systems::device::{Device, Rest};
 use tickwire_systems::operations;
 
@@ -36,11 +37,37 @@ impl Core {
     }
 
     /// Ticks until a request has completed, or turns out to be stale. The caller has checked the origin.
-    #[inline(never)]
+    #[inline]
     pub fn block_on(&mut self, request: Request) {
-        if operations::is_settled(&self.world, request) {
+        if !operations::is_settled(&self.world, request) {
+            self.await_settling(request);
+        } else if !self.wake.heartbeat().is_watched() {
             self.tick_now_and_then();
-        } else {
+        }
+    }
+
+    #[inline(never)]
+    fn await_settling(&mut self, request: Request) {
+        if !self.extract_for(request) {
+            self.tick_for(request);
+        }
+    }
+
+    /// Like [`block_on`](Self::block_on), for a caller that has already tried to do without a tick.
+    #[inline(never)]
+    pub fn tick_for(&mut self, request: Request) {
+        if operations::is_settled(&self.world, request) {
+            if !self.wake.heartbeat().is_watched() {
+                self.tick_now_and_then();
+            }
+            return;
+        }
+        // Frames that have no receive yet are best left where they are: taking them means copying
+        // them aside. So the first tick takes only as many as there are receives.
+        self.world.batch.limit_to(self.world.posted.count());
+        self.tick();
+        self.world.batch.limit_to(BATCH_FRAMES);
+        if !operations::is_settled(&self.world, request) {
             self.tick_until(None, |core| {
                 core.tick();
                 operations::is_settled(&core.world, request).then_some(())

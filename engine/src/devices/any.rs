@@ -76,8 +76,35 @@ impl Frames for AnyDevice {
         fill: impl FnOnce(&mut Outgoing<'_>),
     ) -> Option<usize> {
         match self {
-            Self::Shm(device) => send_on(device, queue_pair, len, fill),
+            Self::Shm(device) => device.send(queue_pair, len, fill),
             Self::Other(device) => send_on(&mut **device, queue_pair, len, fill),
+        }
+    }
+
+    #[inline(always)]
+    fn send_at_once(
+        &mut self,
+        queue_pair: QueuePairId,
+        len: usize,
+        fill: impl FnOnce(&mut Outgoing<'_>),
+    ) -> Option<usize> {
+        match self {
+            Self::Shm(device) => device.send_at_once(queue_pair, len, fill),
+            Self::Other(device) => {
+                send_on(&mut **device, queue_pair, len, fill).inspect(|_| device.submit())
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn take_next<T>(
+        &mut self,
+        queue_pair: QueuePairId,
+        read: impl FnOnce(Incoming<'_>) -> Option<T>,
+    ) -> Option<T> {
+        match self {
+            Self::Shm(device) => device.take_next(queue_pair, read),
+            Self::Other(_) => None,
         }
     }
 }

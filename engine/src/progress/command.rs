@@ -11,7 +11,8 @@ use tickwire_components::memory::Payload;
 use tickwire_components::tables::completion_queue::Notice;
 use tickwire_systems::operations::{Completion, Destination};
 
-use crate::core::{Access, Action, Core, Operation};
+use crate::core::{Access, Action, Operation};
+use crate::worker::Worker;
 
 /// The bytes of a copied message that its own command holds.
 pub const COPY_TAIL: usize = 32;
@@ -76,7 +77,7 @@ pub enum BoxedCommand {
     Probe(Pattern),
     /// Answers that probe with a time-out, unless it has had its answer.
     EndProbe,
-    Call(Box<dyn FnOnce(&mut Core) -> Answer + Send>),
+    Call(Box<dyn FnOnce(&mut Worker) -> Answer + Send>),
 }
 
 /// Takes the buffer out of an entry whose variant is known. No path drops the entry, so that it is

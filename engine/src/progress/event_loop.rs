@@ -19,7 +19,8 @@ use super::command::{Outcome, Owner, Reply};
 use super::futures::{self, Futures};
 use super::handle_state::{HandleState, Served};
 use super::shared::{Control, Shared};
-use crate::core::{Backoff, Core};
+use crate::core::Backoff;
+use crate::worker::{Held, Worker};
 
 /// The most commands of one handle between two ticks, so that it holds up no other.
 const BATCH: u32 = 128;
@@ -44,7 +45,7 @@ pub enum Ending {
 /// An engine whose event loop has stopped.
 pub struct Ended {
     /// The engine.
-    pub core: Core,
+    pub worker: Worker,
     /// How closing it went.
     pub closed: Result<(), Error>,
 }
@@ -60,7 +61,7 @@ pub struct EventLoop {
     shared: Open,
     ending: Option<Ending>,
     /// The engine.
-    pub core: Core,
+    pub core: Held,
 }
 
 /// The shared state, which takes control messages until this is dropped.
@@ -78,7 +79,8 @@ impl Drop for Open {
 
 impl EventLoop {
     /// Fails, dropping the engine, if that owes a completion, whose token would name no handle.
-    pub fn new(core: Core) -> Result<Self, Error> {
+    pub fn new(worker: Worker) -> Result<Self, Error> {
+        let core = Held::new(worker);
         core.check_origin()?;
         if core.owed().next().is_some() {
             return Err(Error::Invalid(
@@ -167,7 +169,7 @@ impl EventLoop {
             let Ok(message) = self.shared.0.control.pop() else { return };
             let Self { futures, core, .. } = self;
             match message {
-                Control::Run(work) => work(core),
+                Control::Run(work) => core.lend(work),
                 Control::Submit { serial, operation, buffer, outcome } => {
                     futures.submit(core, serial, &operation, buffer, outcome);
                 }
@@ -328,7 +330,7 @@ impl EventLoop {
         self.stop_unfinished();
         let Self { handles, futures, shared, core, .. } = self;
         drop((handles, futures, shared));
-        Ended { core, closed }
+        Ended { worker: core.release(), closed }
     }
 
     /// Completes every unfinished operation at once, and leaves its message with the engine.

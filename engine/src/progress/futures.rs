@@ -17,6 +17,7 @@ use tickwire_systems::protocol::give_back::GiveBack;
 use super::command::{Outcome, Owner};
 use super::shared::{Control, Shared};
 use crate::core::{Borrowed, Core, Operation, Refused};
+use crate::worker::Worker;
 
 impl Shared {
     /// Sends an operation to the thread. One whose arguments were bad completes with that error.
@@ -40,10 +41,10 @@ impl Shared {
     ) -> impl Future<Output = Result<T, Error>> + use<T, F>
     where
         T: Send + 'static,
-        F: FnOnce(&mut Core) -> T + Send + 'static,
+        F: FnOnce(&mut Worker) -> T + Send + 'static,
     {
         let (shared, (answer, mut receiver)) = (self.clone(), oneshot::channel());
-        self.run(|core| _ = answer.send(work(core)));
+        self.run(|worker| _ = answer.send(work(worker)));
         poll_fn(move |task| shared.poll(&mut receiver, task))
     }
 

@@ -23,6 +23,7 @@ use super::shared::HandleId;
 use super::slots::EVENTS_KEPT;
 use crate::core::{Action, Core, Operation, Refused};
 use crate::rings::ThreadEnd;
+use crate::worker::Held;
 
 const ONE_MESSAGE: Tally = Tally { undelivered: 1, unconfirmed: 0, unmatched: 0, accesses: 0 };
 
@@ -84,7 +85,7 @@ impl HandleState {
     #[inline(never)]
     pub fn serve(
         &mut self,
-        core: &mut Core,
+        core: &mut Held,
         index: usize,
         has_drops: &AtomicBool,
         budget: &mut u32,
@@ -131,7 +132,7 @@ impl HandleState {
 
     /// Serves the oldest command, which is no plain send or receive.
     #[inline(never)]
-    fn serve_other(&mut self, core: &mut Core, token: u64) {
+    fn serve_other(&mut self, core: &mut Held, token: u64) {
         let Some(front) = self.rings.front() else { return };
         let slot = front.label();
         match front.take() {
@@ -148,7 +149,7 @@ impl HandleState {
         }
     }
 
-    fn serve_boxed(&mut self, core: &mut Core, slot: u32, token: u64, command: BoxedCommand) {
+    fn serve_boxed(&mut self, core: &mut Held, slot: u32, token: u64, command: BoxedCommand) {
         match command {
             BoxedCommand::Submit(operation, buffer) => {
                 let is_stream = matches!(operation.action, Action::ReceiveSized { many: true, .. });
@@ -182,7 +183,7 @@ impl HandleState {
                 self.try_probe(core);
             }
             BoxedCommand::EndProbe => self.end_probe(Err(Error::TimedOut)),
-            BoxedCommand::Call(call) => self.answer(call(core)),
+            BoxedCommand::Call(call) => self.answer(core.lend(call)),
         }
     }
 

@@ -25,6 +25,7 @@ use crate::process::Origin;
 use crate::rings::{Sleeper, ring_pair};
 use crate::sync;
 use crate::wake::Signal;
+use crate::worker::Worker;
 
 /// Names a handle for its whole life. Its place among the thread's handles is reused, and this is not.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -32,7 +33,7 @@ pub(super) struct HandleId(u64);
 
 /// A message to the thread that must never wait for room. Futures are named by their serials.
 pub(super) enum Control {
-    Run(Box<dyn FnOnce(&mut Core) + Send>),
+    Run(Box<dyn FnOnce(&mut Worker) + Send>),
     Submit {
         serial: u64,
         operation: Operation,
@@ -117,7 +118,7 @@ impl Shared {
     }
 
     /// Has the thread call `work`, or drops that if the thread has ended.
-    pub(super) fn run(&self, work: impl FnOnce(&mut Core) + Send + 'static) {
+    pub(super) fn run(&self, work: impl FnOnce(&mut Worker) + Send + 'static) {
         self.send(Control::Run(Box::new(work)));
     }
 

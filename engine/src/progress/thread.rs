@@ -9,8 +9,8 @@ use super::client::Client;
 use super::event_loop::{Ended, Ending, EventLoop};
 use super::placement::Pinning;
 use super::shared::{Control, Shared};
-use crate::core::Core;
 use crate::shortage;
+use crate::worker::Worker;
 
 /// A running progress thread. Its owner must [`stop`](Self::stop) it.
 pub struct Thread {
@@ -23,8 +23,8 @@ pub struct Thread {
 
 impl Thread {
     /// Moves an engine to a new thread, which is pinned as the `thread.*` parameters say.
-    pub fn start(core: Core) -> Result<Self, Error> {
-        let event_loop = EventLoop::new(core)?;
+    pub fn start(worker: Worker) -> Result<Self, Error> {
+        let event_loop = EventLoop::new(worker)?;
         let claim = Pinning::claim(&event_loop.core)?;
         let (shared, pinned_to) = (event_loop.shared().clone(), claim.as_ref().map(Pinning::core));
         let first = Mutex::new(Some(shared.client()));

@@ -32,10 +32,9 @@ macro_rules! tests {
             a_dropped_device_is_down_after_its_last_frame
             a_wrong_key_is_refused_and_counted
             a_frame_wakes_a_dormant_device_and_a_sleeping_engine
-            frames_cross_while_either_end_does_not_tick
             a_lingering_close_owns_up_to_frames_for_a_peer_that_had_gone
             two_ends_that_linger_over_each_others_frames_both_own_up
-            frames_that_were_acknowledged_while_away_come_before_down
+            frames_that_were_acknowledged_come_before_down
         );
     };
     (@each $make:ident, #[$attribute:meta]: $($trial:ident)*) => {$(
@@ -112,6 +111,22 @@ impl<D: Device> Host<D> {
         poll(&mut [PollFd::new(&wake, PollFlags::IN)], Some(&timeout)) == Ok(1)
     }
 
+    /// Waits, with no tick, until the device's signal is raised.
+    pub fn await_signal(&self) {
+        while self.wake.take_raised().is_empty() {
+            assert!(self.wake.quiet() || self.is_woken(Duration::from_secs(60)));
+        }
+    }
+
+    /// The next event, while `other` ticks too.
+    pub fn next_beside(&mut self, other: &mut Self) -> Seen {
+        self.rig.tick_until(|rig| {
+            other.rig.tick();
+            !rig.seen.is_empty()
+        });
+        self.rig.next()
+    }
+
     pub fn go_dormant(&mut self) {
         let wake = self.wake.clone();
         self.rig.tick_until(|rig| {
@@ -139,14 +154,16 @@ pub fn a_close_lingers_until_its_frames_are_acknowledged<P: DataPorts>(
     make: Make<DatagramDevice<P>>,
 ) {
     let (mut near, mut far) = linked(make, &[]);
-    let (address, deaf) = (far.rig.device.address(), far.rig.device.freeze());
+    let address = far.rig.device.address();
     (0..100).for_each(|index| assert!(near.rig.send(0, &[index; 500])));
     near.rig.device.close(near.rig.link(), Closing::Linger);
     near.rig.dial(far.rig.identity, &address);
     near.rig.tick_until(|rig| rig.counter("timeouts") >= 5);
     assert_eq!((&near.rig.seen[..], near.rig.links.len()), (&[][..], 1));
-    drop(deaf);
-    assert_eq!((near.rig.next(), far.rig.next()), (Seen::Closed, Seen::Down(Cause::Closed)));
+    assert_eq!(
+        (near.next_beside(&mut far), far.rig.next()),
+        (Seen::Closed, Seen::Down(Cause::Closed))
+    );
     assert!(far.rig.frames.iter().map(|frame| frame[0]).eq(0..100));
     near.rig.tick_until(|rig| rig.links.len() == 2);
 }
@@ -198,26 +215,6 @@ pub fn a_frame_wakes_a_dormant_device_and_a_sleeping_engine<D: Device>(make: Mak
     }
 }
 
-pub fn frames_cross_while_either_end_does_not_tick<D: Device>(make: Make<D>) {
-    // Far more than a new link's window.
-    let frames = Vec::from_iter((0..20).map(|index| vec![index; 30_000]));
-    for sender_ticks in [false, true] {
-        let (mut near, mut far) = (make(&[]), make(&[]));
-        near.rig.dial(far.rig.identity, &far.rig.device.address());
-        near.rig.tick_until(|rig| rig.links.len() == 1);
-        frames.iter().for_each(|frame| assert!(near.rig.send(1, frame)));
-        if sender_ticks {
-            // The receiver has not even heard of the link.
-            near.rig.device.close(near.rig.link(), Closing::Linger);
-            assert_eq!(near.rig.next(), Seen::Closed);
-            assert_eq!(far.rig.next(), Seen::Down(Cause::Closed));
-        } else {
-            far.rig.tick_until(|rig| rig.frames.len() == frames.len());
-        }
-        assert!(far.rig.frames == frames);
-    }
-}
-
 pub fn a_lingering_close_owns_up_to_frames_for_a_peer_that_had_gone<D: Device>(make: Make<D>) {
     for engine_knows in [false, true] {
         let (mut near, far) = linked(make, &[]);
@@ -226,7 +223,7 @@ pub fn a_lingering_close_owns_up_to_frames_for_a_peer_that_had_gone<D: Device>(m
         if engine_knows {
             assert_eq!(near.rig.next(), Seen::Down(Cause::Died));
         } else {
-            // The device hears of it, as the housekeeping thread would while the engine does not tick.
+            // The device hears of it, and has yet to report it.
             let deadline = Instant::now() + Duration::from_secs(60);
             while near.rig.device.arm() != Rest::Busy {
                 assert!(Instant::now() < deadline);
@@ -248,26 +245,29 @@ pub fn two_ends_that_linger_over_each_others_frames_both_own_up<P: DataPorts>(
     let (mut near, mut far) = linked(make, &[]);
     // Neither end reads the other's frame while it is open.
     let links = [near.rig.link(), far.rig.link()];
-    let mut contexts = [near.rig.device.freeze(), far.rig.device.freeze()];
+    let mut contexts = [near.rig.device.context(), far.rig.device.context()];
     for (context, link) in contexts.iter_mut().zip(links) {
         let frame = context.links.frame_for(link, 8).unwrap();
         context.links.send(link, Channel::Priority, frame);
         let key = context.links.key_of(link).unwrap();
         context.close(key, Closing::Linger, Time(0));
     }
-    drop(contexts);
+    near.rig.tick_until(|rig| {
+        far.rig.tick();
+        rig.seen.len() + far.rig.seen.len() == 4
+    });
     for host in [&mut near, &mut far] {
         assert_eq!((host.rig.next(), host.rig.next()), (Seen::Down(Cause::Closed), Seen::Closed));
         assert!(host.rig.frames.is_empty());
     }
 }
 
-pub fn frames_that_were_acknowledged_while_away_come_before_down<D: Device>(make: Make<D>) {
+pub fn frames_that_were_acknowledged_come_before_down<D: Device>(make: Make<D>) {
     let (mut near, mut far) = linked(make, &[]);
     // More than three poll batches.
     (0..200).for_each(|index| assert!(near.rig.send(0, &[index])));
     near.rig.device.close(near.rig.link(), Closing::Linger);
-    assert_eq!(near.rig.next(), Seen::Closed);
+    assert_eq!(near.next_beside(&mut far), Seen::Closed);
     drop(near);
     assert_eq!(far.rig.next(), Seen::Down(Cause::Closed));
     assert!(far.rig.frames.iter().map(|frame| frame[0]).eq(0..200));

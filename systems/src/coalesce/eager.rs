@@ -121,9 +121,7 @@ pub(crate) fn settle(tables: &mut Tables<'_>, peer: Peer, count: usize) {
             #[inline(always)]
             |&row| {
                 let state = &mut requests.state[row as usize];
-                let is_plain = (state.kind, state.phase, state.report)
-                    == (Kind::Send, Phase::Queued, Report::Queue);
-                is_plain.then(|| {
+                state.is(Kind::Send, Phase::Queued, Report::Queue).then(|| {
                     bytes += requests.status[row as usize].len as u64;
                     state.complete(row)
                 })

@@ -24,29 +24,15 @@ pub(crate) struct Frame {
 pub(crate) fn send<T: HasTables>(
     context: &mut T,
     devices: &mut [impl Frames],
-    Frame { queue_pair, class, sequence, len }: Frame,
+    frame @ Frame { queue_pair, len, .. }: Frame,
     fill: impl FnOnce(&mut T, &mut Outgoing<'_>),
 ) -> Result<usize, Stall> {
-    let row = queue_pair.row();
-    let device = context.tables().queue_pairs.view().device[row];
+    let device = context.tables().queue_pairs.view().device[queue_pair.row()];
     let written = devices[usize::from(device.0)].send(
         queue_pair,
         len,
         #[inline(always)]
-        |frame| {
-            frame.write(header(context.tables().queue_pairs, queue_pair.link(), class, sequence));
-            fill(context, frame);
-            let tables = context.tables();
-            let queue_pairs = tables.queue_pairs.view();
-            // A credit-only frame takes no credit, and what it says is said again by the next frame.
-            if class != FrameClass::Credit {
-                queue_pairs.send[row].sent = queue_pairs.send[row].sent.wrapping_add(1);
-                tables.counters.coalesce.frames += 1;
-                if queue_pairs.retains[row] {
-                    keep(&mut queue_pairs.retained[row], tables.vbufs, frame.view());
-                }
-            }
-        },
+        |space| write(context, frame, space, fill),
     );
     let work = context.tables().work;
     let Some(written) = written else {
@@ -58,14 +44,38 @@ pub(crate) fn send<T: HasTables>(
     Ok(written)
 }
 
+/// Writes a frame into the space that its device has reserved, and takes its credit.
+#[inline(always)]
+pub(super) fn write<T: HasTables>(
+    context: &mut T,
+    Frame { queue_pair, class, sequence, .. }: Frame,
+    space: &mut Outgoing<'_>,
+    fill: impl FnOnce(&mut T, &mut Outgoing<'_>),
+) {
+    let header = header(context.tables().queue_pairs, queue_pair, class, sequence);
+    space.write(header);
+    fill(context, space);
+    let (tables, row) = (context.tables(), queue_pair.row());
+    let queue_pairs = tables.queue_pairs.view();
+    // A credit-only frame takes no credit, and what it says is said again by the next frame.
+    if class != FrameClass::Credit {
+        queue_pairs.send[row].sent = queue_pairs.send[row].sent.wrapping_add(1);
+        tables.counters.coalesce.frames += 1;
+        if queue_pairs.retains[row] {
+            keep(&mut queue_pairs.retained[row], tables.vbufs, space.view());
+        }
+    }
+}
+
 /// A header that returns all that is owed on one of the link's queue pairs, and on its reserve.
 #[inline(always)]
 fn header(
     queue_pairs: &mut QueuePairs,
-    link: LinkId,
+    queue_pair: QueuePairId,
     class: FrameClass,
     sequence: u32,
 ) -> FrameHeader {
+    let link = queue_pair.link();
     let reserve = &mut queue_pairs.reserve[link.row()];
     reserve.returned = reserve.earned;
     let consumed = reserve.earned;

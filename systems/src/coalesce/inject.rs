@@ -28,19 +28,31 @@ pub fn inject(
     }
     let (sequence, len) = (endpoints.send_sequence[row], HEADER_BYTES + Run::BYTES + bytes.len());
     let Some(queue_pair) = route::whole(&mut tables, peer, len) else { return false };
-    let sent = frame::send(
-        &mut tables,
-        devices,
+    let (device, frame) = (
+        tables.queue_pairs.view().device[queue_pair.row()],
         Frame { queue_pair, class: FrameClass::Ordered, sequence, len },
+    );
+    let sent = devices[usize::from(device.0)].send_at_once(
+        queue_pair,
+        len,
         #[inline(always)]
-        |_, frame| {
-            Run { count: 1, len: bytes.len() as u16, context, tag }.write(frame);
-            frame.append(bytes.into());
+        |space| {
+            tables.endpoints.view().send_sequence[row] = sequence.wrapping_add(1);
+            eager::count_sent(&mut tables, peer, 1, bytes.len() as u64);
+            frame::write(
+                &mut tables,
+                frame,
+                space,
+                #[inline(always)]
+                |_, space| {
+                    Run { count: 1, len: bytes.len() as u16, context, tag }.write(space);
+                    space.append(bytes.into());
+                },
+            );
         },
     );
-    if sent.is_ok() {
-        tables.endpoints.view().send_sequence[row] = sequence.wrapping_add(1);
-        eager::count_sent(&mut tables, peer, 1, bytes.len() as u64);
-    }
-    sent.is_ok()
+    // Even a device that has refused must be polled, to say that it has room again.
+    tables.work.awake.insert(device);
+    tables.counters.post.batches += u64::from(sent.is_some());
+    sent.is_some()
 }

@@ -74,6 +74,11 @@ pub(crate) fn take(world: &mut World, request: Request) -> Completion {
         state.uses.contains(Uses::FAILURE) || status.len > hot.payload[row].len(),
         state.kind == Kind::OneOfMany,
     );
+    if !(failed || more) {
+        let buffer = world.requests.remove(row);
+        return Completion { request, token, result: Ok(status), buffer, more };
+    }
+    std::hint::cold_path();
     let request = if more { streams::taken(world, row) } else { request };
     if failed {
         let Failure { error, buffer } = *take_failure(world, row);

@@ -2,7 +2,7 @@
 
 use tickwire_components::envelope::{ANY_SOURCE, Ordinal, Status};
 use tickwire_components::error::{Error, out_of_memory};
-use tickwire_components::ids::{Id, Peer};
+use tickwire_components::ids::{Id, Peer, Request};
 use tickwire_components::memory::{BufferSource, Carried, Incoming, Payload};
 use tickwire_components::tables::endpoints::EndpointState;
 use tickwire_components::tables::requests::{Kind, Phase, Report};
@@ -36,6 +36,7 @@ pub(crate) fn arrived(world: &World, peer: Peer) -> u64 {
 }
 
 /// Keeps a whole eager message that has no receive, or delivers it to one that needs more than a copy.
+#[inline]
 pub(crate) fn eager(
     world: &mut World,
     pool: &mut dyn BufferSource,
@@ -43,6 +44,10 @@ pub(crate) fn eager(
     message: Message<'_>,
     bytes: Incoming<'_>,
 ) -> Result<(), Violation> {
+    if posted.is_none() && !finishing::spurns(world, message.0) {
+        let copy = Body::copied(bytes).ok_or(Violation::UNKEPT)?;
+        return keep(world, pool, Found::Nothing, message, copy);
+    }
     let found = engage(world, pool, posted, message);
     if let Found::Ready(row) = found {
         fill(world, row, bytes);
@@ -77,6 +82,24 @@ pub(crate) fn body(
 ) -> Result<(), Violation> {
     let found = find(world, pool, message);
     place(world, pool, found, message, body)
+}
+
+/// Delivers a synchronous message whose payload has come with its announcement. If no receive is ready,
+/// only the announcement is kept, so that the sender stays free to take the message back.
+pub(crate) fn synchronous(
+    world: &mut World,
+    pool: &mut dyn BufferSource,
+    message @ (status, _): Message<'_>,
+    send: Request,
+    bytes: Incoming<'_>,
+) -> Result<(), Violation> {
+    let found = find(world, pool, message);
+    let Found::Ready(row) = found else {
+        return place(world, pool, found, message, Body::Announced(send, None));
+    };
+    fill(world, row, bytes);
+    world.say(status.source, Record::Finish { send: send.to_bits() });
+    Ok(())
 }
 
 /// Starts an eager message of several frames. If it has no receive yet, it is matched again once
@@ -295,6 +318,19 @@ fn place(
         }
         _ => {}
     }
+    keep(world, pool, found, (status, ordinal), body)
+}
+
+/// Puts a message in the unexpected table, for the receive that it has found or for a later one.
+#[inline(always)]
+fn keep(
+    world: &mut World,
+    pool: &dyn BufferSource,
+    found: Found,
+    (status, ordinal): Message<'_>,
+    body: Body,
+) -> Result<(), Violation> {
+    let peer = status.source;
     if !world.unexpected.make_room(&body, pool) {
         return Err(lose(world, found));
     }

@@ -30,6 +30,15 @@ pub fn admit_send(world: &mut World, peer: Peer) -> Result<(), Error> {
     if open && world.requests.has_free_row() { Ok(()) } else { admit_slowly(world, peer) }
 }
 
+/// Whether a send would be admitted, and would queue behind others.
+#[inline]
+pub fn is_behind_others(world: &mut World, peer: Peer) -> bool {
+    let endpoints = world.endpoints.view();
+    endpoints.is_connected(peer)
+        && (1..world.tuning.max_queued).contains(&endpoints.send_queue[peer.row()].len())
+        && world.requests.has_free_row()
+}
+
 #[cold]
 fn admit_slowly(world: &mut World, peer: Peer) -> Result<(), Error> {
     connect::want(world, peer)?;

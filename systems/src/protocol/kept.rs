@@ -30,6 +30,20 @@ pub(crate) fn remove(world: &mut World, message: u32) -> Body {
     body
 }
 
+/// Takes a message out if all of its payload is here and `fill` can copy that. Otherwise it does nothing.
+#[inline]
+pub(crate) fn copy_out(
+    world: &mut World,
+    message: u32,
+    fill: impl FnOnce(&[u8]) -> bool,
+) -> Option<(Status, Ordinal)> {
+    let table = &world.unexpected;
+    let envelope =
+        fill(table.payload(message)?).then(|| (table.status(message), table.ordinal(message)))?;
+    remove(world, message);
+    Some(envelope)
+}
+
 /// Gives a message another body.
 pub(crate) fn replace(world: &mut World, message: u32, body: Body) {
     let (source, cost) = (world.unexpected.status(message).source, body.cost());

@@ -100,8 +100,11 @@ fn add(doubt: &mut Doubt, mut frame: Incoming<'_>) {
             starts += u64::from(run.count);
             run.bytes()
         } else if let Some(record) = Record::read(&mut frame) {
-            use Record::{Announce, First, More, Offer};
-            starts += u64::from(matches!(record, First { .. } | Announce { .. } | Offer { .. }));
+            use Record::{Announce, First, More, Offer, Synchronous};
+            starts += u64::from(matches!(
+                record,
+                First { .. } | Announce { .. } | Offer { .. } | Synchronous { .. }
+            ));
             continues |= matches!(record, More { .. });
             record.fragment() as usize
         } else {

@@ -85,6 +85,12 @@ fn take_ordered<'a, D: Device>(
             )?;
             admission::announced(world, peer);
         }
+        Record::Synchronous { context, tag, fragment, send } => {
+            let (status, ordinal) = arrive(world, peer, context, tag, fragment)?;
+            let bytes = frame.split(status.len).ok_or(MALFORMED)?;
+            deliver::synchronous(world, pool, (&status, ordinal), Request::from_bits(send), bytes)?;
+            admission::announced(world, peer);
+        }
         Record::Offer { context, tag, len, send, link, address, key } => {
             let (status, ordinal) = arrive(world, peer, context, tag, len)?;
             let offer = Offer { link, key: RemoteKey { address, key } };

@@ -16,6 +16,7 @@ use crate::world::World;
 pub(crate) fn look(world: &mut World, now: Time) {
     let backlog = Backlog {
         is_batch_full: world.batch.room() == 0,
+        batch_frames: world.batch.arrivals.len() + world.batch.room(),
         most_frames: world.queue_pairs.receive_credits,
     };
     let mut timers = std::mem::take(&mut world.timers);

@@ -255,6 +255,7 @@ fn fragment(record: Record) -> usize {
     use Record::*;
     let (First { fragment, .. }
     | More { fragment }
+    | Synchronous { fragment, .. }
     | Data { fragment, .. }
     | Put { fragment, .. }
     | PutMore { fragment }

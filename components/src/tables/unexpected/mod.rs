@@ -67,6 +67,7 @@ impl Body {
         }))
     }
 
+    #[inline]
     fn payload_len(&self) -> usize {
         if let Body::Bytes(bytes) = self { bytes.len() } else { 0 }
     }
@@ -365,6 +366,15 @@ impl Unexpected {
     #[inline]
     pub fn ordinal(&self, row: u32) -> Ordinal {
         self.rows.envelope[row as usize].4
+    }
+
+    /// A message's payload, if all of it is here.
+    #[inline]
+    pub fn payload(&self, row: u32) -> Option<&[u8]> {
+        match self.rows.body(row)? {
+            Body::Bytes(bytes) if bytes.len() == self.status(row).len => Some(bytes),
+            _ => None,
+        }
     }
 
     /// The sender's request, if the sender still has the payload.

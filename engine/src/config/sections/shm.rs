@@ -7,8 +7,8 @@ parameters! {
     pub struct ShmSettings in shm, rules = rules {
         /// The longest message that peers send through the ring without asking first.
         eager_limit: Size = "256K", range "0"..="64M", level 3;
-        /// The size of the ring that each peer writes to: a power of two. Frames under 2 KiB touch
-        /// only its first 128 KiB.
+        /// The size of the ring that each peer writes to: a power of two. Frames under 8 KiB touch
+        /// only its first 64 KiB.
         ring_size: Size = "1M", range "1K"..="1G", level 4;
         /// The longest frame, at most a quarter of the ring. A message with none behind it goes in
         /// frames of about 8 KiB at most, so that the two ends' copies overlap.

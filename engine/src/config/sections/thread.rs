@@ -13,6 +13,10 @@ parameters! {
         /// The cores that the housekeeping thread may run on. By default, those that the engine's
         /// creator may run on, less the cores of progress threads.
         housekeeping_cores: Vec<usize> = "", level 4;
+        /// Whether the housekeeping thread ticks for an engine whose owner has stopped ticking, so that
+        /// messages move while the program computes. Without it, no other thread touches the engine, and
+        /// `udp` and `ud` neither acknowledge nor repair anything between calls.
+        async_progress: bool = "true", level 3;
         /// Entries in each of a handle's two rings, at 64 bytes each. A power of two.
         ring: u32 = "1024", range "2"..="1048576", level 5;
     }

@@ -1,4 +1,4 @@
-//! A device's data ports and links. The engine drives them, or else the housekeeping thread.
+//! A device's data ports and links.
 
 use std::collections::VecDeque;
 
@@ -33,8 +33,6 @@ pub struct Context<P: DataPorts> {
     pub links: Links<P>,
     pub ports: P,
     pub cm: CmHandle,
-    /// The engine may be reading frames in the ports' memory, so nobody else may receive.
-    pub being_read: bool,
     events: VecDeque<PendingEvent>,
     /// Links whose [`Failure`] is not settled, oldest first, each with the poll that it stops
     /// waiting at.
@@ -49,7 +47,7 @@ impl<P: DataPorts> Context<P> {
     pub fn new(ports: P, cm: CmHandle) -> Self {
         let (events, failing, lingering) = Default::default();
         let links = Links::new();
-        Self { links, ports, cm, being_read: false, events, failing, polls: 0, lingering }
+        Self { links, ports, cm, events, failing, polls: 0, lingering }
     }
 
     /// Acts on what the handshakes and probes have found.

@@ -1,6 +1,5 @@
 //! The device that the engine sees, over either kind of ports.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use hashbrown::HashSet;
@@ -12,13 +11,14 @@ use tickwire_components::poll_batch::{DeviceEvent, PollBatch};
 use tickwire_components::time::Time;
 use tickwire_systems::device::{Activity, Device, Frames, Rest};
 
-use super::async_progress::Shared;
 use super::connections::service::CmHandle;
 use super::connections::{DialOrder, Negotiator};
 use super::context::Context;
+use super::dormancy::Dormancy;
 use super::poll_backoff::{PollBackoff, Scan};
 use super::ports::{ControlPorts, DataPorts};
 use super::reliable::{Channel, Frame};
+use crate::cm::Clock;
 use crate::devices::Setup;
 use crate::shortage::SystemError;
 use crate::wake::WakeSet;
@@ -35,7 +35,11 @@ const MEMORY_RETRY: Duration = Duration::from_millis(10);
 
 /// Reliable links over unreliable datagrams.
 pub struct DatagramDevice<P: DataPorts> {
-    shared: Arc<Shared<P>>,
+    context: Context<P>,
+    clock: Clock,
+    dormancy: Dormancy,
+    /// Whether the signal has been raised since the last scan.
+    is_signalled: bool,
     wake_watch: WakeWatch,
     index: DeviceIndex,
     backoff: PollBackoff,
@@ -95,7 +99,10 @@ impl<P: DataPorts> DatagramDevice<P> {
         let cm = CmHandle::start(setup, control_ports, negotiator)
             .map_err(|error| SystemError::os("cannot watch its descriptors", error))?;
         Ok(Self {
-            shared: Shared::open(setup, Context::new(ports, cm)),
+            context: Context::new(ports, cm),
+            clock: Clock::start(),
+            dormancy: Dormancy::start(setup),
+            is_signalled: false,
             wake_watch: WakeWatch { set: setup.wake.clone(), polls_left: 0 },
             index: setup.index,
             backoff: PollBackoff::default(),
@@ -105,10 +112,9 @@ impl<P: DataPorts> DatagramDevice<P> {
         })
     }
 
-    /// While the result lives, the device takes in and sends no data. Probes are still answered.
     #[cfg(all(test, not(loom)))]
-    pub fn freeze(&self) -> std::sync::MutexGuard<'_, Context<P>> {
-        self.shared.lock()
+    pub fn context(&mut self) -> &mut Context<P> {
+        &mut self.context
     }
 }
 
@@ -120,15 +126,14 @@ fn receive<P: DataPorts>(
     batch: &mut PollBatch,
 ) -> bool {
     let scan = backoff.scan(now);
-    if scan == Scan::Nowhere || context.links.is_empty() {
+    if scan == Scan::Nowhere {
         return false;
     }
     let mut count = 0;
     let more = context.ports.receive(scan == Scan::Everywhere, |bytes| {
         count += 1;
-        // SAFETY: the ports keep the bytes until their next `receive`. The engine's is in a later
-        // tick, and `being_read` holds off the housekeeping thread's.
-        unsafe { context.links.receive(bytes, now, Some(batch)) };
+        // SAFETY: the ports keep the bytes until their next `receive`, which is in a later tick.
+        unsafe { context.links.receive(bytes, now, batch) };
     });
     if count > 0 {
         backoff.traffic(now);
@@ -145,58 +150,50 @@ fn has_work<P: DataPorts>(context: &Context<P>) -> bool {
     context.has_report() || context.links.has_datagrams()
 }
 
-/// Prepares the descriptors to be waited on, and says whether a link's datagram may have come first.
-fn has_missed_arrival<P: DataPorts>(context: &mut Context<P>) -> bool {
-    !context.links.is_empty() && context.ports.arm()
-}
-
 impl<P: DataPorts> Device for DatagramDevice<P> {
     fn kind(&self) -> DeviceKind {
         P::KIND
     }
 
     fn address(&self) -> Vec<u8> {
-        self.shared.lock().ports.address()
+        self.context.ports.address()
     }
 
     fn paths(&self, peer: Identity, address: &[u8]) -> Result<Vec<PathId>, Fault> {
-        self.shared.lock().ports.paths(peer, address)
+        self.context.ports.paths(peer, address)
     }
 
     fn connect(&mut self, dial: Dial<'_>) {
         let Dial { peer, path, ticket, .. } = dial;
-        self.shared.lock().dial(DialOrder { peer, address: dial.address.to_vec(), path, ticket });
+        self.context.dial(DialOrder { peer, address: dial.address.to_vec(), path, ticket });
     }
 
     fn close(&mut self, id: LinkId, how: Closing) {
-        let mut context = self.shared.lock();
+        let context = &mut self.context;
         if let Some(key) = context.links.key_of(id) {
-            context.close(key, how, self.shared.clock.now());
+            context.close(key, how, self.clock.now());
         }
     }
 
     fn attend(&mut self, _: &mut PollBatch) {
+        self.is_signalled = true;
         self.backoff.alert();
-        self.shared.lock().take_reports();
+        self.context.take_reports();
     }
 
     fn arm(&mut self) -> Rest {
-        let (context, now) = (&mut *self.shared.lock(), self.shared.clock.now());
+        let (context, now) = (&mut self.context, self.clock.now());
         // No frame will leave during the sleep to carry a delayed acknowledgement, so it goes now.
         context.links.expire(now, true);
         context.transmit(now);
-        if has_work(context) || has_missed_arrival(context) {
+        if has_work(context) || context.ports.arm() {
             return Rest::Busy;
-        }
-        if context.links.is_empty() {
-            // Only strays can arrive, and the housekeeping thread sees to those.
-            self.wake_watch.leave(&context.ports);
-            return Rest::UntilWoken;
         }
         let joined = self.wake_watch.join(&context.ports);
         let longest = if joined { Rest::UntilWoken } else { Rest::For(BLIND_SLEEP) };
         let retry = self.starved.as_ref().map(|(retry, _)| *retry);
-        let deadline = context.links.deadline().into_iter().chain(retry).min();
+        let deadline =
+            [context.links.deadline(), context.links.trim_at(), retry].into_iter().flatten().min();
         deadline.map_or(longest, |deadline| longest.min(Rest::For(deadline - now)))
     }
 
@@ -205,7 +202,7 @@ impl<P: DataPorts> Device for DatagramDevice<P> {
     }
 
     fn counters(&self) -> Vec<(&'static str, u64)> {
-        let context = self.shared.lock();
+        let context = &self.context;
         let (links, counters) = (&context.links, &context.links.counters);
         let own = [
             ("datagrams_sent", links.datagrams_sent),
@@ -230,13 +227,13 @@ impl<P: DataPorts> Device for DatagramDevice<P> {
     }
 
     fn describe(&self) -> Vec<String> {
-        self.shared.lock().ports.describe()
+        self.context.ports.describe()
     }
 }
 
 impl<P: DataPorts> Frames for DatagramDevice<P> {
     fn undelivered(&mut self, id: LinkId, each: &mut dyn FnMut(Incoming<'_>)) -> Receipts {
-        let links = &mut self.shared.lock().links;
+        let links = &mut self.context.links;
         let link = links.key_of(id).and_then(|key| links.get(key));
         let Some(frames) =
             link.filter(|it| !it.discarded).and_then(|it| it.connection.undelivered())
@@ -248,8 +245,8 @@ impl<P: DataPorts> Frames for DatagramDevice<P> {
     }
 
     fn poll(&mut self, batch: &mut PollBatch) -> Activity {
-        let (context, backoff) = (&mut *self.shared.lock(), &mut self.backoff);
-        let (now, frames_before) = (self.shared.clock.now(), batch.arrivals.len());
+        let (context, backoff) = (&mut self.context, &mut self.backoff);
+        let (now, frames_before) = (self.clock.now(), batch.arrivals.len());
         self.wake_watch.count_poll(&context.ports);
         if context.has_events() {
             context.announce(self.index, batch);
@@ -260,45 +257,44 @@ impl<P: DataPorts> Frames for DatagramDevice<P> {
         context.links.report_frames(batch);
         // Frames that were waiting have had the batch first, so new arrivals cannot starve them.
         // Those that this call completes take what room is left.
-        let dry = receive(context, backoff, now, batch);
+        // With no link only strays can arrive, and those are not worth a system call until they do.
+        let may_have_news = std::mem::take(&mut self.is_signalled) || !context.links.is_empty();
+        let dry = may_have_news && receive(context, backoff, now, batch);
         context.links.report_frames(batch);
         context.links.expire(now, false);
-        context.being_read = batch.arrivals.len() > frames_before;
-        if context.being_read {
+        if batch.arrivals.len() > frames_before {
             // Acknowledgements wait until this tick's own frames can carry them.
             backoff.traffic(now);
         } else {
             context.transmit(now);
         }
-        if !backoff.is_idle(now) {
-            self.shared.heartbeat(context);
-        }
-        if context.has_ending_link() {
-            // A failed link waits for every port to be found empty, which only a sweep can show.
-            if context.finish(dry, now, batch) {
-                backoff.alert();
-            }
-            // An idle thread learns that the ended links' memory is due by taking over again.
-            self.shared.heartbeat(context);
+        // A failed link waits for every port to be found empty, which only a sweep can show.
+        if context.has_ending_link() && context.finish(dry, now, batch) {
+            backoff.alert();
         }
         if let Some((_, starved)) = self.starved.take_if(|(retry, _)| *retry <= now) {
             starved.into_iter().for_each(|pair| batch.event(DeviceEvent::Room(pair)));
         }
-        if backoff.is_idle(now)
-            && self.starved.is_none()
-            && !has_work(context)
-            && !has_missed_arrival(context)
-        {
-            backoff.alert();
-            self.shared.hand_over(context);
-            return Activity::Dormant;
+        if !backoff.is_idle(now) {
+            self.dormancy.end(&context.ports);
+        } else if self.starved.is_none() && !has_work(context) && !context.ports.arm() {
+            let deadline =
+                context.links.deadline().into_iter().chain(context.links.trim_at()).min();
+            if self
+                .dormancy
+                .begin(&context.ports, deadline.map(|due| self.clock.instant(due)))
+                .is_ok()
+            {
+                backoff.alert();
+                return Activity::Dormant;
+            }
         }
         Activity::Awake
     }
 
     fn reserve(&mut self, queue_pair: QueuePairId, len: usize) -> Option<Outgoing<'_>> {
-        let Some(frame) = self.shared.lock().links.frame_for(queue_pair.link(), len) else {
-            let retry = self.shared.clock.now() + MEMORY_RETRY;
+        let Some(frame) = self.context.links.frame_for(queue_pair.link(), len) else {
+            let retry = self.clock.now() + MEMORY_RETRY;
             let (_, starved) = self.starved.get_or_insert((retry, HashSet::new()));
             starved.insert(queue_pair);
             return None;
@@ -310,29 +306,27 @@ impl<P: DataPorts> Frames for DatagramDevice<P> {
     fn commit(&mut self, queue_pair: QueuePairId, len: usize) {
         let mut frame = std::mem::take(&mut self.reserved);
         frame.truncate(len);
-        self.shared.lock().links.send(queue_pair.link(), Channel::ALL[queue_pair.queue()], frame);
+        self.context.links.send(queue_pair.link(), Channel::ALL[queue_pair.queue()], frame);
         self.committed = true;
     }
 
     fn submit(&mut self) {
         if std::mem::take(&mut self.committed) {
-            let (mut context, now) = (self.shared.lock(), self.shared.clock.now());
+            let (context, now) = (&mut self.context, self.clock.now());
             context.transmit(now);
             self.backoff.traffic(now);
-            self.shared.heartbeat(&context);
         }
     }
 
     fn refill(&mut self) {
-        let mut context = self.shared.lock();
-        context.being_read = false;
         // The time of this tick's poll or submit is near enough, and the clock is not free.
-        context.transmit(self.backoff.last_traffic());
+        self.context.transmit(self.backoff.last_traffic());
     }
 }
 
 impl<P: DataPorts> Drop for DatagramDevice<P> {
     fn drop(&mut self) {
-        self.wake_watch.leave(&self.shared.lock().ports);
+        self.wake_watch.leave(&self.context.ports);
+        self.dormancy.end(&self.context.ports);
     }
 }

@@ -37,6 +37,8 @@ use crate::shortage::SystemError;
 /// While others are polled too, a link is left to the doorbell after this many empty polls, divided
 /// by the square of their number: the longer the list, the more each poll costs.
 const IDLE_POLLS: u32 = 16_384;
+/// How often a caller that waits for one ring looks at it, before the others get their turn.
+const LOOKS: u32 = 1024;
 /// Shorter fragments of a single message would cost more in frames than they gain by overlapping.
 const FRAGMENT_BYTES: u32 = (8 << 10) + 128;
 /// Once a poll has copied this much, the other links wait for the next, so that a tick stays short
@@ -459,6 +461,58 @@ impl Frames for Shm {
         if !std::mem::replace(&mut link.unsubmitted, true) {
             self.unsubmitted.push(row);
         }
+    }
+
+    #[inline(always)]
+    fn send_at_once(
+        &mut self,
+        queue_pair: QueuePairId,
+        len: usize,
+        fill: impl FnOnce(&mut Outgoing<'_>),
+    ) -> Option<usize> {
+        let link = self.links.at(queue_pair.link().row());
+        // The caller queues a frame that is refused, and `reserve` then asks for news of room.
+        if !link.producer.has_room(len) && !link.has_room_now(len) {
+            return None;
+        }
+        let mut frame = link.producer.reserve_frame(len)?.copied_by(&mut link.copier);
+        fill(&mut frame);
+        let written = frame.written();
+        link.copier.finish();
+        link.producer.commit(written);
+        link.announce();
+        Some(written)
+    }
+
+    #[inline(always)]
+    fn take_next<T>(
+        &mut self,
+        queue_pair: QueuePairId,
+        read: impl FnOnce(Incoming<'_>) -> Option<T>,
+    ) -> Option<T> {
+        let link = self.links.at(queue_pair.link().row());
+        let mut looks = 0;
+        let claim = loop {
+            if let Some(claim) = link.consumer.peek() {
+                break claim;
+            }
+            looks += 1;
+            if looks == LOOKS || self.eventful | self.doorbell.is_rung() {
+                return None;
+            }
+        };
+        if link.state != State::Open {
+            return None;
+        }
+        // An answer is likely, and its line can change cores while this frame is dealt with.
+        link.producer.prepare();
+        let value = link.consumer.take_if(claim, read)?;
+        link.empty_polls = 0;
+        if link.consumer.release_is_due() {
+            std::hint::cold_path();
+            link.release();
+        }
+        Some(value)
     }
 
     #[inline(always)]

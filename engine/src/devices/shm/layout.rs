@@ -185,6 +185,23 @@ impl Consumer<Lines> {
         self.storage().reader.taken.0.store(self.position(), Ordering::Relaxed);
     }
 
+    /// Shows `read` the frame that `peek` found, and takes it unless that gives nothing.
+    #[inline(always)]
+    pub fn take_if<T>(
+        &mut self,
+        claim: Claim,
+        read: impl FnOnce(Incoming<'_>) -> Option<T>,
+    ) -> Option<T> {
+        let value = self.take_with(claim, |lines, (line, len)| {
+            let start = lines.line(line);
+            prefetch_frame(start, HEADER + len, Purpose::Reading);
+            // SAFETY: the frame lies within the footprint, which stays mapped during the call.
+            read(unsafe { Incoming::new(start.add(HEADER), len) })
+        })?;
+        self.show_taken();
+        Some(value)
+    }
+
     /// The frame that `peek` found.
     ///
     /// # Safety

@@ -153,6 +153,12 @@ impl Link {
         !has_frame
     }
 
+    /// Whether a frame of `len` bytes fits, going by how far the peer has got now.
+    #[inline(never)]
+    pub fn has_room_now(&mut self, len: usize) -> bool {
+        self.producer.refresh().is_ok() && self.producer.has_room(len)
+    }
+
     /// Whether a frame of `len` bytes fits after all. If not, the peer will ring when it releases.
     #[cold]
     pub fn find_room(&mut self, len: usize) -> bool {

@@ -11,16 +11,17 @@
 //! Either end may find anything in shared memory. It then reports [`Corrupt`], or passes on
 //! nonsense, but stays within its storage.
 
-use tickwire_components::memory::BULK_BYTES;
-
 use crate::cache::LINE;
 use crate::sync::{AtomicU32, AtomicU64, Ordering};
 
 /// The bytes before a frame's payload.
 pub const HEADER: usize = 4;
 
-/// The lines of a lap without a frame of [`BULK_BYTES`], if the ring has as many.
-const SHORT_LAP: u64 = (128 << 10) / LINE as u64;
+/// A frame this long is part of a long message, or of a stream of messages.
+pub const LONG_FRAME: usize = 8 << 10;
+
+/// The lines of a lap without such a frame, if the ring has as many.
+const SHORT_LAP: u64 = (64 << 10) / LINE as u64;
 
 /// In a header, marks the last frame of a lap that ends early. It is above every length.
 const EARLY_END: usize = 1 << 17;
@@ -227,7 +228,7 @@ impl<S: Storage> Producer<S> {
     pub fn commit(&mut self, len: usize) {
         let (shape, place) = (self.storage.shape(), self.place);
         let (mut next, mut word) = (place.after(len, shape), len);
-        if len >= BULK_BYTES {
+        if len >= LONG_FRAME {
             self.bulk_lap = place.stamp;
         }
         let is_far = next.line(shape) as u64 >= SHORT_LAP;
@@ -290,6 +291,19 @@ impl<S: Storage> Consumer<S> {
     #[inline]
     pub fn take(&mut self, Claim(word): Claim) -> Result<(usize, usize), Corrupt> {
         self.place.take(word, self.storage.shape())
+    }
+
+    /// Likewise, but the frame stays the next one if it is corrupt or `read` gives nothing for it.
+    #[inline(always)]
+    pub fn take_with<T>(
+        &mut self,
+        Claim(word): Claim,
+        read: impl FnOnce(&S, (usize, usize)) -> Option<T>,
+    ) -> Option<T> {
+        let mut place = self.place;
+        let value = read(&self.storage, place.take(word, self.storage.shape()).ok()?)?;
+        self.place = place;
+        Some(value)
     }
 
     /// Where the next frame starts, in lines since the ring was made.

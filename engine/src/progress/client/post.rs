@@ -11,8 +11,9 @@ use tickwire_components::window::Attachment;
 use tickwire_systems::operations::Destination;
 
 use super::Client;
-use crate::core::{Access, Action, Borrowed, Core, Refused};
+use crate::core::{Access, Action, Borrowed, Refused};
 use crate::progress::command::{BoxedCommand, COPY_CHUNK, COPY_TAIL, Command};
+use crate::worker::Worker;
 
 impl Client {
     /// Hands an operation to the thread, and waits while the ring is full.
@@ -127,9 +128,9 @@ impl Client {
     /// Calls `work` on the thread, after this handle's earlier commands, and waits for its result.
     pub fn call<T: Send + 'static>(
         &mut self,
-        work: impl FnOnce(&mut Core) -> T + Send + 'static,
+        work: impl FnOnce(&mut Worker) -> T + Send + 'static,
     ) -> Result<T, Error> {
-        self.ask(0, BoxedCommand::Call(Box::new(|core| Box::new(work(core)))), None)
+        self.ask(0, BoxedCommand::Call(Box::new(|worker| Box::new(work(worker)))), None)
     }
 
     /// Asks for a request to end.

@@ -69,7 +69,8 @@ impl Client {
         let is_due = cost >= self.shared.stream_window;
         *unheard = (stream, if is_due { 0 } else { cost });
         if is_due {
-            self.shared.run(move |core| streams::consumed(&mut core.world, stream, cost));
+            self.shared
+                .run(move |worker| streams::consumed(&mut worker.enter().world, stream, cost));
         }
         Some(done)
     }

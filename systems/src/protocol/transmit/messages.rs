@@ -170,7 +170,17 @@ fn pack_other(
         flush::begin(world, row).write(frame);
         *others += 1;
     } else if state.phase == Phase::Prepared && admitted {
-        sender::announce(world, row, ordinal).write(frame);
+        let is_short = state.kind == Kind::SendSynchronous
+            && status.len < world.endpoints.eager_below[peer.row()] as usize
+            && status.len <= frame.room() - Record::MAX_BYTES;
+        match sender::announce(world, row, ordinal) {
+            // This spares a message whose receive is waiting the round trip of a pull.
+            Record::Announce { context, tag, len, send } if is_short => {
+                Record::Synchronous { context, tag, fragment: len, send }.write(frame);
+                world.requests.payload[row].gather(0, status.len, frame);
+            }
+            record => record.write(frame),
+        }
     } else {
         return false;
     }

@@ -11,23 +11,12 @@ use crate::devices::datagram::ports::DataPorts;
 use crate::devices::datagram::reliable::{Content, HEADER_BYTES, Packet, Reception};
 
 impl<P: DataPorts> Links<P> {
-    /// Takes in a datagram, or several that are joined, and keeps their frames for the engine.
-    pub fn keep(&mut self, bytes: &[u8], now: Time) {
-        // SAFETY: with no batch, nothing refers to the bytes afterwards.
-        unsafe { self.receive(bytes, now, None) }
-    }
-
-    /// Like [`keep`](Self::keep), but reports whole frames where they lie, as far as `batch`
-    /// has room. A stray datagram ends those that it is joined to.
+    /// Takes in a datagram, or several that are joined. It reports whole frames where they lie, as far
+    /// as `batch` has room, and keeps the others. A stray datagram ends those that it is joined to.
     ///
     /// # Safety
     /// `bytes` stay readable until the engine has read the frames in `batch`.
-    pub unsafe fn receive(
-        &mut self,
-        mut bytes: &[u8],
-        now: Time,
-        mut batch: Option<&mut PollBatch>,
-    ) {
+    pub unsafe fn receive(&mut self, mut bytes: &[u8], now: Time, batch: &mut PollBatch) {
         let mut joined = false;
         loop {
             let known = Packet::parse(bytes).and_then(|packet| {
@@ -44,13 +33,12 @@ impl<P: DataPorts> Links<P> {
             if link.connection.is_intact(datagram, &mut self.counters) {
                 // A link that the engine has not heard of yet, or a full poll batch, keeps the
                 // frame in a buffer.
-                let reader = link.id.zip(batch.as_deref_mut());
-                let reader = reader.filter(|reader| reader.1.room() > 0);
+                let reader = link.id.filter(|_| batch.room() > 0);
                 let in_place = reader.is_some();
                 let (buffers, counters) = (&mut self.buffers, &mut self.counters);
                 let reception = link.connection.receive(&packet, in_place, now, buffers, counters);
                 self.strays += u64::from(reception == Reception::Invalid);
-                if let (Reception::Frame, Content::Data(fragment), Some((id, batch))) =
+                if let (Reception::Frame, Content::Data(fragment), Some(id)) =
                     (reception, packet.content, reader)
                 {
                     // SAFETY: the body is part of `bytes`, which the caller keeps readable.

@@ -17,6 +17,18 @@ use crate::devices::datagram::reliable::{Channel, Connection, Datagram, Terms};
 use crate::heap;
 use crate::kinds;
 
+impl<P: DataPorts> Links<P> {
+    /// Takes in a datagram during a poll whose batch is full.
+    pub fn keep(&mut self, bytes: &[u8], now: Time) {
+        let mut full = PollBatch::default();
+        while full.room() > 0 {
+            full.frame(LinkId::NONE.queue_pair(0), (&[][..]).into());
+        }
+        // SAFETY: no frame fits the batch, so nothing refers to the bytes afterwards.
+        unsafe { self.receive(bytes, now, &mut full) }
+    }
+}
+
 /// A send queue that all links share. A route is the number of its link.
 struct Recorder {
     room: usize,

@@ -85,11 +85,9 @@ fn a_peer_is_dialled_from_either_end_after_others_have_come_and_gone() {
 fn an_acknowledgement_counts_though_the_news_of_the_end_overtakes_it() {
     let (mut near, mut far) = linked(host, &[]);
     let link = near.rig.link();
-    let deaf = far.rig.device.freeze();
     near.rig.send(0, b"delivered");
     near.rig.device.close(link, Closing::Linger);
-    let mut context = near.rig.device.freeze();
-    drop(deaf);
+    let context = near.rig.device.context();
     far.rig.tick_until(|rig| rig.frames.len() == 1);
     far.rig.device.close(far.rig.link(), Closing::Abort);
     // The acknowledgement is in the socket, unread.
@@ -98,7 +96,6 @@ fn an_acknowledgement_counts_though_the_news_of_the_end_overtakes_it() {
     assert_eq!(poll(&mut [PollFd::new(&socket, PollFlags::IN)], Some(&timeout)), Ok(1));
     let key = context.links.key_of(link).unwrap();
     context.link_down(key, Cause::Died.into());
-    drop(context);
     assert_eq!(near.rig.next(), Seen::Closed);
 }
 
@@ -111,6 +108,7 @@ fn swapped_words_are_caught_unless_both_ends_turn_the_checksum_off() {
         near.rig.send(0, b"aabb");
         let mut intact = true;
         far.rig.tick_until(|rig| {
+            near.rig.tick();
             for mut datagram in relay.take() {
                 if datagram.ends_with(b"aabb") && std::mem::take(&mut intact) {
                     datagram.last_chunk_mut::<4>().unwrap().rotate_left(2);
@@ -124,18 +122,17 @@ fn swapped_words_are_caught_unless_both_ends_turn_the_checksum_off() {
 }
 
 #[test]
-fn an_engine_that_has_stopped_ticking_gives_back_the_buffers_of_its_last_burst() {
-    let (mut near, far) = linked(host, &[]);
-    let deaf = far.rig.device.freeze();
+fn a_dormant_device_is_woken_to_give_back_the_buffers_of_its_last_burst() {
+    let (mut near, mut far) = linked(host, &[]);
     (0..40).for_each(|_| assert!(near.rig.send(1, &[0; 3000])));
-    drop(deaf);
-    let spare = || near.rig.counter("spare_bytes");
-    let deadline = std::time::Instant::now() + Duration::from_secs(60);
-    for wanted in [1 << 20..u64::MAX, 0..512 << 10] {
-        while !wanted.contains(&spare()) {
-            assert!(std::time::Instant::now() < deadline, "{} is not in {wanted:?}", spare());
-            std::thread::sleep(Duration::from_millis(10));
-        }
+    near.rig.tick_until(|rig| {
+        far.rig.tick();
+        rig.counter("spare_bytes") >= 1 << 20
+    });
+    near.go_dormant();
+    while near.rig.counter("spare_bytes") >= 512 << 10 {
+        near.await_signal();
+        near.rig.tick();
     }
 }
 
@@ -194,25 +191,23 @@ fn frames_survive_a_relay_that_loses_repeats_reorders_and_corrupts() {
 }
 
 #[test]
-fn a_loss_is_repaired_though_the_sender_is_dormant_or_has_stopped_ticking() {
-    for dormant in [false, true] {
-        let mut near = host(&[]);
-        let (relay, mut far) = Relay::from(&mut near, &[]);
-        near.rig.send(0, b"lost twice");
-        if dormant {
-            near.go_dormant();
-        }
-        let mut copies = 0;
-        far.rig.tick_until(|rig| {
-            for datagram in relay.take() {
-                copies += u32::from(datagram.ends_with(b"lost twice"));
-                if copies > 2 || !datagram.ends_with(b"lost twice") {
-                    relay.pass(&datagram);
-                }
+fn a_dormant_sender_is_woken_to_repair_a_loss() {
+    let mut near = host(&[("datagram.retransmit_timeout", "100ms")]);
+    let (relay, mut far) = Relay::from(&mut near, &[]);
+    near.rig.send(0, b"lost twice");
+    let mut copies = 0;
+    while copies <= 2 {
+        near.go_dormant();
+        near.await_signal();
+        near.rig.tick();
+        for datagram in relay.take() {
+            copies += u32::from(datagram.ends_with(b"lost twice"));
+            if copies > 2 || !datagram.ends_with(b"lost twice") {
+                relay.pass(&datagram);
             }
-            rig.frames == [b"lost twice"]
-        });
+        }
     }
+    far.rig.tick_until(|rig| rig.frames == [b"lost twice"]);
 }
 
 #[test]
@@ -227,7 +222,10 @@ fn a_link_that_fails_with_frames_undelivered_is_down_before_a_lingering_close_en
         far.rig.device.close(far.rig.link(), Closing::Abort);
         if !closed_first {
             // The device has heard of the failure, and the engine has not.
-            far.rig.tick_until(|_| near.rig.device.arm() == Rest::Busy);
+            far.rig.tick_until(|_| {
+                near.rig.device.context().take_reports();
+                near.rig.device.arm() == Rest::Busy
+            });
             near.rig.device.disarm();
             near.rig.device.close(near.rig.link(), Closing::Linger);
         }
@@ -252,12 +250,11 @@ fn stray_truncated_replayed_and_outdated_datagrams_are_dropped_and_counted() {
     (0..3).for_each(|_| relay.pass(&genuine));
     far.rig.tick_until(|rig| rig.counter("duplicates") == 2);
 
-    let mut context = far.rig.device.freeze();
+    let context = far.rig.device.context();
     let again = (1..=genuine.len()).map(|len| &genuine[..len]).chain([&[0; 2000][..]]);
     let usage = heap::measure(|| again.for_each(|bytes| context.links.keep(bytes, Time(0))));
     assert_eq!((usage.allocations, context.links.counters.duplicates), (0, 3));
     let strays = context.links.strays;
-    drop(context);
 
     near.rig.device.close(near.rig.link(), Closing::Abort);
     assert_eq!(far.rig.next(), Seen::Down(Cause::Died));
@@ -306,8 +303,7 @@ fn ports_come_from_the_range_until_it_is_used_up() {
 #[test]
 fn no_time_out_comes_before_the_least() {
     let start = std::time::Instant::now();
-    let (mut near, far) = linked(host, &[("datagram.retransmit_timeout", "500ms")]);
-    let _deaf = far.rig.device.freeze();
+    let (mut near, _deaf) = linked(host, &[("datagram.retransmit_timeout", "500ms")]);
     assert!(near.rig.send(0, b"never acknowledged"));
     near.rig.tick_until(|rig| rig.counter("timeouts") > 0);
     assert!(start.elapsed().as_millis() >= 500);
@@ -326,13 +322,12 @@ fn a_new_link_cannot_take_the_id_or_the_token_of_one_that_the_engine_has() {
         retransmit_timeout: Duration::from_millis(1),
         receive: [info.queues[0].receive; 2],
     };
-    let mut context = b.rig.device.freeze();
+    let context = b.rig.device.context();
     let key = context.links.key_of(b.rig.links[0].0).unwrap();
     let token = context.links.get(key).unwrap().receive_token;
     for (key, receive_token) in [(key, Token(2)), (ConnectionId(key.0 + 1), token)] {
         context.link_up(key, Agreement { info: info.clone(), terms: terms.clone(), receive_token });
     }
-    drop(context);
     b.rig.tick();
     b.rig.device.close(b.rig.links[0].0, Closing::Abort);
     b.rig.tick_until(|rig| rig.seen.contains(&Seen::Closed));

@@ -100,7 +100,7 @@ fn each_end_adopts_the_limits_of_the_other() {
     assert_eq!((at_b.send_eager_limit, at_b.queues[0].send.credits), (100, 3));
     assert_eq!((at_a.queues[0].send.frame_bytes, at_a.name), (256, at_b.name));
     let fit = |host: &mut Host| (0..).take_while(|_| host.rig.send(0, b"x")).count();
-    assert_eq!((fit(&mut a), fit(&mut b)), (15, 2048));
+    assert_eq!((fit(&mut a), fit(&mut b)), (15, 1024));
 }
 
 #[test]
@@ -135,9 +135,9 @@ fn a_large_ring_is_used_whole_only_in_laps_with_a_long_frame() {
         while laps < first_lap + 8 {
             let is_long = long_in.is_some_and(|one_in| random.random_ratio(1, one_in));
             let most = if first_lap % 16 == 0 { 60 } else { 200 };
-            let len = if is_long { 4000 } else { random.random_range(0..=most) };
+            let len = if is_long { 9000 } else { random.random_range(0..=most) };
             // Payload that would pass for the header of an empty frame, some laps from now.
-            let mut frame = ((laps + random.random_range(0..12)) << 18).to_ne_bytes().repeat(1000);
+            let mut frame = ((laps + random.random_range(0..12)) << 18).to_ne_bytes().repeat(2250);
             frame.truncate(len);
             assert!(a.rig.send(0, &frame));
             b.rig.tick();
@@ -146,7 +146,7 @@ fn a_large_ring_is_used_whole_only_in_laps_with_a_long_frame() {
             laps += u32::from(line == 0);
             furthest = if laps == first_lap { 0 } else { furthest.max(line) };
         }
-        assert_eq!(furthest >= (128 << 10) / crate::cache::LINE, long_in.is_some(), "{long_in:?}");
+        assert_eq!(furthest >= (64 << 10) / crate::cache::LINE, long_in.is_some(), "{long_in:?}");
     }
 }
 
