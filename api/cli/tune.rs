@@ -1,7 +1,9 @@
 //! `tickwire tune`: measures this machine's crossovers between two ranks, and writes a profile.
 //!
-//! Each candidate value gets a fresh pair of engines. Candidates alternate over several passes, and
-//! the median pass counts, so that a drift in the machine's speed favours none of them.
+//! Each candidate value gets a fresh pair of engines. Candidates alternate over several passes, so that
+//! a drift in the machine's speed favours none of them. Nothing is written unless the passes agree.
+
+mod verdict;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -10,15 +12,15 @@ use std::time::Duration;
 use indicatif::ProgressBar;
 use tickwire::{Address, Config, Engine, Error, Job, Tag};
 use tickwire_engine::bootstrap::{self, Bootstrap};
-use tickwire_engine::config::{Parameter, Profile, Resolve, cpu_name};
+use tickwire_engine::config::{Parameter, Profile, Resolve, Size, Value, cpu_name};
 
 use crate::Outcome;
 use crate::bench::pair::{Effort, Memory, Pair};
 use crate::bench::tagged;
 use crate::setup;
 
-const PASSES: usize = 3;
-/// A run has under 300 figures, so this time limit bounds it on a slow device too.
+const PASSES: usize = 5;
+/// A run has under 500 figures, so this time limit bounds it on a slow device too.
 const BRIEF: Effort = Effort {
     span: Duration::from_millis(2),
     time_limit: Duration::from_millis(60),
@@ -26,10 +28,10 @@ const BRIEF: Effort = Effort {
 };
 /// A window of messages holds about what the device moves in this time.
 const WINDOW_TIME: Duration = Duration::from_millis(10);
-/// A smaller gain than this factor is noise.
-const MARGIN: f64 = 0.97;
-/// The gain for which a choice that has other effects is made.
-const CLEAR_MARGIN: f64 = 0.9;
+/// A smaller gain than this share is noise.
+const MARGIN: f64 = 0.03;
+/// Likewise for a choice that has other effects.
+const CLEAR_MARGIN: f64 = 0.1;
 /// The eager limits that can be chosen.
 const EAGER_SIZES: &[usize] = &[
     1 << 10,
@@ -60,7 +62,7 @@ struct Choice {
     name: &'static str,
     values: &'static [&'static str],
     sizes: &'static [usize],
-    /// A later value must beat an earlier one by this factor.
+    /// The usual value stays unless another gains more than this share.
     margin: f64,
 }
 
@@ -97,6 +99,9 @@ const PROTOCOL: Choice = Choice {
     sizes: LARGE_SIZES,
     margin: CLEAR_MARGIN,
 };
+
+/// The cost of each value at each size.
+type Pass = Vec<Vec<f64>>;
 
 struct Tuner {
     job: Job,
@@ -141,13 +146,25 @@ pub fn run(args: Args) -> Outcome {
         gauge(Pair { engine: &mut job, peer, leads, memory: Memory::Heap, effort: BRIEF })?;
     let mut tuner =
         Tuner { job, config, effort, bar: setup::progress(trials * PASSES, leads), profile };
+    let mut unsettled = None;
     for choice in choices(device) {
-        tuner.choose(choice)?;
+        if unsettled.is_none() && !tuner.choose(choice)? {
+            unsettled = Some(choice.name);
+        }
     }
-    tuner.find_eager_limit(&eager_limit)?;
+    if unsettled.is_none() && !tuner.find_eager_limit(&eager_limit)? {
+        unsettled = Some(&eager_limit);
+    }
     tuner.bar.finish_and_clear();
     tuner.job.finish()?;
     launcher.finalize()?;
+    if let Some(name) = unsettled.filter(|_| leads) {
+        return Err(format!(
+            "this host is too noisy: the passes disagree about `{name}`, so no profile was written. \
+             Run it with nothing else on the cores, or keep the defaults"
+        )
+        .into());
+    }
     if leads {
         let path = args
             .output
@@ -175,58 +192,62 @@ fn gauge(mut pair: Pair<'_>) -> Result<Effort, Error> {
 }
 
 impl Tuner {
-    fn choose(&mut self, choice: &Choice) -> Result<(), Error> {
-        let costs = self.compare(choice.name, choice.values, choice.sizes)?;
-        let best = cheapest(
-            costs.iter().map(|costs| costs.iter().sum::<f64>() / costs.len() as f64),
-            choice.margin,
-        );
+    /// Says whether the passes agreed.
+    fn choose(&mut self, choice: &Choice) -> Result<bool, Error> {
+        let passes = self.compare(choice.name, choice.values, choice.sizes)?;
+        let costs = |pass: &Pass| pass.iter().map(|sizes| mean(sizes.iter())).collect();
+        let best = verdict::settle(&Vec::from_iter(passes.iter().map(costs)), 0, choice.margin);
         self.adopt(choice.name, best, |best| choice.values[best].into())
     }
 
     /// Times every size both eagerly and by rendezvous, and puts the limit where the total is least.
-    fn find_eager_limit(&mut self, name: &str) -> Result<(), Error> {
+    fn find_eager_limit(&mut self, name: &str) -> Result<bool, Error> {
         let most = EAGER_SIZES[EAGER_SIZES.len() - 1].to_string();
-        let costs = self.compare(name, &[&most, "0"], EAGER_SIZES)?;
-        let total =
-            |last: usize| costs[0][..=last].iter().chain(&costs[1][last + 1..]).sum::<f64>();
-        let best = cheapest((0..EAGER_SIZES.len()).map(total), 1.0);
-        self.adopt(name, best, |best| format!("{}K", EAGER_SIZES[best] >> 10))
+        let passes = self.compare(name, &[&most, "0"], EAGER_SIZES)?;
+        let costs = |pass: &Pass| {
+            let total = |last| mean(pass[0][..=last].iter().chain(&pass[1][last + 1..]));
+            (0..EAGER_SIZES.len()).map(total).collect()
+        };
+        let default = Parameter::find(name).map_err(|error| Error::Config(error.into()))?.default;
+        let usual = Size::parse(default).map_or(0, |limit| {
+            EAGER_SIZES.iter().rposition(|&size| size <= limit.bytes()).unwrap_or(0)
+        });
+        let best = verdict::settle(&Vec::from_iter(passes.iter().map(costs)), usual, MARGIN);
+        self.adopt(name, best, |best| match best == usual {
+            true => default.into(),
+            false => format!("{}K", EAGER_SIZES[best] >> 10),
+        })
     }
 
-    /// Takes rank 0's choice at both ranks.
+    /// Takes rank 0's choice at both ranks, and says whether it has one.
     fn adopt(
         &mut self,
         name: &str,
-        best: usize,
+        best: Option<usize>,
         value: impl Fn(usize) -> String,
-    ) -> Result<(), Error> {
-        let mut best = [best as u64];
-        self.job.broadcast(0, &mut best)?;
-        let value = value(best[0] as usize);
+    ) -> Result<bool, Error> {
+        let mut choice = [u64::from(best.is_some()), best.unwrap_or(0) as u64];
+        self.job.broadcast(0, &mut choice)?;
+        let [1, best] = choice else { return Ok(false) };
+        let value = value(best as usize);
         self.config = self.config.clone().set(name, &value)?;
-        Ok(self.profile.set(name, value)?)
+        self.profile.set(name, value)?;
+        Ok(true)
     }
 
-    /// The cost of each value at each size.
     fn compare(
         &mut self,
         name: &str,
         values: &[&str],
         sizes: &[usize],
-    ) -> Result<Vec<Vec<f64>>, Error> {
-        let mut passes = vec![vec![Vec::new(); sizes.len()]; values.len()];
-        for _ in 0..PASSES {
-            for (value, passes) in values.iter().zip(&mut passes) {
-                self.bar.set_message(format!("{name} = {value}"));
-                let costs = self.trial(&self.config.clone().set(name, value)?, sizes)?;
-                passes.iter_mut().zip(costs).for_each(|(passes, cost)| passes.push(cost));
-                self.bar.inc(1);
-            }
-        }
-        let median =
-            |mut passes: Vec<f64>| *passes.select_nth_unstable_by(PASSES / 2, f64::total_cmp).1;
-        Ok(passes.into_iter().map(|sizes| sizes.into_iter().map(median).collect()).collect())
+    ) -> Result<Vec<Pass>, Error> {
+        let mut trial = |value: &&str| {
+            self.bar.set_message(format!("{name} = {value}"));
+            let costs = self.trial(&self.config.clone().set(name, value)?, sizes);
+            self.bar.inc(1);
+            costs
+        };
+        (0..PASSES).map(|_| values.iter().map(&mut trial).collect()).collect()
     }
 
     /// For each size, the logarithm of the geometric mean of the latency and the streaming time.
@@ -254,10 +275,6 @@ impl Tuner {
     }
 }
 
-/// The index of the least of some logarithmic costs. A later one must win by `margin`.
-fn cheapest(costs: impl Iterator<Item = f64>, margin: f64) -> usize {
-    let better = |best: (usize, f64), next: (usize, f64)| {
-        if next.1 < best.1 + margin.ln() { next } else { best }
-    };
-    costs.enumerate().reduce(better).map_or(0, |best| best.0)
+fn mean<'a>(costs: impl Iterator<Item = &'a f64> + Clone) -> f64 {
+    costs.clone().sum::<f64>() / costs.count() as f64
 }
