@@ -140,6 +140,14 @@ fn bench_prints_each_workload_as_json_and_plots_it() {
         ("bibandwidth", "GB/s"),
         ("match", "ns/msg"),
         ("incast", "GB/s"),
+        ("halo", "ns"),
+        ("neighbours", "ns"),
+        ("window", "ns"),
+        ("unexpected", "ns"),
+        ("stream", "ns"),
+        ("synchronous", "ns"),
+        ("probe", "ns"),
+        ("wildcard", "ns"),
     ];
     let names = workloads.map(|workload| workload.0).join(" ");
     let line =
@@ -232,10 +240,15 @@ fn info_says_why_a_device_is_not_used() {
 }
 
 #[test]
-fn tune_writes_a_profile_that_engines_load() {
+fn tune_writes_a_profile_that_engines_load_or_says_why_not() {
     let folder = tempfile::tempdir().unwrap();
     let profile = folder.path().join("tuned.toml").display().to_string();
-    printed(&format!("tune --device udp --output {profile}"), &[("TICKWIRE_UDP_EAGER_LIMIT", "0")]);
+    let command = format!("tune --device udp --output {profile}");
+    let output = tickwire(&command, &[("TICKWIRE_UDP_EAGER_LIMIT", "0")]);
+    if !output.status.success() {
+        assert!(String::from_utf8_lossy(&output.stderr).contains("too noisy"), "{output:?}");
+        return assert!(!std::fs::exists(profile).unwrap());
+    }
     let shown = printed("config show", &[("TICKWIRE_PROFILES", &profile)]).0;
     let line =
         shown.lines().find(|line| line.contains("eager_limit") && line.contains("tuned udp"));

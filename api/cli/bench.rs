@@ -1,5 +1,6 @@
 //! `tickwire bench`: measures through the public API.
 
+mod everyday;
 mod one_sided;
 pub mod pair;
 mod plot;
@@ -14,6 +15,7 @@ use tickwire::{Error, Job};
 use tickwire_engine::bootstrap;
 use tickwire_engine::config::{Size, Value};
 
+use self::everyday::Search;
 use self::pair::{Effort, Memory, Pair};
 use self::report::{Figure, Spread};
 use crate::Outcome;
@@ -36,6 +38,22 @@ pub enum Workload {
     Bibandwidth,
     /// Receives matched in the reverse of their order, in ns a message
     Match,
+    /// Both ends post a receive and a send, and wait for them, in ns a step
+    Halo,
+    /// The same with four messages each way
+    Neighbours,
+    /// Windows of 64 messages with a call for each, in ns a message
+    Window,
+    /// The same, with the messages arriving before their receives are posted
+    Unexpected,
+    /// Blocking sends, one after another, in ns a message
+    Stream,
+    /// The same, with synchronous sends
+    Synchronous,
+    /// Half a round trip with a probe before each receive, in ns
+    Probe,
+    /// Half a round trip with receives of any tag from any source, in ns
+    Wildcard,
     /// Every other rank sends to rank 0, in GB/s in all
     Incast,
     /// Half a round trip of puts into windows that are being watched, in ns
@@ -55,6 +73,7 @@ impl Workload {
         match self {
             Self::Latency | Self::Put | Self::Get => &[8, 1 << 10, 16 << 10],
             Self::Bandwidth | Self::Bibandwidth | Self::Incast => &[4 << 10, 64 << 10, 1 << 20],
+            Self::Halo | Self::Window => &[8, 4 << 10, 64 << 10],
             _ => &[8],
         }
     }
@@ -176,6 +195,7 @@ fn measure(
     let mut pair = Pair { engine: job, peer, leads: rank == 0, memory, effort: Effort::FULL };
     let mut spread = None;
     let gigabytes = |seconds: f64| (size as f64 / seconds / 1e9, "GB/s");
+    let nanos = |seconds: f64| (seconds * 1e9, "ns");
     let (value, unit) = match workload {
         Workload::Latency => {
             let mut game = tagged::PingPong::new(&mut pair, size)?;
@@ -184,7 +204,7 @@ fn measure(
             let [p50, p90, p99, p99_9] =
                 [0.5, 0.9, 0.99, 0.999].map(|share| histogram.value_at_quantile(share));
             spread = Some(Spread { p50, p90, p99, p99_9 });
-            (seconds * 1e9, "ns")
+            nanos(seconds)
         }
         Workload::Rate => (1e-6 / tagged::stream(&mut pair, size)?, "Mmsg/s"),
         Workload::Bandwidth => gigabytes(tagged::stream(&mut pair, size)?),
@@ -192,10 +212,18 @@ fn measure(
         Workload::Match => {
             (tagged::deep_match(&mut pair, size, depth.unwrap_or(1))? * 1e9, "ns/msg")
         }
+        Workload::Halo => nanos(everyday::halo(&mut pair, size, 1)?),
+        Workload::Neighbours => nanos(everyday::halo(&mut pair, size, everyday::NEIGHBOURS)?),
+        Workload::Window => nanos(everyday::windows(&mut pair, size, false)?),
+        Workload::Unexpected => nanos(everyday::windows(&mut pair, size, true)?),
+        Workload::Stream => nanos(everyday::stream(&mut pair, size, false)?),
+        Workload::Synchronous => nanos(everyday::stream(&mut pair, size, true)?),
+        Workload::Probe => nanos(everyday::ping_pong(&mut pair, size, Search::Probe)?),
+        Workload::Wildcard => nanos(everyday::ping_pong(&mut pair, size, Search::Wildcard)?),
         Workload::Incast => gigabytes(tagged::incast(job, memory, size)?),
-        Workload::Put => (one_sided::put(&mut pair, size)? * 1e9, "ns"),
-        Workload::Get => (one_sided::get(&mut pair, size)? * 1e9, "ns"),
-        Workload::Atomic => (one_sided::atomic(&mut pair)? * 1e9, "ns"),
+        Workload::Put => nanos(one_sided::put(&mut pair, size)?),
+        Workload::Get => nanos(one_sided::get(&mut pair, size)?),
+        Workload::Atomic => nanos(one_sided::atomic(&mut pair)?),
     };
     let device = job.device(peer).unwrap_or("none");
     Ok(Some(Figure { workload, device, memory, size, depth, ranks, value, unit, spread }))

@@ -67,6 +67,88 @@ static void deep_match(int depth, int rounds) {
     ack();
 }
 
+/* The patterns of ordinary programs, in which every payload is written and read. */
+static void check(const char *bytes, int size, int round) {
+    if (size && (*bytes != (char)round || memcmp(bytes, bytes + 1, size - 1))) MPI_Abort(W, 3);
+}
+
+static void exchange(int size, int rounds, int count) {
+    for (int i = 0; i < rounds; i++) {
+        for (int n = 0; n < count; n++) MPI_Irecv(in + (size_t)n * size, size, MPI_BYTE, peer, 10 + n, W, &req[n]);
+        for (int n = 0; n < count; n++)
+            MPI_Isend(memset(out + (size_t)n * size, i, size), size, MPI_BYTE, peer, 10 + n, W, &req[count + n]);
+        for (int n = 0; n < count; n++) {
+            MPI_Wait(&req[n], MPI_STATUS_IGNORE);
+            check(in + (size_t)n * size, size, i);
+        }
+        MPI_Waitall(count, req + count, MPI_STATUSES_IGNORE);
+    }
+}
+
+static void windows(int size, int rounds, int unexpected) {
+    for (int i = 0; i < rounds; i++) {
+        if (unexpected && me) MPI_Recv(0, 0, MPI_BYTE, 0, 4, W, MPI_STATUS_IGNORE);
+        for (int w = 0; w < WINDOW; w++) {
+            size_t at = (size_t)w * size;
+            if (me) MPI_Irecv(in + at, size, MPI_BYTE, 0, 3, W, &req[w]);
+            else MPI_Isend(memset(out + at, i, size), size, MPI_BYTE, 1, 3, W, &req[w]);
+        }
+        if (unexpected && !me) MPI_Send(0, 0, MPI_BYTE, 1, 4, W);
+        for (int w = 0; w < WINDOW; w++) {
+            MPI_Wait(&req[w], MPI_STATUS_IGNORE);
+            if (me) check(in + (size_t)w * size, size, i);
+        }
+        ack();
+    }
+}
+
+static void sends(int size, int rounds, int synchronous) {
+    for (int i = 0; i < rounds; i++) {
+        if (!me) {
+            (synchronous ? MPI_Ssend : MPI_Send)(memset(out, i, size), size, MPI_BYTE, 1, 3, W);
+            continue;
+        }
+        MPI_Recv(in, size, MPI_BYTE, 0, 3, W, MPI_STATUS_IGNORE);
+        check(in, size, i);
+    }
+    ack();
+}
+
+static void searches(int size, int rounds, int probes) {
+    for (int turn = 0; turn < 2 * rounds; turn++) {
+        if (turn % 2 == me) {
+            MPI_Send(memset(in, turn, size), size, MPI_BYTE, peer, 3, W);
+            continue;
+        }
+        if (probes) {
+            MPI_Status status;
+            int len;
+            MPI_Probe(peer, 3, W, &status);
+            MPI_Get_count(&status, MPI_BYTE, &len);
+            MPI_Recv(in, len, MPI_BYTE, peer, 3, W, MPI_STATUS_IGNORE);
+        } else {
+            MPI_Recv(in, size, MPI_BYTE, MPI_ANY_SOURCE, MPI_ANY_TAG, W, MPI_STATUS_IGNORE);
+        }
+        check(in, size, turn);
+    }
+}
+
+static const struct pattern {
+    const char *name;
+    void (*run)(int size, int rounds, int variant);
+    int variant, each;
+} patterns[] = {
+    {"halo", exchange, 1, 1},       {"neighbours", exchange, 4, 1},
+    {"window", windows, 0, WINDOW}, {"unexpected", windows, 1, WINDOW},
+    {"stream", sends, 0, 1},        {"synchronous", sends, 1, 1},
+    {"probe", searches, 1, 2},      {"wildcard", searches, 0, 2},
+    {0},
+}, *pattern;
+
+static void everyday(int size, int rounds) {
+    pattern->run(size, rounds, pattern->variant);
+}
+
 /* Seconds a round, with as many rounds in a repetition as take about 20 ms. */
 static double seconds_per_round(void (*round)(int, int), int n) {
     int rounds = 1;
@@ -93,7 +175,9 @@ int main(int argc, char **argv) {
         int n;
         double value;
         if (sscanf(argv[i], "%15[a-z]:%d", name, &n) != 2) MPI_Abort(W, 2);
-        if (!strcmp(name, "latency")) value = seconds_per_round(pingpong, n) / 2 * 1e9;
+        for (pattern = patterns; pattern->name && strcmp(name, pattern->name);) pattern++;
+        if (pattern->name) value = seconds_per_round(everyday, n) / pattern->each * 1e9;
+        else if (!strcmp(name, "latency")) value = seconds_per_round(pingpong, n) / 2 * 1e9;
         else if (!strcmp(name, "match")) value = seconds_per_round(deep_match, n) / n * 1e9;
         else if (!strcmp(name, "rate")) value = WINDOW / seconds_per_round(stream, n) / 1e6;
         else value = (double)WINDOW * n / seconds_per_round(stream, n) / 1e9;

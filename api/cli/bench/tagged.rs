@@ -14,7 +14,7 @@ const PING: Tag = Tag(1);
 const STREAM: Tag = Tag(2);
 const ACKNOWLEDGE: Tag = Tag(1 << 40);
 
-fn window(effort: Effort, size: usize) -> usize {
+pub(super) fn window(effort: Effort, size: usize) -> usize {
     (effort.window_bytes / size.max(1)).clamp(1, WINDOW)
 }
 
@@ -30,7 +30,7 @@ fn numbered(buffers: &mut Vec<Payload>) -> impl DoubleEndedIterator<Item = (Tag,
 
 /// The follower tells the leader that it is ready.
 #[inline]
-fn acknowledge(pair: &mut Pair<'_>) -> Result<(), Error> {
+pub(super) fn acknowledge(pair: &mut Pair<'_>) -> Result<(), Error> {
     match pair.leads {
         true => pair.engine.recv_blocking::<u8>(pair.peer, ACKNOWLEDGE, &mut []).map(drop),
         false => pair.engine.send_blocking::<u8>(pair.peer, ACKNOWLEDGE, &[]),
