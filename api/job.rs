@@ -89,8 +89,11 @@ impl Job {
         if size <= self.engine.worker.enter().settings().job.connect_up_to as usize {
             for rank in (own + 1..size).chain(0..own) {
                 let peer = self.try_peer(rank)?;
-                self.engine.dial(peer)?;
-                peers.push(peer);
+                match self.engine.dial(peer) {
+                    // A quick rank may have come and gone already, and left messages here.
+                    Err(Error::PeerGone(..)) => {}
+                    dialled => peers.push(dialled.map(|()| peer)?),
+                }
             }
         }
         Ok(peers)

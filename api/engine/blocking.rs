@@ -191,6 +191,7 @@ fn outlast(
     core: &mut Core,
     post: impl FnOnce(&mut Core) -> Result<Request, Error>,
 ) -> Result<Request, Error> {
+    core.check_poison();
     let guard = Outlast;
     let request = post(core);
     if let Ok(request) = request {

@@ -41,8 +41,11 @@ impl Stepped {
     }
 
     /// The engine, for what `Handle::with` may do with it.
-    pub fn engine_mut(&mut self) -> &mut Engine {
-        // SAFETY: the simulations and benchmarks that use this never replace the engine.
+    ///
+    /// # Safety
+    /// The engine is not replaced.
+    pub unsafe fn engine_mut(&mut self) -> &mut Engine {
+        // SAFETY: the caller's promise.
         Engine::around(unsafe { self.0.core.worker_mut() })
     }
 

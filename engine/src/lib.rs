@@ -33,6 +33,7 @@ pub mod rings;
 pub mod shortage;
 mod signals;
 pub mod stats;
+mod stderr;
 pub mod sync;
 mod tick;
 mod trim;

@@ -151,7 +151,11 @@ impl Core {
     #[inline]
     fn may_extract(&mut self) -> bool {
         self.extracts = self.extracts.wrapping_add(1);
-        !self.armed && !self.world.has_work() && !self.extracts.is_multiple_of(EXTRACTS_PER_TICK)
+        // A message that a dropped future has given back comes before any that is in a ring.
+        !self.armed
+            && !self.world.has_work()
+            && !self.world.returns.any()
+            && !self.extracts.is_multiple_of(EXTRACTS_PER_TICK)
     }
 
     /// Sends what is queued without polling first: a tick's fourth and fifth systems.

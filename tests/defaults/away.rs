@@ -5,7 +5,7 @@ use std::thread;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use tickwire::{Allow, Engine, Payload, Progress, RemoteWindow, Request, Tag};
+use tickwire::{Allow, Config, Engine, Job, Payload, Progress, RemoteWindow, Request, Tag};
 
 use crate::{DEVICES, LONG, NO_ASYNC_PROGRESS, WAIT_LIMIT, next, pair, until};
 
@@ -110,6 +110,35 @@ fn the_descriptor_stays_readable_for_what_the_thread_has_taken_in() {
         assert_eq!(receiver.arm(), Ok(false));
         assert_eq!(next(&mut receiver, from), Ok(7));
     }
+}
+
+#[test]
+fn an_engine_does_not_go_to_sleep_on_an_event_that_the_thread_has_queued() {
+    let ((mut engine, _), _other) = pair("shm", &[]);
+    let ((unreachable, _), _its_other) = pair("udp", &[]);
+    while !engine.arm().unwrap() {
+        engine.tick();
+    }
+    let peer = engine.connect(&unreachable.address());
+    engine.dial(peer).unwrap();
+    until(|| (engine.stats().systems.poll.peers_left == 1).then_some(()));
+    assert_eq!(engine.arm(), Ok(false));
+}
+
+#[test]
+fn a_rank_that_comes_late_to_its_job_gets_what_a_departed_rank_sent() {
+    let config = Config::new().set("device.include", "shm").unwrap();
+    let config = config.set("job.connect_up_to", "2").unwrap();
+    let [quick, late] = [(); 2].map(|()| Engine::with_config(&config).unwrap());
+    let addresses = [quick.address(), late.address()];
+    let mut quick = Job::from_addresses(quick, 0, addresses.clone()).unwrap();
+    let to = quick.peer(1);
+    quick.send_blocking(to, Tag(1), &[7u64]).unwrap();
+    drop(quick);
+    until(|| (late.stats().systems.poll.peers_left == 1).then_some(()));
+    let mut late = Job::from_addresses(late, 1, addresses).unwrap();
+    let from = late.peer(0);
+    assert_eq!(next(&mut late, from), Ok(7));
 }
 
 #[test]

@@ -131,6 +131,32 @@ fn into_engine_waits_for_nobody_and_loses_nothing() {
 }
 
 #[test]
+fn a_message_that_is_given_back_comes_before_one_that_is_still_in_the_ring() {
+    for is_blocking in [false, true] {
+        let ((mut sender, to), (receiver, from)) = pair("shm", &[NO_ASYNC_PROGRESS]);
+        let progress = Progress::start(receiver).unwrap();
+        let unpolled = progress.async_handle().recv(from, Tag(1), vec![0u64]);
+        block_on(progress.async_handle().with(|_| ())).unwrap();
+        sender.send_copy(to, Tag(1), &[0u64]).unwrap();
+        sender.flush_blocking(to).unwrap();
+        let mut receiver = progress.into_engine().unwrap();
+        receiver.tick();
+        drop(unpolled);
+        sender.send_blocking(to, Tag(1), &[1u64]).unwrap();
+        for number in 0..2u64 {
+            let mut word = vec![9u64];
+            if is_blocking {
+                receiver.recv_blocking(from, Tag(1), &mut word).unwrap();
+            } else {
+                let receive = receiver.recv(from, Tag(1), word, 0).unwrap();
+                word = receiver.wait(receive).unwrap().into_received().unwrap();
+            }
+            assert_eq!(word, [number]);
+        }
+    }
+}
+
+#[test]
 fn a_discarded_receive_throws_its_message_away_whenever_that_comes() {
     let ((mut sender, to), (mut receiver, from)) = pair("shm", &[]);
     for (words, is_early) in [(1, false), (1, true), (LONG, false), (LONG, true)] {

@@ -55,7 +55,8 @@ impl DerefMut for Drive {
         match self {
             Self::Inline(engine) => engine,
             Self::Rank(job) => job,
-            Self::Served(server) => server.engine_mut(),
+            // SAFETY: no step of a simulation replaces an engine through this.
+            Self::Served(server) => unsafe { server.engine_mut() },
             Self::InCall(..) | Self::Ended => panic!("the engine is out of reach"),
         }
     }

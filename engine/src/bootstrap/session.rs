@@ -3,7 +3,6 @@
 //! `main` drops its job before it returns, whether with `Ok` or with an error, so a drop cannot tell
 //! the launcher how the rank fared. An exit handler does: it is given the status.
 
-use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
 use std::time::Duration;
@@ -110,7 +109,7 @@ impl Session {
             // Not through `tracing`, whose subscribers need thread-locals that are gone by now.
             let line =
                 format!("tickwire: cannot tell the launcher that this rank is done: {error}\n");
-            let _ = io::stderr().write_all(line.as_bytes());
+            crate::stderr::write(&line);
         }
     }
 }

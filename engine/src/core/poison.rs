@@ -24,6 +24,12 @@ impl Core {
         self.poisoned
     }
 
+    /// Panics if one has.
+    #[inline]
+    pub fn check_poison(&self) {
+        assert!(!self.poisoned, "an earlier panic cut a tick of this engine short");
+    }
+
     /// Runs systems, at no cost unless they panic.
     #[inline]
     pub(crate) fn guarded<T>(&mut self, systems: impl FnOnce(&mut Self) -> T) -> T {

@@ -1,7 +1,5 @@
 //! Filling in snapshots and reports from the tables, the pool and the devices.
 
-use std::io::Write;
-
 use tickwire_components::ids::{Id, Peer};
 use tickwire_components::link::DeviceKind;
 use tickwire_components::tables::endpoints::EndpointState;
@@ -80,7 +78,7 @@ impl Core {
             .reported
             .as_ref()
             .map_or_else(|| stats.to_string(), |earlier| stats.since(earlier).to_string());
-        let _ = std::io::stderr().write_all(text.as_bytes());
+        crate::stderr::write(&text);
         self.reported = self.settings.stats.relative.then(|| Box::new(stats));
     }
 }

@@ -169,7 +169,7 @@ impl Core {
 
     #[cold]
     pub(crate) fn disarm(&mut self) {
-        assert!(!self.poisoned, "an earlier panic cut a tick of this engine short");
+        self.check_poison();
         self.armed = false;
         self.devices.iter_mut().for_each(Device::disarm);
         self.wake_devices();

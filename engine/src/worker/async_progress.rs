@@ -92,8 +92,11 @@ impl AsyncProgress {
 
     /// Ticks until the engine has nothing to do, its owner is back or the turn is over.
     fn tick(&mut self, core: &mut Core, start: Instant) -> Next {
-        // A deadline that passes completes a request, with no traffic.
-        let news = |core: &Core| (core.activity(), core.world.cq.completions());
+        // A deadline that passes completes a request, and a peer can fail, with no traffic.
+        let news = |core: &Core| {
+            let (cq, peers_left) = (&core.world.cq, core.world.counters.poll.peers_left);
+            (core.activity(), cq.completions(), cq.notices(), peers_left)
+        };
         let before = news(core);
         let rest = loop {
             let activity = core.activity();
@@ -162,9 +165,12 @@ impl Service for AsyncProgress {
         }
         // A panic of the application's code poisons the engine, and its owner meets that at its next
         // tick. The other services must go on.
-        match core.is_poisoned() {
-            true => Next::Done,
-            false => catch_unwind(AssertUnwindSafe(|| self.tick(core, now))).unwrap_or(Next::Done),
+        if !core.is_poisoned()
+            && let Ok(next) = catch_unwind(AssertUnwindSafe(|| self.tick(core, now)))
+        {
+            return next;
         }
+        self.wake.wake();
+        Next::Done
     }
 }

@@ -4,9 +4,8 @@
 //! released.
 
 use std::cell::Cell;
-use std::sync::Once;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 static FORKING: AtomicU32 = AtomicU32::new(0);
 static TICKING: AtomicU32 = AtomicU32::new(0);
@@ -35,11 +34,13 @@ impl NoFork {
             FORKING.store(0, SeqCst);
             TICKING.store(OWN.get(), SeqCst);
         }
-        static ONCE: Once = Once::new();
-        ONCE.call_once(|| {
+        // Not a `Once`, for the reason in `Origin::current`. The handlers can run twice without harm.
+        static REGISTERED: AtomicBool = AtomicBool::new(false);
+        if !REGISTERED.load(SeqCst) {
             // SAFETY: the child's handler touches only atomics and a constant thread-local.
-            _ = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) }
-        });
+            unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
+            REGISTERED.store(true, SeqCst);
+        }
     }
 
     /// Holds forks off, unless one has begun.

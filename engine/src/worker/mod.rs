@@ -65,6 +65,7 @@ impl Worker {
         // SAFETY: the owner is inside.
         let core = unsafe { &mut *core_of(&self.lock) };
         if is_tick_due && !core.is_poisoned() {
+            core.has_unseen_news = true;
             // A panic poisons the engine, which the next tick reports.
             let _ = catch_unwind(AssertUnwindSafe(|| core.tick()));
         }
@@ -187,14 +188,19 @@ impl Held {
 
     /// Lets the application's code have the worker, which it may even replace.
     pub fn lend<T>(&mut self, work: impl FnOnce(&mut Worker) -> T) -> T {
-        struct Return<'a>(&'a mut Held);
+        struct Return<'a>(&'a mut Held, Arc<Lock>, WakeSet);
         impl Drop for Return<'_> {
             fn drop(&mut self) {
-                self.0.suspend();
+                let Self(held, lent, wake) = self;
+                if !Arc::ptr_eq(lent, &held.0.lock) {
+                    held.suspend();
+                    resume(lent, wake);
+                }
             }
         }
         self.refresh();
-        work(&mut Return(self).0.0)
+        let (lock, wake) = (self.0.lock.clone(), self.0.wake.clone());
+        work(&mut Return(self, lock, wake).0.0)
     }
 
     /// The worker, for a caller that cannot pass a closure.
@@ -209,10 +215,14 @@ impl Held {
     /// Starts asynchronous progress again.
     pub fn release(mut self) -> Worker {
         self.refresh();
-        self.0.lock.notes().is_suspended = false;
-        self.0.wake.heartbeat().hurry();
+        resume(&self.0.lock, &self.0.wake);
         self.0
     }
+}
+
+fn resume(lock: &Lock, wake: &WakeSet) {
+    lock.notes().is_suspended = false;
+    wake.heartbeat().hurry();
 }
 
 impl Deref for Held {

@@ -3,7 +3,7 @@
 //!
 //! Silence means nothing here. A rank that is stopped in a debugger keeps its place for any time.
 
-use std::io::{self, Write};
+use std::io;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 
@@ -130,6 +130,6 @@ pub(super) fn obey_abort(rank: u32, code: u8) -> ! {
 }
 
 fn exit_saying(why: &str, code: u8) -> ! {
-    let _ = io::stderr().write_all(format!("tickwire: {why}\n").as_bytes());
+    crate::stderr::write(&format!("tickwire: {why}\n"));
     exit_at_once(code)
 }

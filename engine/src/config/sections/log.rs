@@ -1,7 +1,5 @@
 //! The `log.*` parameters.
 
-use std::io::Write;
-
 use crate::config::parameters;
 
 parameters! {
@@ -19,7 +17,7 @@ impl LogSettings {
         tracing::warn!("{report}");
         if self.stderr {
             // One write keeps several ranks' reports apart.
-            let _ = std::io::stderr().write_all(format!("tickwire: {report}\n").as_bytes());
+            crate::stderr::write(&format!("tickwire: {report}\n"));
         }
     }
 }
