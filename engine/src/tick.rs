@@ -125,13 +125,21 @@ impl Core {
     #[inline]
     pub fn extract(&mut self, pattern: &Pattern, buffer: &mut [u8]) -> Option<Status> {
         if !self.world.unexpected.is_empty() {
-            // Without a tick now and then, a sender that is held back would not hear of the room.
-            self.may_extract().then(|| operations::copy_kept(&mut self.world, pattern, buffer))?
+            self.extract_kept(pattern, buffer)
         } else if self.world.posted.is_empty() && self.may_extract() {
             self.extract_into(pattern, buffer)
         } else {
             None
         }
+    }
+
+    #[inline(never)]
+    fn extract_kept(&mut self, pattern: &Pattern, buffer: &mut [u8]) -> Option<Status> {
+        let status = self
+            .may_extract()
+            .then(|| operations::copy_kept(&mut self.world, pattern, buffer))??;
+        self.tick_if_unwatched();
+        Some(status)
     }
 
     #[inline(never)]

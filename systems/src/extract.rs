@@ -23,14 +23,20 @@ pub fn into_slice(
     pattern: &Pattern,
     buffer: &mut [u8],
 ) -> Option<Status> {
-    let fill = |_: &mut Requests, bytes: Incoming<'_>| {
-        let fits = bytes.len() <= buffer.len();
-        if fits {
-            Outgoing::from(buffer).append(bytes);
-        }
-        fits
-    };
-    take(world, devices, pattern, fill).map(|(status, _)| status)
+    let message = take(
+        world,
+        devices,
+        pattern,
+        #[inline(always)]
+        |_, bytes| {
+            let fits = bytes.len() <= buffer.len();
+            if fits {
+                Outgoing::from(buffer).append(bytes);
+            }
+            fits
+        },
+    );
+    message.map(|(status, _)| status)
 }
 
 /// Completes the oldest of the receives that are posted in order, or says that it could not.
@@ -41,8 +47,14 @@ pub fn into_oldest_receive(world: &mut World, devices: &mut [impl Frames]) -> bo
         return false;
     }
     let pattern = world.requests.pattern(row);
-    let fill = |requests: &mut Requests, bytes: Incoming<'_>| requests.payload[row].try_fill(bytes);
-    let Some(message) = take(world, devices, &pattern, fill) else { return false };
+    let message = take(
+        world,
+        devices,
+        &pattern,
+        #[inline(always)]
+        |requests, bytes| requests.payload[row].try_fill(bytes),
+    );
+    let Some(message) = message else { return false };
     world.posted.skip(1);
     let requests = world.requests.hot();
     (requests.status[row], requests.ordinal[row]) = message;

@@ -41,8 +41,8 @@ impl Core {
     pub fn block_on(&mut self, request: Request) {
         if !operations::is_settled(&self.world, request) {
             self.await_settling(request);
-        } else if !self.wake.heartbeat().is_watched() {
-            self.tick_now_and_then();
+        } else {
+            self.tick_if_unwatched();
         }
     }
 
@@ -57,10 +57,7 @@ impl Core {
     #[inline(never)]
     pub fn tick_for(&mut self, request: Request) {
         if operations::is_settled(&self.world, request) {
-            if !self.wake.heartbeat().is_watched() {
-                self.tick_now_and_then();
-            }
-            return;
+            return self.tick_if_unwatched();
         }
         // Frames that have no receive yet are best left where they are: taking them means copying
         // them aside. So the first tick takes only as many as there are receives.
@@ -78,6 +75,13 @@ impl Core {
     /// A program that works its way through kept messages would otherwise return no credit for as long
     /// as they last, and its senders would take it for one that receives nothing. A tick in every call
     /// would do more harm: it would take in messages faster than the program does.
+    #[inline]
+    pub(crate) fn tick_if_unwatched(&mut self) {
+        if !self.wake.heartbeat().is_watched() {
+            self.tick_now_and_then();
+        }
+    }
+
     #[inline(never)]
     fn tick_now_and_then(&mut self) {
         let now = coarse_time();

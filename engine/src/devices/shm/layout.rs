@@ -192,12 +192,16 @@ impl Consumer<Lines> {
         claim: Claim,
         read: impl FnOnce(Incoming<'_>) -> Option<T>,
     ) -> Option<T> {
-        let value = self.take_with(claim, |lines, (line, len)| {
-            let start = lines.line(line);
-            prefetch_frame(start, HEADER + len, Purpose::Reading);
-            // SAFETY: the frame lies within the footprint, which stays mapped during the call.
-            read(unsafe { Incoming::new(start.add(HEADER), len) })
-        })?;
+        let value = self.take_with(
+            claim,
+            #[inline(always)]
+            |lines, (line, len)| {
+                let start = lines.line(line);
+                prefetch_frame(start, HEADER + len, Purpose::Reading);
+                // SAFETY: the frame lies within the footprint, which stays mapped during the call.
+                read(unsafe { Incoming::new(start.add(HEADER), len) })
+            },
+        )?;
         self.show_taken();
         Some(value)
     }
