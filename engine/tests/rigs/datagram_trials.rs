@@ -113,9 +113,13 @@ impl<D: Device> Host<D> {
 
     /// Waits, with no tick, until the device's signal is raised.
     pub fn await_signal(&self) {
-        while self.wake.take_raised().is_empty() {
+        while !self.take_signal() {
             assert!(self.wake.quiet() || self.is_woken(Duration::from_secs(60)));
         }
+    }
+
+    pub fn take_signal(&self) -> bool {
+        !self.wake.take_raised().is_empty()
     }
 
     /// The next event, while `other` ticks too.

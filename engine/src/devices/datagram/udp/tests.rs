@@ -192,22 +192,24 @@ fn frames_survive_a_relay_that_loses_repeats_reorders_and_corrupts() {
 
 #[test]
 fn a_dormant_sender_is_woken_to_repair_a_loss() {
-    let mut near = host(&[("datagram.retransmit_timeout", "100ms")]);
+    let mut near = host(&[]);
     let (relay, mut far) = Relay::from(&mut near, &[]);
     near.rig.send(0, b"lost twice");
+    near.go_dormant();
     let mut copies = 0;
-    while copies <= 2 {
-        near.go_dormant();
-        near.await_signal();
-        near.rig.tick();
+    far.rig.tick_until(|rig| {
+        if near.take_signal() {
+            near.rig.tick();
+            near.go_dormant();
+        }
         for datagram in relay.take() {
             copies += u32::from(datagram.ends_with(b"lost twice"));
             if copies > 2 || !datagram.ends_with(b"lost twice") {
                 relay.pass(&datagram);
             }
         }
-    }
-    far.rig.tick_until(|rig| rig.frames == [b"lost twice"]);
+        rig.frames == [b"lost twice"]
+    });
 }
 
 #[test]
