@@ -20,9 +20,12 @@ const PREFIX: &str = "tw-";
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Address(Box<[u8]>);
 
+// The recorded API shows the figure only if it is written out.
+const _: () = assert!(Address::MAX_BYTES == MAX_ADDRESS_BYTES);
+
 impl Address {
     /// The most bytes in an address. The text form has at most 1,400 characters, all URL-safe.
-    pub const MAX_BYTES: usize = MAX_ADDRESS_BYTES;
+    pub const MAX_BYTES: usize = 1044;
 
     /// Checks bytes that came from [`as_bytes`](Self::as_bytes).
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, Error> {

@@ -130,7 +130,8 @@ fn a_short_partition_loses_nothing_and_a_long_one_is_reported() {
 #[ignore = "needs root, iproute2 and nftables"]
 fn a_dozing_peer_that_does_not_tick_for_a_minute_is_not_reported() {
     let hosts = Host::pair(1);
-    let [mut near, mut far] = hosts.each_ref().map(|host| host.engine(&[]));
+    let [mut near, mut far] =
+        hosts.each_ref().map(|host| host.engine(&[("thread.async_progress", "false")]));
     let (to_far, to_near) = (near.connect(&far.address()), far.connect(&near.address()));
     near.send_blocking(to_far, Tag(1), b"wake up").unwrap();
     let flush = near.flush(to_far, 0).unwrap();

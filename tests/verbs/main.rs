@@ -234,6 +234,7 @@ fn sixteen_senders_lose_nothing_to_a_shared_queue_that_is_too_small() {
         ("verbs.shared_max", "16"),
         ("verbs.fast_path_peers", "0"),
         ("verbs.min_rnr_timer", "22"),
+        ("thread.async_progress", "false"),
     ];
     let mut sink = End::new(&parameters);
     let memory = sink.counter("receive_bytes");

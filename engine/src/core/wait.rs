@@ -152,7 +152,7 @@ impl Core {
         }
     }
 
-    /// Prepares to wait on [`Core::wake`], and says for how long. The next tick undoes it.
+    /// Prepares to wait on the wake set, and says for how long. The next tick undoes it.
     pub fn arm(&mut self) -> Rest {
         if self.armed {
             self.disarm();
