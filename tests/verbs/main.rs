@@ -36,6 +36,8 @@ impl End {
             ("net.include", "198.18.0.0/15"),
             ("verbs.include", "rxe0"),
             ("peer.timeout", "60s"),
+            // These tests choose what is in flight when they cut a rail or overrun a queue.
+            ("thread.async_progress", "false"),
         ];
         let set = |config: Config, &(name, value)| config.set(name, value).unwrap();
         let config = base.iter().chain(parameters).fold(Config::new(), set);
@@ -234,7 +236,6 @@ fn sixteen_senders_lose_nothing_to_a_shared_queue_that_is_too_small() {
         ("verbs.shared_max", "16"),
         ("verbs.fast_path_peers", "0"),
         ("verbs.min_rnr_timer", "22"),
-        ("thread.async_progress", "false"),
     ];
     let mut sink = End::new(&parameters);
     let memory = sink.counter("receive_bytes");
