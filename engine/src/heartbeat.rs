@@ -10,7 +10,7 @@ use std::time::Duration;
 use crate::alarm::Alarm;
 
 /// The shortest pause between two looks. An owner that leaves is replaced after one or two.
-pub const FIRST_PAUSE: Duration = Duration::from_millis(2);
+pub const FIRST_PAUSE: Duration = Duration::from_millis(3);
 
 /// What a look finds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

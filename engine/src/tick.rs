@@ -13,6 +13,9 @@ use crate::stats::Reporter;
 /// After this many messages that were received with no tick, there is one.
 const EXTRACTS_PER_TICK: u8 = 128;
 
+/// A longer message comes in several frames, and its receive is best posted while they are on their way.
+const EXTRACT_BYTES: usize = 8 << 10;
+
 impl Core {
     /// Runs the six systems once.
     #[inline(never)]
@@ -126,7 +129,10 @@ impl Core {
     pub fn extract(&mut self, pattern: &Pattern, buffer: &mut [u8]) -> Option<Status> {
         if !self.world.unexpected.is_empty() {
             self.extract_kept(pattern, buffer)
-        } else if self.world.posted.is_empty() && self.may_extract() {
+        } else if buffer.len() <= EXTRACT_BYTES
+            && self.world.posted.is_empty()
+            && self.may_extract()
+        {
             self.extract_into(pattern, buffer)
         } else {
             None

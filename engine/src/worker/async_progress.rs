@@ -26,7 +26,7 @@ use crate::wake::WakeSet;
 const LONGEST_PAUSE: Duration = Duration::from_millis(20);
 
 /// A pause is this fraction of the time for which the owner has stayed.
-const PAUSE_DIVISOR: u32 = 16;
+const PAUSE_DIVISOR: u32 = 8;
 
 /// After ticking for this long, the thread lets its other services run.
 const TURN: Duration = Duration::from_micros(500);
