@@ -33,7 +33,11 @@ fn settle(engine: &mut Engine) {
 }
 
 fn connected() -> [(Engine, Peer); 2] {
-    let (mut left, mut right) = (engine(&[]), engine(&[]));
+    connected_with(&[])
+}
+
+fn connected_with(parameters: &[(&str, &str)]) -> [(Engine, Peer); 2] {
+    let (mut left, mut right) = (engine(parameters), engine(parameters));
     let peers = (left.connect(&right.address()), right.connect(&left.address()));
     left.dial(peers.0).unwrap();
     assert!(matches!((event(&mut left), event(&mut right)), (Event::Joined(_), Event::Joined(_))));
@@ -56,7 +60,8 @@ fn it_fires_for_each_message_and_is_quiet_between() {
 #[test]
 fn it_fires_for_credits() {
     const MESSAGES: usize = 5000;
-    let [(mut sender, to_receiver), (mut receiver, to_sender)] = connected();
+    let [(mut sender, to_receiver), (mut receiver, to_sender)] =
+        connected_with(&[("thread.async_progress", "false")]);
     (0..MESSAGES).for_each(|_| sender.send_copy(to_receiver, Tag(1), &[1u8; 1000]).unwrap());
     settle(&mut sender);
     assert!(sender.counters().coalesce.messages < MESSAGES as u64, "the sender must have stalled");
