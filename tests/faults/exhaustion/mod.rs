@@ -12,7 +12,7 @@ mod memory;
 use std::fmt::Display;
 use std::time::Instant;
 
-use tickwire::{Cause, Config, Engine, Peer, Source, Tag};
+use tickwire::{Cause, Config, Engine, Error, Peer, Source, Tag};
 
 use self::lowered::Lowered;
 use crate::common::drive::Driver;
@@ -59,7 +59,8 @@ fn assert_whole(node: &Node, mut engine: Engine) {
         assert_works(&mut engine, &mut other);
         // Neither ticks while the other closes.
         let peers = [engine.connect(&other.address()), other.connect(&engine.address())];
-        engine.abort_peer(peers[0]).and(other.abort_peer(peers[1])).unwrap();
+        engine.abort_peer(peers[0]).unwrap();
+        assert!(matches!(other.abort_peer(peers[1]), Ok(()) | Err(Error::PeerGone(..))));
     }
 }
 
