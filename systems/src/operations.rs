@@ -175,6 +175,20 @@ pub fn receive_into(
     receive(world, admitted, (Kind::Receive, report), (buffer, capacity), token)
 }
 
+/// Queues the completion of an operation that has succeeded within its call.
+#[inline]
+pub fn report_done(
+    world: &mut World,
+    kind: Kind,
+    status: Status,
+    buffer: Payload,
+    token: u64,
+) -> Request {
+    let request = world.requests.insert((kind, Phase::Done, Report::Queued), status, buffer, token);
+    world.cq.push(request);
+    request
+}
+
 /// Completes an admitted receive within the call, if its message has been kept whole and fits.
 /// Otherwise the buffer comes back.
 #[inline]
@@ -186,18 +200,17 @@ pub fn receive_kept(
 ) -> Result<Request, Payload> {
     let fill = |bytes: &[u8]| buffer.try_fill(bytes.into());
     let Some((status, ordinal)) = kept::copy_out(world, message, fill) else { return Err(buffer) };
-    let state = (Kind::Receive, Phase::Done, Report::Queued);
-    let request = world.requests.insert(state, status, buffer, token);
+    let request = report_done(world, Kind::Receive, status, buffer, token);
     world.requests.ordinal[request.row()] = ordinal;
-    world.cq.push(request);
     Ok(request)
 }
 
 /// Receives the oldest kept message that matches with no request, if it has been kept whole and fits.
 pub fn copy_kept(world: &mut World, pattern: &Pattern, buffer: &mut [u8]) -> Option<Status> {
     let message = find(world, *pattern).ok()??;
-    let fill = |bytes: &[u8]| buffer.get_mut(..bytes.len()).map(|to| to.copy_from_slice(bytes));
-    kept::copy_out(world, message, |bytes| { fill }(bytes).is_some()).map(|(status, _)| status)
+    let fill =
+        |bytes: &[u8]| buffer.get_mut(..bytes.len()).map(|to| to.copy_from_slice(bytes)).is_some();
+    kept::copy_out(world, message, fill).map(|(status, _)| status)
 }
 
 /// Sets the oldest matching message aside, under a request that only [`redeem`] ends.

@@ -7,7 +7,7 @@ use tickwire_components::envelope::{Status, StatusExt};
 use tickwire_components::error::Error;
 use tickwire_components::ids::{Id, Peer, Request};
 use tickwire_components::memory::Payload;
-use tickwire_components::tables::requests::{Kind, Phase, Report};
+use tickwire_components::tables::requests::{Kind, Report};
 use tickwire_systems::operations::{self, Destination};
 
 use super::Core;
@@ -40,10 +40,7 @@ impl Core {
             && buffer.bytes().is_some_and(|bytes| self.inject(to.peer, to.context, to.tag, bytes))
         {
             let status = Status::new(to.peer, to.context, to.tag, buffer.len());
-            let state = (kind, Phase::Done, Report::Queued);
-            let request = self.world.requests.insert(state, status, buffer, token);
-            self.world.cq.push(request);
-            return request;
+            return operations::report_done(&mut self.world, kind, status, buffer, token);
         }
         let request = operations::send(&mut self.world, to, (kind, Report::Queue), buffer, token);
         self.leave_queued(to.peer, is_idle);
